@@ -1,0 +1,265 @@
+//! The memory that an operation reads or writes.
+
+use std::ptr::NonNull;
+use std::slice;
+use std::task::Poll;
+
+use selvedge_error::{Error, Result};
+
+/// A [`Staged`] buffer must be able to have this many bytes fetched at once.
+pub const STAGED_WHOLE: usize = 64 << 10;
+
+/// Memory that the processor cannot touch. Its bytes pass through the host in copies that finish later.
+///
+/// Dropping it waits until no copy touches the memory.
+pub trait Staged: Send {
+    /// Says how many of the `want` bytes at `offset` are on the host, perhaps none yet, and starts copies for more.
+    /// Bytes before `offset` are not needed again. If `want` is at most [`STAGED_WHOLE`], all become ready in time.
+    fn fetch(&mut self, offset: usize, want: usize) -> Result<usize>;
+
+    /// Some of the bytes at `offset` that [`fetch`](Self::fetch) has called ready: at least one.
+    fn fetched(&self, offset: usize) -> &[u8];
+
+    /// Takes bytes for `offset`. A failure shows in [`settle`](Self::settle).
+    fn store(&mut self, offset: usize, bytes: &[u8]);
+
+    /// Whether everything stored or pulled has reached the memory.
+    fn settle(&mut self) -> Poll<Result<()>>;
+
+    /// A buffer for a range of the same memory.
+    fn part(&self, offset: usize, len: usize) -> Box<dyn Staged>;
+
+    /// At most 256 bytes with which another process on this host may [`pull`](Self::pull) from this memory.
+    fn offer(&mut self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Starts one copy of `len` bytes from the memory behind a peer's offer, or returns false if it cannot.
+    fn pull(&mut self, _offer: &[u8], _len: usize) -> bool {
+        false
+    }
+}
+
+/// One range of host memory. It is laid out as `struct iovec`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Segment {
+    /// The first byte.
+    pub start: *mut u8,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+enum Backing {
+    /// Keeps the range in `Buffer::start` alive.
+    Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
+    Vector(Vec<Segment>),
+    Staged(Box<dyn Staged>),
+}
+
+/// The source or target of an operation: one range, several, or staged memory.
+pub struct Buffer {
+    /// Null unless the bytes are one range of host memory.
+    start: *mut u8,
+    len: usize,
+    backing: Option<Box<Backing>>,
+}
+
+// SAFETY: the constructors require memory that any thread may use while the buffer lives.
+unsafe impl Send for Buffer {}
+
+impl Default for Buffer {
+    #[inline]
+    fn default() -> Self {
+        Self { start: NonNull::dangling().as_ptr(), len: 0, backing: None }
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), backing: Some(Box::new(Backing::Owned(bytes))) }
+    }
+}
+
+impl Buffer {
+    /// Borrows a range of host memory.
+    ///
+    /// # Safety
+    /// Until the buffer and its parts are dropped, the range must stay readable, and writable if the buffer is
+    /// written. `start` may be null only if `len` is zero.
+    #[inline(always)]
+    pub unsafe fn host(start: *const u8, len: usize) -> Self {
+        let start = if start.is_null() { NonNull::dangling().as_ptr() } else { start.cast_mut() };
+        Self { start, len, backing: None }
+    }
+
+    /// Borrows several ranges of host memory.
+    ///
+    /// # Safety
+    /// As [`host`](Self::host), for each segment.
+    pub unsafe fn vector(segments: &[Segment]) -> Self {
+        if let [only] = segments {
+            // SAFETY: the caller's promise.
+            return unsafe { Self::host(only.start, only.len) };
+        }
+        let segments: Vec<_> = segments.iter().copied().filter(|segment| segment.len > 0).collect();
+        match segments.iter().map(|segment| segment.len).sum() {
+            0 => Self::default(),
+            len => Self { start: std::ptr::null_mut(), len, backing: Some(Box::new(Backing::Vector(segments))) },
+        }
+    }
+
+    /// Wraps `len` bytes of staged memory.
+    pub fn staged(memory: Box<dyn Staged>, len: usize) -> Self {
+        if len == 0 {
+            return Self::default();
+        }
+        Self { start: std::ptr::null_mut(), len, backing: Some(Box::new(Backing::Staged(memory))) }
+    }
+
+    /// The number of bytes.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// All the bytes, if they are one range of host memory.
+    #[inline(always)]
+    pub fn contiguous(&self) -> Option<&[u8]> {
+        // SAFETY: a start that is not null is that of a readable range.
+        (!self.start.is_null()).then(|| unsafe { slice::from_raw_parts(self.start, self.len) })
+    }
+
+    /// All the bytes for writing, if they are one range of host memory.
+    #[inline(always)]
+    pub fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: a start that is not null is that of a range, which is writable if the buffer is written.
+        (!self.start.is_null()).then(|| unsafe { slice::from_raw_parts_mut(self.start, self.len) })
+    }
+
+    /// The staged memory behind the buffer, if it is of that kind.
+    #[inline]
+    pub fn as_staged(&mut self) -> Option<&mut dyn Staged> {
+        match self.backing.as_deref_mut()? {
+            Backing::Staged(memory) => Some(memory.as_mut()),
+            _ => None,
+        }
+    }
+
+    /// How many of the `want` bytes at `offset` can be read now. Host memory always has all.
+    #[inline]
+    pub fn fetch(&mut self, offset: usize, want: usize) -> Result<usize> {
+        match self.as_staged() {
+            Some(memory) if want > 0 => Ok(memory.fetch(offset, want)?.min(want)),
+            _ => Ok(want),
+        }
+    }
+
+    /// The longest run of fetched bytes that starts at `offset`, up to `limit` of them.
+    #[inline]
+    pub fn run(&self, offset: usize, limit: usize) -> &[u8] {
+        let run = match self.backing.as_deref() {
+            Some(Backing::Staged(memory)) if limit > 0 => memory.fetched(offset),
+            // SAFETY: the segment lies in a readable range.
+            _ => self.segment_at(offset).map_or(&[][..], |at| unsafe { slice::from_raw_parts(at.start, at.len) }),
+        };
+        &run[..run.len().min(limit)]
+    }
+
+    /// The longest run of host memory that starts at `offset`, for writing. It is empty for staged memory.
+    #[inline]
+    pub fn run_mut(&mut self, offset: usize) -> &mut [u8] {
+        // SAFETY: the segment lies in a range that is writable if the buffer is written.
+        self.segment_at(offset).map_or(&mut [], |at| unsafe { slice::from_raw_parts_mut(at.start, at.len) })
+    }
+
+    /// Stores `bytes` at `offset`, and drops those that do not fit.
+    #[inline]
+    pub fn write(&mut self, mut offset: usize, bytes: &[u8]) {
+        let mut bytes = &bytes[..bytes.len().min(self.len.saturating_sub(offset))];
+        while !bytes.is_empty() {
+            if let Some(memory) = self.as_staged() {
+                return memory.store(offset, bytes);
+            }
+            let run = self.run_mut(offset);
+            let (now, later) = bytes.split_at(bytes.len().min(run.len()));
+            crate::copy(run, now);
+            (offset, bytes) = (offset + now.len(), later);
+        }
+    }
+
+    /// Whether everything written has reached the memory.
+    #[inline]
+    pub fn settle(&mut self) -> Poll<Result<()>> {
+        self.as_staged().map_or(Poll::Ready(Ok(())), |memory| memory.settle())
+    }
+
+    /// Waits until everything written has reached the memory. It is for short copies.
+    #[inline]
+    pub fn settle_now(&mut self) -> Result<()> {
+        loop {
+            match self.settle() {
+                Poll::Ready(result) => return result,
+                Poll::Pending => std::hint::spin_loop(),
+            }
+        }
+    }
+
+    /// Appends `len` bytes from `offset` to `out`, waiting for staged ones. It is for short copies.
+    pub fn read_now(&mut self, mut offset: usize, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        let end = offset + len;
+        assert!(end <= self.len, "read past the end of a buffer");
+        out.try_reserve(len).map_err(|_| Error::OutOfMemory)?;
+        while offset < end {
+            let ready = self.fetch(offset, end - offset)?;
+            let run = self.run(offset, ready);
+            out.extend_from_slice(run);
+            offset += run.len();
+        }
+        Ok(())
+    }
+
+    /// A buffer for a range of the same memory.
+    ///
+    /// # Safety
+    /// The part must not be used after this buffer is dropped.
+    pub unsafe fn part(&self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.len, "part past the end of a buffer");
+        if let Some(Backing::Staged(memory)) = self.backing.as_deref() {
+            return Self::staged(memory.part(offset, len), len);
+        }
+        if !self.start.is_null() {
+            // SAFETY: the range lies in this buffer, which outlives the part.
+            return unsafe { Self::host(self.start.add(offset), len) };
+        }
+        let (mut segments, mut done) = (Vec::new(), 0);
+        while let Some(at) = self.segment_at(offset + done).filter(|_| done < len) {
+            segments.push(Segment { start: at.start, len: at.len.min(len - done) });
+            done += at.len;
+        }
+        // SAFETY: as above.
+        unsafe { Self::vector(&segments) }
+    }
+
+    #[inline]
+    fn segment_at(&self, mut offset: usize) -> Option<Segment> {
+        let rest = |of: Segment, skip| Segment { start: of.start.wrapping_add(skip), len: of.len - skip };
+        if !self.start.is_null() {
+            return (offset < self.len).then(|| rest(Segment { start: self.start, len: self.len }, offset));
+        }
+        let Some(Backing::Vector(segments)) = self.backing.as_deref() else { return None };
+        for &segment in segments {
+            if offset < segment.len {
+                return Some(rest(segment, offset));
+            }
+            offset -= segment.len;
+        }
+        None
+    }
+}
