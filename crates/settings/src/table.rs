@@ -1,0 +1,102 @@
+//! The table of settings. To add one: a field and a default in `Settings`, a row here, and then
+//! `SELVEDGE_TEST_UPDATE=1 cargo test -p selvedge-settings`, which rewrites `docs/settings.md`.
+
+use std::time::Duration;
+
+use crate::Settings;
+use crate::value::*;
+
+pub(crate) struct Row {
+    /// Without the prefix.
+    pub name: &'static str,
+    pub help: &'static str,
+    /// Takes trimmed text, and changes nothing if it fails.
+    pub parse: fn(&mut Settings, &str) -> Parsed<()>,
+    pub show: fn(&Settings) -> String,
+}
+
+macro_rules! row {
+    ($name:literal, $field:ident, $parse:expr, $show:expr, $help:literal) => {
+        Row {
+            name: $name,
+            help: $help,
+            parse: |settings, text| {
+                let parse: fn(&str) -> Parsed<_> = $parse;
+                parse(text).map(|value| settings.$field = value)
+            },
+            show: |settings| show_with(settings.$field.clone(), $show),
+        }
+    };
+}
+
+/// Lets a closure in a row learn its argument's type from the field.
+fn show_with<T>(value: T, show: fn(T) -> String) -> String {
+    show(value)
+}
+
+#[rustfmt::skip]
+pub(crate) const ROWS: &[Row] = &[
+    row!("TRANSPORTS", transports, str::parse, |paths| paths.to_string(),
+        "The paths that may carry data: any of `shm`, `tcp`, `udp`, `rc`, `ud` and `efa`. `tcp` alone sends local \
+         traffic over TCP too."),
+    row!("INTERFACES", interfaces,
+        |text| Ok(items(text).filter(|name| !is_any(name, &["all"])).map(str::to_owned).collect()),
+        |names| if names.is_empty() { "all".to_owned() } else { names.join(",") },
+        "The network interfaces to use, such as `eth0,ib0`."),
+    row!("PORT_RANGE", port_range, port_range,
+        |range| range.map_or("any".to_owned(), |range| format!("{}-{}", range.start(), range.end())),
+        "The ports to listen on, such as `50000-50100`. Each endpoint takes one."),
+    row!("KEY", key, |text| Ok((!text.is_empty()).then(|| text.as_bytes().to_vec())),
+        |key| if key.is_some() { "(hidden)" } else { "(none)" }.to_owned(),
+        "A secret that peers must share to connect by a plain `host:port` address. It is never printed."),
+    row!("DIRECT_COPY", direct_copy, switch, show_switch,
+        "Let local peers copy large messages straight between their address spaces, where the kernel allows it."),
+    row!("ALLOW_PTRACE", allow_ptrace, switch, show_switch,
+        "Call `PR_SET_PTRACER`, so that direct copy works under Yama. Any process of the same user can then trace \
+         this one."),
+    row!("INLINE_LIMIT", inline_limit, |text| size_in(text, 0..=4096), format_size,
+        "The longest message that is sent inline, at most 4096."),
+    row!("ZERO_COPY_THRESHOLD", zero_copy_threshold, threshold, show_threshold,
+        "The size from which a payload leaves from the caller's buffer without a copy."),
+    row!("RENDEZVOUS_THRESHOLD", rendezvous_threshold, threshold, show_threshold,
+        "The size from which a message stays with its sender until a receive matches it."),
+    row!("DIRECT_THRESHOLD", direct_threshold, threshold, show_threshold,
+        "The size from which a transfer copies directly instead of streaming."),
+    row!("FRAGMENT_SIZE", fragment_size, fragment_size, show_threshold,
+        "The most payload in one frame, at least 64."),
+    row!("SEND_QUEUE", send_queue, |text| size_in(text, 1..=1 << 24), |count| count.to_string(),
+        "How many operations may wait for room before a libfabric call returns `-FI_EAGAIN`."),
+    row!("RING_SLOTS", ring_slots, ring_slots, |count| count.to_string(),
+        "The slots in each shared-memory ring: a power of two from 2 to 256."),
+    row!("PAYLOAD_BUDGET", payload_budget, parse_size, format_size,
+        "The bytes of unmatched messages that a receiver keeps. Beyond it, senders announce messages and keep the \
+         data."),
+    row!("HEADER_BUDGET", header_budget, |text| size_in(text, 1..=1 << 30), |count| count.to_string(),
+        "The number of unmatched messages that a receiver keeps. Beyond it, new messages wait."),
+    row!("NETWORK_TIMEOUT", network_timeout, network_timeout, format_duration,
+        "How long a peer's host may stay silent, or an address refuse connections, before the peer counts as dead."),
+    row!("CLOSE_TIMEOUT", close_timeout, parse_duration, format_duration,
+        "How long closing or exiting waits for accepted messages to leave."),
+    row!("AUTO_PROGRESS", auto_progress, switch, show_switch,
+        "Let the service thread take over an endpoint that nobody polls after 1 ms instead of 10."),
+    row!("STATS", stats, switch, show_switch,
+        "Print what each path carried to standard error, at close."),
+    row!("STATS_DIR", stats_dir, |text| Ok((!text.is_empty()).then(|| text.into())),
+        |dir| dir.map_or("(none)".to_owned(), |dir| dir.display().to_string()),
+        "A directory where each endpoint writes its statistics as a JSON file, at close."),
+    row!("LOG_LEVEL", log_level, log_level, |level| level.to_string(),
+        "How much to log to standard error: `off`, `error`, `warn`, `info`, `debug` or `trace`."),
+];
+
+fn fragment_size(text: &str) -> Parsed<Option<usize>> {
+    if is_any(text, &["auto"]) { Ok(None) } else { size_in(text, 64..=1 << 30).map(Some) }
+}
+
+fn ring_slots(text: &str) -> Parsed<usize> {
+    let slots = size_in(text, 2..=256).ok().filter(|slots| slots.is_power_of_two());
+    slots.ok_or_else(|| "expected a power of two from 2 to 256".to_owned())
+}
+
+fn network_timeout(text: &str) -> Parsed<Duration> {
+    Some(parse_duration(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be above zero".to_owned())
+}
