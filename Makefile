@@ -1,0 +1,89 @@
+# A thin layer over cargo and pytest. `make help` lists the verbs.
+
+PREFIX  ?= /usr/local
+PROFILE ?= release
+PARTS   ?= fabric plugin ucp tool
+CACHE   ?= $(HOME)/.cache/selvedge
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BUILT  := $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+STAGE  := $(CURDIR)/target/stage
+ROOT    = $(DESTDIR)$(PREFIX)
+PYTHON := $(CACHE)/python/bin/python
+PYTEST := $(PYTHON) -m pytest
+TOOLS  := $(CACHE)/python/.ready
+PEERS  := $(CACHE)/openmpi/.ready $(CACHE)/mpich/.ready
+
+export SELVEDGE_TEST_CACHE   := $(CACHE)
+export SELVEDGE_TEST_INCLUDE ?= $(CACHE)/openmpi/include
+
+package.fabric := selvedge-fabric
+package.plugin := selvedge-fabric-plugin
+package.ucp    := selvedge-ucp
+package.tool   := selvedge
+conda.openmpi  := openmpi=5.0.11 ucx=1.22.0 libfabric=2.6.0
+conda.mpich    := mpich=5.0.2 libfabric=2.6.0
+
+.NOTPARALLEL:
+.PHONY: build help install stage test test-rust test-loom test-programs lint soak gauge bench
+
+build: ## Build the libraries and the tool (PROFILE=release|dev, PARTS="fabric plugin ucp tool")
+	cargo build --profile $(PROFILE) $(foreach part,$(PARTS),-p $(or $(package.$(part)),$(error no part named $(part))))
+
+help: ## List these verbs
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 16
+
+install: build $(addprefix install-,$(PARTS)) ## Install under PREFIX
+
+install-fabric:
+	install -D $(BUILT)/libfabric.so $(ROOT)/lib/libfabric.so.1
+	ln -sf libfabric.so.1 $(ROOT)/lib/libfabric.so
+install-plugin:
+	install -D $(BUILT)/libselvedge_fi.so $(ROOT)/lib/libfabric/libselvedge-fi.so
+install-ucp:
+	install -D $(BUILT)/libucp.so $(ROOT)/lib/libucp.so.0
+	ln -sf libucp.so.0 $(ROOT)/lib/libucp.so
+install-tool:
+	install -D $(BUILT)/selvedge $(ROOT)/bin/selvedge
+
+stage: ## Install under target/stage, where the tests and benchmarks look
+	@$(MAKE) --no-print-directory install PREFIX=$(STAGE) DESTDIR=
+
+test: test-rust test-loom test-programs ## Run every test that needs no special hardware
+
+test-rust: $(PEERS) ## Unit, property, conformance and simulator tests
+	cargo test --workspace
+
+test-loom: ## Model-check the code that threads and processes share
+	RUSTFLAGS="--cfg loom" cargo test --target-dir $(TARGET)/loom -p selvedge-transport --lib loom
+
+test-programs: stage $(TOOLS) $(PEERS) ## C and MPI programs against the staged libraries (ARGS go to pytest)
+	$(PYTEST) -n 2 $(ARGS)
+
+lint: $(TOOLS) ## Formatting, clippy, ruff and mypy
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+
+soak: stage $(TOOLS) $(PEERS) ## The fault tests at their full counts
+	$(PYTEST) --soak tests/faults tests/mpi $(ARGS)
+
+gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--update stores a new baseline)
+	PYTHONPATH=tests $(PYTHON) -m bench.gauge $(ARGS)
+
+bench: stage $(TOOLS) $(PEERS) ## Race UCX, libfabric and Open MPI's own transports (ARGS=--help)
+	PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
+
+$(TOOLS): tests/requirements.txt
+	python3 -m venv $(@D)
+	$(PYTHON) -m pip install --quiet --requirement $<
+	@touch $@
+
+$(CACHE)/%/.ready:
+	@command -v micromamba >/dev/null || { \
+	  echo "The tests get $(conda.$*) from conda-forge with micromamba, which is not on PATH." >&2; \
+	  echo "Install micromamba and run this again. Building and installing Selvedge do not need it." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge $(conda.$*)
+	@touch $@

@@ -1,0 +1,47 @@
+"""Launches MPI programs so that every message goes through one of our faces."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .compiler import compile_c
+from .paths import MPICH, OPENMPI, staged
+from .process import PATIENCE, Result
+from .sandbox import Environment, Host, Word
+
+
+def mca(**parameters: str) -> dict[str, str]:
+    return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    packages: Path
+    face: str
+    settings: Environment
+
+    def compile(self, *sources: Path) -> Path:
+        return compile_c(*sources, libs=["mpi"], flags=["-O2"], packages=self.packages)
+
+    def mpiexec(self) -> list[Word]:
+        flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"] if self.packages == OPENMPI else []
+        return [self.packages / "bin/mpiexec", *flags]
+
+    def environment(self) -> dict[str, Word]:
+        # These MPIs carry an RPATH, which only LD_PRELOAD overrides.
+        return {**self.settings, "LD_PRELOAD": staged(self.face)}
+
+    def run(
+        self, host: Host, ranks: int, *command: Word, env: Environment | None = None, timeout: float = PATIENCE
+    ) -> Result:
+        settings = {**self.environment(), **(env or {})}
+        return host.run(*self.mpiexec(), "-n", ranks, *command, env=settings, timeout=timeout)
+
+
+NO_SHORTCUTS = mca(coll="^sm,han,hcoll,ucc,xhc,acoll")
+OVER_LIBFABRIC = mca(pml="cm", mtl="ofi", btl="ofi,self", osc="rdma")
+OVER_UCP = mca(pml="ucx", btl="self", osc="ucx", opal_common_ucx_tls="any", opal_common_ucx_devices="any")
+LAUNCHERS = {
+    "openmpi-fabric": Launcher(OPENMPI, "fabric", NO_SHORTCUTS | OVER_LIBFABRIC),
+    "openmpi-ucp": Launcher(OPENMPI, "ucp", NO_SHORTCUTS | OVER_UCP),
+    "mpich": Launcher(MPICH, "fabric", {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1"}),
+}
