@@ -1,0 +1,119 @@
+//! Keeps the update of each element atomic, wherever the element lies.
+
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::{Mutex, PoisonError};
+
+use selvedge_error::{Error, Result};
+
+use super::Atomic;
+use crate::Buffer;
+
+const LARGEST_ELEMENT: usize = 32;
+
+/// For elements that the processor cannot update at once, by address. Regions may overlap, so these are not theirs.
+static STRIPES: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+
+/// Held from the moment a device's elements are read until they are back.
+static STAGED: Mutex<()> = Mutex::new(());
+
+/// Element `index` of `bytes`, or nothing if the operation has no such input.
+#[inline]
+fn nth(bytes: &[u8], index: usize, size: usize) -> &[u8] {
+    bytes.get(index * size..(index + 1) * size).unwrap_or_default()
+}
+
+impl Atomic {
+    /// Updates every element of `target`. The inputs have passed [`check`](Self::check).
+    pub(crate) fn apply(
+        self,
+        target: &mut Buffer,
+        operand: &[u8],
+        compare: &[u8],
+        mut fetched: Option<&mut Vec<u8>>,
+    ) -> Result<()> {
+        let (size, combine) = (self.size(), self.arithmetic());
+        let update = |index, element: &mut [u8]| {
+            combine(self.op, element, nth(operand, index, size), nth(compare, index, size));
+        };
+        if let Some(fetched) = &mut fetched {
+            fetched.try_reserve(target.len()).map_err(|_| Error::OutOfMemory)?;
+        }
+        if target.as_staged().is_some() {
+            return update_staged(target, size, &update, fetched);
+        }
+        for index in 0..target.len() / size {
+            let mut before = [0; LARGEST_ELEMENT];
+            update_host(target, index * size, &mut before[..size], |element| update(index, element));
+            if let Some(fetched) = &mut fetched {
+                fetched.extend_from_slice(&before[..size]);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Updates the element at `offset`, and leaves its old value in `before`. An unchanged element is not written.
+#[inline]
+fn update_host(target: &mut Buffer, offset: usize, before: &mut [u8], update: impl Fn(&mut [u8])) {
+    let size = before.len();
+    let run = target.run_mut(offset);
+    let (start, whole) = (run.as_mut_ptr(), run.len() >= size);
+    macro_rules! exchange {
+        ($atomic:ty, $word:ty) => {{
+            // SAFETY: the element is aligned and lies in the target, and other workers update it in the same way.
+            let cell = unsafe { <$atomic>::from_ptr(start.cast()) };
+            let (Ok(old) | Err(old)) = cell.try_update(SeqCst, SeqCst, |old| {
+                let mut element = old.to_ne_bytes();
+                update(&mut element);
+                Some(<$word>::from_ne_bytes(element)).filter(|&new| new != old)
+            });
+            before.copy_from_slice(&old.to_ne_bytes());
+        }};
+    }
+    match (size, whole && start.addr() & (size - 1) == 0) {
+        (8, true) => exchange!(AtomicU64, u64),
+        (4, true) => exchange!(AtomicU32, u32),
+        (2, true) => exchange!(AtomicU16, u16),
+        (1, true) => exchange!(AtomicU8, u8),
+        _ => update_locked(target, offset, before, &update),
+    }
+}
+
+fn update_locked(target: &mut Buffer, offset: usize, before: &mut [u8], update: &dyn Fn(&mut [u8])) {
+    let stripe = target.run(offset, 1).as_ptr().addr() / LARGEST_ELEMENT % STRIPES.len();
+    let _held = STRIPES[stripe].lock().unwrap_or_else(PoisonError::into_inner);
+    let mut done = 0;
+    while done < before.len() {
+        let run = target.run(offset + done, before.len() - done);
+        before[done..][..run.len()].copy_from_slice(run);
+        done += run.len();
+    }
+    let after = &mut [0; LARGEST_ELEMENT][..before.len()];
+    after.copy_from_slice(before);
+    update(after);
+    if after != before {
+        target.write(offset, after);
+    }
+}
+
+#[cold]
+fn update_staged(
+    target: &mut Buffer,
+    size: usize,
+    update: &dyn Fn(usize, &mut [u8]),
+    fetched: Option<&mut Vec<u8>>,
+) -> Result<()> {
+    let _held = STAGED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut before = Vec::new();
+    target.read_now(0, target.len(), &mut before)?;
+    let mut after = before.clone();
+    after.chunks_exact_mut(size).enumerate().for_each(|(index, element)| update(index, element));
+    if after != before {
+        target.write(0, &after);
+        target.settle_now()?;
+    }
+    if let Some(fetched) = fetched {
+        fetched.append(&mut before);
+    }
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! The memory that peers may reach, and the checks that they pass first.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::{BitOr, BitOrAssign};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use selvedge_error::{Error, Result};
+
+use crate::{Atomic, Buffer, Extent};
+
+/// What peers may do to a region, or what one did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rights(u8);
+
+impl Rights {
+    /// No access.
+    pub const NONE: Self = Self(0);
+    /// Reads, and atomics that fetch.
+    pub const READ: Self = Self(1);
+    /// Writes, and atomics that may change the target.
+    pub const WRITE: Self = Self(2);
+
+    /// Whether all of `other` is granted.
+    #[inline]
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Rights {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Rights {
+    #[inline]
+    fn bitor_assign(&mut self, other: Self) {
+        *self = *self | other;
+    }
+}
+
+/// Hears of each finished remote operation on a region. It must not call the [`Regions`] that holds it.
+pub type Observer = Arc<dyn Fn(Rights) + Send + Sync>;
+
+/// Memory that peers may reach.
+#[derive(Clone, Default)]
+pub struct Region {
+    /// The ranges, which peers see laid end to end. One may be the whole address space.
+    pub memory: Vec<Extent>,
+    /// The address by which peers name the first byte.
+    pub base: u64,
+    /// What peers may do.
+    pub rights: Rights,
+    /// Who hears of what they did.
+    pub observer: Option<Observer>,
+}
+
+struct Registered {
+    region: Region,
+    len: usize,
+}
+
+impl Registered {
+    /// # Safety
+    /// The buffer must be dropped while the region is still registered.
+    #[inline]
+    unsafe fn lend(&self, address: u64, len: usize, need: Rights) -> Result<Buffer> {
+        if !self.region.rights.contains(need) {
+            return Err(Error::NotAllowed);
+        }
+        let offset = address.checked_sub(self.region.base).ok_or(Error::OutOfBounds)? as usize;
+        if offset > self.len || len > (self.len - offset).min(isize::MAX as usize) {
+            return Err(Error::OutOfBounds);
+        }
+        match self.region.memory[..] {
+            // A region over the whole address space holds the null pointer, but no memory lies there.
+            [only] if only.start + offset == 0 && len > 0 => Err(Error::OutOfBounds),
+            // SAFETY: the range lies in the region, whose memory is valid while it is registered.
+            [only] => Ok(unsafe { Buffer::host(only.pointer().wrapping_add(offset), len) }),
+            // SAFETY: as above.
+            _ => unsafe { self.lend_pieces(offset, len) },
+        }
+    }
+
+    /// # Safety
+    /// As [`lend`](Self::lend).
+    #[cold]
+    unsafe fn lend_pieces(&self, offset: usize, len: usize) -> Result<Buffer> {
+        let pieces: Vec<_> = Extent::slice(&self.region.memory, offset, len).collect();
+        // SAFETY: the pieces lie in the region, whose memory is valid while it is registered.
+        unsafe { Buffer::extents(&pieces) }
+    }
+}
+
+/// One multiplication. Peers cannot provoke collisions, since only the owner picks the keys that are stored.
+#[derive(Default)]
+struct KeyHasher(u64);
+
+impl Hasher for KeyHasher {
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    #[inline]
+    fn write_u64(&mut self, key: u64) {
+        let product = u128::from(self.0 ^ key) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = product as u64 ^ (product >> 64) as u64;
+    }
+}
+
+type Table = HashMap<u64, Registered, BuildHasherDefault<KeyHasher>>;
+
+/// The regions of a domain, by key.
+#[derive(Default)]
+pub struct Regions {
+    /// Every access holds the read lock, so taking the write lock waits for them.
+    table: RwLock<Table>,
+    /// How many regions have an observer. Most domains have none, and skip a second look-up for each operation.
+    observed: AtomicUsize,
+}
+
+impl Regions {
+    /// Opens `region` to the peers that know `key`.
+    ///
+    /// # Safety
+    /// Until the key is deregistered, each byte that a peer names must be valid for what the rights allow.
+    pub unsafe fn register(&self, key: u64, mut region: Region) -> Result<()> {
+        region.memory.retain(|extent| extent.len > 0);
+        if region.memory.len() > 1 && region.memory.iter().any(|extent| extent.start == 0) {
+            return Err(Error::Invalid("a segment of the region is null"));
+        }
+        let mut len = 0usize;
+        for extent in &mut region.memory {
+            // Callers say "everything from here" with the largest length.
+            extent.len = extent.len.min(usize::MAX - extent.start);
+            len = len.saturating_add(extent.len);
+        }
+        match self.write().entry(key) {
+            Entry::Occupied(_) => Err(Error::KeyInUse),
+            Entry::Vacant(slot) => {
+                self.observed.fetch_add(region.observer.is_some().into(), Relaxed);
+                slot.insert(Registered { region, len });
+                Ok(())
+            }
+        }
+    }
+
+    /// Closes the region under `key`, if there is one. When this returns, nobody touches its memory.
+    pub fn deregister(&self, key: u64) {
+        let removed = self.write().remove(&key);
+        if removed.is_some_and(|it| it.region.observer.is_some()) {
+            self.observed.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Replaces the observer of the region under `key`.
+    pub fn set_observer(&self, key: u64, observer: Observer) -> Result<()> {
+        let before = self.write().get_mut(&key).ok_or(Error::WrongKey)?.region.observer.replace(observer);
+        self.observed.fetch_add(before.is_none().into(), Relaxed);
+        Ok(())
+    }
+
+    /// Checks key, rights and bounds, then lends the range to `with`, which must neither keep it nor call this table.
+    #[inline]
+    pub fn access<R>(
+        &self,
+        key: u64,
+        address: u64,
+        len: usize,
+        need: Rights,
+        with: impl FnOnce(&mut Buffer) -> R,
+    ) -> Result<R> {
+        let table = self.read();
+        // SAFETY: the buffer is dropped before the lock, without which the region cannot be deregistered.
+        let mut buffer = unsafe { table.get(&key).ok_or(Error::WrongKey)?.lend(address, len, need) }?;
+        Ok(with(&mut buffer))
+    }
+
+    /// Applies `atomic` to `count` elements, and appends the values that they had to `fetched`.
+    #[expect(clippy::too_many_arguments, reason = "they are the fields of one request")]
+    pub fn atomic(
+        &self,
+        key: u64,
+        address: u64,
+        atomic: Atomic,
+        count: usize,
+        operand: &[u8],
+        compare: &[u8],
+        fetched: Option<&mut Vec<u8>>,
+    ) -> Result<()> {
+        let len = atomic.check(count, operand, compare)?;
+        let need = atomic.rights(fetched.is_some());
+        self.access(key, address, len, need, |target| atomic.apply(target, operand, compare, fetched))?
+    }
+
+    /// Tells the region's observer of one finished remote operation.
+    #[inline]
+    pub fn observe(&self, key: u64, access: Rights) {
+        if self.observed.load(Relaxed) > 0
+            && let Some(observer) = self.read().get(&key).and_then(|it| it.region.observer.as_ref())
+        {
+            observer(access);
+        }
+    }
+
+    #[inline]
+    fn read(&self) -> RwLockReadGuard<'_, Table> {
+        self.table.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Table> {
+        self.table.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
