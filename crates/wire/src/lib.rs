@@ -1,0 +1,16 @@
+//! What the engine and the transports agree on: frames, addresses, and the calls between them.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod head;
+mod link;
+mod peer;
+
+pub use address::{ADDRESS_LEN, Address, Identity, Incarnation};
+pub use head::{FRAME_MAX, HEAD_LEN, Head, WHOLE_MAX};
+pub use link::{Inbox, Limits, LinkId, Outbox, Pulled};
+pub use peer::{PeerId, PeerInfo, PortId};
+
+/// The version of addresses, handshakes and frames. Peers must have the same.
+pub const VERSION: u8 = 1;

@@ -1,0 +1,88 @@
+//! The calls between the engine and its links. A link is a reliable, ordered stream of frames to one peer.
+
+use selvedge_error::Result;
+
+use crate::Head;
+
+/// Names a link. It is the index of its peer.
+pub type LinkId = u32;
+
+/// The sizes at which a link changes protocol.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    /// Payloads up to this size go in one piece. It is at most 4096.
+    pub inline: usize,
+    /// Payloads from this size up go from the user's memory without a copy, on paths that can do that.
+    pub zero_copy: usize,
+    /// Messages from this size up are announced, and move once they are matched.
+    pub rendezvous: usize,
+    /// Announced messages from this size up are copied directly, on paths that can do that.
+    pub direct: usize,
+    /// Whether the peer is on this host.
+    pub local: bool,
+}
+
+/// Where a direct copy stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pulled {
+    /// A chunk was copied, and there may be more.
+    Some,
+    /// Only the peer or a device has work left.
+    Waiting,
+    /// All bytes are in place.
+    All,
+    /// The copy is over and nothing touches the buffer. The bytes must come as frames.
+    Failed,
+}
+
+/// The links, as the engine sends on them.
+pub trait Outbox {
+    /// Sends a frame that arrives in one piece, or returns false and sends nothing.
+    /// The payload is `first` and then `second`: `head.len` bytes, at most [`WHOLE_MAX`](crate::WHOLE_MAX).
+    fn put(&mut self, link: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool;
+
+    /// Starts a frame that may arrive in pieces, and says how many bytes of `part` it took. `None` means busy.
+    /// Until `head.len` bytes are taken, the engine calls only [`extend`](Self::extend) on this link.
+    fn begin(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Option<usize>;
+
+    /// Continues the open frame, and says how many bytes of `part` it took.
+    fn extend(&mut self, link: LinkId, part: &[u8]) -> usize;
+
+    /// Asks for the link to be made. The engine is told later that the peer is up or down.
+    fn dial(&mut self, link: LinkId);
+
+    /// Says that nothing refers to the peer any more, and that its index will be reused.
+    fn forget(&mut self, link: LinkId);
+
+    /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.
+    /// A link has one such copy at a time, which ends when [`pull`](Self::pull) says so.
+    fn grant(&mut self, _link: LinkId, _len: usize) -> Option<u64> {
+        None
+    }
+
+    /// Copies one chunk of the open direct copy from the address `from` in the peer.
+    fn pull(&mut self, _link: LinkId, _to: &mut [u8], _from: u64) -> Pulled {
+        Pulled::Failed
+    }
+
+    /// Copies one chunk of a direct copy that the peer granted, to its address `to`. False means that none is left.
+    fn push(&mut self, _link: LinkId, _ticket: u64, _from: &[u8], _to: u64) -> bool {
+        false
+    }
+
+    /// Ends direct copies both ways for good. When it returns, the peer writes nothing and trusts nothing it reads.
+    fn revoke(&mut self, _link: LinkId) {}
+}
+
+/// The engine, as links deliver to it. After an error a link delivers nothing more, and reports the peer down.
+pub trait Inbox {
+    /// A frame has arrived, with all its payload or the first piece.
+    fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()>;
+
+    /// The next piece of the open frame has arrived.
+    fn more(&mut self, link: LinkId, part: &[u8]) -> Result<()>;
+
+    /// Lets `fill` place the next bytes of the open frame where they belong, and say how many it placed.
+    /// Returns false, without calling `fill`, if they must come through [`more`](Self::more).
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool;
+}
