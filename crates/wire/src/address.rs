@@ -53,8 +53,12 @@ pub struct Address([u8; ADDRESS_LEN]);
 impl Address {
     /// The address of whoever listens on `socket`.
     pub fn plain(socket: SocketAddr) -> Self {
-        let scope = if let SocketAddr::V6(v6) = socket { v6.scope_id() } else { 0 };
-        Self::build(Form::Plain, scope.into(), socket.port(), &[socket.ip().to_canonical()])
+        let ip = socket.ip().to_canonical();
+        let scope = match socket {
+            SocketAddr::V6(v6) if ip.is_ipv6() => v6.scope_id(),
+            _ => 0,
+        };
+        Self::build(Form::Plain, scope.into(), socket.port(), &[ip])
     }
 
     /// The address of one endpoint, with as many of `hosts` as fit, from the first.
@@ -214,7 +218,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
         fn addresses_come_back_from_both_forms(secret: u64, port: u16, hosts: Vec<IpAddr>, socket: SocketAddr) {
