@@ -12,10 +12,10 @@ ROOT    = $(DESTDIR)$(PREFIX)
 PYTHON := $(CACHE)/python/bin/python
 PYTEST := $(PYTHON) -m pytest
 TOOLS  := $(CACHE)/python/.ready
-PEERS  := $(CACHE)/openmpi/.ready $(CACHE)/mpich/.ready
+PEERS  := $(CACHE)/openmpi/.ready $(CACHE)/mpich/.ready $(CACHE)/headers/.ready
 
 export SELVEDGE_TEST_CACHE   := $(CACHE)
-export SELVEDGE_TEST_INCLUDE ?= $(CACHE)/openmpi/include
+export SELVEDGE_TEST_INCLUDE ?= $(CACHE)/headers/include:$(CACHE)/openmpi/include
 
 package.fabric := selvedge-fabric
 package.plugin := selvedge-fabric-plugin
@@ -23,6 +23,8 @@ package.ucp    := selvedge-ucp
 package.tool   := selvedge
 conda.openmpi  := openmpi=5.0.11 ucx=1.22.0 libfabric=2.6.0
 conda.mpich    := mpich=5.0.2 libfabric=2.6.0
+# The newest libfabric that conda-forge ships with headers.
+conda.headers  := --no-deps libfabric=1.22.0
 
 .NOTPARALLEL:
 .PHONY: build help install stage test test-rust test-loom test-programs lint soak gauge bench

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .paths import INCLUDE, OPENMPI, PARTS, ROOT, staged
+from .paths import HEADERS, INCLUDE, INCLUDES, OPENMPI, PARTS, ROOT, staged, upstream
 
 PROGRAMS = ROOT / "target/test-programs"
 FLAGS = ["-std=gnu11", "-O1", "-g", "-Wall", "-Werror", "-pthread"]
@@ -24,11 +24,12 @@ def compile_c(
     """
     for replaced in set(libs) & set(PARTS):
         staged(replaced)  # or the program would quietly run on upstream
-    include = INCLUDE if packages == OPENMPI else packages / "include"
-    command = [os.environ.get("CC", "cc"), *FLAGS, "-isystem", str(include), *flags, *map(str, sources)]
+    includes = dict.fromkeys(INCLUDES) if packages == OPENMPI else [packages / "include"]
+    command = [os.environ.get("CC", "cc"), *FLAGS, *(f"-isystem{folder}" for folder in includes), *flags]
+    command += map(str, sources)
     if libs:
         command += [f"-L{packages}/lib", f"-Wl,--enable-new-dtags,--allow-shlib-undefined,-rpath,{packages}/lib"]
-        command += [f"-l{lib}" for lib in libs]
+        command += [str(_libfabric()) if lib == "fabric" else f"-l{lib}" for lib in libs]
 
     digest = hashlib.sha256("\0".join(command).encode())
     folders = [Path(flag[2:]) for flag in flags if flag.startswith("-I")]
@@ -45,6 +46,11 @@ def compile_c(
                 raise RuntimeError(f"{' '.join(command)}\n{done.stderr}")
             partial.rename(program)
     return program
+
+
+def _libfabric() -> Path:
+    """The library that goes with the headers, so that symbol versions and the sizes of structs agree."""
+    return HEADERS / PARTS["fabric"] if INCLUDE.is_relative_to(HEADERS) else upstream("fabric")
 
 
 def _with_local_headers(sources: Iterable[Path], folders: Sequence[Path]) -> set[Path]:

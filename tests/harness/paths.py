@@ -8,7 +8,15 @@ PREFIX = Path(os.environ.get("SELVEDGE_TEST_PREFIX", ROOT / "target/stage")).res
 CACHE = Path(os.environ.get("SELVEDGE_TEST_CACHE", Path.home() / ".cache/selvedge"))
 OPENMPI = CACHE / "openmpi"  # with upstream's libfabric and UCX
 MPICH = CACHE / "mpich"
-INCLUDE = Path(os.environ.get("SELVEDGE_TEST_INCLUDE", OPENMPI / "include"))
+HEADERS = CACHE / "headers"  # libfabric 1.22, the newest that conda-forge ships with headers
+INCLUDES = [
+    Path(folder)
+    for folder in os.environ.get("SELVEDGE_TEST_INCLUDE", "").split(":") + [f"{HEADERS}/include", f"{OPENMPI}/include"]
+    if folder
+]
+INCLUDE = next(
+    (folder for folder in INCLUDES if (folder / "rdma/fabric.h").exists()), HEADERS / "include"
+)  # libfabric's
 
 PARTS = {
     "fabric": "lib/libfabric.so.1",
