@@ -38,6 +38,23 @@ pub trait Staged: Send {
     fn pull(&mut self, _offer: &[u8], _len: usize) -> bool {
         false
     }
+
+    /// Makes [`offer`](Self::offer) and [`pull`](Self::pull) decline, here and in parts made later.
+    fn forbid_peer_copy(&mut self) {}
+}
+
+/// Waits for a short copy. After a while it yields the core, which a driver's thread may need.
+#[inline]
+pub(crate) fn wait_for<T>(mut poll: impl FnMut() -> Poll<T>) -> T {
+    const SPINS: usize = 200;
+    for tries in 0.. {
+        match poll() {
+            Poll::Ready(outcome) => return outcome,
+            Poll::Pending if tries < SPINS => std::hint::spin_loop(),
+            Poll::Pending => std::thread::yield_now(),
+        }
+    }
+    unreachable!("the count does not run out")
 }
 
 /// One range of host memory. It is laid out as `struct iovec`.
@@ -203,26 +220,45 @@ impl Buffer {
     /// Waits until everything written has reached the memory. It is for short copies.
     #[inline]
     pub fn settle_now(&mut self) -> Result<()> {
-        loop {
-            match self.settle() {
-                Poll::Ready(result) => return result,
-                Poll::Pending => std::hint::spin_loop(),
-            }
-        }
+        wait_for(|| self.settle())
     }
 
     /// Appends `len` bytes from `offset` to `out`, waiting for staged ones. It is for short copies.
-    pub fn read_now(&mut self, mut offset: usize, len: usize, out: &mut Vec<u8>) -> Result<()> {
+    pub fn read_now(&mut self, offset: usize, len: usize, out: &mut Vec<u8>) -> Result<()> {
+        out.try_reserve(len).map_err(|_| Error::OutOfMemory)?;
+        self.read_runs(offset, len, |run| out.extend_from_slice(run))
+    }
+
+    /// Fills `out` from `offset`, waiting for staged bytes.
+    pub fn read_into(&mut self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let mut filled = 0;
+        self.read_runs(offset, out.len(), |run| {
+            out[filled..][..run.len()].copy_from_slice(run);
+            filled += run.len();
+        })
+    }
+
+    fn read_runs(&mut self, mut offset: usize, len: usize, mut take: impl FnMut(&[u8])) -> Result<()> {
         let end = offset + len;
         assert!(end <= self.len, "read past the end of a buffer");
-        out.try_reserve(len).map_err(|_| Error::OutOfMemory)?;
         while offset < end {
-            let ready = self.fetch(offset, end - offset)?;
+            let ready = wait_for(|| match self.fetch(offset, end - offset) {
+                Ok(0) => Poll::Pending,
+                outcome => Poll::Ready(outcome),
+            })?;
             let run = self.run(offset, ready);
-            out.extend_from_slice(run);
+            take(run);
             offset += run.len();
         }
         Ok(())
+    }
+
+    /// Keeps the buffer's device memory from being copied straight to or from a peer's. It is staged instead.
+    #[inline]
+    pub fn forbid_peer_copy(&mut self) {
+        if let Some(memory) = self.as_staged() {
+            memory.forbid_peer_copy();
+        }
     }
 
     /// A buffer for a range of the same memory.

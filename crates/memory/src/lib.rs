@@ -3,11 +3,17 @@
 mod atomic;
 mod buffer;
 mod copy;
+mod device;
+mod driver;
 mod extent;
+mod place;
 mod region;
 
 pub use atomic::{Atomic, AtomicOp, Datatype};
+use buffer::wait_for;
 pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
 pub use copy::copy;
-pub use extent::Extent;
+pub use device::{DeviceMemory, release_mappings_of};
+pub use extent::{DmaBuf, Extent};
+pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{Observer, Region, Regions, Rights};

@@ -83,7 +83,7 @@ impl Registered {
             // A region over the whole address space holds the null pointer, but no memory lies there.
             [only] if only.start + offset == 0 && len > 0 => Err(Error::OutOfBounds),
             // SAFETY: the range lies in the region, whose memory is valid while it is registered.
-            [only] => Ok(unsafe { Buffer::host(only.pointer().wrapping_add(offset), len) }),
+            [only] if only.place.is_host() => Ok(unsafe { Buffer::host(only.pointer().wrapping_add(offset), len) }),
             // SAFETY: as above.
             _ => unsafe { self.lend_pieces(offset, len) },
         }
@@ -132,7 +132,7 @@ pub struct Regions {
 }
 
 impl Regions {
-    /// Opens `region` to the peers that know `key`.
+    /// Opens `region` to the peers that know `key`. It fails if a device's range is not where it says.
     ///
     /// # Safety
     /// Until the key is deregistered, each byte that a peer names must be valid for what the rights allow.
@@ -141,6 +141,7 @@ impl Regions {
         if region.memory.len() > 1 && region.memory.iter().any(|extent| extent.start == 0) {
             return Err(Error::Invalid("a segment of the region is null"));
         }
+        region.memory.iter().filter(|extent| !extent.place.is_host()).try_for_each(|extent| extent.verify())?;
         let mut len = 0usize;
         for extent in &mut region.memory {
             // Callers say "everything from here" with the largest length.
