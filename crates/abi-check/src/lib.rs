@@ -3,10 +3,14 @@
 //! [`constants!`] and [`structs!`] write ordinary declarations and a table that lists them, so nothing can be declared
 //! and left unchecked. A test turns the tables into static assertions with [`Check`] and hands them to the C compiler.
 
+mod functions;
+
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+
+pub use functions::Signature;
 
 /// Declares groups of constants, and for each group a table of `(name, value)`.
 ///
@@ -138,15 +142,19 @@ impl Check {
 
     /// Compiles the assertions, and panics with the compiler's messages if any is false.
     pub fn run(&self) {
+        self.compile("c", &self.source);
+    }
+
+    fn compile(&self, language: &str, source: &str) {
         let mut compiler = Command::new(std::env::var_os("CC").unwrap_or_else(|| "cc".into()))
-            .args(["-fsyntax-only", "-w", "-xc", "-"])
+            .args(["-fsyntax-only", "-w", "-x", language, "-"])
             .args(self.folders.iter().map(|folder| format!("-I{}", folder.display())))
             .stdin(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
             .expect("the C compiler starts");
         // The compiler reads all of its input before it reports anything.
-        compiler.stdin.take().expect("piped").write_all(self.source.as_bytes()).expect("the C compiler reads");
+        compiler.stdin.take().expect("piped").write_all(source.as_bytes()).expect("the C compiler reads");
         let output = compiler.wait_with_output().expect("the C compiler ends");
         assert!(output.status.success(), "the headers disagree:\n{}", String::from_utf8_lossy(&output.stderr));
     }

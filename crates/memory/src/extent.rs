@@ -108,7 +108,9 @@ impl Buffer {
     #[inline]
     pub unsafe fn extent(extent: Extent) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { if extent.place.is_host() { Ok(Self::host(extent.pointer(), extent.len)) } else { Self::extents(&[extent]) } }
+        unsafe {
+            if extent.place.is_host() { Ok(Self::host(extent.pointer(), extent.len)) } else { Self::extents(&[extent]) }
+        }
     }
 
     /// Borrows several ranges, in any mix of places. It fails if a device's range is not where it says.

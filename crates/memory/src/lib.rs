@@ -9,6 +9,8 @@ mod extent;
 mod place;
 mod region;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
 pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
@@ -17,3 +19,8 @@ pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{Observer, Region, Regions, Rights};
+
+/// Nothing that these locks guard is left half changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,12 +1,12 @@
 //! Keeps the update of each element atomic, wherever the element lies.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, PoisonError};
 
 use selvedge_error::{Error, Result};
 
 use super::Atomic;
-use crate::Buffer;
+use crate::{Buffer, lock};
 
 const LARGEST_ELEMENT: usize = 32;
 
@@ -81,7 +81,7 @@ fn update_host(target: &mut Buffer, offset: usize, before: &mut [u8], update: im
 
 fn update_locked(target: &mut Buffer, offset: usize, before: &mut [u8], update: &dyn Fn(&mut [u8])) {
     let stripe = target.run(offset, 1).as_ptr().addr() / LARGEST_ELEMENT % STRIPES.len();
-    let _held = STRIPES[stripe].lock().unwrap_or_else(PoisonError::into_inner);
+    let _held = lock(&STRIPES[stripe]);
     let mut done = 0;
     while done < before.len() {
         let run = target.run(offset + done, before.len() - done);
@@ -103,7 +103,7 @@ fn update_staged(
     update: &dyn Fn(usize, &mut [u8]),
     fetched: Option<&mut Vec<u8>>,
 ) -> Result<()> {
-    let _held = STAGED.lock().unwrap_or_else(PoisonError::into_inner);
+    let _held = lock(&STAGED);
     let mut before = Vec::new();
     target.read_now(0, target.len(), &mut before)?;
     let mut after = before.clone();

@@ -6,9 +6,9 @@ use std::task::Poll;
 
 use selvedge_error::Result;
 
-use super::lock;
 use crate::Device;
 use crate::driver::{self, Context, Direction, Event};
+use crate::lock;
 
 /// The most that one staged copy moves.
 pub(super) const CHUNK: usize = 256 << 10;
@@ -57,7 +57,13 @@ impl Gpu {
     ///
     /// # Safety
     /// The host's end is pinned for this device, and both ranges outlive the result.
-    pub(super) unsafe fn copy(&'static self, direction: Direction, to: usize, from: usize, len: usize) -> Result<Flight> {
+    pub(super) unsafe fn copy(
+        &'static self,
+        direction: Direction,
+        to: usize,
+        from: usize,
+        len: usize,
+    ) -> Result<Flight> {
         let idle = lock(&self.idle_events).pop();
         let event = idle.map_or_else(|| self.context.new_event(), Ok)?;
         // SAFETY: the caller's promise. The event was idle, and a flight waits for its copy when it is dropped.

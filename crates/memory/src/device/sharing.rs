@@ -12,8 +12,8 @@ use selvedge_error::{Error, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::gpu::{Flight, Gpu};
-use super::lock;
 use crate::driver::{self, Direction, Export, Handle};
+use crate::lock;
 use crate::{Extent, Place};
 
 /// A mapping keeps its allocation alive even after the owner frees it, so only this many are kept.
@@ -59,7 +59,8 @@ struct Origin {
 impl Origin {
     /// Whether this allocation has taken addresses of `older`, which must then have been freed.
     fn replaces(&self, older: &Self) -> bool {
-        let overlaps = self.start < older.start.saturating_add(older.len) && older.start < self.start.saturating_add(self.len);
+        let overlaps =
+            self.start < older.start.saturating_add(older.len) && older.start < self.start.saturating_add(self.len);
         self.owner == older.owner && self != older && overlaps
     }
 }

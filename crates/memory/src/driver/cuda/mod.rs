@@ -124,7 +124,8 @@ impl Context for CudaContext {
 
     fn allocate_pinned(&self, len: usize) -> Result<usize> {
         // SAFETY: the pointer is to a local.
-        let pinned = self.entered(|api| unsafe { query!(api, |out| cuMemHostAlloc(out, len, CU_MEMHOSTALLOC_PORTABLE)) });
+        let pinned =
+            self.entered(|api| unsafe { query!(api, |out| cuMemHostAlloc(out, len, CU_MEMHOSTALLOC_PORTABLE)) });
         pinned.map(<*mut c_void>::expose_provenance)
     }
 

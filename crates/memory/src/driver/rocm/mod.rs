@@ -16,7 +16,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::library::{Opaque, check, pointer, reason, text};
 use super::{Allocation, Context, Direction, Driver, Event, Export, Handle, Loaded};
-use crate::device::lock;
+use crate::lock;
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
 
 /// Exported allocations by address. HSA gives them no identity, so we do, and hear from it when each is freed.
@@ -73,10 +73,13 @@ impl Rocm {
     fn pool(&self, agent: Opaque, grain: u32) -> Result<Opaque> {
         let api = &self.api;
         // SAFETY: `collect` passes a matching visitor and argument.
-        let pools = collect(|visit, items| unsafe { call!(api, hsa_amd_agent_iterate_memory_pools(agent, visit, items)) })?;
+        let pools =
+            collect(|visit, items| unsafe { call!(api, hsa_amd_agent_iterate_memory_pools(agent, visit, items)) })?;
         for pool in pools {
-            // SAFETY: none of these attributes is wider than 32 bits.
-            let info = |name| -> Result<u32> { unsafe { query!(api, |out| hsa_amd_memory_pool_get_info(pool, name, out)) } };
+            let info = |name| -> Result<u32> {
+                // SAFETY: none of these attributes is wider than 32 bits.
+                unsafe { query!(api, |out| hsa_amd_memory_pool_get_info(pool, name, out)) }
+            };
             if info(HSA_AMD_MEMORY_POOL_INFO_SEGMENT)? == HSA_AMD_SEGMENT_GLOBAL
                 && info(HSA_AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS)? & grain != 0
                 && info(HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALLOWED)? != 0
@@ -160,7 +163,8 @@ impl Context for RocmContext {
 
     fn new_event(&self) -> Result<Event> {
         // SAFETY: the pointer is to a local, and no consumers means any.
-        unsafe { query!(self.rocm.api, |out| hsa_signal_create(0, 0, null(), out)) }.map(|signal: Opaque| Event(signal.0))
+        unsafe { query!(self.rocm.api, |out| hsa_signal_create(0, 0, null(), out)) }
+            .map(|signal: Opaque| Event(signal.0))
     }
 
     unsafe fn copy(&self, direction: Direction, to: usize, from: usize, len: usize, event: Event) -> Result<()> {

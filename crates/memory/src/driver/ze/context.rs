@@ -13,9 +13,9 @@ use zerocopy::FromZeros;
 use super::api::*;
 use super::{Ze, ZeDevice, ZeDriver, enumerate};
 use crate::DmaBuf;
-use crate::device::lock;
 use crate::driver::library::{Opaque, check, pointer};
 use crate::driver::{self, Allocation, Context, Direction, Event, Export, Handle};
+use crate::lock;
 
 const EVENTS_IN_POOL: u32 = 64;
 const ALIGNMENT: usize = 64;
@@ -59,7 +59,8 @@ impl ZeContext {
             return Ok(());
         }
         // SAFETY: the pointer is to a local.
-        let allowed: u8 = unsafe { query!(self.ze.api, |out| zeDeviceCanAccessPeer(self.device.handle, peer.handle, out)) }?;
+        let allowed: u8 =
+            unsafe { query!(self.ze.api, |out| zeDeviceCanAccessPeer(self.device.handle, peer.handle, out)) }?;
         if allowed == 0 { Err(refused) } else { Ok(()) }
     }
 }

@@ -12,7 +12,7 @@ use zerocopy::FromZeros;
 
 use super::library::{Opaque, pointer, reason, text};
 use super::{Allocation, Context, Driver, Loaded};
-use crate::device::lock;
+use crate::lock;
 use crate::{Device, DeviceInfo, Kind};
 
 /// A device's number holds its driver's index above this many bits of its own.
@@ -66,10 +66,13 @@ impl Ze {
             for driver in enumerate(blank, |count, items| call!(api, zeDriverGet(count, items)))? {
                 let mut devices = Vec::new();
                 for handle in enumerate(blank, |count, items| call!(api, zeDeviceGet(driver, count, items)))? {
-                    let mut properties =
-                        ze_device_properties_t { stype: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, ..FromZeros::new_zeroed() };
+                    let mut properties = ze_device_properties_t {
+                        stype: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES,
+                        ..FromZeros::new_zeroed()
+                    };
                     call!(api, zeDeviceGetProperties(handle, &mut properties))?;
-                    let tiles = enumerate(blank, |count, items| call!(api, zeDeviceGetSubDevices(handle, count, items)))?;
+                    let tiles =
+                        enumerate(blank, |count, items| call!(api, zeDeviceGetSubDevices(handle, count, items)))?;
                     let device = numbered(self.drivers.len(), devices.len());
                     self.devices.push(DeviceInfo { device, name: text(&properties.name) });
                     devices.push(ZeDevice { handle, tiles, uuid: properties.uuid });
@@ -109,8 +112,9 @@ impl Ze {
             ..FromZeros::new_zeroed()
         };
         // SAFETY: the pointers are to locals, and any address may be asked about.
-        let owner =
-            unsafe { query!(self.api, |out| zeMemGetAllocProperties(context, pointer(address), &mut properties, out)) }?;
+        let owner = unsafe {
+            query!(self.api, |out| zeMemGetAllocProperties(context, pointer(address), &mut properties, out))
+        }?;
         Ok((properties, owner))
     }
 
