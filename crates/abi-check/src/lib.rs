@@ -84,6 +84,8 @@ pub struct Field {
 pub struct Check {
     source: String,
     folders: Vec<PathBuf>,
+    /// Names that only some headers have, each with the condition for the preprocessor.
+    newer: Vec<(&'static str, &'static str)>,
 }
 
 impl Check {
@@ -103,15 +105,26 @@ impl Check {
             }
             let _ = writeln!(source, "#include <{header}>");
         }
-        Some(Check { source, folders })
+        Some(Check { source, folders, newer: Vec::new() })
+    }
+
+    /// Checks what follows and involves one of `names` only with headers for which `#if condition` holds.
+    /// A name is an identifier or a whole expression, such as `sizeof(struct grown)`.
+    pub fn only_if(&mut self, condition: &'static str, names: &[&'static str]) -> &mut Check {
+        self.newer.extend(names.iter().map(|&name| (name, condition)));
+        self
     }
 
     /// Expects the C constant `expression` to have `value`.
     pub fn value(&mut self, expression: &str, value: i128) -> &mut Check {
         let bits = value as u64;
+        let words = || expression.split(|c: char| !c.is_alphanumeric() && c != '_').chain([expression]);
+        let condition = self.newer.iter().find(|(name, _)| words().any(|word| word == *name)).map_or("1", |it| it.1);
         let _ = writeln!(
             self.source,
-            "_Static_assert((unsigned long long)({expression}) == {bits}ull, \"Rust has {expression} = {value}\");"
+            "#if {condition}\n\
+             _Static_assert((unsigned long long)({expression}) == {bits}ull, \"Rust has {expression} = {value}\");\n\
+             #endif"
         );
         self
     }
