@@ -42,7 +42,7 @@ fn valid(datatype: Datatype) -> impl Iterator<Item = Atomic> {
     AtomicOp::ALL.iter().map(move |&op| Atomic { op, datatype }).filter(|atomic| atomic.is_valid())
 }
 
-/// Runs `atomic` on three elements, one for each rotation of every three values: aligned, unaligned and cut.
+/// Runs `atomic` on three elements, one for each rotation of every three values, and on one alone: aligned, unaligned and cut.
 fn check_all<T: Copy + std::fmt::Debug>(
     atomic: Atomic,
     values: &[T],
@@ -57,6 +57,8 @@ fn check_all<T: Copy + std::fmt::Debug>(
             let got = target.run(*at, atomic, &bytes([a, b, c]), &bytes([b, c, a]), &bytes([c, a, b]));
             let want = bytes([reference(a, b, c), reference(b, c, a), reference(c, a, b)]);
             assert_eq!(got, want, "{atomic:?} on {a:?}, {b:?}, {c:?} at {at}");
+            let alone = target.run(*at, atomic, &encode(a), &encode(b), &encode(c));
+            assert_eq!(alone, encode(reference(a, b, c)), "{atomic:?} on {a:?} alone, with {b:?}, {c:?} at {at}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Seq
 
 use selvedge_error::{Error, Result};
 
-use super::Atomic;
+use super::{Atomic, AtomicOp, Datatype};
 use crate::{Buffer, lock};
 
 const LARGEST_ELEMENT: usize = 32;
@@ -24,7 +24,51 @@ fn nth(bytes: &[u8], index: usize, size: usize) -> &[u8] {
 
 impl Atomic {
     /// Updates every element of `target`. The inputs have passed [`check`](Self::check).
+    #[inline]
     pub(crate) fn apply(
+        self,
+        target: &mut Buffer,
+        operand: &[u8],
+        compare: &[u8],
+        mut fetched: Option<&mut Vec<u8>>,
+    ) -> Result<()> {
+        // One aligned integer, and an operation that the processor has, make one instruction.
+        macro_rules! at_once {
+            ($atomic:ty, $word:ty) => {
+                if let Some(bytes) = target.contiguous_mut().filter(|bytes| bytes.len() == size_of::<$word>())
+                    && bytes.as_ptr().cast::<$atomic>().is_aligned()
+                {
+                    // SAFETY: the element is aligned, and other workers update it atomically too.
+                    let cell = unsafe { <$atomic>::from_ptr(bytes.as_mut_ptr().cast()) };
+                    let word = |bytes: &[u8]| bytes.try_into().map_or(0, <$word>::from_ne_bytes);
+                    let before = match self.op {
+                        AtomicOp::Sum => Some(cell.fetch_add(word(operand), SeqCst)),
+                        AtomicOp::Difference => Some(cell.fetch_sub(word(operand), SeqCst)),
+                        AtomicOp::Read => Some(cell.load(SeqCst)),
+                        AtomicOp::Write => Some(cell.swap(word(operand), SeqCst)),
+                        AtomicOp::SwapIfEqual => Some(
+                            cell.compare_exchange(word(compare), word(operand), SeqCst, SeqCst).unwrap_or_else(|it| it),
+                        ),
+                        _ => None,
+                    };
+                    if let Some(before) = before {
+                        if let Some(fetched) = &mut fetched {
+                            fetched.extend_from_slice(&before.to_ne_bytes());
+                        }
+                        return Ok(());
+                    }
+                }
+            };
+        }
+        match self.datatype {
+            Datatype::I64 | Datatype::U64 => at_once!(AtomicU64, u64),
+            Datatype::I32 | Datatype::U32 => at_once!(AtomicU32, u32),
+            _ => {}
+        }
+        self.apply_each(target, operand, compare, fetched)
+    }
+
+    fn apply_each(
         self,
         target: &mut Buffer,
         operand: &[u8],

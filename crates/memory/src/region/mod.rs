@@ -1,15 +1,21 @@
 //! The memory that peers may reach, and the checks that they pass first.
 
+mod cache;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::{BitOr, BitOrAssign};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use selvedge_error::{Error, Result};
 
-use crate::{Atomic, Buffer, Extent};
+use crate::{Atomic, Buffer, Extent, lock};
+pub use cache::RegionCache;
+
+/// Multiplying by it spreads a key over the high bits.
+const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// What peers may do to a region, or what one did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,9 +68,35 @@ pub struct Region {
     pub observer: Option<Observer>,
 }
 
+/// What an access is checked against.
+#[derive(Clone, Copy)]
+struct Bounds {
+    base: u64,
+    len: usize,
+    rights: Rights,
+    /// A region over the whole address space holds the null pointer, but no memory lies there.
+    starts_at_null: bool,
+}
+
+impl Bounds {
+    /// The offset of the range in the region, if the access is allowed.
+    #[inline(always)]
+    fn admit(&self, address: u64, len: usize, need: Rights) -> Result<usize> {
+        if !self.rights.contains(need) {
+            return Err(Error::NotAllowed);
+        }
+        let offset = address.checked_sub(self.base).ok_or(Error::OutOfBounds)? as usize;
+        let outside = offset > self.len || len > (self.len - offset).min(isize::MAX as usize);
+        if outside || (self.starts_at_null && offset == 0 && len > 0) { Err(Error::OutOfBounds) } else { Ok(offset) }
+    }
+}
+
 struct Registered {
     region: Region,
-    len: usize,
+    bounds: Bounds,
+    /// How often caches have looked it up, and whether one has copied it.
+    uses: AtomicU32,
+    cached: AtomicBool,
 }
 
 impl Registered {
@@ -72,16 +104,8 @@ impl Registered {
     /// The buffer must be dropped while the region is still registered.
     #[inline]
     unsafe fn lend(&self, address: u64, len: usize, need: Rights) -> Result<Buffer> {
-        if !self.region.rights.contains(need) {
-            return Err(Error::NotAllowed);
-        }
-        let offset = address.checked_sub(self.region.base).ok_or(Error::OutOfBounds)? as usize;
-        if offset > self.len || len > (self.len - offset).min(isize::MAX as usize) {
-            return Err(Error::OutOfBounds);
-        }
+        let offset = self.bounds.admit(address, len, need)?;
         match self.region.memory[..] {
-            // A region over the whole address space holds the null pointer, but no memory lies there.
-            [only] if only.start + offset == 0 && len > 0 => Err(Error::OutOfBounds),
             // SAFETY: the range lies in the region, whose memory is valid while it is registered.
             [only] if only.place.is_host() => Ok(unsafe { Buffer::host(only.pointer().wrapping_add(offset), len) }),
             // SAFETY: as above.
@@ -115,7 +139,7 @@ impl Hasher for KeyHasher {
 
     #[inline]
     fn write_u64(&mut self, key: u64) {
-        let product = u128::from(self.0 ^ key) * 0x9e37_79b9_7f4a_7c15;
+        let product = u128::from(self.0 ^ key) * u128::from(MIXER);
         self.0 = product as u64 ^ (product >> 64) as u64;
     }
 }
@@ -125,10 +149,11 @@ type Table = HashMap<u64, Registered, BuildHasherDefault<KeyHasher>>;
 /// The regions of a domain, by key.
 #[derive(Default)]
 pub struct Regions {
-    /// Every access holds the read lock, so taking the write lock waits for them.
+    /// Every access but a cached one holds the read lock, so taking the write lock waits for them.
     table: RwLock<Table>,
     /// How many regions have an observer. Most domains have none, and skip a second look-up for each operation.
     observed: AtomicUsize,
+    caches: Mutex<Vec<Arc<cache::Flags>>>,
 }
 
 impl Regions {
@@ -148,11 +173,13 @@ impl Regions {
             extent.len = extent.len.min(usize::MAX - extent.start);
             len = len.saturating_add(extent.len);
         }
+        let starts_at_null = region.memory.first().is_some_and(|extent| extent.start == 0);
+        let bounds = Bounds { base: region.base, len, rights: region.rights, starts_at_null };
         match self.write().entry(key) {
             Entry::Occupied(_) => Err(Error::KeyInUse),
             Entry::Vacant(slot) => {
                 self.observed.fetch_add(region.observer.is_some().into(), Relaxed);
-                slot.insert(Registered { region, len });
+                slot.insert(Registered { region, bounds, uses: AtomicU32::new(0), cached: AtomicBool::new(false) });
                 Ok(())
             }
         }
@@ -160,8 +187,13 @@ impl Regions {
 
     /// Closes the region under `key`, if there is one. When this returns, nobody touches its memory.
     pub fn deregister(&self, key: u64) {
-        let removed = self.write().remove(&key);
-        if removed.is_some_and(|it| it.region.observer.is_some()) {
+        let mut table = self.write();
+        let Some(removed) = table.remove(&key) else { return };
+        if removed.cached.load(Relaxed) {
+            cache::revoke(&lock(&self.caches));
+        }
+        drop(table);
+        if removed.region.observer.is_some() {
             self.observed.fetch_sub(1, Relaxed);
         }
     }
