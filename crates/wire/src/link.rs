@@ -51,8 +51,16 @@ pub trait Outbox {
     /// Asks for the link to be made. The engine is told later that the peer is up or down.
     fn dial(&mut self, link: LinkId);
 
-    /// Says that nothing refers to the peer any more, and that its index will be reused.
-    fn forget(&mut self, link: LinkId);
+    /// Ends the link, or the dialling of it, once what it has taken has left. The engine is told later that it is down.
+    fn hang_up(&mut self, link: LinkId);
+
+    /// Lets the peer copy `bytes` directly, and returns the name under which it may [`pull`](Self::pull) them.
+    fn expose(&mut self, _link: LinkId, _bytes: &[u8]) -> Option<u64> {
+        None
+    }
+
+    /// Undoes [`expose`](Self::expose).
+    fn conceal(&mut self, _link: LinkId, _name: u64) {}
 
     /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.
     /// A link has one such copy at a time, which ends when [`pull`](Self::pull) says so.
@@ -60,7 +68,7 @@ pub trait Outbox {
         None
     }
 
-    /// Copies one chunk of the open direct copy from the address `from` in the peer.
+    /// Copies one chunk of the open direct copy from what the peer exposed as `from`.
     fn pull(&mut self, _link: LinkId, _to: &mut [u8], _from: u64) -> Pulled {
         Pulled::Failed
     }

@@ -44,6 +44,8 @@ pub struct PeerInfo {
     pub aliases: Vec<SocketAddr>,
     /// Our end and the peer's end of the socket over which we met. On shm they are nominal.
     pub ends: (SocketAddr, SocketAddr),
+    /// The peer's process, if it is local and we can see it.
+    pub pid: Option<u32>,
     /// What carries the frames.
     pub path: Path,
 }

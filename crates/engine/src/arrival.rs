@@ -1,0 +1,357 @@
+//! Checks each arriving frame, and takes it and its pieces to where they belong.
+
+use selvedge_error::{Error, Result};
+use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId};
+use zerocopy::FromBytes;
+
+use crate::credit::cost;
+use crate::frame::{self, Announcement};
+use crate::landing::Way;
+use crate::matching::{Body, Offer, Summary, TINY};
+use crate::operation::Stage;
+use crate::slab::NONE;
+use crate::stash::Stash;
+use crate::{ACTIVE_HEADER_MAX, Active, Engine, Face, Notice};
+
+/// Where the pieces of the open frame go.
+pub enum Arriving {
+    Skipped,
+    Landing(u32),
+    /// A read of ours.
+    Read(u32),
+    /// The peer's open write.
+    Write,
+    Stash(Box<Filling>),
+}
+
+/// A message that nobody expects yet. It takes no part in matching until it is whole.
+pub struct Filling {
+    summary: Summary,
+    /// [`NONE`] for an active message.
+    matcher: u32,
+    stash: Stash,
+    header_len: usize,
+    filled: usize,
+}
+
+impl Filling {
+    /// The run of the stash that the next bytes go to.
+    #[inline]
+    fn room(&mut self) -> &mut [u8] {
+        let range = match self.filled.checked_sub(self.header_len) {
+            None => self.filled..self.header_len,
+            Some(filled) => {
+                let start = if self.matcher == NONE { Active::payload_at(&self.stash, self.header_len) } else { 0 };
+                start + filled..start + self.summary.len
+            }
+        };
+        &mut self.stash.0[range]
+    }
+
+    #[inline]
+    fn fill(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let room = self.room();
+            let (now, later) = bytes.split_at(bytes.len().min(room.len()));
+            selvedge_memory::copy(room, now);
+            (self.filled, bytes) = (self.filled + now.len(), later);
+        }
+    }
+}
+
+impl<F: Face> Inbox for Engine<F> {
+    #[inline(always)]
+    fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let usual = head.kind == frame::MESSAGE
+            && head.flags & (frame::ACTIVE | frame::ACK) == 0
+            && head.context == 0
+            && head.len as usize == part.len();
+        if usual && self.deliver_at_once(link, head, part) {
+            return self.charge(link, cost(part.len()));
+        }
+        self.dispatch(link, &{ *head }, part)
+    }
+
+    fn more(&mut self, link: LinkId, part: &[u8]) -> Result<()> {
+        let peer = &mut self.peers[link];
+        if part.len() > peer.arriving_left {
+            return Err(Error::Malformed("a frame is longer than it said"));
+        }
+        match &mut peer.arriving {
+            Arriving::Skipped => {}
+            &mut Arriving::Landing(id) => {
+                let landing = &mut self.landings[id];
+                landing.target.buffer.write(landing.filled, part);
+            }
+            &mut Arriving::Read(id) => {
+                let operation = &mut self.operations[id];
+                operation.buffer.write(operation.moved, part);
+            }
+            Arriving::Write => self.fill_write(link, part),
+            Arriving::Stash(filling) => filling.fill(part),
+        }
+        self.placed(link, part.len())
+    }
+
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+        let peer = &mut self.peers[link];
+        let left = peer.arriving_left;
+        let run = match &mut peer.arriving {
+            &mut Arriving::Landing(id) => {
+                let landing = &mut self.landings[id];
+                landing.target.buffer.run_mut(landing.filled)
+            }
+            &mut Arriving::Read(id) => {
+                let operation = &mut self.operations[id];
+                operation.buffer.run_mut(operation.moved)
+            }
+            Arriving::Write => {
+                let Some(placed) = self.land_write(link, left, fill) else { return false };
+                self.write_filled(link, placed);
+                return self.placed(link, placed).is_ok();
+            }
+            // The last byte goes through `more`, which can report a failure to keep the message.
+            Arriving::Stash(filling) => {
+                let room = filling.room();
+                let len = room.len().min(left.saturating_sub(1));
+                if len == 0 {
+                    return false;
+                }
+                let placed = fill(&mut room[..len]);
+                filling.filled += placed;
+                peer.arriving_left -= placed;
+                return true;
+            }
+            Arriving::Skipped => return false,
+        };
+        let len = run.len().min(left);
+        if len == 0 {
+            return false;
+        }
+        let placed = fill(&mut run[..len]);
+        self.placed(link, placed).is_ok()
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Notes that `len` more bytes of the open frame are in place.
+    fn placed(&mut self, link: LinkId, len: usize) -> Result<()> {
+        let peer = &mut self.peers[link];
+        peer.arriving_left -= len;
+        match peer.arriving {
+            Arriving::Landing(id) => self.landings[id].filled += len,
+            Arriving::Read(id) => self.operations[id].moved += len,
+            _ => {}
+        }
+        if peer.arriving_left > 0 {
+            return Ok(());
+        }
+        match std::mem::replace(&mut peer.arriving, Arriving::Skipped) {
+            Arriving::Landing(id) => self.frame_landed(id),
+            Arriving::Stash(filling) => return self.filled(*filling),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Drops the half-arrived message of a peer, if `doomed` picks its matcher.
+    pub(crate) fn skip_filling(&mut self, link: LinkId, doomed: impl Fn(u32) -> bool) {
+        let arriving = &mut self.peers[link].arriving;
+        if matches!(arriving, Arriving::Stash(filling) if doomed(filling.matcher))
+            && let Arriving::Stash(filling) = std::mem::replace(arriving, Arriving::Skipped)
+        {
+            self.acknowledge(&filling.summary, Err(Error::PeerClosed));
+            self.stashes.give_back(filling.stash);
+        }
+    }
+
+    fn open(&mut self, link: LinkId, head: &Head, arriving: Arriving, part: &[u8]) -> Result<()> {
+        let peer = &mut self.peers[link];
+        (peer.arriving, peer.arriving_left) = (arriving, head.len as usize);
+        self.more(link, part)
+    }
+
+    #[inline(never)]
+    fn dispatch(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let len = head.len as usize;
+        let whole = part.len() == len;
+        if len > FRAME_MAX || part.len() > len || self.peers[link].arriving_left > 0 {
+            return Err(Error::Malformed("a frame has the wrong length"));
+        }
+        if (frame::MESSAGE..=frame::PING).contains(&head.kind) {
+            self.charge(link, if head.kind == frame::MESSAGE { cost(len) } else { 0 })?;
+        }
+        match head.kind {
+            frame::MESSAGE => return self.on_message(link, head, part),
+            frame::DATA | frame::READ_DATA | frame::WRITE_DATA => return self.on_data(link, head, part),
+            frame::WRITE if whole => self.on_whole_write(link, head, part),
+            frame::WRITE => {
+                self.open_write(link, head, len, None)?;
+                return self.open(link, head, Arriving::Write, part);
+            }
+            _ if !whole => return Err(Error::Malformed("a short frame came in pieces")),
+            frame::ANNOUNCE => return self.on_announce(link, head, part),
+            frame::WRITE_OPEN => {
+                let [len, data] = frame::payload::<[u64; 2]>(part)?;
+                let notice = (head.flags & frame::HAS_DATA != 0).then_some(Notice { context: head.context, data });
+                return self.open_write(link, head, len as usize, notice);
+            }
+            frame::READ => return self.on_read(link, head, part),
+            frame::ATOMIC => return self.on_atomic(link, head, part),
+            frame::PING => self.on_ping(link, head),
+            frame::PULL => return self.on_pull(link, head),
+            frame::SHARE => return self.on_share(link, head, part),
+            frame::DONE => return self.on_done(link, head, part),
+            frame::CREDIT => {
+                self.peers[link].allowance.receive(head)?;
+                if !self.peers[link].queue.is_empty() {
+                    self.mark_dirty(link);
+                }
+            }
+            frame::GOODBYE => return Err(Error::PeerClosed),
+            _ => return Err(Error::Malformed("a frame is of no known kind")),
+        }
+        Ok(())
+    }
+
+    fn on_data(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let (peer, aborted) = (&mut self.peers[link], head.flags & frame::ABORTED != 0);
+        let (arriving, room) = match head.kind {
+            frame::WRITE_DATA => (Arriving::Write, peer.open_write.as_ref().map(|write| write.left())),
+            frame::DATA => {
+                let landing = self.landings.get(head.id).filter(|it| it.summary.link == link && it.way == Way::Stream);
+                (Arriving::Landing(head.id), landing.map(|it| it.len() - it.filled))
+            }
+            _ => {
+                let read = self.operations.get(head.id).filter(|it| it.link == link && it.head.kind == frame::READ);
+                (Arriving::Read(head.id), read.filter(|it| it.stage == Stage::Sent).map(|it| it.wanted - it.moved))
+            }
+        };
+        match arriving {
+            _ if room.is_none() && peer.closing => return self.open(link, head, Arriving::Skipped, part),
+            _ if room.is_none_or(|room| head.len as usize > room) || aborted != (head.len == 0) => {
+                return Err(Error::Malformed("data came that nothing waits for"));
+            }
+            Arriving::Write if aborted => peer.open_write = None,
+            Arriving::Landing(id) if aborted => {
+                self.landings[id].summary.flags &= !frame::ACK;
+                self.end_landing(id, frame::status(head.words).and(Err(Error::Cancelled)));
+            }
+            arriving => return self.open(link, head, arriving, part),
+        }
+        Ok(())
+    }
+
+    /// The summary of a message with `len` bytes, and its matcher, which is [`NONE`] for an active message.
+    #[inline]
+    fn describe(&self, link: LinkId, head: &Head, len: usize) -> (Summary, Result<u32>) {
+        let (peer, [tag, data]) = (&self.peers[link], head.words);
+        let summary = Summary { tag, data, len, link, epoch: peer.epoch, id: head.id, flags: head.flags };
+        let matcher = match head.flags & frame::ACTIVE {
+            _ if peer.closing => Err(Error::PeerClosed),
+            0 => self.matchers_of(peer.port, head.context).map(|first| first + u32::from(head.flags & frame::TAGGED)),
+            _ => Ok(NONE),
+        };
+        (summary, matcher)
+    }
+
+    fn on_message(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let header_len = header_len(head, head.len as usize)?;
+        let (summary, matcher) = self.describe(link, head, head.len as usize - header_len);
+        let matcher = match matcher {
+            Ok(matcher) => matcher,
+            Err(error) => {
+                self.give_verdict(link, head, Err(error), &[]);
+                return self.open(link, head, Arriving::Skipped, part);
+            }
+        };
+        let whole = part.len() == head.len as usize;
+        if matcher != NONE {
+            self.reserve_for_message()?;
+            if let Some(target) = self.match_message(matcher, &summary) {
+                if whole {
+                    self.deliver_and_report(target, summary, part);
+                    return Ok(());
+                }
+                let landing = self.start_landing(target, summary, Way::Frame);
+                return self.open(link, head, Arriving::Landing(landing), part);
+            } else if whole && part.len() < TINY {
+                let mut bytes = [0; TINY];
+                selvedge_memory::copy(&mut bytes, part);
+                self.keep(matcher, summary, Body::Tiny(bytes));
+                return Ok(());
+            }
+        }
+        let stash = self.stashes.take(head.len as usize + if matcher == NONE { Active::OVERHEAD } else { 0 })?;
+        let mut filling = Filling { summary, matcher, stash, header_len, filled: 0 };
+        if !whole {
+            return self.open(link, head, Arriving::Stash(Box::new(filling)), part);
+        }
+        filling.fill(part);
+        self.filled(filling)
+    }
+
+    /// Deals with a message that is whole in its stash. A receive may have been posted while it arrived.
+    fn filled(&mut self, Filling { summary, matcher, stash, header_len, .. }: Filling) -> Result<()> {
+        if matcher == NONE {
+            self.acknowledge(&summary, Ok(()));
+            self.queue_active(&summary, stash, header_len, None);
+            return Ok(());
+        }
+        if let Err(error) = self.reserve_for_message() {
+            self.stashes.give_back(stash);
+            return Err(error);
+        }
+        if let Some(target) = self.match_message(matcher, &summary) {
+            self.deliver_and_report(target, summary, &stash.0[..summary.len]);
+            self.stashes.give_back(stash);
+        } else {
+            self.keep(matcher, summary, Body::Stashed(stash));
+        }
+        Ok(())
+    }
+
+    fn on_announce(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let malformed = Error::Malformed("an announcement makes no sense");
+        let (Announcement { len, exposed }, rest) = Announcement::read_from_prefix(part).map_err(|_| malformed)?;
+        let (header, device) = rest.split_at(header_len(head, rest.len())?);
+        if device.len() > frame::OFFER_MAX || len > isize::MAX as u64 {
+            return Err(malformed);
+        }
+        if head.flags & frame::SHORT_OF_CREDIT != 0 {
+            self.ask_for_wider_window(link)?;
+        }
+        let (mut summary, matcher) = self.describe(link, head, len as usize);
+        // The sender waits for a verdict, unless it is asked for a stream.
+        summary.flags |= frame::ACK_MATCH;
+        let offer = Offer { exposed, device: device.into() };
+        self.reserve_for_message()?;
+        match matcher {
+            Err(error) => self.acknowledge(&summary, Err(error)),
+            Ok(NONE) => {
+                let mut stash = self.stashes.take(header.len() + Active::OVERHEAD)?;
+                stash.0[..header.len()].copy_from_slice(header);
+                let pending = self.keep(NONE, summary, Body::Announced(offer));
+                self.queue_active(&summary, stash, header.len(), Some(pending));
+            }
+            Ok(matcher) => match self.match_message(matcher, &summary) {
+                Some(target) => self.fetch_announced(target, summary, &offer),
+                None => _ = self.keep(matcher, summary, Body::Announced(offer)),
+            },
+        }
+        Ok(())
+    }
+
+    /// Makes room first, so that a matched receive cannot be lost for want of memory.
+    #[inline]
+    fn reserve_for_message(&mut self) -> Result<()> {
+        self.landings.reserve().and_then(|()| self.kept.reserve())
+    }
+}
+
+/// The length of an active message's header, which lies within `available` bytes.
+#[inline]
+fn header_len(head: &Head, available: usize) -> Result<usize> {
+    let len = if head.flags & frame::ACTIVE != 0 { usize::from(head.context) } else { 0 };
+    if len > available.min(ACTIVE_HEADER_MAX) { Err(Error::Malformed("a header is too long")) } else { Ok(len) }
+}

@@ -1,0 +1,233 @@
+//! Keeps a receiver's memory bounded. A request costs its sender one frame, and an eager message also its bytes.
+//!
+//! A receiver tops a peer up when half its window is gone, if the budgets allow. A window doubles each time.
+//! Without bytes a sender announces its messages, and without frames it waits.
+
+use selvedge_error::{Error, Result};
+use selvedge_settings::Settings;
+use selvedge_wire::{Head, LinkId};
+
+use crate::matching::TINY;
+use crate::{Engine, Face, frame};
+
+const FIRST_FRAMES: i32 = 256;
+/// The window of a peer that holds little while others have spent the budget for headers.
+const FRAME_FLOOR: i32 = 64;
+/// The most requests that one peer may have on their way, and so the most by which it can exceed the header budget.
+pub const FRAME_WINDOW_MAX: i32 = 4096;
+/// The bytes that every peer may have on their way, and so the most by which it can exceed the payload budget.
+pub const BYTE_FLOOR: i32 = 128 << 10;
+const BYTE_WINDOW_MAX: i32 = 8 << 20;
+/// A peer that leaves this many bytes of replies, or this many streams, untaken gets no more frames.
+const REPLY_BACKLOG: usize = 256 << 10;
+const STREAM_BACKLOG: usize = 4096;
+
+/// What an eager message costs. `len` is at most a frame's.
+#[inline(always)]
+pub fn cost(len: usize) -> i32 {
+    (len & !(TINY - 1)) as i32
+}
+
+/// What we may still send to a peer.
+pub struct Allowance {
+    pub frames: i32,
+    pub bytes: i32,
+    /// Whether the peer has said that no more bytes come for now.
+    pub spent: bool,
+    /// All frames granted so far, with wrapping.
+    granted: u64,
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self { frames: FIRST_FRAMES, bytes: BYTE_FLOOR, spent: false, granted: FIRST_FRAMES as u64 }
+    }
+}
+
+impl Allowance {
+    #[inline(always)]
+    pub fn covers(&self, cost: i32) -> bool {
+        self.frames > 0 && self.bytes >= cost
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, cost: i32) {
+        self.frames -= 1;
+        self.bytes -= cost;
+    }
+
+    /// Whether the peer is sure to answer a shortage of this size, with more bytes or with word that it has none.
+    pub fn worth_waiting_for(&self, cost: i32) -> bool {
+        !self.spent && cost <= BYTE_FLOOR / 2
+    }
+
+    /// How many requests have been sent.
+    pub fn requests(&self) -> u64 {
+        self.granted.wrapping_sub(self.frames as u64)
+    }
+
+    pub fn receive(&mut self, head: &Head) -> Result<()> {
+        let add = |to: i32, more: u64| {
+            i32::try_from(more).ok().and_then(|more| to.checked_add(more)).ok_or(Error::Malformed("too much credit"))
+        };
+        (self.frames, self.bytes) = (add(self.frames, head.words[0])?, add(self.bytes, head.words[1])?);
+        self.granted = self.granted.wrapping_add(head.words[0]);
+        self.spent = head.flags & frame::SPENT != 0;
+        Ok(())
+    }
+}
+
+/// What a peer may still send to us.
+pub struct Intake {
+    /// The credit above half the window. The peer is hungry when either is negative.
+    frame_slack: i32,
+    byte_slack: i32,
+    frame_window: i32,
+    byte_window: i32,
+    told_spent: bool,
+    /// Whether it announced a message for want of credit.
+    wants_more: bool,
+}
+
+impl Default for Intake {
+    fn default() -> Self {
+        Self {
+            frame_slack: FIRST_FRAMES / 2,
+            byte_slack: BYTE_FLOOR / 2,
+            frame_window: FIRST_FRAMES,
+            byte_window: BYTE_FLOOR,
+            told_spent: false,
+            wants_more: false,
+        }
+    }
+}
+
+impl Intake {
+    /// Charges a request, and says whether the peer is short of credit now.
+    #[inline(always)]
+    pub fn charge(&mut self, cost: i32) -> bool {
+        self.frame_slack -= 1;
+        self.byte_slack -= cost;
+        self.frame_slack | self.byte_slack < 0
+    }
+
+    fn frames(&self) -> i32 {
+        self.frame_slack + self.frame_window / 2
+    }
+
+    fn bytes(&self) -> i32 {
+        self.byte_slack + self.byte_window / 2
+    }
+
+    /// The part of the window that is set aside from the budget.
+    pub fn promised(&self) -> usize {
+        (self.byte_window - BYTE_FLOOR) as usize
+    }
+
+    /// Fills a window of a new size, and returns the credit that this takes.
+    fn fill_frames(&mut self, window: i32) -> u64 {
+        let (had, window) = (self.frames(), window.max(self.frames()));
+        (self.frame_window, self.frame_slack) = (window, window - window / 2);
+        (window - had) as u64
+    }
+
+    fn fill_bytes(&mut self, window: i32) -> u64 {
+        let (had, window) = (self.bytes(), window.max(self.bytes()));
+        (self.byte_window, self.byte_slack) = (window, window - window / 2);
+        (window - had) as u64
+    }
+}
+
+pub struct Budget {
+    payloads: usize,
+    headers: usize,
+    /// The messages that are kept.
+    pub held: usize,
+    /// The sum of every [`Intake::promised`].
+    pub promised: usize,
+    warned: bool,
+}
+
+impl Budget {
+    pub fn new(settings: &Settings) -> Self {
+        Self { payloads: settings.payload_budget, headers: settings.header_budget, held: 0, promised: 0, warned: false }
+    }
+}
+
+impl<F: Face> Engine<F> {
+    #[inline(always)]
+    pub(crate) fn charge(&mut self, link: LinkId, cost: i32) -> Result<()> {
+        if self.peers[link].intake.charge(cost) { self.note_hunger(link) } else { Ok(()) }
+    }
+
+    pub(crate) fn ask_for_wider_window(&mut self, link: LinkId) -> Result<()> {
+        let intake = &mut self.peers[link].intake;
+        intake.wants_more = !intake.told_spent;
+        self.note_hunger(link)
+    }
+
+    #[cold]
+    pub(crate) fn note_hunger(&mut self, link: LinkId) -> Result<()> {
+        let peer = &mut self.peers[link];
+        if peer.intake.frames() < 0 || peer.intake.bytes() < 0 {
+            return Err(Error::Malformed("the peer sent more than its credit"));
+        }
+        if !std::mem::replace(&mut peer.hungry, true) {
+            self.hungry.push(link);
+        }
+        Ok(())
+    }
+
+    /// Gives hungry peers what the budgets allow.
+    pub(crate) fn feed(&mut self) {
+        let unread = self.face.unread();
+        let mut hungry = std::mem::take(&mut self.hungry);
+        hungry.retain(|&link| {
+            let still = self.peers[link].is_up() && self.feed_peer(link, unread);
+            self.peers[link].hungry = still;
+            still
+        });
+        self.hungry = hungry;
+    }
+
+    /// Returns whether the peer is still hungry.
+    fn feed_peer(&mut self, link: LinkId, unread: usize) -> bool {
+        let (peer, budget) = (&mut self.peers[link], &mut self.budget);
+        let intake = &mut peer.intake;
+        let (mut frames, mut bytes, was_spent) = (0, 0, intake.told_spent);
+
+        let backlog = peer.replies.len() > REPLY_BACKLOG || peer.streams.len() > STREAM_BACKLOG;
+        if intake.frame_slack < 0 && !backlog {
+            if peer.closing || budget.held + unread < budget.headers {
+                let widest = budget.headers.clamp(FIRST_FRAMES as usize, FRAME_WINDOW_MAX as usize) as i32;
+                frames = intake.fill_frames((2 * intake.frame_window).min(widest));
+            } else if peer.held < FRAME_FLOOR as u32 && unread < budget.headers {
+                frames = intake.fill_frames(FRAME_FLOOR);
+            } else if !std::mem::replace(&mut budget.warned, true) {
+                tracing::warn!("{} messages are unmatched or unread, so new messages wait", budget.held + unread);
+            }
+        }
+
+        if intake.byte_slack < 0 || intake.wants_more {
+            let others = budget.promised - intake.promised();
+            let free = budget.payloads.saturating_sub(self.stashes.held + others);
+            // After a shortage, a trickle of free bytes is not worth a frame each time.
+            let enough = if was_spent { budget.payloads / 16 } else { 0 };
+            let spent = free <= enough && !peer.closing;
+            if !spent {
+                let extra = free.min((budget.payloads / 4).saturating_sub(others)).min(BYTE_WINDOW_MAX as usize);
+                let growth = if intake.wants_more { 4 } else { 2 };
+                bytes = intake.fill_bytes((growth * intake.byte_window).min(BYTE_FLOOR + extra as i32));
+                budget.promised = others + intake.promised();
+            }
+            (intake.told_spent, intake.wants_more) = (spent && intake.byte_slack < 0, false);
+        }
+
+        let (spent, still) = (intake.told_spent, intake.frame_slack | intake.byte_slack < 0);
+        if frames > 0 || bytes > 0 || spent != was_spent {
+            let flags = if spent { frame::SPENT } else { 0 };
+            self.reply(link, Head { flags, ..frame::head(frame::CREDIT, 0, [frames, bytes]) }, &[]);
+        }
+        still
+    }
+}

@@ -1,0 +1,121 @@
+//! What each frame means.
+//!
+//! Requests cost one frame credit each and keep their order. Replies cost nothing and never wait behind requests.
+//! `id` names the operation at the side that will read it, or the sender's operation in a request.
+
+use selvedge_error::{Error, Result};
+use selvedge_wire::Head;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Envelope;
+
+/// A whole message. Words: tag and data. An active message has its header's length as `context`.
+pub const MESSAGE: u8 = 1;
+/// As [`MESSAGE`], but the payload is an [`Announcement`], an active message's header and a device's offer.
+pub const ANNOUNCE: u8 = 2;
+/// A write in one frame. Words: key and address.
+pub const WRITE: u8 = 3;
+/// Opens a write whose bytes follow as [`WRITE_DATA`]. Words: key and address. Payload: length and notice.
+pub const WRITE_OPEN: u8 = 4;
+/// Words: key and address. Payload: the length.
+pub const READ: u8 = 5;
+/// Words: key and address. `context` is the operation. Payload: the count, operands, and values to compare.
+pub const ATOMIC: u8 = 6;
+/// Asks for a [`DONE`] once every earlier request is served.
+pub const PING: u8 = 7;
+/// The next bytes of the open write. With [`ABORTED`], no more come.
+pub const WRITE_DATA: u8 = 8;
+/// Asks for an announced message as [`DATA`]. Words: the receiver's id and the length wanted.
+pub const PULL: u8 = 9;
+/// Invites the sender to help with a direct copy. Words: ticket and target. Payload: the length wanted.
+pub const SHARE: u8 = 10;
+/// The next bytes of a pulled message. With [`ABORTED`], no more come, and the words are a status.
+pub const DATA: u8 = 11;
+/// The next bytes of a long read.
+pub const READ_DATA: u8 = 12;
+/// Ends an operation. Words: a status. Payload: what a short read or an atomic fetched.
+pub const DONE: u8 = 13;
+/// Words: more frames and more bytes.
+pub const CREDIT: u8 = 14;
+/// Nothing follows.
+pub const GOODBYE: u8 = 15;
+
+pub const TAGGED: u8 = 1;
+pub const ACTIVE: u8 = 2;
+pub const HAS_DATA: u8 = 4;
+/// The sender waits to hear that all bytes have arrived.
+pub const ACK_ARRIVAL: u8 = 8;
+/// The sender waits to hear that a receive has the bytes.
+pub const ACK_MATCH: u8 = 0x10;
+pub const ACK: u8 = ACK_ARRIVAL | ACK_MATCH;
+/// On an announcement: more credit would have let the message go at once.
+pub const SHORT_OF_CREDIT: u8 = 0x20;
+/// On an announcement: its `exposed` is valid.
+pub const EXPOSED: u8 = 0x40;
+pub const SOLICITED: u8 = 0x80;
+/// On an atomic: the old values are wanted.
+pub const FETCH: u8 = 1;
+/// On a credit: the budget for payloads is spent, so messages must be announced.
+pub const SPENT: u8 = 1;
+/// On data: the source could not be read.
+pub const ABORTED: u8 = 1;
+
+/// Reads up to this size are answered in their [`DONE`].
+pub const SHORT_READ: usize = 4096;
+/// The longest offer of device memory.
+pub const OFFER_MAX: usize = 256;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Announcement {
+    pub len: u64,
+    pub exposed: u64,
+}
+
+#[inline(always)]
+pub fn head(kind: u8, id: u32, words: [u64; 2]) -> Head {
+    Head { kind, id, words, ..Head::default() }
+}
+
+#[inline(always)]
+pub fn message_head(envelope: Envelope) -> Head {
+    let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+    Head {
+        flags: envelope.class as u8 | flag(envelope.data.is_some(), HAS_DATA) | flag(envelope.solicited, SOLICITED),
+        context: envelope.context,
+        ..head(MESSAGE, 0, [envelope.tag, envelope.data.unwrap_or(0)])
+    }
+}
+
+/// Reads a payload that must be exactly one `T`.
+pub fn payload<T: FromBytes>(part: &[u8]) -> Result<T> {
+    T::read_from_bytes(part).map_err(|_| Error::Malformed("a payload has the wrong length"))
+}
+
+pub fn status_words(status: Result<()>) -> [u64; 2] {
+    match status {
+        Ok(()) => [0, 0],
+        Err(Error::WrongKey) => [1, 0],
+        Err(Error::OutOfBounds) => [2, 0],
+        Err(Error::NotAllowed) => [3, 0],
+        Err(Error::Refused(code)) => [4, code as u64],
+        Err(Error::Device(_)) => [5, 0],
+        Err(Error::OutOfMemory) => [6, 0],
+        Err(Error::PeerClosed | Error::Cancelled) => [7, 0],
+        Err(_) => [8, 0],
+    }
+}
+
+pub fn status([code, detail]: [u64; 2]) -> Result<()> {
+    Err(match code {
+        0 => return Ok(()),
+        1 => Error::WrongKey,
+        2 => Error::OutOfBounds,
+        3 => Error::NotAllowed,
+        4 => Error::Refused(detail as i32),
+        5 => Error::Device("a copy failed at the peer"),
+        6 => Error::OutOfMemory,
+        7 => Error::PeerClosed,
+        _ => Error::Invalid("the peer cannot serve the request"),
+    })
+}

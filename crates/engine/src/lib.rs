@@ -1,0 +1,131 @@
+//! Every protocol, written once: matching, eager and rendezvous messages, remote access, credits, and peers' lives.
+//!
+//! The engine does no I/O and reads no clock. It sends through an [`Outbox`](selvedge_wire::Outbox), and links
+//! deliver to it as an [`Inbox`](selvedge_wire::Inbox). It never sends during a delivery: what a delivery makes it owe
+//! leaves at the next [`Engine::flush`].
+
+mod arrival;
+mod credit;
+mod face;
+mod frame;
+mod landing;
+mod lifecycle;
+mod matching;
+mod operation;
+mod outcome;
+mod peer;
+mod ports;
+mod post;
+mod pump;
+mod receive;
+mod remote;
+mod replies;
+mod report;
+mod request;
+mod slab;
+mod stash;
+mod stream;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use selvedge_error::Result;
+use selvedge_memory::Regions;
+use selvedge_settings::Settings;
+use selvedge_wire::{FRAME_MAX, LinkId};
+
+pub use credit::{BYTE_FLOOR, FRAME_WINDOW_MAX};
+pub use face::{Access, Face, NO_LABEL, PeerEvent, Received, Source};
+pub use report::{Item, PeerReport, Usage};
+pub use request::{
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Class, Envelope, How, INJECT_MAX, Level, MessageId, Notice, Pattern,
+    Posted, Protocol, QueueId, ReceiveId, Receiving, Remote,
+};
+pub use stash::Active;
+
+use slab::{List, Slab};
+
+/// The protocol state of one worker.
+pub struct Engine<F: Face> {
+    /// Where outcomes go.
+    pub face: F,
+    peers: peer::Peers,
+    /// One for each class of each queue.
+    matchers: Vec<matching::Matcher>,
+    receives: Slab<matching::Receive<F::Token>>,
+    kept: Slab<matching::Kept>,
+    /// Numbers receives, kept messages and operations in the order of their birth.
+    sequence: u64,
+    /// Peers that have something to send or copy.
+    dirty: Vec<LinkId>,
+    /// Peers that are short of credit.
+    hungry: Vec<LinkId>,
+    /// Landings that wait for a device.
+    settling: List,
+
+    operations: Slab<operation::Operation<F::Token>>,
+    landings: Slab<landing::Landing<F::Token>>,
+    pools: Slab<landing::Pool>,
+    actives: VecDeque<Active>,
+    /// Exposures that ended during a delivery, when there was no outbox to tell.
+    to_conceal: Vec<(LinkId, u64)>,
+    /// The operation that the caller is posting now. Its outcome is returned, not reported.
+    posting: u32,
+    posted: Option<Result<()>>,
+    /// Whether work waits for something that wakes no sleeper.
+    restless: bool,
+
+    ports: Slab<ports::Port>,
+    free_queues: Vec<QueueId>,
+    directory: lifecycle::Directory,
+    budget: credit::Budget,
+    stashes: stash::Stashes,
+    regions: Arc<Regions>,
+    scratch: Vec<u8>,
+    send_queue: usize,
+    fragment: usize,
+    seed: u64,
+    refusals: u64,
+}
+
+impl<F: Face> Engine<F> {
+    /// An engine without ports. `seed` keeps peers from choosing tags that collide in its hash tables.
+    pub fn new(settings: &Settings, regions: Arc<Regions>, face: F, seed: u64) -> Self {
+        Self {
+            face,
+            peers: Default::default(),
+            matchers: Vec::new(),
+            receives: Slab::new(),
+            kept: Slab::new(),
+            sequence: 0,
+            dirty: Vec::new(),
+            hungry: Vec::new(),
+            settling: List::EMPTY,
+            operations: Slab::new(),
+            landings: Slab::new(),
+            pools: Slab::new(),
+            actives: VecDeque::new(),
+            to_conceal: Vec::new(),
+            posting: slab::NONE,
+            posted: None,
+            restless: false,
+            ports: Slab::new(),
+            free_queues: Vec::new(),
+            directory: Default::default(),
+            budget: credit::Budget::new(settings),
+            stashes: Default::default(),
+            regions,
+            scratch: Vec::new(),
+            send_queue: settings.send_queue.max(1),
+            fragment: settings.fragment_size.unwrap_or(FRAME_MAX).clamp(1, FRAME_MAX),
+            seed,
+            refusals: 0,
+        }
+    }
+
+    #[inline(always)]
+    fn next_sequence(&mut self) -> u64 {
+        self.sequence += 1;
+        self.sequence
+    }
+}

@@ -1,0 +1,370 @@
+//! How peers are named, met, merged, left and forgotten.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use selvedge_error::{Error, Result};
+use selvedge_wire::{Address, Head, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
+
+use crate::arrival::Arriving;
+use crate::matching::{Body, Kept};
+use crate::operation::Stage;
+use crate::peer::State;
+use crate::pump::Sending;
+use crate::slab::NONE;
+use crate::stream::Stream;
+use crate::{Engine, Face, NO_LABEL, PeerEvent, frame};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Name {
+    Identity(Identity),
+    Socket(SocketAddr),
+}
+
+/// Finds the peer that an address stands for.
+#[derive(Default)]
+pub struct Directory(HashMap<(PortId, Name), LinkId>);
+
+impl<F: Face> Engine<F> {
+    /// The peer at an address, retained. It is dialled when first used.
+    pub fn resolve(&mut self, port: PortId, address: &Address) -> Result<PeerId> {
+        self.check_port(port)?;
+        let name = address.identity().map_or_else(|| Name::Socket(address.socket_addr()), Name::Identity);
+        let link = match self.directory.0.get(&(port, name)) {
+            Some(&link) => link,
+            None => self.peers.create(port, *address)?,
+        };
+        self.directory.0.insert((port, name), link);
+        let peer = &mut self.peers[link];
+        match name {
+            Name::Identity(identity) => peer.identity = Some(identity),
+            Name::Socket(socket) => _ = peer.plain.get_or_insert(socket),
+        }
+        if address.incarnation().is_some() {
+            peer.address = *address;
+        }
+        peer.references += 1;
+        Ok(peer.id)
+    }
+
+    /// A retained peer for one connection, whose link the caller is making.
+    pub fn open_connection(&mut self, port: PortId, other_end: SocketAddr) -> Result<PeerId> {
+        self.check_port(port)?;
+        let link = self.peers.create(port, Address::plain(other_end))?;
+        self.set_state(link, State::Dialling);
+        let peer = &mut self.peers[link];
+        (peer.connection, peer.references) = (true, 1);
+        Ok(peer.id)
+    }
+
+    /// Keeps a peer's name valid after it has gone.
+    pub fn retain(&mut self, id: PeerId) {
+        if self.peers.link_of(id).is_ok() {
+            self.peers[id.index].references += 1;
+        }
+    }
+
+    /// Undoes one [`retain`](Self::retain) or [`resolve`](Self::resolve). A link stays, since the peer may use it.
+    pub fn release(&mut self, id: PeerId) {
+        if self.peers.link_of(id).is_ok() && self.peers[id.index].references > 0 {
+            self.drop_reference(id.index);
+        }
+    }
+
+    /// Sets the word that comes with everything that the peer does.
+    pub fn set_label(&mut self, id: PeerId, label: u64) {
+        if let Ok(link) = self.peers.link_of(id) {
+            self.peers[link].label = label;
+        }
+    }
+
+    /// What was learnt of a peer when it was last up.
+    pub fn peer_info(&self, id: PeerId) -> Option<&PeerInfo> {
+        self.peers[self.peers.link_of(id).ok()?].info.as_deref()
+    }
+
+    /// Why a peer is down, if it is.
+    pub fn peer_error(&self, id: PeerId) -> Option<Error> {
+        match self.peers.link_of(id).map(|link| self.peers[link].state) {
+            Ok(State::Down(error)) | Err(error) => Some(error),
+            Ok(_) => None,
+        }
+    }
+
+    /// The thresholds of a peer that is up.
+    pub fn peer_limits(&self, id: PeerId) -> Option<Limits> {
+        Some(&self.peers[self.peers.link_of(id).ok()?]).filter(|peer| peer.is_up()).map(|peer| peer.limits)
+    }
+
+    /// The port and address for a link that the engine has asked for.
+    pub fn dial_target(&self, link: LinkId) -> (PortId, Address) {
+        let peer = &self.peers[link];
+        (peer.port, peer.plain.map_or(peer.address, Address::plain))
+    }
+
+    /// The link on which work for a peer goes. It is dialled if it must be and can be.
+    #[inline]
+    pub fn reach(&mut self, out: &mut impl Outbox, id: PeerId) -> Result<LinkId> {
+        let link = self.peers.link_of(id)?;
+        let peer = &self.peers[link];
+        match peer.state {
+            _ if peer.closing => return Err(Error::Cancelled),
+            State::Up | State::Dialling => return Ok(link),
+            State::Down(error) if peer.plain.is_none() => return Err(error),
+            _ => self.check_port(peer.port)?,
+        }
+        self.set_state(link, State::Dialling);
+        out.dial(link);
+        Ok(link)
+    }
+
+    fn set_state(&mut self, link: LinkId, state: State) {
+        let peer = &mut self.peers[link];
+        let was_linked = peer.is_linked();
+        peer.state = state;
+        peer.refresh();
+        if let Some(port) = self.ports.get_mut(peer.port.0) {
+            port.linked = port.linked + usize::from(peer.is_linked()) - usize::from(was_linked);
+        }
+    }
+
+    /// The peer that a new link belongs to. `dialled` is the peer for which it was made, if we made it.
+    /// If that peer is still up, the caller reports its old link down before the new one up.
+    pub fn admit(&mut self, port: PortId, info: &PeerInfo, dialled: Option<LinkId>) -> Result<LinkId> {
+        let find = |name| self.directory.0.get(&(port, name)).copied();
+        let known = info.address.identity().and_then(|identity| find(Name::Identity(identity)));
+        let vacant = |&link: &LinkId| self.peers[link].plain.is_some() && !self.peers[link].is_up();
+        let by_socket = || info.aliases.iter().filter_map(|&socket| find(Name::Socket(socket))).find(vacant);
+        match (known, dialled.or_else(by_socket)) {
+            (Some(known), Some(alias)) if known != alias => {
+                self.merge(alias, known);
+                Ok(known)
+            }
+            (Some(link), _) | (None, Some(link)) => Ok(link),
+            (None, None) => {
+                self.check_port(port)?;
+                self.peers.create(port, info.address)
+            }
+        }
+    }
+
+    /// Says that dialling `link` reached an endpoint that has a link already. False means that that link has ended.
+    pub fn found_linked(&mut self, link: LinkId, identity: Identity) -> bool {
+        let known = self.directory.0.get(&(self.peers[link].port, Name::Identity(identity))).copied();
+        known.filter(|&known| self.peers[known].is_up()).inspect(|&known| self.merge(link, known)).is_some()
+    }
+
+    /// Makes `alias`, which is not up, another name for `link`.
+    fn merge(&mut self, alias: LinkId, link: LinkId) {
+        self.unlist(alias);
+        self.set_state(alias, State::Merged(link));
+        let (label, plain, port) = (self.peers[alias].label, self.peers[alias].plain.take(), self.peers[alias].port);
+        for other in self.peers.select(|peer| peer.state == State::Merged(alias)) {
+            self.peers[other].state = State::Merged(link);
+            self.peers[alias].references -= 1;
+            self.peers[link].references += 1;
+        }
+        let peer = &mut self.peers[link];
+        peer.references += 1;
+        peer.plain = peer.plain.or(plain);
+        if peer.label == NO_LABEL {
+            peer.label = label;
+        }
+        self.directory.0.extend(peer.plain.map(|socket| ((port, Name::Socket(socket)), link)));
+        for id in self.operations.indices(self.peers[alias].queue) {
+            self.operations.unlink(&mut self.peers[alias].queue, id);
+            self.operations.push(&mut self.peers[link].queue, id);
+            self.operations[id].link = link;
+        }
+        self.peers[link].refresh();
+        self.mark_dirty(link);
+        self.redirect_receives(alias, link);
+        self.collect(alias);
+    }
+
+    /// Lets receives that were directed at `alias` take what `link` has sent and will send.
+    fn redirect_receives(&mut self, alias: LinkId, link: LinkId) {
+        let mut moved = self.receives.select(|receive| receive.filter.from == alias);
+        if moved.is_empty() {
+            return;
+        }
+        moved.iter().for_each(|&index| self.receives[index].filter.from = link);
+        self.matchers.iter_mut().for_each(|matcher| matcher.posted.rehash());
+        moved = self.kept.select(|kept| kept.summary.link == link && kept.matcher != NONE);
+        moved.sort_by_key(|&index| self.kept[index].sequence);
+        moved.into_iter().for_each(|index| self.match_again(index));
+    }
+
+    /// Says that a link works. `data` came with the acceptance of a connection.
+    pub fn link_up(&mut self, link: LinkId, info: PeerInfo, limits: Limits, data: &[u8]) {
+        if !self.peers[link].connection {
+            self.unlist(link);
+            let peer = &mut self.peers[link];
+            if peer.identity != info.address.identity() {
+                (peer.identity, peer.address) = (info.address.identity(), info.address);
+            }
+            let sockets = info.aliases.iter().chain(&peer.plain).map(|&socket| Name::Socket(socket));
+            let names = sockets.chain(peer.identity.map(Name::Identity));
+            self.directory.0.extend(names.map(|name| ((peer.port, name), link)));
+        }
+        tracing::debug!("linked to {:?} by {}", info.address, info.path);
+        let matchers = self.matchers_of(self.peers[link].port, 0).unwrap_or(NONE);
+        let port_closing = self.check_port(self.peers[link].port).is_err();
+        let peer = &mut self.peers[link];
+        (peer.info, peer.limits) = (Some(Box::new(info)), limits);
+        peer.closing |= port_closing;
+        peer.matchers = if peer.closing { NONE } else { matchers };
+        self.set_state(link, State::Up);
+        self.mark_dirty(link);
+        let peer = &self.peers[link];
+        if !peer.closing {
+            self.face.peer_up(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data });
+        }
+    }
+
+    /// Says that a link has ended or could not be made. The transport touches no buffer of it any more.
+    pub fn link_down(&mut self, link: LinkId, error: Error, data: &[u8]) {
+        let peer = &mut self.peers[link];
+        if !peer.is_linked() {
+            return;
+        }
+        let (left, port) = (peer.closing, peer.port);
+        let error = if left { Error::Cancelled } else { error };
+        match error {
+            Error::Cancelled | Error::PeerClosed => tracing::debug!("peer {:?}: {error}", peer.address),
+            _ => tracing::warn!("peer {:?}: {error}", peer.address),
+        }
+        peer.references += 1;
+        peer.epoch += 1;
+        self.set_state(link, State::Down(error));
+        self.to_conceal.retain(|&(other, _)| other != link);
+        self.stop_receiving(link, error);
+        self.peers[link].streams = Default::default();
+        for id in [self.peers[link].waiting, self.peers[link].queue].map(|list| self.operations.indices(list)).concat()
+        {
+            self.finish(id, Err(error));
+        }
+        let peer = &mut self.peers[link];
+        self.budget.promised -= peer.intake.promised();
+        (peer.allowance, peer.intake, peer.replies, peer.flushed) = Default::default();
+        (peer.open_write, peer.unreported, peer.arriving_left, peer.closing, peer.said_goodbye) = Default::default();
+        (peer.sending, peer.matchers) = (Sending::Nothing, NONE);
+        if !left {
+            self.face.peer_down(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data }, error);
+        }
+        // Its successor on the same socket address may have come before we noticed its death.
+        let successor = peer.plain.and_then(|socket| self.directory.0.get(&(port, Name::Socket(socket))).copied());
+        if let Some(successor) = successor.filter(|&other| self.peers[other].is_up()) {
+            self.merge(link, successor);
+        }
+        self.drop_reference(link);
+    }
+
+    /// Fails the receives that wait for a peer's bytes, and drops its messages that are not whole.
+    fn stop_receiving(&mut self, link: LinkId, error: Error) {
+        self.skip_filling(link, |_| true);
+        let peer = &mut self.peers[link];
+        peer.arriving = Arriving::Skipped;
+        for id in [peer.landings, peer.direct].map(|list| self.landings.indices(list)).concat() {
+            self.end_landing(id, Err(error));
+        }
+        if self.peers[link].announced > 0 {
+            let unclaimed = |kept: &Kept| kept.summary.link == link && kept.matcher != NONE;
+            for index in self.kept.select(|kept| unclaimed(kept) && matches!(kept.body, Body::Announced(_))) {
+                self.drop_kept(index, Err(error));
+            }
+        }
+    }
+
+    /// Cancels unfinished work with a peer. What has completed still leaves, and then a goodbye.
+    pub fn disconnect(&mut self, out: &mut impl Outbox, id: PeerId) {
+        if let Ok(link) = self.peers.link_of(id) {
+            self.take_leave(out, link);
+        }
+    }
+
+    pub(crate) fn take_leave(&mut self, out: &mut impl Outbox, link: LinkId) {
+        let peer = &mut self.peers[link];
+        if !peer.is_linked() || peer.closing {
+            return;
+        }
+        (peer.closing, peer.matchers) = (true, NONE);
+        out.revoke(link);
+        self.spoil_write(link);
+        self.stop_receiving(link, Error::Cancelled);
+        self.detach_open_frame(link);
+        let peer = &mut self.peers[link];
+        peer.streams.retain(|stream| matches!(stream, Stream::Message(_)));
+        for id in [peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat() {
+            let operation = &self.operations[id];
+            if operation.token.is_some() {
+                if operation.stage == Stage::Started
+                    && operation.head.kind == frame::WRITE_OPEN
+                    && operation.moved < operation.wanted
+                {
+                    self.reply(link, Head { flags: frame::ABORTED, ..frame::head(frame::WRITE_DATA, 0, [0; 2]) }, &[]);
+                }
+                self.finish(id, Err(Error::Cancelled));
+            }
+        }
+        let peer = &mut self.peers[link];
+        peer.refresh();
+        if !peer.is_up() && peer.queue.is_empty() {
+            out.hang_up(link);
+        }
+        self.pump(out, link);
+    }
+
+    #[inline]
+    pub(crate) fn drop_reference(&mut self, link: LinkId) {
+        let peer = &mut self.peers[link];
+        peer.references -= 1;
+        if peer.references == 0 && !peer.is_linked() {
+            self.collect(link);
+        }
+    }
+
+    /// Forgets a peer that has no link, if nothing refers to it.
+    #[cold]
+    fn collect(&mut self, link: LinkId) {
+        let peer = &self.peers[link];
+        if peer.references > 0 || peer.is_linked() {
+            return;
+        }
+        // Receives that are directed at it stay posted, and must not match the next peer in its slot.
+        for index in self.receives.select(|receive| receive.filter.from == link) {
+            self.receives[index].filter.from = NOBODY;
+        }
+        let state = peer.state;
+        self.unlist(link);
+        self.peers.destroy(link);
+        if let State::Merged(other) = state {
+            self.drop_reference(other);
+        }
+    }
+
+    pub(crate) fn forget_peers_of(&mut self, port: PortId) {
+        for link in self.peers.select(|peer| peer.port == port) {
+            self.unlist(link);
+            let peer = &mut self.peers[link];
+            // Only active messages that the face has not recycled still name it.
+            (peer.state, peer.port, peer.plain) = (State::Down(Error::Cancelled), PortId(NONE), None);
+            peer.references = peer.lent;
+            self.collect(link);
+        }
+    }
+
+    /// Removes the names that lead to a peer.
+    fn unlist(&mut self, link: LinkId) {
+        let peer = &self.peers[link];
+        let aliases = peer.info.iter().flat_map(|info| &info.aliases).chain(&peer.plain);
+        for name in aliases.map(|&socket| Name::Socket(socket)).chain(peer.identity.map(Name::Identity)) {
+            if self.directory.0.get(&(peer.port, name)) == Some(&link) {
+                self.directory.0.remove(&(peer.port, name));
+            }
+        }
+    }
+}
+
+/// The sender in a filter that matches nothing.
+const NOBODY: LinkId = NONE - 1;

@@ -1,0 +1,116 @@
+//! Pairs messages with receives, each in its order of arrival.
+//!
+//! Both sides are plain lists, and most look-ups end at the first entry. A longer search hashes the entries that it
+//! passes, so each is passed once, and a deep queue costs a constant for each mask in use.
+
+mod chains;
+mod posted;
+#[cfg(test)]
+mod tests;
+mod unexpected;
+
+use selvedge_memory::Buffer;
+use selvedge_wire::LinkId;
+
+use crate::slab::NONE;
+use crate::stash::Stash;
+
+/// Lists up to this long are searched without hashing.
+const SHORT: u32 = 8;
+/// Messages shorter than this are kept without a stash, and cost no byte credit.
+pub const TINY: usize = 32;
+
+/// The receives and messages of one class of one queue.
+#[derive(Default)]
+pub struct Matcher {
+    pub posted: posted::Posted,
+    pub unexpected: unexpected::Unexpected,
+    pub open: bool,
+}
+
+/// Which messages a receive takes.
+#[derive(Clone, Copy)]
+pub struct Filter {
+    pub tag: u64,
+    pub ignore: u64,
+    /// [`NONE`] for anybody.
+    pub from: LinkId,
+}
+
+/// The part of a message that a filter looks at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Mask {
+    ignore: u64,
+    directed: bool,
+}
+
+impl Filter {
+    #[inline(always)]
+    pub fn matches(&self, link: LinkId, tag: u64) -> bool {
+        (self.tag ^ tag) & !self.ignore == 0 && (self.from == NONE || self.from == link)
+    }
+
+    #[inline(always)]
+    fn mask(&self) -> Mask {
+        Mask { ignore: self.ignore, directed: self.from != NONE }
+    }
+}
+
+impl Mask {
+    #[inline(always)]
+    fn hash(self, seed: u64, link: LinkId, tag: u64) -> u32 {
+        let link = if self.directed { link } else { NONE };
+        let product =
+            u128::from((tag & !self.ignore) ^ seed) * u128::from(0x9e37_79b9_7f4a_7c15 ^ u64::from(link) << 8);
+        let folded = product as u64 ^ (product >> 64) as u64;
+        (folded ^ folded >> 32) as u32
+    }
+}
+
+/// A receive that no message has matched.
+pub struct Receive<T> {
+    pub filter: Filter,
+    pub token: T,
+    pub buffer: Buffer,
+    pub sequence: u64,
+    pub matcher: u32,
+    /// The pool that it hands out pieces of, or [`NONE`].
+    pub pool: u32,
+}
+
+/// What is known of a message before its bytes.
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub tag: u64,
+    pub data: u64,
+    pub len: usize,
+    pub link: LinkId,
+    /// The life of the link in which it came. Replies to an earlier one are dropped.
+    pub epoch: u32,
+    /// The sender's operation.
+    pub id: u32,
+    /// The frame's flags. The bits that ask for an acknowledgement stay while one is owed.
+    pub flags: u8,
+}
+
+/// A message that no receive has taken.
+pub struct Kept {
+    pub summary: Summary,
+    pub body: Body,
+    pub sequence: u64,
+    /// [`NONE`] once it is claimed.
+    pub matcher: u32,
+}
+
+pub enum Body {
+    Tiny([u8; TINY]),
+    Stashed(Stash),
+    /// The sender still has the bytes.
+    Announced(Offer),
+}
+
+/// The ways in which announced bytes can be had, apart from a stream.
+pub struct Offer {
+    pub exposed: u64,
+    pub device: Box<[u8]>,
+}

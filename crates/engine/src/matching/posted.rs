@@ -1,0 +1,81 @@
+//! The receives that wait for a message.
+
+use selvedge_wire::LinkId;
+
+use super::chains::Chains;
+use super::{Mask, Receive, SHORT};
+use crate::slab::{List, Slab};
+
+#[derive(Default)]
+pub struct Posted {
+    pub order: List,
+    chains: Chains,
+    /// The masks of the hashed receives, each with their number.
+    masks: Vec<(Mask, u32)>,
+}
+
+impl Posted {
+    /// The oldest receive that takes the message.
+    #[inline(always)]
+    pub fn find<T>(&mut self, receives: &Slab<Receive<T>>, seed: u64, link: LinkId, tag: u64) -> Option<u32> {
+        let oldest = receives.get(self.order.first)?;
+        if oldest.filter.matches(link, tag) { Some(self.order.first) } else { self.search(receives, seed, link, tag) }
+    }
+
+    #[inline(never)]
+    fn search<T>(&mut self, receives: &Slab<Receive<T>>, seed: u64, link: LinkId, tag: u64) -> Option<u32> {
+        if self.order.len <= SHORT {
+            return receives.walk(self.order).find(|(_, it)| it.filter.matches(link, tag)).map(|(index, _)| index);
+        }
+        let mut best = None;
+        for (mask, _) in &self.masks {
+            let found = self.chains.find(mask.hash(seed, link, tag), |index| receives[index].filter.matches(link, tag));
+            if found.is_some_and(|new| best.is_none_or(|old| receives[new].sequence < receives[old].sequence)) {
+                best = found;
+            }
+        }
+        if best.is_some() {
+            return best;
+        }
+        loop {
+            let index = receives.after(&self.order, self.chains.frontier);
+            let filter = receives.get(index)?.filter;
+            if filter.matches(link, tag) {
+                return Some(index);
+            }
+            let mask = filter.mask();
+            self.chains.advance(index, mask.hash(seed, filter.from, filter.tag));
+            match self.masks.iter_mut().find(|(known, _)| *known == mask) {
+                Some((_, count)) => *count += 1,
+                None => self.masks.push((mask, 1)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove<T>(&mut self, receives: &mut Slab<Receive<T>>, index: u32) -> Receive<T> {
+        if self.chains.len > 0 {
+            self.unhash(receives, index);
+        }
+        receives.unlink(&mut self.order, index);
+        receives.remove(index)
+    }
+
+    #[inline(never)]
+    fn unhash<T>(&mut self, receives: &Slab<Receive<T>>, index: u32) {
+        let mask = receives[index].filter.mask();
+        if self.chains.remove(index, receives.before(index))
+            && let Some(at) = self.masks.iter().position(|(known, _)| *known == mask)
+        {
+            self.masks[at].1 -= 1;
+            if self.masks[at].1 == 0 {
+                self.masks.swap_remove(at);
+            }
+        }
+    }
+
+    /// Forgets the hashes, because filters have changed.
+    pub fn rehash(&mut self) {
+        (self.chains, self.masks) = Default::default();
+    }
+}

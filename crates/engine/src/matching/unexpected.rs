@@ -1,0 +1,61 @@
+//! The messages that wait for a receive.
+
+use super::chains::Chains;
+use super::{Filter, Kept, Mask, SHORT};
+use crate::slab::{List, Slab};
+
+/// Each mask needs a table of its own. MPI uses four: with and without a source, and with and without a tag.
+const TABLES: usize = 6;
+
+#[derive(Default)]
+pub struct Unexpected {
+    pub order: List,
+    /// The one used last comes first.
+    tables: Vec<(Mask, Chains)>,
+}
+
+impl Unexpected {
+    /// The oldest message that the filter takes.
+    #[inline(always)]
+    pub fn find(&mut self, kept: &Slab<Kept>, seed: u64, filter: &Filter) -> Option<u32> {
+        let oldest = &kept.get(self.order.first)?.summary;
+        if filter.matches(oldest.link, oldest.tag) { Some(self.order.first) } else { self.search(kept, seed, filter) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, kept: &Slab<Kept>, seed: u64, filter: &Filter) -> Option<u32> {
+        let takes = |message: &Kept| filter.matches(message.summary.link, message.summary.tag);
+        if self.order.len <= SHORT {
+            return kept.walk(self.order).find(|(_, message)| takes(message)).map(|(index, _)| index);
+        }
+        let mask = filter.mask();
+        match self.tables.iter().position(|(known, _)| *known == mask) {
+            Some(at) => self.tables[..=at].rotate_right(1),
+            None => {
+                self.tables.truncate(TABLES - 1);
+                self.tables.insert(0, (mask, Chains::default()));
+            }
+        }
+        let chains = &mut self.tables[0].1;
+        if let Some(index) = chains.find(mask.hash(seed, filter.from, filter.tag), |index| takes(&kept[index])) {
+            return Some(index);
+        }
+        loop {
+            let index = kept.after(&self.order, chains.frontier);
+            let message = kept.get(index)?;
+            if takes(message) {
+                return Some(index);
+            }
+            chains.advance(index, mask.hash(seed, message.summary.link, message.summary.tag));
+        }
+    }
+
+    /// Takes a message out of matching. It stays in the slab.
+    #[inline]
+    pub fn unlink(&mut self, kept: &mut Slab<Kept>, index: u32) {
+        for (_, chains) in &mut self.tables {
+            chains.remove(index, kept.before(index));
+        }
+        kept.unlink(&mut self.order, index);
+    }
+}

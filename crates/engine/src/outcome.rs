@@ -1,0 +1,123 @@
+//! Ends operations: when their bytes have left, or when the peer answers.
+
+use selvedge_error::{Error, Result};
+use selvedge_wire::{Head, LinkId};
+
+use crate::operation::{Operation, Stage};
+use crate::stream::{Help, Stream};
+use crate::{Engine, Face, frame};
+
+const UNKNOWN: Error = Error::Malformed("a reply names no operation that waits for it");
+
+impl<F: Face> Engine<F> {
+    /// Notes that the link has taken the last byte of an operation.
+    pub(crate) fn all_sent(&mut self, id: u32) {
+        let operation = &mut self.operations[id];
+        if !operation.awaits_verdict() || operation.verdict.is_some() {
+            let result = operation.verdict.unwrap_or(Ok(()));
+            return self.finish(id, result);
+        }
+        let peer = &mut self.peers[operation.link];
+        if std::mem::replace(&mut operation.stage, Stage::Sent) == Stage::Started {
+            self.operations.unlink(&mut peer.queue, id);
+            self.operations.push(&mut peer.waiting, id);
+        } else {
+            peer.streams.pop_front();
+        }
+    }
+
+    /// Takes an operation out of every list.
+    pub(crate) fn take_operation(&mut self, id: u32) -> Operation<F::Token> {
+        let Operation { link, stage, exposed, .. } = self.operations[id];
+        let peer = &mut self.peers[link];
+        let queued = matches!(stage, Stage::Queued | Stage::Started);
+        self.operations.unlink(if queued { &mut peer.queue } else { &mut peer.waiting }, id);
+        if let Stage::Streaming(_) = stage
+            && let Some(at) = peer.streams.iter().position(|stream| matches!(stream, Stream::Message(it) if *it == id))
+        {
+            peer.streams.remove(at);
+        }
+        peer.help.take_if(|help| help.id == id);
+        peer.refresh();
+        // A fence or a goodbye may have waited for this.
+        let unblocks = !queued && (peer.closing || !peer.queue.is_empty());
+        if let Some(name) = exposed.filter(|_| peer.is_up()) {
+            self.to_conceal.push((link, name));
+        }
+        if unblocks || exposed.is_some() {
+            self.mark_dirty(link);
+        }
+        self.operations.remove(id)
+    }
+
+    /// Gives an operation its one outcome.
+    pub(crate) fn finish(&mut self, id: u32, result: Result<()>) {
+        let Operation { token, buffer, .. } = self.take_operation(id);
+        // Dropping the buffer waits for a device's copies.
+        drop(buffer);
+        if id == self.posting {
+            self.posted = Some(result);
+        } else if let Some(token) = token {
+            self.face.sent(token, result);
+        }
+    }
+
+    /// The operation that a reply names. While we take leave, replies to cancelled operations are no fault.
+    pub(crate) fn addressee(&mut self, link: LinkId, id: u32) -> Result<Option<&mut Operation<F::Token>>> {
+        match self.operations.get_mut(id).filter(|it| it.link == link && it.stage != Stage::Queued) {
+            None if !self.peers[link].closing => Err(UNKNOWN),
+            found => Ok(found),
+        }
+    }
+
+    pub(crate) fn on_done(&mut self, link: LinkId, head: &Head, fetched: &[u8]) -> Result<()> {
+        let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
+        let mut result = frame::status(head.words);
+        match operation.stage {
+            Stage::Sent | Stage::Announced => {}
+            _ if operation.awaits_verdict() => {
+                operation.verdict = Some(result);
+                return Ok(());
+            }
+            _ => return Err(UNKNOWN),
+        }
+        if result.is_ok() && !operation.sends_buffer() {
+            if operation.moved + fetched.len() != operation.wanted {
+                return Err(Error::Malformed("a reply has the wrong length"));
+            }
+            operation.buffer.write(operation.moved, fetched);
+            result = operation.buffer.settle_now();
+        }
+        if operation.head.kind == frame::PING {
+            let covered = operation.head.words[0];
+            self.peers[link].flushed = covered;
+        }
+        self.finish(head.id, result);
+        Ok(())
+    }
+
+    pub(crate) fn on_pull(&mut self, link: LinkId, head: &Head) -> Result<()> {
+        let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
+        let [landing, wanted] = head.words;
+        if operation.stage != Stage::Announced || !(1..=operation.wanted as u64).contains(&wanted) {
+            return Err(UNKNOWN);
+        }
+        (operation.stage, operation.wanted) = (Stage::Streaming(landing as u32), wanted as usize);
+        let peer = &mut self.peers[link];
+        peer.help.take_if(|help| help.id == head.id);
+        peer.streams.push_back(Stream::Message(head.id));
+        self.mark_dirty(link);
+        Ok(())
+    }
+
+    pub(crate) fn on_share(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let len = frame::payload::<u64>(part)? as usize;
+        let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
+        if operation.stage != Stage::Announced || operation.exposed.is_none() || len > operation.wanted {
+            return Err(UNKNOWN);
+        }
+        self.peers[link].help = Some(Help { id: head.id, ticket: head.words[0], to: head.words[1], len });
+        self.mark_dirty(link);
+        Ok(())
+    }
+}

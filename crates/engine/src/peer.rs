@@ -1,0 +1,226 @@
+//! What the engine knows of each peer.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+use selvedge_error::{Error, Result};
+use selvedge_wire::{Address, Identity, Limits, LinkId, PeerId, PeerInfo, PortId};
+
+use crate::arrival::Arriving;
+use crate::credit::{Allowance, Intake};
+use crate::pump::Sending;
+use crate::remote::OpenWrite;
+use crate::replies::Replies;
+use crate::slab::{List, NONE};
+use crate::stream::{Help, Stream};
+use crate::{NO_LABEL, Source};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The slot holds no peer.
+    Free,
+    /// Nobody has needed a link yet.
+    Idle,
+    Dialling,
+    Up,
+    Down(Error),
+    /// It turned out to be another name for this peer.
+    Merged(LinkId),
+}
+
+/// The fields that a small message touches come first.
+#[repr(C, align(64))]
+pub struct Peer {
+    pub id: PeerId,
+    /// Payloads shorter than this can be put at once. It is zero while anything must go first.
+    pub clear_below: usize,
+    pub label: u64,
+    pub port: PortId,
+    /// The first matcher of the port's first queue, or [`NONE`] if messages must not be taken in the usual way.
+    pub matchers: u32,
+    pub allowance: Allowance,
+    pub intake: Intake,
+
+    pub state: State,
+    /// Counts the links that have ended.
+    pub epoch: u32,
+    pub limits: Limits,
+    /// Whether we are taking leave. Only what was promised still goes out.
+    pub closing: bool,
+    pub said_goodbye: bool,
+    /// Whether it is in the engine's lists of these names.
+    pub dirty: bool,
+    pub hungry: bool,
+    /// The face's holds, messages, landings and merged peers.
+    pub references: u32,
+    /// Its messages that are kept, and how many of those are only announced.
+    pub held: u32,
+    pub announced: u32,
+    /// Its active messages that the face has taken and not recycled.
+    pub lent: u32,
+
+    /// Operations that are not all sent, in order.
+    pub queue: List,
+    /// Operations that have left the queue and not ended.
+    pub waiting: List,
+    pub streams: VecDeque<Stream>,
+    pub replies: Replies,
+    pub sending: Sending,
+    pub streams_turn: bool,
+    pub help: Option<Help>,
+    /// The number of requests sent when the last flush was, if that flush has ended.
+    pub flushed: u64,
+
+    pub arriving: Arriving,
+    /// The bytes that the arriving frame still lacks.
+    pub arriving_left: usize,
+    pub open_write: Option<Box<OpenWrite>>,
+    /// The first failure of a request that asked for no answer. The next flush gets it.
+    pub unreported: Option<Box<Error>>,
+    /// Landings whose bytes come as frames.
+    pub landings: List,
+    /// Landings that are copied directly, one at a time.
+    pub direct: List,
+
+    pub address: Address,
+    pub identity: Option<Identity>,
+    /// The socket address under which it was resolved. Whoever listens there next takes its place.
+    pub plain: Option<SocketAddr>,
+    /// Whether it is one connection, which no address resolves to.
+    pub connection: bool,
+    pub info: Option<Box<PeerInfo>>,
+}
+
+impl Peer {
+    fn new(id: PeerId, port: PortId, address: Address) -> Self {
+        Self {
+            id,
+            clear_below: 0,
+            label: NO_LABEL,
+            port,
+            matchers: NONE,
+            allowance: Allowance::default(),
+            intake: Intake::default(),
+            state: State::Idle,
+            epoch: 0,
+            limits: Limits::default(),
+            closing: false,
+            said_goodbye: false,
+            dirty: false,
+            hungry: false,
+            references: 0,
+            held: 0,
+            announced: 0,
+            lent: 0,
+            queue: List::EMPTY,
+            waiting: List::EMPTY,
+            streams: VecDeque::new(),
+            replies: Replies::default(),
+            sending: Sending::Nothing,
+            streams_turn: true,
+            help: None,
+            flushed: 0,
+            arriving: Arriving::Skipped,
+            arriving_left: 0,
+            open_write: None,
+            unreported: None,
+            landings: List::EMPTY,
+            direct: List::EMPTY,
+            address,
+            identity: None,
+            plain: None,
+            connection: false,
+            info: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn source(&self) -> Source {
+        Source { port: self.port, peer: self.id, label: self.label }
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.state, State::Up)
+    }
+
+    /// Whether a link exists or is being made.
+    pub fn is_linked(&self) -> bool {
+        matches!(self.state, State::Up | State::Dialling)
+    }
+
+    /// Opens or shuts the fast path for sends.
+    pub fn refresh(&mut self) {
+        let clear = self.is_up() && !self.closing && self.queue.is_empty() && matches!(self.sending, Sending::Nothing);
+        self.clear_below = if clear { (self.limits.inline + 1).min(self.limits.rendezvous) } else { 0 };
+    }
+}
+
+#[derive(Default)]
+pub struct Peers {
+    all: Vec<Peer>,
+    free: Vec<LinkId>,
+}
+
+impl Peers {
+    pub fn create(&mut self, port: PortId, address: Address) -> Result<LinkId> {
+        let Some(index) = self.free.pop() else {
+            self.all.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+            let index = self.all.len() as LinkId;
+            self.all.push(Peer::new(PeerId { index, generation: NonZeroU32::MIN }, port, address));
+            return Ok(index);
+        };
+        let old = &self[index];
+        // The engine's lists may still name the slot.
+        self[index] = Peer { dirty: old.dirty, hungry: old.hungry, ..Peer::new(old.id, port, address) };
+        Ok(index)
+    }
+
+    pub fn destroy(&mut self, index: LinkId) {
+        let peer = &mut self[index];
+        peer.id.generation = peer.id.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
+        (peer.state, peer.info) = (State::Free, None);
+        self.free.push(index);
+    }
+
+    /// The peer that `id` names, without following a merger.
+    #[inline(always)]
+    pub fn named(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.all.get_mut(id.index as usize).filter(|peer| peer.id.generation == id.generation)
+    }
+
+    /// The link that serves `id`.
+    #[inline(always)]
+    pub fn link_of(&self, id: PeerId) -> Result<LinkId> {
+        match self.all.get(id.index as usize).filter(|peer| peer.id.generation == id.generation) {
+            Some(Peer { state: State::Merged(other), .. }) => Ok(*other),
+            Some(Peer { state: State::Free, .. }) | None => Err(Error::Unreachable("it has left and is forgotten")),
+            Some(_) => Ok(id.index),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Peer> {
+        self.all.iter().filter(|peer| peer.state != State::Free)
+    }
+
+    pub fn select(&self, wanted: impl Fn(&Peer) -> bool) -> Vec<LinkId> {
+        self.iter().filter(|peer| wanted(peer)).map(|peer| peer.id.index).collect()
+    }
+}
+
+impl Index<LinkId> for Peers {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, link: LinkId) -> &Peer {
+        &self.all[link as usize]
+    }
+}
+
+impl IndexMut<LinkId> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, link: LinkId) -> &mut Peer {
+        &mut self.all[link as usize]
+    }
+}

@@ -1,0 +1,121 @@
+//! Opens and closes ports and receive queues.
+
+use selvedge_error::{Error, Result};
+use selvedge_wire::{Outbox, PortId};
+
+use crate::matching::Matcher;
+use crate::receive::matcher_of;
+use crate::slab::NONE;
+use crate::{Class, Engine, Face, QueueId};
+
+pub struct Port {
+    /// The first matcher of each context's queue, or [`NONE`] if that is closed.
+    matchers: Vec<u32>,
+    pub closing: bool,
+    /// Its peers that have a link or are being dialled.
+    pub linked: usize,
+}
+
+impl<F: Face> Engine<F> {
+    /// Opens a queue of receives, which ports may share.
+    pub fn open_queue(&mut self) -> QueueId {
+        let queue = self.free_queues.pop().unwrap_or_else(|| {
+            self.matchers.resize_with(self.matchers.len() + 2, Matcher::default);
+            QueueId(self.matchers.len() as u32 / 2 - 1)
+        });
+        self.matchers_mut(queue).iter_mut().for_each(|matcher| matcher.open = true);
+        queue
+    }
+
+    fn matchers_mut(&mut self, queue: QueueId) -> &mut [Matcher] {
+        let first = matcher_of(queue, Class::Plain) as usize;
+        self.matchers.get_mut(first..first + 2).unwrap_or_default()
+    }
+
+    /// Cancels a queue's unmatched receives, and drops its messages.
+    pub fn close_queue(&mut self, queue: QueueId) {
+        if !self.matchers_mut(queue).first().is_some_and(|matcher| matcher.open) {
+            return;
+        }
+        let first = matcher_of(queue, Class::Plain);
+        for at in [first as usize, first as usize + 1] {
+            for index in self.receives.indices(self.matchers[at].posted.order) {
+                self.cancel_receive(index);
+            }
+            for index in self.kept.indices(self.matchers[at].unexpected.order) {
+                self.drop_kept(index, Err(Error::PeerClosed));
+            }
+            self.matchers[at] = Matcher::default();
+        }
+        for port in self.ports.select(|port| port.matchers.contains(&first)) {
+            self.ports[port].matchers.iter_mut().filter(|it| **it == first).for_each(|it| *it = NONE);
+        }
+        for link in self.peers.select(|_| true) {
+            if self.peers[link].matchers == first {
+                self.peers[link].matchers = NONE;
+            }
+            self.skip_filling(link, |matcher| matcher & !1 == first);
+        }
+        self.free_queues.push(queue);
+    }
+
+    /// Opens a port whose messages for context `n` go to `queues[n]`.
+    pub fn open_port(&mut self, queues: &[QueueId]) -> Result<PortId> {
+        let matchers: Vec<_> = queues.iter().map(|&queue| matcher_of(queue, Class::Plain)).collect();
+        if !matchers.iter().all(|&first| self.matchers.get(first as usize).is_some_and(|matcher| matcher.open)) {
+            return Err(Error::Invalid("the receive queue is closed"));
+        }
+        self.ports.reserve()?;
+        Ok(PortId(self.ports.insert(Port { matchers, closing: false, linked: 0 })))
+    }
+
+    /// The first matcher of the queue that serves a context.
+    #[inline]
+    pub(crate) fn matchers_of(&self, port: PortId, context: u16) -> Result<u32> {
+        let first = self.ports.get(port.0).and_then(|port| port.matchers.get(usize::from(context)));
+        first.copied().filter(|&first| first != NONE).ok_or(Error::Invalid("the port has no such receive context"))
+    }
+
+    pub(crate) fn check_port(&self, port: PortId) -> Result<()> {
+        self.ports.get(port.0).filter(|port| !port.closing).map(drop).ok_or(Error::Invalid("the port is closed"))
+    }
+
+    /// Takes leave of every peer of a port, and drops its messages.
+    pub fn begin_close(&mut self, out: &mut impl Outbox, port: PortId) {
+        if self.check_port(port).is_err() {
+            return;
+        }
+        self.ports[port.0].closing = true;
+        for index in self.kept.select(|kept| self.peers[kept.summary.link].port == port) {
+            self.drop_kept(index, Err(Error::PeerClosed));
+        }
+        for _ in 0..self.actives.len() {
+            if self.actives[0].source.port != port {
+                self.actives.rotate_left(1);
+            } else if let Some(active) = self.next_active() {
+                self.recycle(active);
+            }
+        }
+        for id in self.landings.indices(self.settling) {
+            if self.peers[self.landings[id].summary.link].port == port {
+                self.end_landing(id, Err(Error::Cancelled));
+            }
+        }
+        for link in self.peers.select(|peer| peer.port == port && peer.is_linked()) {
+            self.take_leave(out, link);
+        }
+    }
+
+    /// Whether a port still has links, or is dialling.
+    pub fn has_links(&self, port: PortId) -> bool {
+        self.ports.get(port.0).is_some_and(|port| port.linked > 0)
+    }
+
+    /// Forgets a port and its peers. Every link of the port has been reported down.
+    pub fn end_close(&mut self, port: PortId) {
+        if self.ports.get(port.0).is_some() {
+            self.forget_peers_of(port);
+            self.ports.remove(port.0);
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! Moves what waits for a peer into its link. Whatever finds no room keeps its place and resumes there.
+
+use selvedge_error::Result;
+use selvedge_memory::STAGED_WHOLE;
+use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox};
+use zerocopy::IntoBytes;
+
+use crate::credit::cost;
+use crate::frame::{self, Announcement};
+use crate::operation::Stage;
+use crate::{Engine, Face, Protocol};
+
+/// One call sends at most this many frames to a peer, so that arrivals and other peers get their turn.
+const FRAMES_IN_A_ROW: usize = 256;
+
+/// The frame that a link has taken a part of.
+pub enum Sending {
+    Nothing,
+    /// It lacks `left` more bytes of an operation.
+    Operation {
+        id: u32,
+        left: usize,
+    },
+    /// It lacks `left` more bytes of the read that is first among the streams.
+    Read {
+        left: usize,
+    },
+    /// Its source is gone, and these bytes, from an offset, finish it.
+    Remains(Box<[u8]>, usize),
+}
+
+/// What came of an attempt to send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Moved,
+    /// There is nothing to send, or it waits for a frame from the peer.
+    Idle,
+    /// The link has no room, or a device is not ready.
+    Blocked,
+}
+
+impl<F: Face> Engine<F> {
+    /// Sends what waits, and advances copies. Returns whether anything moved.
+    #[inline(always)]
+    pub fn flush(&mut self, out: &mut impl Outbox) -> bool {
+        (self.dirty.len() | self.hungry.len() | self.settling.len as usize) != 0 && self.flush_all(out)
+    }
+
+    /// Whether the last [`flush`](Self::flush) left work that no event will announce, so that sleep must be short.
+    pub fn is_restless(&self) -> bool {
+        !self.settling.is_empty() || self.restless && !self.dirty.is_empty()
+    }
+
+    #[inline(never)]
+    fn flush_all(&mut self, out: &mut impl Outbox) -> bool {
+        self.restless = false;
+        let mut moved = !self.settling.is_empty() && self.settle();
+        if !self.hungry.is_empty() {
+            self.feed();
+        }
+        for (link, name) in self.to_conceal.drain(..) {
+            out.conceal(link, name);
+        }
+        // Peers that stay dirty go to the end again.
+        let count = self.dirty.len();
+        for at in 0..count {
+            let link = self.dirty[at];
+            self.peers[link].dirty = false;
+            moved |= self.pump(out, link);
+        }
+        self.dirty.drain(..count);
+        moved
+    }
+
+    #[inline]
+    pub(crate) fn mark_dirty(&mut self, link: LinkId) {
+        if !std::mem::replace(&mut self.peers[link].dirty, true) {
+            self.dirty.push(link);
+        }
+    }
+
+    pub(crate) fn pump(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        if !self.peers[link].is_up() || self.peers[link].said_goodbye {
+            return false;
+        }
+        let mut moved = false;
+        let mut more = self.send_frames(out, link, &mut moved);
+        let peer = &self.peers[link];
+        if peer.help.is_some() || !peer.direct.is_empty() {
+            moved |= self.copy_directly(out, link) | self.help(out, link);
+            more = true;
+        }
+        let peer = &mut self.peers[link];
+        if peer.closing && !more && peer.queue.is_empty() && peer.waiting.is_empty() {
+            peer.said_goodbye = out.put(link, &frame::head(frame::GOODBYE, 0, [0; 2]), &[], &[]);
+            (moved, more) = (moved | peer.said_goodbye, !peer.said_goodbye);
+            if peer.said_goodbye {
+                out.hang_up(link);
+            }
+        }
+        peer.refresh();
+        if more {
+            self.mark_dirty(link);
+        }
+        moved
+    }
+
+    /// Returns whether more is ready to go.
+    fn send_frames(&mut self, out: &mut impl Outbox, link: LinkId, moved: &mut bool) -> bool {
+        for _ in 0..FRAMES_IN_A_ROW {
+            if !matches!(self.peers[link].sending, Sending::Nothing) && !self.continue_frame(out, link, moved) {
+                return true;
+            }
+            *moved |= self.send_replies(out, link);
+            let peer = &self.peers[link];
+            if !peer.replies.is_empty() {
+                return true;
+            }
+            let step = match (peer.queue.is_empty(), peer.streams.is_empty()) {
+                (true, true) => return false,
+                (false, true) => self.start_request(out, link),
+                (true, false) => self.start_stream(out, link),
+                // Streams and requests take turns, also across calls that find room for one frame.
+                (false, false) => match self.start_either(out, link) {
+                    Step::Idle => self.start_stream(out, link),
+                    step => step,
+                },
+            };
+            if step != Step::Moved {
+                return step == Step::Blocked;
+            }
+            *moved = true;
+        }
+        self.restless = true;
+        true
+    }
+
+    fn start_either(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+        let streams_turn = self.peers[link].streams_turn;
+        let step = if streams_turn { self.start_stream(out, link) } else { self.start_request(out, link) };
+        self.peers[link].streams_turn ^= step == Step::Moved;
+        step
+    }
+
+    /// Sends the replies that the link takes, unless a frame is open.
+    pub(crate) fn send_replies(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let peer = &mut self.peers[link];
+        !peer.replies.is_empty() && matches!(peer.sending, Sending::Nothing) && peer.replies.send(out, link)
+    }
+
+    /// Returns whether the open frame is finished.
+    fn continue_frame(&mut self, out: &mut impl Outbox, link: LinkId, moved: &mut bool) -> bool {
+        loop {
+            let sending = &mut self.peers[link].sending;
+            let taken = match sending {
+                Sending::Nothing => return true,
+                &mut Sending::Operation { id, left } => {
+                    let taken = out.extend(link, self.operations[id].next_bytes(left));
+                    self.took(link, id, taken, left);
+                    taken
+                }
+                &mut Sending::Read { left } => self.continue_read(out, link, left),
+                Sending::Remains(bytes, at) => {
+                    let taken = out.extend(link, &bytes[*at..]);
+                    *at += taken;
+                    if *at == bytes.len() {
+                        *sending = Sending::Nothing;
+                    }
+                    taken
+                }
+            };
+            if taken == 0 {
+                return false;
+            }
+            *moved = true;
+        }
+    }
+
+    /// Copies what the open frame still needs from memory that is about to be given back.
+    pub(crate) fn detach_open_frame(&mut self, link: LinkId) {
+        let sending = &mut self.peers[link].sending;
+        let remains = match *sending {
+            Sending::Read { left } => vec![0; left],
+            Sending::Operation { id, left } if self.operations[id].token.is_some() => {
+                let (operation, mut remains) = (&mut self.operations[id], Vec::with_capacity(left));
+                while remains.len() < left {
+                    let before = remains.len();
+                    remains.extend_from_slice(operation.next_bytes(left - before));
+                    operation.advance(remains.len() - before);
+                }
+                remains
+            }
+            _ => return,
+        };
+        *sending = Sending::Remains(remains.into(), 0);
+    }
+
+    /// Opens a frame that carries the operation's next `head.len` bytes.
+    pub(crate) fn open_frame(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, head: &Head) -> Option<usize> {
+        out.begin(link, head, self.operations[id].next_bytes(head.len as usize))
+    }
+
+    /// Notes that the link took `taken` of the `left` bytes that an operation's frame lacked.
+    pub(crate) fn took(&mut self, link: LinkId, id: u32, taken: usize, left: usize) {
+        let operation = &mut self.operations[id];
+        operation.advance(taken);
+        let left = left - taken;
+        self.peers[link].sending = if left > 0 { Sending::Operation { id, left } } else { Sending::Nothing };
+        if left == 0 && operation.moved == operation.wanted {
+            self.all_sent(id);
+        }
+    }
+
+    /// Sends the next frame of the operation that is first in the queue.
+    fn start_request(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+        let peer = &mut self.peers[link];
+        let id = peer.queue.first;
+        let operation = &mut self.operations[id];
+        if operation.stage == Stage::Started {
+            return self.send_data(out, link, id, frame::head(frame::WRITE_DATA, 0, [0; 2]));
+        }
+        if peer.allowance.frames == 0 || operation.fence && !peer.waiting.is_empty() {
+            return Step::Idle;
+        }
+        let prefix = operation.prefix.bytes();
+        match operation.head.kind {
+            frame::MESSAGE => return self.start_message(out, link, id),
+            frame::WRITE => return self.send_whole(out, link, id, 0),
+            _ if !out.put(link, &Head { id, len: prefix.len() as u32, ..operation.head }, prefix, &[]) => {
+                return Step::Blocked;
+            }
+            _ => peer.allowance.spend(0),
+        }
+        operation.stage = Stage::Started;
+        if operation.head.kind == frame::PING {
+            operation.head.words[0] = peer.allowance.requests();
+        }
+        if operation.head.kind != frame::WRITE_OPEN || operation.wanted == 0 {
+            self.all_sent(id);
+        }
+        Step::Moved
+    }
+
+    fn start_message(&mut self, out: &mut impl Outbox, link: LinkId, id: u32) -> Step {
+        let (peer, operation) = (&self.peers[link], &mut self.operations[id]);
+        let len = operation.prefix.bytes().len() + operation.wanted;
+        let most = if operation.buffer.as_staged().is_some() { STAGED_WHOLE } else { FRAME_MAX };
+        let eager = match operation.protocol {
+            Protocol::Auto => operation.wanted < peer.limits.rendezvous,
+            wish => wish == Protocol::Eager,
+        };
+        if !eager || len > most {
+            self.announce(out, link, id, 0)
+        } else if peer.allowance.covers(cost(len)) {
+            self.send_whole(out, link, id, cost(len))
+        } else if peer.allowance.worth_waiting_for(cost(len)) {
+            Step::Idle
+        } else {
+            self.announce(out, link, id, frame::SHORT_OF_CREDIT)
+        }
+    }
+
+    /// Sends a message or a write as one frame.
+    fn send_whole(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, cost: i32) -> Step {
+        let operation = &mut self.operations[id];
+        match operation.buffer.fetch(0, operation.wanted) {
+            Ok(ready) if ready == operation.wanted => {}
+            Ok(_) => return self.wait_for_device(),
+            Err(error) => return self.fail(id, Err(error)),
+        }
+        let prefix = operation.prefix.bytes();
+        let len = prefix.len() + operation.wanted;
+        let head = Head { id, len: len as u32, ..operation.head };
+        match operation.buffer.contiguous().filter(|_| len <= self.peers[link].limits.inline) {
+            Some(bytes) if out.put(link, &head, prefix, bytes) => {
+                operation.stage = Stage::Started;
+                self.all_sent(id);
+            }
+            Some(_) => return Step::Blocked,
+            None => {
+                operation.prefix_left = prefix.len();
+                let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
+                self.operations[id].stage = Stage::Started;
+                self.took(link, id, taken, len);
+            }
+        }
+        self.peers[link].allowance.spend(cost);
+        Step::Moved
+    }
+
+    fn announce(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, mut flags: u8) -> Step {
+        let (peer, operation) = (&mut self.peers[link], &mut self.operations[id]);
+        if operation.exposed.is_none() && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
+            operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
+        }
+        flags |= operation.head.flags & !frame::ACK_MATCH | operation.exposed.map_or(0, |_| frame::EXPOSED);
+        let announcement = Announcement { len: operation.wanted as u64, exposed: operation.exposed.unwrap_or(0) };
+        let offer = operation.buffer.as_staged().filter(|_| peer.limits.local).and_then(|memory| memory.offer());
+        self.scratch.clear();
+        self.scratch.extend_from_slice(operation.prefix.bytes());
+        self.scratch.extend(offer.filter(|offer| offer.len() <= frame::OFFER_MAX).into_iter().flatten());
+        let len = (size_of::<Announcement>() + self.scratch.len()) as u32;
+        let head = Head { kind: frame::ANNOUNCE, flags, id, len, ..operation.head };
+        if !out.put(link, &head, announcement.as_bytes(), &self.scratch) {
+            return Step::Blocked;
+        }
+        // A pull shows that the message is matched.
+        operation.head.flags &= !frame::ACK_MATCH;
+        (operation.stage, operation.prefix_left) = (Stage::Announced, 0);
+        peer.allowance.spend(0);
+        self.operations.unlink(&mut peer.queue, id);
+        self.operations.push(&mut peer.waiting, id);
+        Step::Moved
+    }
+
+    /// Sends the next fragment of a long write or of a pulled message.
+    pub(crate) fn send_data(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, head: Head) -> Step {
+        let operation = &mut self.operations[id];
+        match operation.buffer.fetch(operation.moved, (operation.wanted - operation.moved).min(self.fragment)) {
+            Ok(0) => self.wait_for_device(),
+            Ok(len) => {
+                let head = Head { len: len as u32, flags: operation.head.flags & frame::SOLICITED, ..head };
+                let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
+                self.took(link, id, taken, len);
+                Step::Moved
+            }
+            Err(error) => {
+                let words = frame::status_words(Err(error));
+                if !out.put(link, &Head { flags: frame::ABORTED, words, ..head }, &[], &[]) {
+                    return Step::Blocked;
+                }
+                self.fail(id, Err(error))
+            }
+        }
+    }
+
+    fn wait_for_device(&mut self) -> Step {
+        self.restless = true;
+        Step::Blocked
+    }
+
+    fn fail(&mut self, id: u32, result: Result<()>) -> Step {
+        self.finish(id, result);
+        Step::Moved
+    }
+}

@@ -1,0 +1,315 @@
+//! Posts, matches and cancels receives, and keeps the messages that come first.
+
+use selvedge_error::{Error, Result};
+use selvedge_memory::Buffer;
+use selvedge_wire::{Head, LinkId, Outbox};
+
+use crate::landing::{Pool, Target};
+use crate::matching::{Body, Filter, Kept, Receive, Summary};
+use crate::slab::NONE;
+use crate::stash::Stash;
+use crate::{Active, Class, Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
+
+const NO_QUEUE: Error = Error::Invalid("the receive queue is closed");
+
+impl<F: Face> Engine<F> {
+    /// Receives one message.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        out: &mut impl Outbox,
+        queue: QueueId,
+        pattern: Pattern,
+        buffer: Buffer,
+        token: F::Token,
+    ) -> Result<Receiving> {
+        let (matcher, filter) = (matcher_of(queue, pattern.class), self.filter(pattern)?);
+        let found = self.matchers.get_mut(matcher as usize).filter(|it| it.open).ok_or(NO_QUEUE)?;
+        if let Some(index) = found.unexpected.find(&self.kept, self.seed, &filter) {
+            return self.receive_kept(out, index, Target { token, buffer, pool: NONE, offset: 0 });
+        }
+        self.receives.reserve()?;
+        self.sequence += 1;
+        let index =
+            self.receives.insert(Receive { filter, token, buffer, sequence: self.sequence, matcher, pool: NONE });
+        self.receives.push(&mut found.posted.order, index);
+        Ok(Receiving::Pending(ReceiveId::new(index, self.sequence)))
+    }
+
+    /// Receives messages end to end in one buffer, until fewer than `min_free` bytes are left.
+    pub fn receive_many(
+        &mut self,
+        queue: QueueId,
+        pattern: Pattern,
+        buffer: Buffer,
+        min_free: usize,
+        token: F::Token,
+    ) -> Result<()> {
+        let (matcher, filter) = (matcher_of(queue, pattern.class), self.filter(pattern)?);
+        self.matchers.get(matcher as usize).filter(|it| it.open).ok_or(NO_QUEUE)?;
+        self.receives.reserve().and(self.pools.reserve())?;
+        let pool = self.pools.insert(Pool { buffer, used: 0, min_free, holds: 1 });
+        while let Some(index) = self.matchers[matcher as usize].unexpected.find(&self.kept, self.seed, &filter) {
+            if let Err(error) = self.landings.reserve() {
+                let last = self.release_pool(pool);
+                self.face.received(token, &Received { result: Err(error), last, ..Received::CANCELLED });
+                return Ok(());
+            }
+            let (target, used_up) = self.pools[pool].cut(token, pool, self.kept[index].summary.len);
+            if let Some(received) = self.take_into(index, target) {
+                self.face.received(token, &received);
+            }
+            if used_up {
+                return Ok(());
+            }
+        }
+        let sequence = self.next_sequence();
+        let index = self.receives.insert(Receive { filter, token, buffer: Buffer::default(), sequence, matcher, pool });
+        self.receives.push(&mut self.matchers[matcher as usize].posted.order, index);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn filter(&self, Pattern { from, tag, ignore, .. }: Pattern) -> Result<Filter> {
+        Ok(Filter { tag, ignore, from: from.map_or(Ok(NONE), |peer| self.peers.link_of(peer))? })
+    }
+
+    #[inline(never)]
+    fn receive_kept(&mut self, out: &mut impl Outbox, index: u32, target: Target<F::Token>) -> Result<Receiving> {
+        self.landings.reserve()?;
+        let link = self.kept[index].summary.link;
+        let received = self.take_into(index, target);
+        if self.peers[link].dirty {
+            self.send_replies(out, link);
+        }
+        Ok(received.map_or(Receiving::Pending(ReceiveId::new(NONE, 0)), Receiving::Done))
+    }
+
+    /// Gives a kept message to a receive. Returns the outcome, unless the face is told.
+    #[inline]
+    fn take_into(&mut self, index: u32, target: Target<F::Token>) -> Option<Received> {
+        let Kept { summary, body, .. } = self.take_kept(index);
+        let received = match body {
+            Body::Tiny(bytes) => self.deliver(target, summary, &bytes[..summary.len]),
+            Body::Stashed(stash) => {
+                let received = self.deliver(target, summary, &stash.0[..summary.len]);
+                self.stashes.give_back(stash);
+                received
+            }
+            Body::Announced(offer) => {
+                self.fetch_announced(target, summary, &offer);
+                None
+            }
+        };
+        self.drop_reference(summary.link);
+        received
+    }
+
+    /// Offers a kept message to the posted receives once more, because their filters have changed.
+    pub(crate) fn match_again(&mut self, index: u32) {
+        let Kept { summary, matcher, .. } = self.kept[index];
+        if self.landings.reserve().is_ok()
+            && let Some(target) = self.match_message(matcher, &summary)
+        {
+            let token = target.token;
+            if let Some(received) = self.take_into(index, target) {
+                self.face.received(token, &received);
+            }
+        }
+    }
+
+    /// Completes a receive with a whole message that asks for no answer, if that is all there is to do.
+    #[inline(always)]
+    pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> bool {
+        let (peer, [tag, data]) = (&self.peers[link], head.words);
+        let Some(matcher) = self.matchers.get_mut((peer.matchers | u32::from(head.flags & frame::TAGGED)) as usize)
+        else {
+            return false;
+        };
+        let Some(index) = matcher.posted.find(&self.receives, self.seed, link, tag) else { return false };
+        let receive = &mut self.receives[index];
+        let Some(room) = receive.buffer.contiguous_mut().filter(|room| room.len() >= bytes.len()) else { return false };
+        if receive.pool != NONE {
+            return false;
+        }
+        selvedge_memory::copy(room, bytes);
+        let token = matcher.posted.remove(&mut self.receives, index).token;
+        let summary = Summary { tag, data, len: bytes.len(), link, epoch: 0, id: 0, flags: head.flags };
+        self.face.received(token, &summary.received(peer.source(), bytes.len()));
+        true
+    }
+
+    /// Takes the oldest receive, or a piece of it, that matches a message.
+    #[inline]
+    pub(crate) fn match_message(&mut self, matcher: u32, message: &Summary) -> Option<Target<F::Token>> {
+        let posted = &mut self.matchers[matcher as usize].posted;
+        let index = posted.find(&self.receives, self.seed, message.link, message.tag)?;
+        let Receive { token, pool, .. } = self.receives[index];
+        if pool == NONE {
+            return Some(Target { token, buffer: posted.remove(&mut self.receives, index).buffer, pool, offset: 0 });
+        }
+        let (target, used_up) = self.pools[pool].cut(token, pool, message.len);
+        if used_up {
+            posted.remove(&mut self.receives, index);
+        }
+        Some(target)
+    }
+
+    /// Keeps a message in the slot that was reserved. Without a matcher it counts as claimed.
+    #[inline]
+    pub(crate) fn keep(&mut self, matcher: u32, mut summary: Summary, body: Body) -> MessageId {
+        let announced = matches!(body, Body::Announced(_));
+        if !announced && summary.flags & frame::ACK_ARRIVAL != 0 {
+            self.acknowledge(&summary, Ok(()));
+            summary.flags &= !frame::ACK;
+        }
+        self.hold(summary.link);
+        self.peers[summary.link].announced += u32::from(announced);
+        let sequence = self.next_sequence();
+        let index = self.kept.insert(Kept { summary, body, sequence, matcher });
+        if let Some(matcher) = self.matchers.get_mut(matcher as usize) {
+            self.kept.push(&mut matcher.unexpected.order, index);
+        }
+        MessageId::new(index, sequence)
+    }
+
+    #[inline]
+    fn hold(&mut self, link: LinkId) {
+        let peer = &mut self.peers[link];
+        peer.references += 1;
+        peer.held += 1;
+        self.budget.held += 1;
+    }
+
+    /// Takes a kept message out. The caller inherits its reference to the peer.
+    #[inline]
+    fn take_kept(&mut self, index: u32) -> Kept {
+        self.unmatch(index);
+        let kept = self.kept.remove(index);
+        let peer = &mut self.peers[kept.summary.link];
+        peer.held -= 1;
+        peer.announced -= u32::from(matches!(kept.body, Body::Announced(_)));
+        self.budget.held -= 1;
+        kept
+    }
+
+    #[inline]
+    fn unmatch(&mut self, index: u32) {
+        let matcher = std::mem::replace(&mut self.kept[index].matcher, NONE);
+        if let Some(matcher) = self.matchers.get_mut(matcher as usize) {
+            matcher.unexpected.unlink(&mut self.kept, index);
+        }
+    }
+
+    /// Drops a kept message, and tells a sender that still waits.
+    pub(crate) fn drop_kept(&mut self, index: u32, status: Result<()>) {
+        let Kept { summary, body, .. } = self.take_kept(index);
+        if let Body::Stashed(stash) = body {
+            self.stashes.give_back(stash);
+        }
+        self.acknowledge(&summary, status);
+        self.drop_reference(summary.link);
+    }
+
+    /// Withdraws a receive that is not matched yet. The face hears of it now.
+    pub fn cancel(&mut self, id: ReceiveId) -> bool {
+        let current = self.receives.get(id.index()).is_some_and(|it| ReceiveId::new(id.index(), it.sequence) == id);
+        if current {
+            self.cancel_receive(id.index());
+        }
+        current
+    }
+
+    /// Withdraws the first unmatched receive of a queue whose token `is` picks.
+    pub fn cancel_where(&mut self, queue: QueueId, mut is: impl FnMut(&F::Token) -> bool) -> bool {
+        let matchers = self.matchers.iter().skip(matcher_of(queue, Class::Plain) as usize).take(2);
+        let mut posted = matchers.flat_map(|matcher| self.receives.walk(matcher.posted.order));
+        let found = posted.find(|(_, receive)| is(&receive.token)).map(|(index, _)| index);
+        drop(posted);
+        found.inspect(|&index| self.cancel_receive(index)).is_some()
+    }
+
+    pub(crate) fn cancel_receive(&mut self, index: u32) {
+        let matcher = &mut self.matchers[self.receives[index].matcher as usize];
+        let Receive { token, pool, filter, buffer, .. } = matcher.posted.remove(&mut self.receives, index);
+        drop(buffer);
+        let last = pool == NONE || self.release_pool(pool);
+        self.face.received(token, &Received { tag: filter.tag, last, ..Received::CANCELLED });
+    }
+
+    /// Looks at the message that a receive would take.
+    pub fn peek(&mut self, queue: QueueId, pattern: Pattern) -> Option<(MessageId, Received)> {
+        let filter = self.filter(pattern).ok()?;
+        let matcher = self.matchers.get_mut(matcher_of(queue, pattern.class) as usize)?;
+        let index = matcher.unexpected.find(&self.kept, self.seed, &filter)?;
+        let Kept { summary, sequence, .. } = &self.kept[index];
+        Some((MessageId::new(index, *sequence), summary.received(self.peers[summary.link].source(), summary.len)))
+    }
+
+    fn index_of(&self, id: MessageId) -> Option<u32> {
+        self.kept.get(id.index()).filter(|kept| MessageId::new(id.index(), kept.sequence) == id).map(|_| id.index())
+    }
+
+    /// Takes a message out of matching, until it is received or discarded.
+    pub fn claim(&mut self, id: MessageId) {
+        if let Some(index) = self.index_of(id) {
+            self.unmatch(index);
+        }
+    }
+
+    /// Receives a message that was peeked at or claimed, or the payload of an active message.
+    pub fn receive_claimed(
+        &mut self,
+        out: &mut impl Outbox,
+        id: MessageId,
+        buffer: Buffer,
+        token: F::Token,
+    ) -> Result<Receiving> {
+        let index = self.index_of(id).ok_or(Error::Invalid("the message is gone"))?;
+        self.receive_kept(out, index, Target { token, buffer, pool: NONE, offset: 0 })
+    }
+
+    /// Drops a message. A sender that still waits succeeds if `code` is zero, and is refused with it otherwise.
+    pub fn discard(&mut self, id: MessageId, code: i32) {
+        if let Some(index) = self.index_of(id) {
+            self.drop_kept(index, if code == 0 { Ok(()) } else { Err(Error::Refused(code)) });
+        }
+    }
+
+    pub(crate) fn queue_active(
+        &mut self,
+        summary: &Summary,
+        stash: Stash,
+        header_len: usize,
+        pending: Option<MessageId>,
+    ) {
+        self.hold(summary.link);
+        let source = self.peers[summary.link].source();
+        self.actives.push_back(Active { source, words: [summary.tag], len: summary.len, pending, stash, header_len });
+    }
+
+    /// The oldest active message. Give it back with [`recycle`](Self::recycle).
+    #[inline(always)]
+    pub fn next_active(&mut self) -> Option<Active> {
+        let mut active = self.actives.pop_front()?;
+        let peer = &mut self.peers[active.source.peer.index];
+        peer.held -= 1;
+        peer.lent += 1;
+        self.budget.held -= 1;
+        active.source = peer.source();
+        Some(active)
+    }
+
+    /// Returns an active message's memory to the budget. A pending payload stays to be received or discarded.
+    #[inline]
+    pub fn recycle(&mut self, active: Active) {
+        self.stashes.give_back(active.stash);
+        self.peers[active.source.peer.index].lent -= 1;
+        self.drop_reference(active.source.peer.index);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn matcher_of(queue: QueueId, class: Class) -> u32 {
+    queue.0.wrapping_mul(2) | class as u32
+}

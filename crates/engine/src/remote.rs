@@ -1,0 +1,217 @@
+//! Serves peers' writes, reads and atomics. Each is checked here for key, bounds and rights.
+
+use selvedge_error::{Error, Result};
+use selvedge_memory::{Atomic, Buffer, Regions, Rights};
+use selvedge_wire::{Head, LinkId};
+
+use crate::stream::{Read, Stream};
+use crate::{ATOMIC_MAX, Access, Engine, Face, Notice, Remote, frame};
+
+/// A write whose bytes are still coming.
+pub struct OpenWrite {
+    request: Head,
+    notice: Option<Notice>,
+    len: usize,
+    filled: usize,
+    /// After a failure the remaining bytes are dropped.
+    status: Result<()>,
+}
+
+fn remote_of(head: &Head) -> Remote {
+    Remote { key: head.words[0], address: head.words[1] }
+}
+
+#[inline]
+fn store(target: &mut Buffer, bytes: &[u8]) -> Result<()> {
+    target.write(0, bytes);
+    target.settle_now()
+}
+
+impl OpenWrite {
+    pub fn left(&self) -> usize {
+        self.len - self.filled
+    }
+
+    fn lend<R>(&self, regions: &Regions, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
+        self.status?;
+        let Remote { key, address } = remote_of(&self.request);
+        regions.access(key, address + self.filled as u64, len, Rights::WRITE, with)
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Refuses access on behalf of a port that is closing.
+    #[inline]
+    fn serving(&self, link: LinkId) -> Result<()> {
+        if self.peers[link].closing { Err(Error::PeerClosed) } else { Ok(()) }
+    }
+
+    /// Serves a write whose bytes are all here.
+    #[inline]
+    pub(crate) fn on_whole_write(&mut self, link: LinkId, head: &Head, bytes: &[u8]) {
+        let remote = remote_of(head);
+        let status = self.serving(link).and_then(|()| {
+            self.regions
+                .access(remote.key, remote.address, bytes.len(), Rights::WRITE, |target| store(target, bytes))?
+        });
+        self.end_write(link, head, bytes.len(), None, status);
+    }
+
+    pub(crate) fn open_write(&mut self, link: LinkId, head: &Head, len: usize, notice: Option<Notice>) -> Result<()> {
+        if self.peers[link].open_write.is_some() {
+            return Err(Error::Malformed("a write began before the last one ended"));
+        }
+        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status: self.serving(link) };
+        // A write of no bytes that carries a notice is a signal, and needs no region.
+        if len > 0 || notice.is_none() {
+            write.status = write.lend(&self.regions, len, |_| ());
+        }
+        self.peers[link].open_write = Some(Box::new(write));
+        self.write_filled(link, 0);
+        Ok(())
+    }
+
+    pub(crate) fn fill_write(&mut self, link: LinkId, bytes: &[u8]) {
+        if let Some(write) = &mut self.peers[link].open_write {
+            write.status = write.lend(&self.regions, bytes.len(), |target| store(target, bytes)).flatten();
+            self.write_filled(link, bytes.len());
+        }
+    }
+
+    /// Lets `fill` place up to `most` bytes of the open write, unless its target is not host memory.
+    pub(crate) fn land_write(
+        &mut self,
+        link: LinkId,
+        most: usize,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        let write = self.peers[link].open_write.as_ref()?;
+        let placed =
+            write.lend(&self.regions, most, |target| Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill));
+        placed.ok().flatten()
+    }
+
+    pub(crate) fn write_filled(&mut self, link: LinkId, len: usize) {
+        let ended = self.peers[link].open_write.take_if(|write| {
+            write.filled += len;
+            write.left() == 0
+        });
+        if let Some(write) = ended {
+            self.end_write(link, &write.request, write.len, write.notice, write.status);
+        }
+    }
+
+    /// Makes the rest of the open write miss its target.
+    pub(crate) fn spoil_write(&mut self, link: LinkId) {
+        if let Some(write) = &mut self.peers[link].open_write {
+            write.status = Err(Error::PeerClosed);
+        }
+    }
+
+    #[inline]
+    fn end_write(&mut self, link: LinkId, request: &Head, len: usize, notice: Option<Notice>, status: Result<()>) {
+        if status.is_ok() {
+            self.served(link, remote_of(request), len, Rights::WRITE, false, notice);
+        }
+        self.give_verdict(link, request, status, &[]);
+    }
+
+    pub(crate) fn on_read(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let (remote, len) = (remote_of(head), frame::payload::<u64>(part)? as usize);
+        let short = len <= frame::SHORT_READ;
+        let mut fetched = self.take_scratch();
+        let status = self.serving(link).and_then(|()| {
+            let fetch = |source: &mut Buffer| if short { source.read_now(0, len, &mut fetched) } else { Ok(()) };
+            self.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
+        });
+        if status.is_ok() && !short {
+            self.peers[link].streams.push_back(Stream::Read(Box::new(Read::new(head.id, remote, len))));
+            self.mark_dirty(link);
+        } else {
+            if status.is_ok() {
+                self.served(link, remote, len, Rights::READ, false, None);
+            }
+            self.give_verdict(link, head, status, &fetched);
+        }
+        self.scratch = fetched;
+        Ok(())
+    }
+
+    pub(crate) fn on_atomic(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let malformed = Error::Malformed("an atomic makes no sense");
+        let atomic = Atomic::from_bits(head.context).ok_or(malformed)?;
+        let (count, inputs) = part.split_first_chunk().ok_or(malformed)?;
+        let count = u64::from_le_bytes(*count) as usize;
+        let len = count.checked_mul(atomic.size()).filter(|&len| len <= ATOMIC_MAX).ok_or(malformed)?;
+        let (operand, compare) =
+            inputs.split_at_checked(if atomic.has_operand() { len } else { 0 }).ok_or(malformed)?;
+        let (remote, fetches) = (remote_of(head), head.flags & frame::FETCH != 0);
+        let mut fetched = self.take_scratch();
+        let status = self.serving(link).and_then(|()| {
+            let fetched = fetches.then_some(&mut fetched);
+            self.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, fetched)
+        });
+        if status.is_ok() {
+            self.served(link, remote, len, atomic.rights(fetches), true, None);
+        }
+        self.give_verdict(link, head, status, &fetched);
+        self.scratch = fetched;
+        Ok(())
+    }
+
+    pub(crate) fn on_ping(&mut self, link: LinkId, head: &Head) {
+        let peer = &mut self.peers[link];
+        let status = peer.unreported.take().map_or(Ok(()), |error| Err(*error));
+        let answer = frame::head(frame::DONE, head.id, frame::status_words(status));
+        if peer.streams.is_empty() {
+            self.reply(link, answer, &[]);
+        } else {
+            peer.streams.push_back(Stream::Flushed(answer));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn served(
+        &mut self,
+        link: LinkId,
+        at: Remote,
+        len: usize,
+        rights: Rights,
+        atomic: bool,
+        notice: Option<Notice>,
+    ) {
+        self.regions.observe(at.key, rights);
+        self.face.accessed(&Access {
+            source: self.peers[link].source(),
+            rights,
+            atomic,
+            len,
+            address: at.address,
+            notice,
+        });
+    }
+
+    #[inline]
+    pub(crate) fn give_verdict(&mut self, link: LinkId, request: &Head, status: Result<()>, fetched: &[u8]) {
+        if request.flags & frame::ACK != 0 {
+            let fetched = if status.is_ok() { fetched } else { &[] };
+            self.reply(link, frame::head(frame::DONE, request.id, frame::status_words(status)), fetched);
+        } else if let Err(error) = status {
+            self.note_unreported(link, error);
+        }
+    }
+
+    #[cold]
+    fn note_unreported(&mut self, link: LinkId, error: Error) {
+        let peer = &mut self.peers[link];
+        if peer.unreported.is_none() && !peer.closing {
+            tracing::warn!("refused a request from {:?} that asked for no answer: {error}", peer.address);
+        }
+        peer.unreported.get_or_insert_with(|| Box::new(error));
+    }
+
+    fn take_scratch(&mut self) -> Vec<u8> {
+        self.scratch.clear();
+        std::mem::take(&mut self.scratch)
+    }
+}

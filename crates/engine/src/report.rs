@@ -1,0 +1,163 @@
+//! Says what the engine holds and what each piece of work waits for.
+
+use selvedge_wire::{Address, PeerId, PeerInfo, PortId};
+
+use crate::landing::Way;
+use crate::matching::Body;
+use crate::operation::{Operation, Stage};
+use crate::peer::State;
+use crate::slab::NONE;
+use crate::{Engine, Face, frame};
+
+/// One peer.
+#[derive(Clone, Debug)]
+pub struct PeerReport<'a> {
+    /// Its name.
+    pub id: PeerId,
+    /// Its port.
+    pub port: PortId,
+    /// Its address.
+    pub address: Address,
+    /// The face's word for it.
+    pub label: u64,
+    /// Whether it is up, and if not, why.
+    pub state: String,
+    /// What was learnt when it was last up.
+    pub info: Option<&'a PeerInfo>,
+}
+
+/// An unfinished operation or receive, or an unmatched message.
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    /// `send`, `write`, `read`, `atomic`, `flush`, `receive` or `message`.
+    pub kind: &'static str,
+    /// The index of the peer, unless a receive takes any.
+    pub peer: Option<u32>,
+    /// The tag, if it has one.
+    pub tag: Option<u64>,
+    /// The bits of the tag that a receive ignores.
+    pub ignore: u64,
+    /// Its bytes.
+    pub len: usize,
+    /// What it waits for.
+    pub waits_for: &'static str,
+    /// The engine's [`sequence`](Engine::sequence) at its birth.
+    pub sequence: u64,
+}
+
+/// What the engine holds. All but `refusals` return to zero when everything is closed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Peers, in any state.
+    pub peers: usize,
+    /// Unfinished operations and receives.
+    pub unfinished: usize,
+    /// Messages that nobody has taken.
+    pub messages: usize,
+    /// The bytes that hold their payloads.
+    pub payload_bytes: usize,
+    /// The bytes of the budget that are set aside for peers' windows.
+    pub promised_bytes: usize,
+    /// How often an operation was refused as busy.
+    pub refusals: u64,
+}
+
+impl<F: Face> Engine<F> {
+    /// A number that grows with each receive, kept message and operation.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// Counts what the engine holds.
+    pub fn usage(&self) -> Usage {
+        Usage {
+            peers: self.peers.iter().count(),
+            unfinished: self.operations.iter().count() + self.receives.iter().count() + self.landings.iter().count(),
+            messages: self.budget.held,
+            payload_bytes: self.stashes.held,
+            promised_bytes: self.budget.promised,
+            refusals: self.refusals,
+        }
+    }
+
+    /// Every peer.
+    pub fn peer_reports(&self) -> impl Iterator<Item = PeerReport<'_>> {
+        self.peers.iter().map(|peer| {
+            let state = match peer.state {
+                _ if peer.closing => "closing".to_owned(),
+                State::Free | State::Idle => "unused".to_owned(),
+                State::Dialling => "connecting".to_owned(),
+                State::Up => "up".to_owned(),
+                State::Down(error) => error.to_string(),
+                State::Merged(other) => format!("the same as peer {other}"),
+            };
+            let (id, port, address, label) = (peer.id, peer.port, peer.address, peer.label);
+            PeerReport { id, port, address, label, state, info: peer.info.as_deref() }
+        })
+    }
+
+    /// Every unfinished operation and receive, and every unmatched message.
+    pub fn items(&self) -> impl Iterator<Item = Item> {
+        let tag_of = |flags: u8, tag| (flags & frame::TAGGED != 0).then_some(tag);
+        let operations = self.operations.iter().map(move |(_, it)| Item {
+            kind: match it.head.kind {
+                frame::MESSAGE => "send",
+                frame::READ => "read",
+                frame::ATOMIC => "atomic",
+                frame::PING => "flush",
+                _ => "write",
+            },
+            peer: Some(it.link),
+            tag: tag_of(it.head.flags, it.head.words[0]).filter(|_| it.head.kind == frame::MESSAGE),
+            ignore: 0,
+            len: it.buffer.len(),
+            waits_for: self.obstacle(it),
+            sequence: it.sequence,
+        });
+        let receives = self.receives.iter().map(move |(_, it)| Item {
+            kind: "receive",
+            peer: Some(it.filter.from).filter(|&from| from != NONE),
+            tag: tag_of(it.matcher as u8, it.filter.tag),
+            ignore: it.filter.ignore,
+            len: self.pools.get(it.pool).map_or(it.buffer.len(), |pool| pool.buffer.len() - pool.used),
+            waits_for: "a matching message",
+            sequence: it.sequence,
+        });
+        let landings = self.landings.iter().map(move |(_, it)| Item {
+            kind: "receive",
+            peer: Some(it.summary.link),
+            tag: tag_of(it.summary.flags, it.summary.tag),
+            ignore: 0,
+            len: it.len(),
+            waits_for: if matches!(it.way, Way::Device | Way::Settling) { "a device" } else { "the sender's bytes" },
+            sequence: it.sequence,
+        });
+        let messages = self.kept.iter().map(move |(_, it)| Item {
+            kind: "message",
+            peer: Some(it.summary.link),
+            tag: tag_of(it.summary.flags, it.summary.tag),
+            ignore: 0,
+            len: it.summary.len,
+            waits_for: match it.body {
+                _ if it.matcher == NONE => "the receive that claimed it",
+                Body::Announced(_) => "a matching receive, while its sender waits",
+                _ => "a matching receive",
+            },
+            sequence: it.sequence,
+        });
+        operations.chain(receives).chain(landings).chain(messages)
+    }
+
+    fn obstacle(&self, operation: &Operation<F::Token>) -> &'static str {
+        let peer = &self.peers[operation.link];
+        match operation.stage {
+            Stage::Announced => "a matching receive at the peer",
+            Stage::Sent if operation.head.flags & frame::ACK_MATCH != 0 => "a matching receive at the peer",
+            Stage::Sent => "the peer's answer",
+            _ if !peer.is_up() => "a link to the peer",
+            Stage::Queued if operation.fence && !peer.waiting.is_empty() => "earlier operations",
+            Stage::Queued if !peer.dirty => "credit from the peer",
+            _ => "room in the link",
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The memory that holds payloads until somebody wants them.
+
+use selvedge_error::{Error, Result};
+
+use crate::{MessageId, Source};
+
+/// The bytes that a face may use just before an active message's payload.
+const HEADROOM: usize = 16;
+const SMALLEST: usize = 64;
+/// The most that spare stashes may hold. Reusing them spares the allocator and its page faults.
+const SPARE_MAX: usize = 4 << 20;
+
+/// Initialised bytes at a stable address, at least as many as were asked for.
+#[derive(Default)]
+pub struct Stash(pub Box<[u8]>);
+
+#[derive(Default)]
+pub struct Stashes {
+    /// By size class.
+    spare: Vec<Vec<Stash>>,
+    spare_bytes: usize,
+    /// The bytes in stashes that are in use.
+    pub held: usize,
+}
+
+/// The size class that holds `len` bytes, and its size. There are four for each power of two.
+#[inline]
+fn class_of(len: usize) -> (usize, usize) {
+    let last = len.max(SMALLEST) - 1;
+    let shift = last.ilog2() as usize - 2;
+    let quarters = (last >> shift) + 1;
+    (4 * shift + quarters - 20, quarters << shift)
+}
+
+impl Stashes {
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<Stash> {
+        let (class, size) = class_of(len);
+        let stash = match self.spare.get_mut(class).and_then(Vec::pop) {
+            Some(stash) => {
+                self.spare_bytes -= size;
+                stash
+            }
+            None => allocate(size)?,
+        };
+        self.held += size;
+        Ok(stash)
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, stash: Stash) {
+        let (class, size) = class_of(stash.0.len());
+        self.held -= size;
+        if self.spare_bytes + size <= SPARE_MAX {
+            if self.spare.len() <= class {
+                self.spare.resize_with(class + 1, Vec::new);
+            }
+            self.spare[class].push(stash);
+            self.spare_bytes += size;
+        }
+    }
+}
+
+#[cold]
+fn allocate(size: usize) -> Result<Stash> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(size).map_err(|_| Error::OutOfMemory)?;
+    bytes.resize(size, 0);
+    Ok(Stash(bytes.into_boxed_slice()))
+}
+
+/// A message for a handler. It counts against the budget until it is recycled.
+pub struct Active {
+    /// The sender.
+    pub source: Source,
+    /// What the sender attached.
+    pub words: [u64; 1],
+    /// The length of the payload, here or at the sender.
+    pub len: usize,
+    /// Set if the sender still has the payload, which must then be received or discarded.
+    pub pending: Option<MessageId>,
+    /// The header, padding, headroom, and the payload.
+    pub(crate) stash: Stash,
+    pub(crate) header_len: usize,
+}
+
+impl Active {
+    /// The bytes that a stash needs beside those of header and payload.
+    pub(crate) const OVERHEAD: usize = 2 * HEADROOM;
+
+    /// Where the payload starts in a stash, aligned as the headroom is.
+    #[inline]
+    pub(crate) fn payload_at(stash: &Stash, header_len: usize) -> usize {
+        let start = stash.0.as_ptr().addr();
+        (start + header_len + HEADROOM).next_multiple_of(HEADROOM) - start
+    }
+
+    /// The header.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        &self.stash.0[..self.header_len]
+    }
+
+    /// The payload, unless it is pending. It is aligned to 16 bytes, and does not move with this value.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        let len = if self.pending.is_some() { 0 } else { self.len };
+        &self.stash.0[Self::payload_at(&self.stash, self.header_len)..][..len]
+    }
+
+    /// The 16 bytes just before the payload, for the face's own use.
+    #[inline]
+    pub fn headroom_mut(&mut self) -> &mut [u8] {
+        let end = Self::payload_at(&self.stash, self.header_len);
+        &mut self.stash.0[end - HEADROOM..end]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::class_of;
+
+    #[test]
+    fn a_class_holds_its_lengths_and_wastes_at_most_a_quarter() {
+        assert_eq!(class_of(0), (0, 64));
+        for len in 65..20_000 {
+            let (class, size) = class_of(len);
+            assert!((len..=len + len / 4).contains(&size));
+            assert_eq!(class_of(size), (class, size));
+            assert_eq!(class_of(size + 1).0, class + 1);
+        }
+    }
+}

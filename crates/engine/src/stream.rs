@@ -1,0 +1,155 @@
+//! The bulk that a peer has asked for: matched messages and long reads. It never waits behind a request.
+
+use selvedge_error::Result;
+use selvedge_memory::{Buffer, Regions, Rights, STAGED_WHOLE};
+use selvedge_wire::{Head, LinkId, Outbox};
+
+use crate::operation::Stage;
+use crate::pump::{Sending, Step};
+use crate::{Engine, Face, Remote, frame};
+
+pub enum Stream {
+    /// One of our operations.
+    Message(u32),
+    Read(Box<Read>),
+    /// The answer to a flush, which must follow the reads before it.
+    Flushed(Head),
+}
+
+/// A peer's read. The region is looked up again for each piece, since it may be closed meanwhile.
+pub struct Read {
+    id: u32,
+    remote: Remote,
+    len: usize,
+    sent: usize,
+    status: Result<()>,
+    /// The open frame's payload, if the region is on a device.
+    staged: Vec<u8>,
+}
+
+/// Our part in a direct copy that the receiver has opened.
+#[derive(Clone, Copy)]
+pub struct Help {
+    pub id: u32,
+    pub ticket: u64,
+    pub to: u64,
+    pub len: usize,
+}
+
+impl Read {
+    pub fn new(id: u32, remote: Remote, len: usize) -> Self {
+        Self { id, remote, len, sent: 0, status: Ok(()), staged: Vec::new() }
+    }
+
+    fn lend<R>(&self, regions: &Regions, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
+        regions.access(self.remote.key, self.remote.address + self.sent as u64, len, Rights::READ, with)
+    }
+
+    /// Opens a frame of at most `most` bytes. Returns its length and how much the link took.
+    fn begin(
+        &mut self,
+        out: &mut impl Outbox,
+        link: LinkId,
+        regions: &Regions,
+        most: usize,
+    ) -> Result<Option<(usize, usize)>> {
+        let (id, mut staged) = (self.id, std::mem::take(&mut self.staged));
+        let len = (self.len - self.sent).min(most);
+        let mut begin = |len: usize, part: &[u8]| {
+            let head = Head { len: len as u32, ..frame::head(frame::READ_DATA, id, [0; 2]) };
+            out.begin(link, &head, part).map(|taken| (len, taken))
+        };
+        let begun = self.lend(regions, len, |source| {
+            if source.as_staged().is_none() {
+                return Ok(begin(len, source.run(0, len)));
+            } else if staged.is_empty() {
+                source.read_now(0, len.min(4 * STAGED_WHOLE), &mut staged)?;
+            }
+            Ok(begin(staged.len(), &staged))
+        });
+        self.staged = staged;
+        begun?
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Sends the next frame of the first stream.
+    pub(crate) fn start_stream(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+        let peer = &mut self.peers[link];
+        match peer.streams.front_mut() {
+            None => return Step::Idle,
+            Some(&mut Stream::Message(id)) => {
+                let Stage::Streaming(landing) = self.operations[id].stage else { unreachable!("it has a stream") };
+                return self.send_data(out, link, id, frame::head(frame::DATA, landing, [0; 2]));
+            }
+            Some(Stream::Read(read)) if read.status.is_ok() && read.sent < read.len => {
+                match read.begin(out, link, &self.regions, self.fragment) {
+                    Ok(Some((len, taken))) => self.read_taken(link, taken, len),
+                    Ok(None) => return Step::Blocked,
+                    Err(error) => read.status = Err(error),
+                }
+                return Step::Moved;
+            }
+            Some(_) => {}
+        }
+        match peer.streams.pop_front() {
+            Some(Stream::Flushed(head)) => self.reply(link, head, &[]),
+            Some(Stream::Read(read)) => {
+                self.reply_done(link, read.id, read.status);
+                if read.status.is_ok() {
+                    self.served(link, read.remote, read.len, Rights::READ, false, None);
+                }
+            }
+            _ => {}
+        }
+        Step::Moved
+    }
+
+    /// Continues the open frame of a read, and returns how much of it has been dealt with.
+    pub(crate) fn continue_read(&mut self, out: &mut impl Outbox, link: LinkId, left: usize) -> usize {
+        let peer = &mut self.peers[link];
+        let Some(Stream::Read(read)) = peer.streams.front_mut() else { unreachable!("a read's frame is open") };
+        let taken = match read.staged.len().checked_sub(left) {
+            Some(at) => Ok(out.extend(link, &read.staged[at..])),
+            None => read
+                .lend(&self.regions, left, |source| match source.as_staged() {
+                    // The key has been given to another region.
+                    Some(_) => Err(selvedge_error::Error::WrongKey),
+                    None => Ok(out.extend(link, source.run(0, left))),
+                })
+                .flatten(),
+        };
+        match taken {
+            Ok(taken) => {
+                self.read_taken(link, taken, left);
+                taken
+            }
+            Err(error) => {
+                // The reader believes nothing before the verdict, so padding can finish the frame.
+                (read.status, peer.sending) = (Err(error), Sending::Remains(vec![0; left].into(), 0));
+                left
+            }
+        }
+    }
+
+    fn read_taken(&mut self, link: LinkId, taken: usize, left: usize) {
+        let (peer, left) = (&mut self.peers[link], left - taken);
+        peer.sending = if left > 0 { Sending::Read { left } } else { Sending::Nothing };
+        if let Some(Stream::Read(read)) = peer.streams.front_mut() {
+            read.sent += taken;
+            if left == 0 {
+                read.staged.clear();
+            }
+        }
+    }
+
+    /// Copies one chunk of a direct copy for the receiver.
+    pub(crate) fn help(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let Some(Help { id, ticket, to, len }) = self.peers[link].help else { return false };
+        let copied = out.push(link, ticket, self.operations[id].buffer.run(0, len), to);
+        if !copied {
+            self.peers[link].help = None;
+        }
+        copied
+    }
+}
