@@ -11,6 +11,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use log::redirect_log;
 pub use path::{Path, Paths};
 pub use tracing::level_filters::LevelFilter;
 pub use value::{format_duration, format_size, parse_duration, parse_size};

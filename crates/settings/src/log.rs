@@ -2,14 +2,23 @@
 
 use std::fmt::{Debug, Write as _};
 use std::io::Write as _;
+use std::sync::OnceLock;
 
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::LevelFilter;
 
 struct StandardError(LevelFilter);
+
+static SINK: OnceLock<fn(Level, &str) -> bool> = OnceLock::new();
+
+/// Offers the text of each later event to `sink`. What it does not take, by returning false, goes to standard error.
+/// Only the first call has an effect.
+pub fn redirect_log(sink: fn(Level, &str) -> bool) {
+    let _ = SINK.set(sink);
+}
 
 pub(crate) fn start(level: LevelFilter) {
     if level != LevelFilter::OFF {
@@ -28,16 +37,17 @@ impl Subscriber for StandardError {
     }
 
     fn event(&self, event: &Event) {
-        let level = event.metadata().level().as_str().to_ascii_lowercase();
-        let mut line = format!("selvedge[{}] {level}:", std::process::id());
+        let (level, mut text) = (*event.metadata().level(), String::new());
         event.record(&mut |field: &Field, value: &dyn Debug| {
             let _ = match field.name() {
-                "message" => write!(line, " {value:?}"),
-                name => write!(line, " {name}={value:?}"),
+                "message" => write!(text, " {value:?}"),
+                name => write!(text, " {name}={value:?}"),
             };
         });
-        line.push('\n');
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        if !SINK.get().is_some_and(|sink| sink(level, text.trim_start())) {
+            let line = format!("selvedge[{}] {}:{text}\n", std::process::id(), level.as_str().to_ascii_lowercase());
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
     }
 
     // Spans are never enabled.
