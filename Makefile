@@ -78,6 +78,8 @@ gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--upd
 bench: stage $(TOOLS) $(PEERS) ## Race UCX, libfabric and Open MPI's own transports (ARGS=--help)
 	PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
 
+include tests/gpu/gpu.mk
+
 $(TOOLS): tests/requirements.txt
 	python3 -m venv $(@D)
 	$(PYTHON) -m pip install --quiet --requirement $<
