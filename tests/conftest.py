@@ -22,3 +22,11 @@ def sandbox(tmp_path):
         pytest.skip(str(reason))
     with box:
         yield box
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A soak run ends with the figures that its tests recorded."""
+    if terminalreporter.config.getoption("--soak"):
+        for report in terminalreporter.getreports("passed"):
+            for _, figures in report.user_properties:
+                terminalreporter.write_line(f"{report.head_line}: {figures}")

@@ -11,6 +11,8 @@ from pathlib import Path
 from .paths import HEADERS, INCLUDE, INCLUDES, OPENMPI, PARTS, ROOT, staged, upstream
 
 PROGRAMS = ROOT / "target/test-programs"
+FACES = ["fabric", "ucp"]
+FACE_LAYER = Path(__file__).parent / "face"
 FLAGS = ["-std=gnu11", "-O1", "-g", "-Wall", "-Werror", "-pthread"]
 
 
@@ -46,6 +48,11 @@ def compile_c(
                 raise RuntimeError(f"{' '.join(command)}\n{done.stderr}")
             partial.rename(program)
     return program
+
+
+def compile_on_face(face: str, *sources: Path, flags: Sequence[str] = ()) -> Path:
+    """Compile a program that is written against face/face.h, for "fabric" or "ucp"."""
+    return compile_c(*sources, FACE_LAYER / f"{face}.c", libs=[face], flags=["-O2", f"-I{FACE_LAYER}", *flags])
 
 
 def _libfabric() -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from .compiler import compile_c
 from .paths import MPICH, OPENMPI, staged
 from .process import PATIENCE, Result
-from .sandbox import Environment, Host, Word
+from .sandbox import Environment, Host, Sandbox, Word
 
 
 def mca(**parameters: str) -> dict[str, str]:
@@ -35,6 +35,22 @@ class Launcher:
     ) -> Result:
         settings = {**self.environment(), **(env or {})}
         return host.run(*self.mpiexec(), "-n", ranks, *command, env=settings, timeout=timeout)
+
+    def run_across(self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None) -> Result:
+        """Run on `sandbox` and `sandbox.remote`, through a stand-in for ssh."""
+        sandbox.remote.shell("hostname remote")
+        agent = sandbox.folder / "ssh"
+        agent.write_text(
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done; shift\n'
+            f'exec nsenter --target={sandbox.remote.holder.inner_pid} --net --uts sh -c "$*"\n'
+        )
+        agent.chmod(0o755)
+        hosts = ",".join(f"{host.address}:{ranks_each}" for host in (sandbox, sandbox.remote))
+        if self.packages == OPENMPI:
+            flags: list[Word] = ["--prtemca", "plm_ssh_agent", agent, "--prtemca", "prte_if_include", "eth0", "--host"]
+        else:
+            flags = ["-launcher", "ssh", "-launcher-exec", agent, "-iface", "eth0", "-hosts"]
+        return self.run(sandbox, 2 * ranks_each, *flags, hosts, *command, env=env)
 
 
 NO_SHORTCUTS = mca(coll="^sm,han,hcoll,ucc,xhc,acoll")

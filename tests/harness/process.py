@@ -18,10 +18,12 @@ T = TypeVar("T")
 def wait_until(condition: Callable[[], T | None], what: str = "the condition", timeout: float = PATIENCE) -> T:
     """Return the first true value of `condition`."""
     deadline = time.monotonic() + timeout
+    nap = 0.0002
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.005)
+        time.sleep(nap)
+        nap = min(1.5 * nap, 0.02)
     return value
 
 

@@ -1,0 +1,1 @@
+"""Faults that Selvedge must survive, staged with real processes through both C interfaces."""

@@ -1,0 +1,1 @@
+"""MPI programs of our own, under Open MPI through both interfaces and under MPICH."""
