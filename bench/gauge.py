@@ -1,0 +1,63 @@
+"""Counts the instructions of a small send and its receive, through each interface, and compares with gauge.json."""
+
+import argparse
+import json
+import platform
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+from harness import FACES, ROOT, compile_on_face
+
+from .running import sandbox
+
+BASELINE = Path(__file__).with_name("gauge.json")
+TOLERANCE = 0.03
+BATCHES, ROUNDS = 24, 256  # a batch is a whole number of turns of the ring
+
+
+def outside(profile: str, program: Path) -> int:
+    """The instructions that a callgrind profile has in objects other than `program`."""
+    counts: Counter[str] = Counter()
+    current = ""
+    for line in re.sub(r"^calls=.*\n.*\n", "", profile, flags=re.M).splitlines():
+        if line.startswith("ob="):
+            current = line[3:]
+        elif cost := re.fullmatch(r"\d+ (\d+)", line):
+            counts[current] += int(cost[1])
+    return counts.total() - counts[str(program)]
+
+
+def count(face: str) -> float:
+    """The least of many batches, which leaves out those that paid for warming up or for losing the core."""
+    program = compile_on_face(face, ROOT / "tests/faults/steady.c")
+    flags = ["--toggle-collect=batch", "--dump-after=batch", "--compress-strings=no", "--compress-pos=no"]
+    command = ["valgrind", "--tool=callgrind", "--fair-sched=yes", "--callgrind-out-file=profile", *flags]
+    with sandbox() as box:
+        box.run(*command, program, BATCHES, ROUNDS, env={"SELVEDGE_TRANSPORTS": "shm"}, timeout=300)
+        counts = [outside(path.read_text(), program) for path in box.folder.glob("profile.*")]
+    if len(counts) != BATCHES or not min(counts):
+        raise RuntimeError(f"callgrind did not see every batch: {counts}")
+    return round(min(counts) / (2 * ROUNDS), 1)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="make gauge ARGS=", description=__doc__)
+    parser.add_argument("--update", action="store_true", help="store the counts as the baseline")
+    update = parser.parse_args().update
+    baselines = json.loads(BASELINE.read_text())
+    stored, counts = baselines.get(platform.machine(), {}), {face: count(face) for face in FACES}
+    for face, instructions in counts.items():
+        change = f"{instructions / stored[face] - 1:+.1%} on {stored[face]}" if stored else "no baseline"
+        print(f"{face}: {instructions} instructions for a send and its receive ({change})")
+    if update:
+        BASELINE.write_text(json.dumps(baselines | {platform.machine(): counts}, indent=2) + "\n")
+    elif any(counts[face] > baseline * (1 + TOLERANCE) for face, baseline in stored.items()):
+        print(f"That is over {TOLERANCE:.0%} more. If it is worth it, run `make gauge ARGS=--update`.", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
