@@ -7,7 +7,8 @@
 mod arrival;
 mod credit;
 mod face;
-mod frame;
+#[doc(hidden)]
+pub mod frame;
 mod landing;
 mod lifecycle;
 mod matching;

@@ -96,6 +96,16 @@ impl<F: Face> Engine<F> {
         Some(&self.peers[self.peers.link_of(id).ok()?]).filter(|peer| peer.is_up()).map(|peer| peer.limits)
     }
 
+    /// The link that serves a peer, unless its name is stale. Peers that were merged share one.
+    pub fn link_of(&self, id: PeerId) -> Option<LinkId> {
+        self.peers.link_of(id).ok()
+    }
+
+    /// Whether a link is up or being dialled. A merger ends the dialling of the peer that it absorbs.
+    pub fn is_linked(&self, link: LinkId) -> bool {
+        self.peers[link].is_linked()
+    }
+
     /// The port and address for a link that the engine has asked for.
     pub fn dial_target(&self, link: LinkId) -> (PortId, Address) {
         let peer = &self.peers[link];
@@ -248,7 +258,7 @@ impl<F: Face> Engine<F> {
         self.budget.promised -= peer.intake.promised();
         (peer.allowance, peer.intake, peer.replies, peer.flushed) = Default::default();
         (peer.open_write, peer.unreported, peer.arriving_left, peer.closing, peer.said_goodbye) = Default::default();
-        (peer.sending, peer.matchers) = (Sending::Nothing, NONE);
+        (peer.sending, peer.arriving, peer.matchers) = (Sending::Nothing, Arriving::Skipped, NONE);
         if !left {
             self.face.peer_down(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data }, error);
         }
@@ -264,7 +274,10 @@ impl<F: Face> Engine<F> {
     fn stop_receiving(&mut self, link: LinkId, error: Error) {
         self.skip_filling(link, |_| true);
         let peer = &mut self.peers[link];
-        peer.arriving = Arriving::Skipped;
+        // An open write still counts its bytes, to know where it ends.
+        if !matches!(peer.arriving, Arriving::Write) {
+            peer.arriving = Arriving::Skipped;
+        }
         for id in [peer.landings, peer.direct].map(|list| self.landings.indices(list)).concat() {
             self.end_landing(id, Err(error));
         }

@@ -285,7 +285,9 @@ impl<F: Face> Engine<F> {
     ) {
         self.hold(summary.link);
         let source = self.peers[summary.link].source();
-        self.actives.push_back(Active { source, words: [summary.tag], len: summary.len, pending, stash, header_len });
+        let active = Active { source, words: [summary.tag], len: summary.len, pending, stash, header_len };
+        self.budget.held += active.surcharge();
+        self.actives.push_back(active);
     }
 
     /// The oldest active message. Give it back with [`recycle`](Self::recycle).
@@ -295,7 +297,7 @@ impl<F: Face> Engine<F> {
         let peer = &mut self.peers[active.source.peer.index];
         peer.held -= 1;
         peer.lent += 1;
-        self.budget.held -= 1;
+        self.budget.held -= 1 + active.surcharge();
         active.source = peer.source();
         Some(active)
     }

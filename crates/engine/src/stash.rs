@@ -88,6 +88,12 @@ impl Active {
     /// The bytes that a stash needs beside those of header and payload.
     pub(crate) const OVERHEAD: usize = 2 * HEADROOM;
 
+    /// An announcement costs no byte credit, so a long header counts as this many more messages while it waits.
+    #[inline]
+    pub(crate) fn surcharge(&self) -> usize {
+        if self.pending.is_some() { self.header_len / 128 } else { 0 }
+    }
+
     /// Where the payload starts in a stash, aligned as the headroom is.
     #[inline]
     pub(crate) fn payload_at(stash: &Stash, header_len: usize) -> usize {
