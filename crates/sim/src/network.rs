@@ -1,0 +1,217 @@
+//! The links between the engines, as each engine's [`Outbox`].
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use selvedge_wire::{Head, LinkId, Outbox, Pulled};
+
+use crate::channel::Channel;
+use crate::coverage::{Coverage, Seen};
+use crate::direct::Direct;
+use crate::scenario::{Dice, Scenario, Temper};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EndState {
+    /// Its engine has not heard of it yet.
+    Pending,
+    Up(LinkId),
+    Down,
+}
+
+/// One end of a link. An endpoint's link to itself has only one.
+pub struct End {
+    pub endpoint: usize,
+    pub far: usize,
+    pub state: EndState,
+    /// Whether it is a connection, which no address resolves to.
+    pub connection: bool,
+    /// Whether it gets nothing but what is in the far end's channel already.
+    pub broken: bool,
+    pub outgoing: Channel,
+    pub direct: Direct,
+}
+
+/// A link that an engine has, or has asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Link {
+    /// `None` until dialling has reached somebody.
+    pub end: Option<usize>,
+    /// Whether the caller has taken leave.
+    pub leaving: bool,
+    pub hung_up: bool,
+}
+
+pub struct Network {
+    pub ends: Vec<End>,
+    /// By worker and link.
+    pub links: BTreeMap<(usize, LinkId), Link>,
+    /// Set when a link puts something off by chance, so that another try may do more.
+    pub stirred: bool,
+    pub coverage: Coverage,
+    temper: Temper,
+    zero_copy: usize,
+    rng: Rng,
+}
+
+impl Network {
+    pub fn new(scenario: &Scenario, rng: Rng) -> Self {
+        let (ends, links, stirred, coverage) = Default::default();
+        Self { ends, links, stirred, coverage, temper: scenario.temper, zero_copy: scenario.limits.zero_copy, rng }
+    }
+
+    /// Joins two endpoints, and returns the first one's end.
+    pub fn join(&mut self, near: usize, far: usize, connection: bool) -> usize {
+        let first = self.ends.len();
+        let ends = if near == far && !connection { &[(near, first)][..] } else { &[(near, first + 1), (far, first)] };
+        for &(endpoint, far) in ends {
+            let (broken, outgoing, direct) = Default::default();
+            self.ends.push(End { endpoint, far, state: EndState::Pending, connection, broken, outgoing, direct });
+        }
+        first
+    }
+
+    /// Takes an end out of use. The far end still gets what was sent.
+    pub fn shut(&mut self, end: usize) {
+        let far = self.ends[end].far;
+        (self.ends[end].state, self.ends[end].direct.revoked) = (EndState::Down, true);
+        self.ends[far].broken = true;
+    }
+
+    pub fn outbox(&mut self, worker: usize) -> Out<'_> {
+        Out { network: self, worker }
+    }
+
+    /// Whether a link that has room takes nothing this time.
+    fn balks(&mut self) -> bool {
+        let balks = self.rng.percent(self.temper.busy);
+        self.stirred |= balks;
+        balks
+    }
+}
+
+pub struct Out<'a> {
+    network: &'a mut Network,
+    worker: usize,
+}
+
+impl Out<'_> {
+    fn link(&mut self, link: LinkId) -> &mut Link {
+        self.network.links.get_mut(&(self.worker, link)).expect("the engine uses only links that it has")
+    }
+
+    fn end(&mut self, link: LinkId) -> usize {
+        let end = self.link(link).end.filter(|&end| self.network.ends[end].state == EndState::Up(link));
+        end.expect("the engine sends only on links that are up")
+    }
+
+    fn direct(&mut self, link: LinkId) -> &mut Direct {
+        let end = self.end(link);
+        &mut self.network.ends[end].direct
+    }
+
+    /// The channel of a link, unless it is busy.
+    fn channel(&mut self, link: LinkId) -> Option<&mut Channel> {
+        assert!(!self.link(link).hung_up, "a frame was sent after hanging up");
+        let (end, network) = (self.end(link), &mut *self.network);
+        // A broken link loses what it is given, or stays busy. This one stays busy.
+        if network.ends[end].broken || !network.ends[end].outgoing.has_room(&network.temper) || network.balks() {
+            network.coverage.note(Seen::BusyLink);
+            return None;
+        }
+        Some(&mut network.ends[end].outgoing)
+    }
+
+    fn may_copy(&self, end: usize) -> bool {
+        let ends = &self.network.ends;
+        !ends[end].direct.revoked && !ends[ends[end].far].direct.revoked
+    }
+}
+
+impl Outbox for Out<'_> {
+    fn put(&mut self, link: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        self.channel(link).map(|channel| channel.put(head, [first, second].concat())).is_some()
+    }
+
+    fn begin(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
+        self.channel(link)?.begin(head);
+        Some(self.extend(link, part))
+    }
+
+    fn extend(&mut self, link: LinkId, part: &[u8]) -> usize {
+        let (end, network) = (self.end(link), &mut *self.network);
+        if network.ends[end].broken || network.balks() {
+            return 0;
+        }
+        let late = network.temper.late && part.len() >= network.zero_copy;
+        let channel = &mut network.ends[end].outgoing;
+        let taken = channel.extend(part, late, &network.temper, &mut network.rng);
+        if channel.is_taking_late() {
+            network.stirred = true;
+            network.coverage.note(Seen::LateTaking);
+        }
+        taken
+    }
+
+    fn dial(&mut self, link: LinkId) {
+        let before = self.network.links.insert((self.worker, link), Link::default());
+        assert!(before.is_none(), "a link was dialled twice");
+    }
+
+    fn hang_up(&mut self, link: LinkId) {
+        self.link(link).hung_up = true;
+    }
+
+    fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
+        self.network.temper.direct.then(|| self.direct(link).expose(bytes))
+    }
+
+    fn conceal(&mut self, link: LinkId, name: u64) {
+        self.direct(link).conceal(name);
+    }
+
+    fn grant(&mut self, link: LinkId, len: usize) -> Option<u64> {
+        let refused = self.network.rng.percent(self.network.temper.direct_failures);
+        (!refused).then(|| self.direct(link).grant(len))
+    }
+
+    fn pull(&mut self, link: LinkId, to: &mut [u8], from: u64) -> Pulled {
+        let end = self.end(link);
+        let (allowed, network) = (self.may_copy(end), &mut *self.network);
+        if !allowed || network.rng.percent(network.temper.direct_failures) {
+            network.ends[end].direct.close();
+            network.coverage.note(Seen::DirectFailure);
+            return Pulled::Failed;
+        } else if network.rng.percent(20) {
+            return Pulled::Waiting;
+        }
+        let Some(chunk) = network.ends[end].direct.claim(network.temper.piece) else {
+            network.ends[end].direct.close();
+            return Pulled::All;
+        };
+        to[chunk.clone()].copy_from_slice(&network.ends[network.ends[end].far].direct.exposed(from)[chunk]);
+        network.coverage.note(Seen::DirectPull);
+        Pulled::Some
+    }
+
+    fn push(&mut self, link: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
+        let end = self.end(link);
+        let (allowed, network) = (self.may_copy(end), &mut *self.network);
+        let far = network.ends[end].far;
+        let target = &mut network.ends[far].direct;
+        if !allowed || target.ticket() != Some(ticket) {
+            return false;
+        }
+        let Some(chunk) = target.claim(network.temper.piece) else { return false };
+        let to = std::ptr::with_exposed_provenance_mut::<u8>(to as usize + chunk.start);
+        // SAFETY: the receiver granted the range and has not revoked it.
+        unsafe { to.copy_from(from[chunk.clone()].as_ptr(), chunk.len()) };
+        network.coverage.note(Seen::DirectPush);
+        true
+    }
+
+    fn revoke(&mut self, link: LinkId) {
+        if let Some(end) = self.link(link).end.filter(|&end| self.network.ends[end].state == EndState::Up(link)) {
+            self.network.ends[end].direct.revoked = true;
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! The workers and endpoints of one run, and its random steps.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use selvedge_engine::{BYTE_FLOOR, Engine, FRAME_WINDOW_MAX, QueueId};
+use selvedge_error::Error;
+use selvedge_memory::Regions;
+use selvedge_wire::{Address, PeerId, PortId};
+
+use crate::coverage::{Coverage, Seen};
+use crate::matching::Matching;
+use crate::memory::Arena;
+use crate::messages::Message;
+use crate::network::{EndState, Network, Out};
+use crate::receives::Receive;
+use crate::recorder::{Event, Recorder, Token};
+use crate::remote::{Request, Window};
+use crate::scenario::{Action, Dice, Scenario};
+
+/// The queues of a worker. Each of its ports has them as its contexts.
+pub const QUEUES: usize = 2;
+
+pub struct Worker {
+    pub engine: Engine<Recorder>,
+    pub regions: Arc<Regions>,
+    pub alive: bool,
+    pub queues: [Option<QueueId>; QUEUES],
+    pub matching: Matching,
+    /// The links that it has had. Each may overdraw the budgets by one window.
+    pub links_made: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    Open,
+    Closing,
+    Gone,
+}
+
+/// One port. When it is gone, another may take its seat, which stands for its socket addresses.
+#[derive(Clone, Copy)]
+pub struct Endpoint {
+    pub worker: usize,
+    pub port: PortId,
+    pub seat: usize,
+    pub address: Address,
+    pub life: Life,
+}
+
+/// What one endpoint calls another. It may have several names for it.
+pub struct Name {
+    pub owner: usize,
+    pub peer: PeerId,
+    pub seat: usize,
+    /// The one endpoint that it can stand for, unless it is a plain address.
+    pub only: Option<usize>,
+    pub connection: bool,
+    pub released: bool,
+    /// The last message that arrived under it.
+    pub last_arrived: Option<usize>,
+    pub window: Option<usize>,
+}
+
+pub struct World {
+    pub traced: bool,
+    pub rng: Rng,
+    pub scenario: Scenario,
+    pub network: Network,
+    pub workers: Vec<Worker>,
+    pub endpoints: Vec<Endpoint>,
+    pub names: Vec<Name>,
+    pub messages: Vec<Message>,
+    pub receives: Vec<Receive>,
+    pub requests: Vec<Request>,
+    pub windows: Vec<Window>,
+    /// Pairs of seats, from sender to receiver, between which even completed work may have been lost.
+    pub lossy: BTreeSet<(usize, usize)>,
+    /// Pairs between which something was refused that asked for no answer.
+    pub refused: BTreeSet<(usize, usize)>,
+    /// It comes after the workers, so that it is dropped after them.
+    pub arena: Arena,
+}
+
+impl World {
+    pub fn new(seed: u64, traced: bool) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let scenario = Scenario::new(&mut rng);
+        let network = Network::new(&scenario, rng.fork());
+        let (workers, endpoints, names, messages, receives, requests, windows, lossy, refused, arena) =
+            Default::default();
+        Self {
+            traced,
+            rng,
+            scenario,
+            network,
+            workers,
+            endpoints,
+            names,
+            messages,
+            receives,
+            requests,
+            windows,
+            lossy,
+            refused,
+            arena,
+        }
+    }
+
+    pub fn run(mut self) -> Coverage {
+        trace!(self, "{:#?}", self.scenario);
+        (0..self.scenario.endpoints).for_each(|seat| self.start(seat));
+        (0..self.scenario.endpoints).for_each(|_| self.resolve());
+        for step in 0..self.scenario.steps {
+            self.step();
+            if step % 32 == 0 {
+                self.check_budgets();
+            }
+        }
+        self.end();
+        self.network.coverage
+    }
+
+    fn step(&mut self) {
+        match self.scenario.action(&mut self.rng) {
+            Action::Deliver => self.deliver_some(),
+            Action::Progress => self.on_worker(|world, worker| _ = world.progress(worker)),
+            Action::Connect => _ = self.advance_links(50),
+            Action::Send => self.on_name(|world, name| world.send(name, false)),
+            Action::SendActive => self.on_name(|world, name| world.send(name, true)),
+            Action::Flood => self.on_name(Self::flood),
+            Action::Receive => self.on_worker(|world, worker| world.receive(worker, false)),
+            Action::ReceiveMany => self.on_worker(|world, worker| world.receive(worker, true)),
+            Action::Peek => self.on_worker(Self::peek),
+            Action::TakeClaimed => self.on_worker(|world, worker| _ = world.take_claimed(worker)),
+            Action::Cancel => self.on_worker(Self::cancel),
+            Action::Handle => self.on_worker(|world, worker| _ = world.handle_active(worker)),
+            Action::Write => self.on_name(Self::write),
+            Action::Read => self.on_name(Self::read),
+            Action::Atomic => self.on_name(Self::atomic),
+            Action::Flush => self.on_name(Self::flush),
+            Action::Resolve => self.resolve(),
+            Action::OpenConnection => self.open_connection(),
+            Action::Release => self.on_name(Self::release),
+            Action::CloseRegion => self.on_name(Self::close_window),
+            Action::CloseQueue => self.on_worker(|world, worker| world.close_queue(worker, QUEUES - 1)),
+            Action::Disconnect => self.on_name(Self::disconnect),
+            Action::ClosePort => self.on_endpoint(Life::Open, Self::close_port),
+            Action::GiveUpClosing => self.on_endpoint(Life::Closing, Self::give_up_closing),
+            Action::Cut => self.cut(),
+            Action::Kill => self.on_worker(Self::kill),
+            Action::Restart => self.restart(),
+        }
+    }
+
+    fn on_worker(&mut self, act: impl FnOnce(&mut Self, usize)) {
+        if let Some(worker) = self.rng.index_where(&self.workers, |worker| worker.alive) {
+            act(self, worker);
+        }
+    }
+
+    fn on_endpoint(&mut self, life: Life, act: impl FnOnce(&mut Self, usize)) {
+        if let Some(endpoint) = self.rng.index_where(&self.endpoints, |endpoint| endpoint.life == life) {
+            act(self, endpoint);
+        }
+    }
+
+    fn on_name(&mut self, act: impl FnOnce(&mut Self, usize)) {
+        let usable = |name: &Name| !name.released && self.endpoints[name.owner].life == Life::Open;
+        if let Some(name) = self.rng.index_where(&self.names, usable) {
+            act(self, name);
+        }
+    }
+
+    pub fn engine(&mut self, worker: usize) -> (&mut Engine<Recorder>, Out<'_>) {
+        (&mut self.workers[worker].engine, self.network.outbox(worker))
+    }
+
+    pub fn worker_of(&self, name: usize) -> usize {
+        self.endpoints[self.names[name].owner].worker
+    }
+
+    pub fn living_workers(&self) -> Vec<usize> {
+        (0..self.workers.len()).filter(|&worker| self.workers[worker].alive).collect()
+    }
+
+    /// The seats of a name's owner and of whom it names.
+    pub fn seats_of(&self, name: usize) -> (usize, usize) {
+        (self.endpoints[self.names[name].owner].seat, self.names[name].seat)
+    }
+
+    pub fn note(&mut self, seen: Seen) {
+        self.network.coverage.note(seen);
+    }
+
+    /// Whether anything has happened to a link between the seats of a name.
+    pub fn is_disturbed(&self, name: usize) -> bool {
+        let (near, far) = self.seats_of(name);
+        self.lossy.contains(&(near, far)) || self.lossy.contains(&(far, near))
+    }
+
+    /// Whether a fault explains that work under a name ended with `error`.
+    pub fn fault_explains(&mut self, name: usize, error: Error) -> bool {
+        let explains = self.is_disturbed(name) && (error.is_peer_failure() || error == Error::Cancelled);
+        if explains {
+            self.note(Seen::FailedByPeer);
+        }
+        explains
+    }
+
+    /// Checks the outcomes that a worker has reported. Every call of an engine is followed by this.
+    pub fn check_events(&mut self, worker: usize) {
+        for event in std::mem::take(&mut self.workers[worker].engine.face.0) {
+            trace!(self, "    worker {worker}: {event:?}");
+            match event {
+                Event::Sent(Token::Message(message), result) => self.message_ended(message, result),
+                Event::Sent(Token::Request(request), result) => self.request_ended(request, result),
+                Event::Received(Token::Receive(receive), received) => self.receive_ended(receive, &received),
+                Event::Accessed(access) => self.accessed(&access),
+                _ => panic!("{event:?} came with a token of another kind"),
+            }
+        }
+    }
+
+    /// Lets a worker send what it owes. Returns whether it did anything, or would not sleep for long.
+    pub fn progress(&mut self, worker: usize) -> bool {
+        let (engine, mut out) = self.engine(worker);
+        let busy = engine.flush(&mut out) | engine.is_restless();
+        if busy {
+            trace!(self, "worker {worker} makes progress");
+        }
+        self.check_events(worker);
+        busy
+    }
+
+    fn deliver_some(&mut self) {
+        if let Some(end) = self.rng.index_where(&self.network.ends, |end| matches!(end.state, EndState::Up(_))) {
+            let pieces = self.rng.pick(&[1, 1, 4, 200]);
+            self.deliver(end, pieces);
+        }
+    }
+
+    /// Delivers up to `pieces` at an end, or the news that its link is broken. Returns whether there was anything.
+    pub fn deliver(&mut self, end: usize, pieces: usize) -> bool {
+        let (endpoint, far) = (self.network.ends[end].endpoint, self.network.ends[end].far);
+        let worker = self.endpoints[endpoint].worker;
+        for count in 0..pieces {
+            let EndState::Up(link) = self.network.ends[end].state else { return count > 0 };
+            let channel = &mut self.network.ends[far].outgoing;
+            if !channel.is_ready() {
+                if !self.network.ends[end].broken {
+                    return count > 0;
+                }
+                self.link_down(worker, link, Error::PeerDied);
+                break;
+            }
+            let piece = channel.deliver(&mut self.workers[worker].engine, link, &self.scenario.temper, &mut self.rng);
+            trace!(self, "worker {worker} link {link} gets {:?}, last: {}", piece.head, piece.last);
+            if piece.landed {
+                self.note(Seen::Landed);
+            }
+            self.observe(endpoint, link, &piece);
+            self.check_events(worker);
+            if let Err(error) = piece.result {
+                assert_eq!(error, Error::PeerClosed, "an engine refused what another sent");
+                self.link_down(worker, link, error);
+            }
+        }
+        true
+    }
+
+    pub fn check_budgets(&self) {
+        /// A stash's least size, and what an active message adds.
+        const OVERHEAD: usize = 128;
+        let Scenario { header_budget, payload_budget, .. } = self.scenario;
+        let window = header_budget.clamp(256, FRAME_WINDOW_MAX as usize) + 64;
+        // An announced active message counts as two, and more if its header is long.
+        let announced_active = |message: &&Message| message.announced && message.header.is_some();
+        let headers = self.messages.iter().filter(announced_active).filter_map(|message| message.header);
+        let heaviest = headers.map(|header| 2 + header.len() / OVERHEAD).max().unwrap_or(1);
+        for worker in self.workers.iter().filter(|worker| worker.alive) {
+            let usage = worker.engine.usage();
+            let headers = header_budget + worker.links_made * window * heaviest;
+            assert!(usage.messages <= headers, "the budget for headers is overdrawn: {usage:?}");
+            let overhead = (usage.messages + worker.matching.lent.len() * heaviest + worker.links_made) * OVERHEAD;
+            let payloads = payload_budget + worker.links_made * BYTE_FLOOR as usize + overhead;
+            assert!(usage.payload_bytes <= payloads + payloads / 4, "the budget for payloads is overdrawn: {usage:?}");
+        }
+    }
+}
