@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use selvedge_error::{Error, Result};
-use selvedge_wire::{Address, Head, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
+use selvedge_wire::{Address, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
 
 use crate::arrival::Arriving;
 use crate::matching::{Body, Kept};
@@ -12,7 +12,6 @@ use crate::operation::Stage;
 use crate::peer::State;
 use crate::pump::Sending;
 use crate::slab::NONE;
-use crate::stream::Stream;
 use crate::{Engine, Face, NO_LABEL, PeerEvent, frame};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -306,19 +305,23 @@ impl<F: Face> Engine<F> {
         self.spoil_write(link);
         self.stop_receiving(link, Error::Cancelled);
         self.detach_open_frame(link);
-        let peer = &mut self.peers[link];
-        peer.streams.retain(|stream| matches!(stream, Stream::Message(_)));
+        // The goodbye may wait long for a promised message to be matched, so the peer hears now of what will not come.
+        self.refuse_reads(link);
+        let peer = &self.peers[link];
         for id in [peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat() {
             let operation = &self.operations[id];
-            if operation.token.is_some() {
-                if operation.stage == Stage::Started
-                    && operation.head.kind == frame::WRITE_OPEN
-                    && operation.moved < operation.wanted
-                {
-                    self.reply(link, Head { flags: frame::ABORTED, ..frame::head(frame::WRITE_DATA, 0, [0; 2]) }, &[]);
-                }
-                self.finish(id, Err(Error::Cancelled));
+            if operation.token.is_none() {
+                continue;
             }
+            match operation.stage {
+                _ if operation.moved == operation.wanted => {}
+                Stage::Started if operation.head.kind == frame::WRITE_OPEN => {
+                    self.abort_data(link, frame::WRITE_DATA, 0)
+                }
+                Stage::Streaming(landing) => self.abort_data(link, frame::DATA, landing),
+                _ => {}
+            }
+            self.finish(id, Err(Error::Cancelled));
         }
         let peer = &mut self.peers[link];
         peer.refresh();

@@ -97,8 +97,11 @@ impl<F: Face> Engine<F> {
     }
 
     pub(crate) fn on_pull(&mut self, link: LinkId, head: &Head) -> Result<()> {
-        let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
         let [landing, wanted] = head.words;
+        let Some(operation) = self.addressee(link, head.id)? else {
+            self.abort_data(link, frame::DATA, landing as u32);
+            return Ok(());
+        };
         if operation.stage != Stage::Announced || !(1..=operation.wanted as u64).contains(&wanted) {
             return Err(UNKNOWN);
         }

@@ -1,6 +1,6 @@
 //! The bulk that a peer has asked for: matched messages and long reads. It never waits behind a request.
 
-use selvedge_error::Result;
+use selvedge_error::{Error, Result};
 use selvedge_memory::{Buffer, Regions, Rights, STAGED_WHOLE};
 use selvedge_wire::{Head, LinkId, Outbox};
 
@@ -114,7 +114,7 @@ impl<F: Face> Engine<F> {
             None => read
                 .lend(&self.regions, left, |source| match source.as_staged() {
                     // The key has been given to another region.
-                    Some(_) => Err(selvedge_error::Error::WrongKey),
+                    Some(_) => Err(Error::WrongKey),
                     None => Ok(out.extend(link, source.run(0, left))),
                 })
                 .flatten(),
@@ -141,6 +141,23 @@ impl<F: Face> Engine<F> {
                 read.staged.clear();
             }
         }
+    }
+
+    /// Answers the peer's unfinished reads with a failure, and the flushes that waited for them.
+    pub(crate) fn refuse_reads(&mut self, link: LinkId) {
+        for stream in std::mem::take(&mut self.peers[link].streams) {
+            match stream {
+                Stream::Message(_) => self.peers[link].streams.push_back(stream),
+                Stream::Read(read) => self.reply_done(link, read.id, Err(Error::PeerClosed)),
+                Stream::Flushed(answer) => self.reply(link, answer, &[]),
+            }
+        }
+    }
+
+    /// Tells the peer that no more frames of this kind come for `id`, because we take leave.
+    pub(crate) fn abort_data(&mut self, link: LinkId, kind: u8, id: u32) {
+        let head = frame::head(kind, id, frame::status_words(Err(Error::PeerClosed)));
+        self.reply(link, Head { flags: frame::ABORTED, ..head }, &[]);
     }
 
     /// Copies one chunk of a direct copy for the receiver.

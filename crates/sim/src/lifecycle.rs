@@ -84,7 +84,7 @@ impl World {
             only,
             connection,
             released: false,
-            last_arrived: None,
+            last_arrived: [].into(),
             window: None,
         });
     }

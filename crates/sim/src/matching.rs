@@ -48,7 +48,10 @@ impl World {
     fn message_begins(&mut self, number: usize, endpoint: usize, link: LinkId, piece: &Piece) {
         let (message, at) = (&mut self.messages[number], self.endpoints[endpoint]);
         let name = &mut self.names[message.name];
-        assert!(name.last_arrived.replace(number) < Some(number), "message {number} came out of order, or twice");
+        assert!(
+            name.last_arrived.insert(endpoint, number) < Some(number),
+            "message {number} came out of order, or twice"
+        );
         assert_eq!(name.seat, at.seat, "message {number} came to the wrong seat");
         (message.at, message.announced) = (Some((endpoint, link)), piece.head.kind == frame::ANNOUNCE);
         let queue = self.workers[at.worker].queues.get(usize::from(message.envelope.context));

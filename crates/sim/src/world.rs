@@ -1,6 +1,6 @@
 //! The workers and endpoints of one run, and its random steps.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -58,8 +58,8 @@ pub struct Name {
     pub only: Option<usize>,
     pub connection: bool,
     pub released: bool,
-    /// The last message that arrived under it.
-    pub last_arrived: Option<usize>,
+    /// The last message that arrived under it, by endpoint.
+    pub last_arrived: BTreeMap<usize, usize>,
     pub window: Option<usize>,
 }
 
