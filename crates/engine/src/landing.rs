@@ -194,17 +194,20 @@ impl<F: Face> Engine<F> {
     }
 
     /// Ends the landings whose devices have finished.
-    pub(crate) fn settle(&mut self) -> bool {
+    pub(crate) fn settle(&mut self, out: &mut impl Outbox) -> bool {
         let (mut next, mut any) = (self.settling.first, false);
         while next != NONE {
             let id = next;
             next = self.landings.after(&self.settling, id);
             let Poll::Ready(result) = self.landings[id].target.buffer.settle() else { continue };
             any = true;
-            match (self.landings[id].way, self.lost(&self.landings[id].summary)) {
+            let Landing { way, summary, .. } = &self.landings[id];
+            match (way, self.lost(summary)) {
                 // The sender may have reused its buffer during the copy.
                 (Way::Device, Some(error)) => self.end_landing(id, Err(error)),
-                (Way::Device, None) if result.is_err() => self.change_way(id, Way::Stream),
+                (Way::Device, None) if result.is_err() || out.is_revoked(summary.link) => {
+                    self.change_way(id, Way::Stream)
+                }
                 _ => self.end_landing(id, result),
             }
         }

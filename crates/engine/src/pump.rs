@@ -54,7 +54,7 @@ impl<F: Face> Engine<F> {
     #[inline(never)]
     fn flush_all(&mut self, out: &mut impl Outbox) -> bool {
         self.restless = false;
-        let mut moved = !self.settling.is_empty() && self.settle();
+        let mut moved = !self.settling.is_empty() && self.settle(out);
         if !self.hungry.is_empty() {
             self.feed();
         }

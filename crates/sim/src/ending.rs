@@ -44,7 +44,10 @@ impl World {
 
     /// Messages pass unmatched ones until the budget for headers is spent. Only a fence may hold them up before.
     fn check_nothing_waits_needlessly(&mut self) {
-        let spent = |&worker: &usize| self.workers[worker].engine.usage().messages >= self.scenario.header_budget;
+        let spent = |&worker: &usize| {
+            let engine = &self.workers[worker].engine;
+            engine.usage().messages + engine.face.unread >= self.scenario.header_budget
+        };
         let any_spent = self.living_workers().iter().any(spent);
         for worker in self.living_workers() {
             let obstacles: Vec<_> = self.workers[worker].engine.items().map(|item| item.waits_for).collect();
@@ -67,6 +70,7 @@ impl World {
             self.come_to_rest();
             let mut any = false;
             for worker in self.living_workers() {
+                any |= self.read_notices(worker);
                 while self.handle_active(worker) || self.take_claimed(worker) || self.receive_oldest(worker) {
                     any = true;
                 }

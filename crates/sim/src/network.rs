@@ -209,6 +209,11 @@ impl Outbox for Out<'_> {
         true
     }
 
+    fn is_revoked(&mut self, link: LinkId) -> bool {
+        let end = self.end(link);
+        !self.may_copy(end)
+    }
+
     fn revoke(&mut self, link: LinkId) {
         if let Some(end) = self.link(link).end.filter(|&end| self.network.ends[end].state == EndState::Up(link)) {
             self.network.ends[end].direct.revoked = true;

@@ -19,20 +19,29 @@ pub enum Event {
 }
 
 #[derive(Default)]
-pub struct Recorder(pub Vec<Event>);
+pub struct Recorder {
+    pub events: Vec<Event>,
+    /// The notices of writes that the program has not looked at.
+    pub unread: usize,
+}
 
 impl Face for Recorder {
     type Token = Token;
 
     fn sent(&mut self, token: Token, result: Result<()>) {
-        self.0.push(Event::Sent(token, result));
+        self.events.push(Event::Sent(token, result));
     }
 
     fn received(&mut self, token: Token, message: &Received) {
-        self.0.push(Event::Received(token, *message));
+        self.events.push(Event::Received(token, *message));
     }
 
     fn accessed(&mut self, access: &Access) {
-        self.0.push(Event::Accessed(*access));
+        self.events.push(Event::Accessed(*access));
+        self.unread += usize::from(access.notice.is_some());
+    }
+
+    fn unread(&self) -> usize {
+        self.unread
     }
 }

@@ -27,6 +27,8 @@ pub struct Window {
     pub closed: bool,
     /// The last request that changes it.
     last_change: Option<usize>,
+    /// The error of a request since the last flush that asked for no answer.
+    unreported: Option<Error>,
 }
 
 pub struct Request {
@@ -62,7 +64,8 @@ impl World {
         let region = Region { memory: memory.into(), base: BASE, rights: Rights::READ | Rights::WRITE, observer: None };
         // SAFETY: the arena outlives the workers.
         unsafe { self.workers[worker].regions.register(number as u64, region) }.unwrap();
-        self.windows.push(Window { name, worker, block, shadow, trusted: true, closed: false, last_change: None });
+        let (closed, last_change, unreported) = Default::default();
+        self.windows.push(Window { name, worker, block, shadow, trusted: true, closed, last_change, unreported });
         self.names[name].window = Some(number);
         Some(number)
     }
@@ -169,7 +172,8 @@ impl World {
 
     pub fn flush(&mut self, name: usize) {
         let Some(window) = self.window_of(name) else { return };
-        let request = Request { confirmed: true, ..self.draw_request(Seen::Flush, window, 0, 1).0 };
+        let mistake = self.windows[window].unreported.take();
+        let request = Request { confirmed: true, mistake, ..self.draw_request(Seen::Flush, window, 0, 1).0 };
         let token = Token::Request(self.requests.len());
         let (peer, (engine, mut out)) = (self.names[name].peer, self.engine(self.worker_of(name)));
         let posted = engine.flush_peer(&mut out, peer, token);
@@ -191,7 +195,10 @@ impl World {
         }
         if request.mistake.is_some() {
             request.notice_due = false;
-            self.refused.extend((!request.confirmed).then_some(self.seats_of(name)));
+            if !request.confirmed {
+                self.refused.insert(self.seats_of(name));
+                self.windows[request.window].unreported = request.mistake;
+            }
         } else if let Some(change) = change {
             let window = &mut self.windows[request.window];
             window.shadow[request.range.clone()].copy_from_slice(change);
@@ -217,7 +224,8 @@ impl World {
         let Window { name, closed, .. } = self.windows[window];
         match result {
             Ok(()) => {
-                assert!(mistake.is_none() || !confirmed, "request {number} succeeded in spite of {mistake:?}");
+                let must_tell = confirmed && (kind != Seen::Flush || self.hears_all(name));
+                assert!(mistake.is_none() || !must_tell, "request {number} succeeded in spite of {mistake:?}");
                 if confirmed {
                     self.check_served(number);
                 }
@@ -241,6 +249,12 @@ impl World {
         }
     }
 
+    /// Whether no refusal can have been lost with a link, or have gone to a flush under another name.
+    fn hears_all(&self, name: usize) -> bool {
+        let twins = (0..self.names.len()).filter(|&other| self.seats_of(other) == self.seats_of(name));
+        twins.count() == 1 && !self.is_disturbed(name)
+    }
+
     fn check_served(&self, number: usize) {
         let request = &self.requests[number];
         let window = &self.windows[request.window];
@@ -254,6 +268,11 @@ impl World {
         if !window.closed && window.last_change <= Some(number) {
             assert!(window.block.bytes() == window.shadow, "request {number} ended before earlier writes were done");
         }
+    }
+
+    /// Returns whether there were any.
+    pub fn read_notices(&mut self, worker: usize) -> bool {
+        std::mem::take(&mut self.workers[worker].engine.face.unread) > 0
     }
 
     pub fn accessed(&mut self, access: &Access) {

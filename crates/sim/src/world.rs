@@ -136,6 +136,7 @@ impl World {
             Action::TakeClaimed => self.on_worker(|world, worker| _ = world.take_claimed(worker)),
             Action::Cancel => self.on_worker(Self::cancel),
             Action::Handle => self.on_worker(|world, worker| _ = world.handle_active(worker)),
+            Action::ReadNotices => self.on_worker(|world, worker| _ = world.read_notices(worker)),
             Action::Write => self.on_name(Self::write),
             Action::Read => self.on_name(Self::read),
             Action::Atomic => self.on_name(Self::atomic),
@@ -211,7 +212,7 @@ impl World {
 
     /// Checks the outcomes that a worker has reported. Every call of an engine is followed by this.
     pub fn check_events(&mut self, worker: usize) {
-        for event in std::mem::take(&mut self.workers[worker].engine.face.0) {
+        for event in std::mem::take(&mut self.workers[worker].engine.face.events) {
             trace!(self, "    worker {worker}: {event:?}");
             match event {
                 Event::Sent(Token::Message(message), result) => self.message_ended(message, result),

@@ -80,6 +80,11 @@ pub trait Outbox {
 
     /// Ends direct copies both ways for good. When it returns, the peer writes nothing and trusts nothing it reads.
     fn revoke(&mut self, _link: LinkId) {}
+
+    /// Whether the peer has revoked, so that it may have reused memory that a device has just copied from.
+    fn is_revoked(&mut self, _link: LinkId) -> bool {
+        false
+    }
 }
 
 /// The engine, as links deliver to it. After an error a link delivers nothing more, and reports the peer down.
