@@ -27,7 +27,7 @@ conda.mpich    := mpich=5.0.2 libfabric=2.6.0
 conda.headers  := --no-deps libfabric=1.22.0
 
 .NOTPARALLEL:
-.PHONY: build help install stage test test-rust test-loom test-programs lint soak gauge bench
+.PHONY: build help install stage test test-rust test-loom test-programs lint soak-sim mutants soak gauge bench
 
 build: ## Build the libraries and the tool (PROFILE=release|dev, PARTS="fabric plugin ucp tool")
 	cargo build --profile $(PROFILE) $(foreach part,$(PARTS),-p $(or $(package.$(part)),$(error no part named $(part))))
@@ -69,7 +69,14 @@ lint: $(TOOLS) ## Formatting, clippy, ruff and mypy
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 
-soak: stage $(TOOLS) $(PEERS) ## The fault tests at their full counts
+soak-sim: ## Simulate 100,000 seeds, and 10,000 endpoints
+	cargo run --release -p selvedge-sim -- 100000
+	cargo test --release -p selvedge-sim --test scale -- --ignored --nocapture
+
+mutants: ## Put known bugs into a copy of the tree, and see that a test catches each
+	python3 tests/mutants.py
+
+soak: soak-sim stage $(TOOLS) $(PEERS) ## The simulator and the fault tests at their full counts
 	$(PYTEST) --soak tests/faults tests/mpi $(ARGS)
 
 gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--update stores a new baseline)

@@ -37,7 +37,9 @@ impl World {
             return;
         }
         let active = self.messages[number].header.is_some();
-        if !active && (piece.first || piece.last) && self.offer(worker, number) || !piece.last {
+        // A message can match when it begins, and then not until it is whole.
+        let matched = !active && (piece.first || piece.last) && self.offer(worker, number);
+        if matched || !piece.last {
             return;
         }
         self.messages[number].fate = Fate::Kept;

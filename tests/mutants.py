@@ -1,0 +1,128 @@
+"""Puts known bugs into a copy of the tree, one at a time, and sees that a test catches each.
+
+Arguments pick bugs by a word of their names.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+COPY = ROOT / "target" / "mutants"
+
+
+@dataclass(frozen=True)
+class Check:
+    """Arguments of `cargo test`, and the flags that it needs."""
+
+    arguments: str
+    rustflags: str = ""
+
+
+SIMULATOR = Check("-p selvedge-sim --test seeds first_seeds")
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    check: Check = SIMULATOR
+
+
+BUGS = [
+    Bug(
+        "a pending request is dropped when the link is busy",
+        "engine/src/pump.rs",
+        "Some(_) => return Step::Blocked,",
+        "Some(_) => return { self.take_operation(id); Step::Blocked },",
+    ),
+    Bug(
+        "a later send overtakes a pending one",
+        "engine/src/peer.rs",
+        " && self.queue.is_empty()",
+        "",
+    ),
+    Bug(
+        "a send completes after its first fragment",
+        "engine/src/pump.rs",
+        "if left == 0 && operation.moved == operation.wanted {",
+        "if left == 0 {",
+    ),
+    Bug(
+        "a receive completes after its first fragment",
+        "engine/src/landing.rs",
+        "if landing.filled >= landing.len() {",
+        "if landing.filled > 0 {",
+    ),
+    Bug(
+        "a credit is never returned",
+        "engine/src/credit.rs",
+        "[frames, bytes]",
+        "[0, bytes]",
+    ),
+    Bug(
+        "a wake-up is lost when credit arrives",
+        "engine/src/arrival.rs",
+        "if !self.peers[link].queue.is_empty() {",
+        "if false {",
+    ),
+    Bug(
+        "a dead peer's receive is left hanging",
+        "engine/src/lifecycle.rs",
+        "self.end_landing(id, Err(error));",
+        "if error == Error::Cancelled { self.end_landing(id, Err(error)); }",
+    ),
+]
+
+
+def cargo_test(check: Check, *more: str) -> subprocess.CompletedProcess[str]:
+    target = COPY / ("target-flagged" if check.rustflags else "target")
+    environment = {**os.environ, "RUSTFLAGS": check.rustflags, "CARGO_TARGET_DIR": str(target)}
+    command = ["cargo", "test", "--quiet", *check.arguments.split(), *more]
+    return subprocess.run(command, cwd=COPY, env=environment, text=True, capture_output=True)
+
+
+def try_bug(bug: Bug) -> tuple[bool, str]:
+    """Says whether a test failed with the bug in, and how."""
+    file = COPY / "crates" / bug.file
+    source = file.read_text()
+    if source.count(bug.right) != 1:
+        return False, f"{bug.file} no longer has `{bug.right}` exactly once"
+    file.write_text(source.replace(bug.right, bug.wrong))
+    try:
+        built = cargo_test(bug.check, "--no-run")
+        if built.returncode != 0:
+            return False, f"it does not compile:\n{built.stderr}"
+        ran = cargo_test(bug.check)
+    finally:
+        file.write_text(source)
+    causes = re.findall(r"panicked at .*\n(.*)", ran.stdout + ran.stderr)
+    return ran.returncode != 0, causes[-1] if causes else "no test panicked"
+
+
+def main() -> int:
+    bugs = [bug for bug in BUGS if all(word in bug.name for word in sys.argv[1:])]
+    shutil.rmtree(COPY / "crates", ignore_errors=True)
+    shutil.copytree(ROOT / "crates", COPY / "crates", copy_function=shutil.copy)
+    for manifest in ROOT.glob("Cargo.*"):
+        shutil.copy(manifest, COPY)
+    for check in {bug.check for bug in bugs}:
+        if (ran := cargo_test(check)).returncode != 0:
+            print(f"`cargo test {check.arguments}` fails without a bug:\n{ran.stdout}{ran.stderr}")
+            return 1
+    missed = 0
+    for bug in bugs:
+        caught, cause = try_bug(bug)
+        missed += not caught
+        print(f"{'caught' if caught else 'MISSED'}: {bug.name}\n    {cause}", flush=True)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
