@@ -251,3 +251,19 @@ fn a_dma_buf_holds_the_extent_at_its_offset() {
         assert!(bytes == pattern(10_000)[100..5100]);
     });
 }
+
+#[test]
+fn closing_a_region_ends_its_leases_after_their_copies() {
+    on_each_fake(|fake| {
+        let (memory, regions) = (fake.memory(0, &vec![0; MIB]), Regions::default());
+        let region = Region { memory: vec![memory.extent()], rights: Rights::WRITE, ..Region::default() };
+        // SAFETY: the region is closed before the memory is freed.
+        unsafe { regions.register(0, region) }.unwrap();
+        assert_eq!(regions.lease(0, 1, MIB, Rights::WRITE).err(), Some(Error::OutOfBounds));
+        let lease = regions.lease(0, 0, MIB, Rights::WRITE).unwrap().unwrap();
+        lease.with(|target| target.write(0, &pattern(MIB))).unwrap();
+        regions.deregister(0);
+        assert_eq!(lease.with(|_| ()), Err(Error::WrongKey));
+        assert!(contents(&memory) == pattern(MIB));
+    });
+}

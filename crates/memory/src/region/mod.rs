@@ -1,6 +1,7 @@
 //! The memory that peers may reach, and the checks that they pass first.
 
 mod cache;
+mod lease;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,6 +14,7 @@ use selvedge_error::{Error, Result};
 
 use crate::{Atomic, Buffer, Extent, lock};
 pub use cache::RegionCache;
+pub use lease::Lease;
 
 /// Multiplying by it spreads a key over the high bits.
 const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -97,6 +99,7 @@ struct Registered {
     /// How often caches have looked it up, and whether one has copied it.
     uses: AtomicU32,
     cached: AtomicBool,
+    leases: lease::Leases,
 }
 
 impl Registered {
@@ -179,7 +182,8 @@ impl Regions {
             Entry::Occupied(_) => Err(Error::KeyInUse),
             Entry::Vacant(slot) => {
                 self.observed.fetch_add(region.observer.is_some().into(), Relaxed);
-                slot.insert(Registered { region, bounds, uses: AtomicU32::new(0), cached: AtomicBool::new(false) });
+                let (uses, cached, leases) = Default::default();
+                slot.insert(Registered { region, bounds, uses, cached, leases });
                 Ok(())
             }
         }
