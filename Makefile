@@ -51,7 +51,7 @@ install-tool:
 stage: ## Install under target/stage, where the tests and benchmarks look
 	@$(MAKE) --no-print-directory install PREFIX=$(STAGE) DESTDIR=
 
-test: test-rust test-loom test-programs ## Run every test that needs no special hardware
+test: test-rust test-loom test-programs gauge ## Run every test that needs no special hardware
 
 test-rust: $(PEERS) ## Unit, property, conformance and simulator tests
 	cargo test --workspace
