@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[Options], Table | str]] = {
     "crowd": under_mpi.crowd,
     "perftest": perftest.perftest,
     "threading": native.threading,
+    "rust": native.rust,
     "scale": scale.scale,
 }
 SHM_ONLY = {"scale"}

@@ -42,7 +42,6 @@ def test_junk_is_turned_away(cast):
 
 def test_silent_strangers_are_bounded_in_number(cast):
     """They outnumber the server's descriptors, and still a newcomer gets in."""
-    cast.configure(network_timeout="10min")
     server = cast.actor(under=["prlimit", "--nofile=1024"])
     crowd = cast.sandbox.spawn(
         "prlimit", "--nofile=2048", sys.executable, "-S", HERE / "stranger.py", "silence", door(cast, server), 1200
@@ -52,8 +51,8 @@ def test_silent_strangers_are_bounded_in_number(cast):
     assert server.holdings()[0] < 1000
 
 
+@fabric_only
 def test_silent_strangers_are_bounded_in_time(cast):
-    cast.configure(network_timeout="1s")
     server = cast.actor()
     stranger(cast, "silence", door(cast, server), 5).wait()
 
