@@ -50,6 +50,14 @@ pub struct Settings {
     pub send_queue: usize,
     /// The slots in each shared-memory ring.
     pub ring_slots: usize,
+    /// The one RDMA device to use, as `name` or `name:port`.
+    pub rdma_device: Option<String>,
+    /// The GID to use. `None` chooses one.
+    pub rdma_gid_index: Option<u8>,
+    /// The most requests in each queue of an RDMA device.
+    pub rdma_queue_depth: usize,
+    /// What to load in place of `libibverbs` and `libefa`.
+    pub verbs_library: Option<PathBuf>,
     /// The bytes of unmatched payloads that a receiver keeps.
     pub payload_budget: usize,
     /// The number of unmatched messages that a receiver keeps.
@@ -86,6 +94,10 @@ impl Default for Settings {
             fragment_size: None,
             send_queue: 1024,
             ring_slots: 256,
+            rdma_device: None,
+            rdma_gid_index: None,
+            rdma_queue_depth: 512,
+            verbs_library: None,
             payload_budget: 64 << 20,
             header_budget: 262_144,
             network_timeout: Duration::from_secs(30),

@@ -1,0 +1,435 @@
+//! All carriers of one worker, and what their links say through their sockets.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use selvedge_error::{Error, Result};
+use selvedge_settings::{Path, Paths, Settings};
+use selvedge_wire::{Head, Inbox, LinkId, Pulled};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
+
+use crate::carrier::{Carrier, Offer};
+use crate::link::Signal;
+use crate::meeting::{Meeting, Step};
+use crate::{find, place, take};
+
+/// Enough polls to empty any receive queue, and few enough to end while other peers keep sending.
+const DRAIN_POLLS: usize = 4096;
+
+/// What one end tells the other through their socket. Its payload is at most [`WHOLE_MAX`](selvedge_wire::WHOLE_MAX).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
+pub enum Note {
+    /// How a step of the meeting went. The payload is empty if it failed.
+    Step = 1,
+    /// Do you run?
+    Ask,
+    /// I run, and am not about to close.
+    Answer,
+    /// I have left the device. Send through the socket.
+    Halt,
+    /// A packet of a halted link.
+    Packet,
+}
+
+impl Note {
+    /// The reverse of `note as u8`.
+    pub fn from_byte(byte: u8) -> Result<Self> {
+        Self::try_read_from_bytes(&[byte]).map_err(|_| Error::Malformed("a note is of no known kind"))
+    }
+}
+
+/// A change in a link's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The path is agreed. Tell the engine, and then call [`Carriers::start`]. If it is TCP, the link leaves this
+    /// crate: send its last notes, and remove it.
+    Up(Path),
+    /// The link is over. Remove it.
+    Down(Error),
+}
+
+struct Peer {
+    socket: SocketAddr,
+    /// The path in use or on trial.
+    path: Path,
+    meeting: Option<Meeting>,
+    notes: VecDeque<(Note, Vec<u8>)>,
+    /// Whether the socket may carry the frames for good.
+    tcp_allowed: bool,
+    /// Why the device gave up. That is an error only if the peer turns out not to be closing.
+    broken: Option<Error>,
+    leaving: bool,
+}
+
+/// The links of one worker that go by UDP or RDMA. Devices are opened when a link first needs them.
+pub struct Carriers {
+    settings: Settings,
+    carriers: [Option<Box<Carrier>>; Path::ALL.len()],
+    peers: Vec<Option<Peer>>,
+    /// The peers that may have notes to send, or a probe to watch.
+    talking: Vec<LinkId>,
+    events: VecDeque<(LinkId, Event)>,
+    epoll: OwnedFd,
+    timer: OwnedFd,
+}
+
+impl Carriers {
+    /// Starts with no links and no devices.
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let failed = Error::system("making descriptors to wait on");
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(&failed)?;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).map_err(&failed)?;
+        watch(&epoll, timer.as_fd())?;
+        let (carriers, peers, talking, events) = Default::default();
+        Ok(Self { settings: settings.clone(), carriers, peers, talking, events, epoll, timer })
+    }
+
+    /// Starts looking for a path to the peer whose socket is at `socket`. The peer must be given the same `shared`.
+    pub fn meet(&mut self, link: LinkId, socket: SocketAddr, shared: Paths) {
+        let peer = Peer {
+            socket,
+            path: Path::Tcp,
+            meeting: Some(Meeting::new(shared)),
+            notes: VecDeque::new(),
+            tcp_allowed: shared.contains(Path::Tcp),
+            broken: None,
+            leaving: false,
+        };
+        place(&mut self.peers, link, peer);
+        self.try_next_path(link);
+    }
+
+    fn try_next_path(&mut self, link: LinkId) {
+        self.carrier(link).into_iter().for_each(|carrier| carrier.close(link));
+        let Some(peer) = find(&mut self.peers, link) else { return };
+        let Some(meeting) = &mut peer.meeting else { return };
+        match meeting.next_path() {
+            None => self.events.push_back((link, Event::Down(meeting.failure))),
+            Some(Path::Tcp) => {
+                (peer.path, peer.meeting) = (Path::Tcp, None);
+                self.events.push_back((link, Event::Up(Path::Tcp)));
+            }
+            Some(path) => {
+                peer.path = path;
+                let socket = peer.socket;
+                let offer = self.open(path).and_then(|carrier| carrier.open(link, socket));
+                self.report_step(link, offer.map(|offer| offer.as_bytes().to_vec()));
+            }
+        }
+    }
+
+    fn open(&mut self, path: Path) -> Result<&mut Carrier> {
+        Ok(match &mut self.carriers[path as usize] {
+            Some(carrier) => carrier,
+            missing => {
+                let carrier = Box::new(Carrier::new(&self.settings, path)?);
+                watch(&self.epoll, carrier.descriptor())?;
+                missing.insert(carrier)
+            }
+        })
+    }
+
+    fn report_step(&mut self, link: LinkId, outcome: Result<Vec<u8>>) {
+        let Some(Peer { meeting: Some(meeting), path, socket, .. }) = find(&mut self.peers, link) else { return };
+        meeting.ours = Some(outcome.is_ok());
+        if let Err(error) = outcome {
+            tracing::warn!("{path} cannot be used with {socket}: {error}");
+            meeting.failure = error;
+        }
+        self.say(link, Note::Step, outcome.unwrap_or_default());
+        self.finish_step(link);
+    }
+
+    /// Moves on, if both ends have spoken.
+    fn finish_step(&mut self, link: LinkId) {
+        let Some(peer) = find(&mut self.peers, link) else { return };
+        let Some(meeting) = peer.meeting.as_mut().filter(|it| it.ours.is_some() && !it.theirs.is_empty()) else {
+            return;
+        };
+        let (ours, theirs) = (meeting.ours.take() == Some(true), meeting.theirs.pop_front().unwrap_or_default());
+        if ours && theirs.is_empty() {
+            meeting.failure = Error::Unreachable("it could not set up any path that we share");
+        }
+        if !ours || theirs.is_empty() {
+            return self.try_next_path(link);
+        }
+        let Some(step) = meeting.next_step() else {
+            peer.meeting = None;
+            return self.events.push_back((link, Event::Up(peer.path)));
+        };
+        meeting.step = step;
+        let Some(carrier) = self.carrier(link) else { return };
+        if step == Step::Connect {
+            let offer = Offer::read_from_bytes(&theirs).map_err(|_| Error::Malformed("an offer has the wrong size"));
+            let connected = offer.and_then(|offer| carrier.connect(link, &offer));
+            self.report_step(link, connected.map(|()| vec![1]));
+        } else {
+            carrier.greet(link);
+            self.watch_probe(link);
+        }
+    }
+
+    fn watch_probe(&mut self, link: LinkId) {
+        let deadline = find(&mut self.peers, link).and_then(|peer| peer.meeting.as_ref()?.deadline());
+        let (Some(deadline), Some(end)) = (deadline, self.carrier(link).and_then(|it| it.link(link))) else { return };
+        if end.heard && !end.is_halted() {
+            self.report_step(link, Ok(vec![1]));
+        } else if end.is_halted() || Instant::now() >= deadline {
+            self.report_step(link, Err(Error::Unreachable("no packet came through")));
+        } else {
+            self.attend(link);
+        }
+    }
+
+    fn say(&mut self, link: LinkId, note: Note, payload: Vec<u8>) {
+        if let Some(peer) = find(&mut self.peers, link) {
+            peer.notes.push_back((note, payload));
+            self.attend(link);
+        }
+    }
+
+    fn attend(&mut self, link: LinkId) {
+        if !self.talking.contains(&link) {
+            self.talking.push(link);
+        }
+    }
+
+    /// Takes a note from the peer's socket. After an error, remove the link.
+    pub fn handle_note(&mut self, link: LinkId, note: Note, payload: &[u8], inbox: &mut dyn Inbox) -> Result<()> {
+        let Some(peer) = find(&mut self.peers, link) else { return Ok(()) };
+        match (note, &mut peer.meeting) {
+            // The peer needs our word on one step before it can speak of the one after the next.
+            (Note::Step, Some(meeting)) if meeting.theirs.len() < 2 => {
+                meeting.theirs.push_back(payload.to_vec());
+                self.finish_step(link);
+            }
+            (Note::Step, _) | (_, Some(_)) => return Err(Error::Malformed("a note came out of turn")),
+            (Note::Ask, None) if peer.leaving || peer.notes.iter().any(|(note, _)| *note == Note::Answer) => {}
+            (Note::Ask, None) => self.say(link, Note::Answer, Vec::new()),
+            (Note::Answer, None) => match peer.broken.take() {
+                Some(error) if peer.tcp_allowed => {
+                    tracing::warn!("{} to {} failed, so TCP takes over: {error}", peer.path, peer.socket);
+                }
+                Some(error) => {
+                    tracing::warn!("{} to {} failed: {error}", peer.path, peer.socket);
+                    return Err(Error::NetworkSilent);
+                }
+                None => {
+                    let end = self.carrier(link).and_then(|carrier| carrier.link(link));
+                    end.into_iter().for_each(|end| end.watchdog.handle_answer());
+                }
+            },
+            (Note::Halt, None) => self.halt(link),
+            (Note::Packet, None) => {
+                self.carrier(link).into_iter().for_each(|carrier| carrier.receive_spilled(payload, inbox));
+                self.handle_signals();
+            }
+        }
+        Ok(())
+    }
+
+    /// Offers waiting notes to `send`, which writes one whole to the link's socket or refuses it.
+    #[inline]
+    pub fn send_notes(&mut self, mut send: impl FnMut(LinkId, Note, &[u8]) -> bool) {
+        self.talking.retain(|&link| {
+            let Some(peer) = find(&mut self.peers, link) else { return false };
+            while peer.notes.pop_front_if(|(note, payload)| send(link, *note, payload)).is_some() {}
+            if !peer.notes.is_empty() || peer.meeting.is_some() {
+                return true;
+            }
+            let Some(carrier) = &mut self.carriers[peer.path as usize] else { return false };
+            carrier.spill(link, |packet| send(link, Note::Packet, packet));
+            carrier.link(link).is_some_and(|end| end.is_halted())
+        });
+    }
+
+    /// The next change in a link's state.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<(LinkId, Event)> {
+        self.events.pop_front()
+    }
+
+    /// Lets a link that is up deliver. After an error, remove it.
+    pub fn start(&mut self, link: LinkId, inbox: &mut dyn Inbox) -> Result<()> {
+        let Some(end) = self.carrier(link).and_then(|carrier| carrier.link(link)) else { return Ok(()) };
+        let (halted, started) = (end.is_halted(), end.start(inbox));
+        if halted {
+            self.handle_break(link, Error::NetworkSilent);
+        }
+        started
+    }
+
+    #[inline]
+    fn carrier(&mut self, link: LinkId) -> Option<&mut Carrier> {
+        self.carriers[find(&mut self.peers, link)?.path as usize].as_deref_mut()
+    }
+
+    /// As [`Outbox::put`](selvedge_wire::Outbox::put).
+    #[inline]
+    pub fn put(&mut self, link: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        self.carrier(link).is_some_and(|carrier| carrier.put(link, head, [first, second]))
+    }
+
+    /// As [`Outbox::begin`](selvedge_wire::Outbox::begin). Only a `stable` frame may leave without a copy.
+    ///
+    /// # Safety
+    /// As [`extend`](Self::extend).
+    pub unsafe fn begin(&mut self, link: LinkId, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.carrier(link)?.begin(link, head, part, stable) }
+    }
+
+    /// As [`Outbox::extend`](selvedge_wire::Outbox::extend). Without a copy, it takes nothing until all has arrived.
+    ///
+    /// # Safety
+    /// In a stable frame, `part` must stay valid until it is reported taken, or the link is left or removed.
+    pub unsafe fn extend(&mut self, link: LinkId, part: &[u8]) -> usize {
+        // SAFETY: the caller's promise.
+        self.carrier(link).map_or(0, |carrier| unsafe { carrier.extend(link, part) })
+    }
+
+    /// Lets the peer [`pull`](Self::pull) these bytes, and no others, with the handle that this returns.
+    ///
+    /// # Safety
+    /// `bytes` must stay valid until they are concealed, or the link is left or removed.
+    pub unsafe fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.carrier(link)?.expose(link, bytes) }
+    }
+
+    /// Takes back what [`expose`](Self::expose) allowed.
+    pub fn conceal(&mut self, link: LinkId, handle: u64) {
+        self.carrier(link).into_iter().for_each(|carrier| carrier.conceal(link, handle));
+    }
+
+    /// Whether the link's device reads remote memory.
+    pub fn can_pull(&mut self, link: LinkId) -> bool {
+        self.carrier(link).is_some_and(|carrier| carrier.can_read(link))
+    }
+
+    /// Starts or continues the link's one read of exposed memory.
+    ///
+    /// # Safety
+    /// `to` must stay valid and unused until the read is reported over, or the link is left or removed.
+    pub unsafe fn pull(&mut self, link: LinkId, to: &mut [u8], handle: u64) -> Pulled {
+        // SAFETY: the caller's promise.
+        self.carrier(link).map_or(Pulled::Failed, |carrier| unsafe { carrier.pull(link, to, handle) })
+    }
+
+    /// Prepares to close a link. The device touches none of its memory from now on, and what may not have arrived
+    /// leaves as notes. So closing depends neither on the peer polling nor on a lost packet being sent again.
+    pub fn leave(&mut self, link: LinkId) {
+        let Some(peer) = find(&mut self.peers, link).filter(|peer| peer.meeting.is_none()) else { return };
+        if !std::mem::replace(&mut peer.leaving, true) {
+            self.halt(link);
+            self.say(link, Note::Halt, Vec::new());
+        }
+    }
+
+    fn halt(&mut self, link: LinkId) {
+        self.carrier(link).into_iter().for_each(|carrier| carrier.halt(link));
+        self.attend(link);
+    }
+
+    /// Whether everything that the link took has arrived or has gone into its socket.
+    pub fn is_drained(&mut self, link: LinkId) -> bool {
+        find(&mut self.peers, link).is_none_or(|peer| peer.notes.is_empty())
+            && self.carrier(link).and_then(|carrier| carrier.link(link)).is_none_or(|end| end.is_drained())
+    }
+
+    /// Delivers what the link's device has already received. Call this when its socket has hung up.
+    pub fn drain(&mut self, link: LinkId, inbox: &mut dyn Inbox) {
+        if let Some(carrier) = self.carrier(link) {
+            (0..DRAIN_POLLS).take_while(|_| carrier.poll(inbox)).for_each(drop);
+        }
+    }
+
+    /// Forgets a link and its unsent packets.
+    pub fn remove(&mut self, link: LinkId) {
+        self.carrier(link).into_iter().for_each(|carrier| carrier.close(link));
+        take(&mut self.peers, link);
+        self.talking.retain(|&other| other != link);
+        self.events.retain(|&(other, _)| other != link);
+    }
+
+    /// Delivers what has come and sends what is due. Says whether anything happened.
+    #[inline]
+    pub fn poll(&mut self, inbox: &mut dyn Inbox) -> bool {
+        let mut happened = false;
+        for carrier in self.carriers.iter_mut().flatten() {
+            happened |= carrier.poll(inbox);
+        }
+        happened |= self.handle_signals();
+        for index in 0..self.talking.len() {
+            self.watch_probe(self.talking[index]);
+        }
+        happened
+    }
+
+    #[inline]
+    fn handle_signals(&mut self) -> bool {
+        let mut any = false;
+        while let Some((link, signal)) = self.carriers.iter_mut().flatten().find_map(|it| it.next_signal()) {
+            any = true;
+            let met = find(&mut self.peers, link).is_some_and(|peer| peer.meeting.is_none());
+            match signal {
+                Signal::Failed(error) => self.events.push_back((link, Event::Down(error))),
+                Signal::Ask if met => self.say(link, Note::Ask, Vec::new()),
+                Signal::Broken(error) if met => self.handle_break(link, error),
+                // The probe decides.
+                Signal::Ask | Signal::Broken(_) => {}
+            }
+        }
+        any
+    }
+
+    /// A device also gives up on a peer that is closing, whose last packets and goodbye are still in the socket.
+    fn handle_break(&mut self, link: LinkId, error: Error) {
+        find(&mut self.peers, link).into_iter().for_each(|peer| peer.broken = Some(error));
+        self.say(link, Note::Ask, Vec::new());
+        self.say(link, Note::Halt, Vec::new());
+    }
+
+    /// Whether the later sends of a burst wait for a poll or a [`flush`](Self::flush).
+    #[inline]
+    pub fn is_gathering(&self) -> bool {
+        self.carriers.iter().flatten().any(|carrier| carrier.is_gathering())
+    }
+
+    /// Sends what has been gathered.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.carriers.iter_mut().flatten().filter(|carrier| carrier.is_gathering()).for_each(|it| it.flush());
+    }
+
+    /// Makes the descriptor readable when there is something to poll for, timers included. False means that there
+    /// is something now.
+    pub fn arm(&mut self) -> bool {
+        let idle = self.carriers.iter_mut().flatten().all(|carrier| carrier.arm());
+        let probes = self.talking.iter().filter_map(|&link| self.peers[link as usize].as_ref()?.meeting.as_ref());
+        let deadlines = self.carriers.iter().flatten().map(|carrier| carrier.deadline());
+        let first = deadlines.chain(probes.map(Meeting::deadline)).flatten().min();
+        // A time of zero stops the timer.
+        let wait = first.map(|at| at.saturating_duration_since(Instant::now()).max(Duration::from_micros(1)));
+        let it_value = wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default();
+        let time = Itimerspec { it_interval: Timespec::default(), it_value };
+        let set = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time).is_ok();
+        idle && set && self.events.is_empty()
+    }
+}
+
+impl AsFd for Carriers {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+fn watch(epoll: &OwnedFd, descriptor: BorrowedFd) -> Result<()> {
+    epoll::add(epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+        .map_err(Error::system("watching a device"))
+}

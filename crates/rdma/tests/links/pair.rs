@@ -1,0 +1,217 @@
+//! Two ends of a link in one thread, with a queue for their socket.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use selvedge_error::{Error, Result};
+use selvedge_rdma::{Carriers, Event, Note};
+use selvedge_settings::{Path, Settings};
+use selvedge_wire::{Head, Inbox, LinkId, Pulled, WHOLE_MAX};
+
+pub const LINK: LinkId = 3;
+/// Only a hang reaches this.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const WHOLE: u8 = 1;
+const PIECES: u8 = 2;
+
+pub fn bytes(len: usize, seed: usize) -> Vec<u8> {
+    (0..len).map(|index| ((index % 251) ^ (index >> 12) ^ seed) as u8).collect()
+}
+
+pub fn whole(len: usize) -> Head {
+    Head { kind: WHOLE, len: len as u32, ..Head::default() }
+}
+
+pub fn pieces(len: usize) -> Head {
+    Head { kind: PIECES, ..whole(len) }
+}
+
+/// The payloads of the frames that have arrived.
+#[derive(Default)]
+pub struct Frames {
+    pub complete: Vec<Vec<u8>>,
+    open: Vec<u8>,
+    len: usize,
+}
+
+impl Inbox for Frames {
+    fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        assert!(self.open.is_empty() && (head.kind == PIECES || part.len() == head.len as usize));
+        self.len = head.len as usize;
+        self.more(link, part)
+    }
+
+    fn more(&mut self, link: LinkId, part: &[u8]) -> Result<()> {
+        assert!(link == LINK && self.open.len() + part.len() <= self.len);
+        self.open.extend_from_slice(part);
+        if self.open.len() == self.len {
+            self.complete.push(std::mem::take(&mut self.open));
+        }
+        Ok(())
+    }
+
+    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+        false
+    }
+}
+
+pub struct End {
+    pub carriers: Carriers,
+    pub frames: Frames,
+    pub path: Option<Path>,
+    pub error: Option<Error>,
+    /// A stopped end does nothing in a step.
+    pub stopped: bool,
+    /// How many packets came through the socket.
+    pub spilled: usize,
+    socket: VecDeque<(Note, Vec<u8>)>,
+}
+
+impl End {
+    fn step(&mut self, peer: &mut End) -> bool {
+        if self.stopped || self.error.is_some() {
+            return false;
+        }
+        let mut moved = self.carriers.poll(&mut self.frames);
+        while self.error.is_none() {
+            if let Some((_, event)) = self.carriers.next_event() {
+                match event {
+                    Event::Up(path) => self.path = Some(path),
+                    Event::Down(error) => self.error = Some(error),
+                }
+                self.carriers.start(LINK, &mut self.frames).unwrap();
+            } else if let Some((note, payload)) = self.socket.pop_front() {
+                self.spilled += usize::from(note == Note::Packet);
+                self.error = self.carriers.handle_note(LINK, note, &payload, &mut self.frames).err();
+            } else {
+                break;
+            }
+            moved = true;
+        }
+        self.carriers.send_notes(|_, note, payload| {
+            assert!(payload.len() <= WHOLE_MAX);
+            peer.socket.push_back((note, payload.to_vec()));
+            moved = true;
+            true
+        });
+        moved
+    }
+
+    /// Whether the descriptor becomes readable in time.
+    pub fn wakes(&self, within: Duration) -> bool {
+        wait(&[self], within)
+    }
+}
+
+fn wait(ends: &[&End], limit: Duration) -> bool {
+    let mut descriptors: Vec<_> = ends.iter().map(|end| PollFd::new(&end.carriers, PollFlags::IN)).collect();
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut descriptors, Some(&limit.try_into().unwrap()))).unwrap() > 0
+}
+
+pub struct Pair {
+    pub a: End,
+    pub b: End,
+}
+
+impl Pair {
+    pub fn on(path: Path, settings: &Settings) -> Self {
+        let pair = Self::meet([settings; 2], &[path]);
+        assert_eq!((pair.a.path, pair.b.path), (Some(path), Some(path)), "{:?}", pair.a.error);
+        pair
+    }
+
+    pub fn meet(settings: [&Settings; 2], shared: &[Path]) -> Self {
+        let [a, b] = settings.map(|settings| {
+            let mut carriers = Carriers::new(settings).unwrap();
+            carriers.meet(LINK, ([127, 0, 0, 1], 9).into(), shared.iter().copied().collect());
+            let (frames, socket) = Default::default();
+            End { carriers, frames, path: None, error: None, stopped: false, spilled: 0, socket }
+        });
+        let mut pair = Self { a, b };
+        pair.until(|pair| [&pair.a, &pair.b].iter().all(|end| end.path.is_some() || end.error.is_some()));
+        pair
+    }
+
+    pub fn step(&mut self) -> bool {
+        self.a.step(&mut self.b) | self.b.step(&mut self.a)
+    }
+
+    /// Makes progress, and sleeps whenever it may: so a missed wake-up is a hang.
+    pub fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        let deadline = Instant::now() + PATIENCE;
+        while !done(self) {
+            assert!(Instant::now() < deadline, "no end, with errors {:?}", (self.a.error, self.b.error));
+            if self.step() {
+                continue;
+            }
+            let mut running: Vec<_> = [&mut self.a, &mut self.b].into_iter().filter(|end| !end.stopped).collect();
+            if running.iter_mut().all(|end| end.carriers.arm()) && !self.step() {
+                let running: Vec<_> = [&self.a, &self.b].into_iter().filter(|end| !end.stopped).collect();
+                assert!(wait(&running, PATIENCE), "nothing wakes either end");
+            }
+        }
+    }
+
+    /// Sends a frame from `a`.
+    pub fn send(&mut self, payload: &[u8]) {
+        let len = payload.len();
+        if len <= WHOLE_MAX && len.is_multiple_of(2) {
+            return self.until(|pair| pair.a.carriers.put(LINK, &whole(len), &payload[..len / 3], &payload[len / 3..]));
+        }
+        let mut taken = None;
+        self.until(|pair| {
+            let carriers = &mut pair.a.carriers;
+            // SAFETY: this returns once the payload has been taken.
+            taken = unsafe {
+                match taken {
+                    None => carriers.begin(LINK, &pieces(len), payload, true),
+                    Some(taken) => Some(taken + carriers.extend(LINK, &payload[taken..])),
+                }
+            };
+            taken == Some(len)
+        });
+    }
+
+    /// Lets `b` read `len` bytes with a handle of `a`.
+    pub fn pull(&mut self, handle: u64, len: usize) -> Option<Vec<u8>> {
+        let (mut to, mut pulled) = (vec![0; len], Pulled::Waiting);
+        self.until(|pair| {
+            // SAFETY: this returns once the read is over.
+            pulled = unsafe { pair.b.carriers.pull(LINK, &mut to, handle) };
+            pulled != Pulled::Waiting
+        });
+        (pulled == Pulled::All).then_some(to)
+    }
+
+    pub fn expose(&mut self, bytes: &'static [u8]) -> Option<u64> {
+        // SAFETY: the bytes are never freed.
+        unsafe { self.a.carriers.expose(LINK, bytes) }
+    }
+
+    /// Waits for these frames at `b`, and no others.
+    pub fn expect(&mut self, payloads: &[Vec<u8>]) {
+        self.until(|pair| pair.b.frames.complete.len() >= payloads.len());
+        assert!(std::mem::take(&mut self.b.frames.complete) == payloads, "other frames arrived than were sent");
+    }
+
+    /// Streams frames of many sizes, with reads between them if the path has those. Returns the bytes read.
+    pub fn stream(&mut self) -> usize {
+        const SIZES: [usize; 14] =
+            [0, 1, 8, 33, 960, 961, 4032, 4033, 8160, 8161, WHOLE_MAX, 20_001, 70_000, 2_500_001];
+        let source: &[u8] = &bytes(2_300_100, 7).leak()[100..];
+        let payloads: Vec<_> = (0..27).map(|index| bytes(SIZES[index * 5 % SIZES.len()], index)).collect();
+        let mut read = 0;
+        for some in payloads.chunks(14) {
+            some.iter().for_each(|payload| self.send(payload));
+            if let Some(handle) = self.expose(source) {
+                assert!(self.pull(handle, source.len()).unwrap() == source);
+                self.a.carriers.conceal(LINK, handle);
+                read += source.len();
+            }
+        }
+        self.expect(&payloads);
+        assert_eq!(self.b.spilled, 0, "the socket carried data");
+        read
+    }
+}

@@ -1,0 +1,258 @@
+/* Devices, protection domains, memory and addresses. */
+#include "fake.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#undef ibv_query_port
+#undef ibv_reg_mr_iova
+
+struct controls fake_verbs;
+struct fabric *fabric;
+pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
+
+enum { LID = 7, ROUTABLE_GID = 5 };
+static size_t pinned;
+
+static struct ibv_device devices[KINDS] = {
+    [DOWN] = {.name = "fake_down"},
+    [ROCE] = {.name = "fake_roce"},
+    [INFINIBAND] = {.name = "fake_ib"},
+    [EFA] = {.name = "fake_efa", .transport_type = IBV_TRANSPORT_UNSPECIFIED},
+    [OLD_EFA] = {.name = "fake_old_efa", .transport_type = IBV_TRANSPORT_UNSPECIFIED},
+};
+
+void broken(const char *rule)
+{
+    fprintf(stderr, "fake verbs: broken rule: %s\n", rule);
+    abort();
+}
+
+void unlock_device(int *held)
+{
+    pthread_mutex_unlock(&device_lock);
+}
+
+__attribute__((constructor)) static void join_fabric(void)
+{
+    const char *path = getenv("FAKE_VERBS_FABRIC"), *loss = getenv("FAKE_VERBS_LOSS");
+    int file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : memfd_create("fabric", MFD_CLOEXEC);
+    REQUIRE(file >= 0 && ftruncate(file, sizeof *fabric) == 0, "FAKE_VERBS_FABRIC names a writable file");
+    fabric = mmap(NULL, sizeof *fabric, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    REQUIRE(fabric != MAP_FAILED, "the fabric can be mapped");
+    close(file);
+    fake_verbs.loss_percent = loss ? atoi(loss) : 0;
+    if (path) /* Peers play the part of our device. */
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+}
+
+int claim(void *table, size_t size, int count)
+{
+    for (int index = 1; index < count; index++) {
+        pid_t nobody = 0;
+        if (atomic_compare_exchange_strong((_Atomic pid_t *)((char *)table + index * size), &nobody, getpid()))
+            return index;
+    }
+    broken("objects are destroyed, so that the tables do not fill");
+}
+
+enum kind kind_of(struct ibv_context *context)
+{
+    return context->device - devices;
+}
+
+struct ibv_device **ibv_get_device_list(int *count)
+{
+    struct ibv_device **list = calloc(KINDS + 1, sizeof *list);
+    for (int kind = 0; kind < KINDS; kind++)
+        list[kind] = &devices[kind];
+    *count = KINDS;
+    return list;
+}
+
+void ibv_free_device_list(struct ibv_device **list)
+{
+    free(list);
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    struct ibv_context *context = calloc(1, sizeof *context);
+    context->device = device;
+    context->ops = (struct ibv_context_ops){.poll_cq = poll_cq,
+                                            .req_notify_cq = req_notify_cq,
+                                            .post_send = post_send,
+                                            .post_recv = post_recv,
+                                            .post_srq_recv = post_srq_recv};
+    return context;
+}
+
+int ibv_close_device(struct ibv_context *context)
+{
+    free(context);
+    return 0;
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *out)
+{
+    bool connects = !is_efa(kind_of(context));
+    *out = (struct ibv_device_attr){.phys_port_cnt = 1,
+                                    .max_qp = MAX_PAIRS,
+                                    .max_qp_wr = MAX_DEPTH,
+                                    .max_sge = MAX_SGE,
+                                    .max_cqe = MAX_DEPTH,
+                                    .max_qp_rd_atom = connects ? MAX_READS : 0,
+                                    .max_qp_init_rd_atom = connects ? MAX_READS : 0,
+                                    .max_srq = connects ? MAX_INTAKES : 0,
+                                    .max_srq_wr = connects ? MAX_DEPTH : 0};
+    return 0;
+}
+
+int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *out, uint32_t size)
+{
+    enum kind kind = kind_of(context);
+    if (!is_efa(kind))
+        return EOPNOTSUPP;
+    REQUIRE(size >= offsetof(struct efadv_device_attr, max_rdma_size) + 4, "the attributes have room");
+    out->max_sq_wr = out->max_rq_wr = MAX_DEPTH;
+    out->max_sq_sge = out->max_rq_sge = MAX_SGE;
+    out->inline_buf_size = EFA_INLINE;
+    out->device_caps = kind == EFA ? EFADV_DEVICE_ATTR_CAPS_RDMA_READ | EFADV_DEVICE_ATTR_CAPS_RNR_RETRY : 0;
+    out->max_rdma_size = kind == EFA ? EFA_READ : 0;
+    return 0;
+}
+
+int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *old)
+{
+    enum kind kind = kind_of(context);
+    struct ibv_port_attr *out = (struct ibv_port_attr *)old;
+    REQUIRE(port == 1, "ports count from one");
+    out->state = kind == DOWN ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
+    out->max_mtu = IBV_MTU_4096;
+    out->active_mtu = kind == ROCE ? IBV_MTU_1024 : IBV_MTU_4096;
+    out->gid_tbl_len = kind == ROCE ? 8 : 1;
+    out->max_msg_sz = is_efa(kind) ? EFA_MTU : 1 << 30;
+    out->lid = kind == INFINIBAND ? LID : 0;
+    out->link_layer = kind == ROCE   ? IBV_LINK_LAYER_ETHERNET
+                      : is_efa(kind) ? IBV_LINK_LAYER_UNSPECIFIED
+                                     : IBV_LINK_LAYER_INFINIBAND;
+    return 0;
+}
+
+/* RoCE lists each address as version 1 and as version 2: a link-local one, a gap, and then an IPv4 one. */
+int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *out,
+                      uint32_t flags, size_t size)
+{
+    static const union ibv_gid local = {.raw = {0xfe, 0x80, [15] = 1}};
+    static const union ibv_gid routable = {.raw = {[10] = 0xff, 0xff, 192, 0, 2, 1}};
+    bool roce = kind_of(context) == ROCE;
+    if (roce ? index / 2 % 2 || index >= 8 : index > 0)
+        return ENODATA;
+    *out = (struct ibv_gid_entry){.gid = index < 2 ? local : routable, .gid_index = index, .port_num = port};
+    out->gid_type = !roce ? IBV_GID_TYPE_IB : index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1;
+    return 0;
+}
+
+void check_route(enum kind kind, const struct ibv_ah_attr *route)
+{
+    REQUIRE(route->port_num == 1, "a route names its port");
+    if (kind == INFINIBAND) {
+        REQUIRE(route->dlid == LID, "an InfiniBand route has the peer's LID");
+        return;
+    }
+    REQUIRE(route->is_global && route->grh.hop_limit > 1, "RoCE and EFA routes are global");
+    REQUIRE(route->grh.sgid_index == (kind == ROCE ? ROUTABLE_GID : 0), "packets come from a GID that routers pass");
+    REQUIRE(route->grh.dgid.raw[15] == 1, "a route has the peer's GID");
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    struct domain *domain = calloc(1, sizeof *domain);
+    domain->public.context = context;
+    domain->kind = kind_of(context);
+    REQUIRE(domain->kind != DOWN, "a port that is down is not used");
+    return &domain->public;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+    struct domain *domain = (struct domain *)pd;
+    REQUIRE(!domain->users && !domain->addresses, "a domain outlives its objects");
+    free(domain);
+    return 0;
+}
+
+struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint64_t base, int access)
+{
+    LOCKED;
+    struct rlimit limit;
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (getenv("FAKE_VERBS_MEMLOCK") && pinned + len > limit.rlim_cur) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    REQUIRE(len > 0 && ((uintptr_t)start - base) % getpagesize() == 0, "a region and its base line up on pages");
+    REQUIRE(!(access & ~(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ)), "no key lets a peer write");
+    int index = claim(fabric->regions, sizeof(struct region), MAX_REGIONS);
+    struct region *region = &fabric->regions[index];
+    region->domain = (struct domain *)pd;
+    region->base = base;
+    region->start = start;
+    region->len = len;
+    region->access = access;
+    region->key = ++region->generation * MAX_REGIONS + index;
+    region->domain->users++;
+    pinned += len;
+    fake_verbs.regions++;
+
+    struct ibv_mr *mr = malloc(sizeof *mr);
+    *mr = (struct ibv_mr){.context = pd->context, .pd = pd, .addr = start, .length = len, .lkey = region->key};
+    mr->rkey = ~region->key;
+    return mr;
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    LOCKED;
+    struct region *region = &fabric->regions[mr->lkey % MAX_REGIONS];
+    region->domain->users--;
+    pinned -= region->len;
+    fake_verbs.regions--;
+    region->key = 0;
+    region->pid = 0;
+    free(mr);
+    return 0;
+}
+
+char *translate(pid_t pid, struct domain *domain, uint32_t key, uint64_t address, size_t len, int access)
+{
+    key = access & IBV_ACCESS_REMOTE_READ ? ~key : key;
+    struct region *region = &fabric->regions[key % MAX_REGIONS];
+    bool valid = key && region->key == key && region->pid == pid && region->domain == domain;
+    bool inside = address >= region->base && len <= region->len && address - region->base <= region->len - len;
+    return valid && inside && (region->access & access) == access ? region->start + (address - region->base) : NULL;
+}
+
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *route)
+{
+    LOCKED;
+    struct domain *domain = (struct domain *)pd;
+    check_route(domain->kind, route);
+    struct address *address = calloc(1, sizeof *address);
+    address->public.pd = pd;
+    domain->addresses++;
+    return &address->public;
+}
+
+int ibv_destroy_ah(struct ibv_ah *ah)
+{
+    LOCKED;
+    REQUIRE(!((struct address *)ah)->users, "an address handle outlives the work that uses it");
+    ((struct domain *)ah->pd)->addresses--;
+    free(ah);
+    return 0;
+}
