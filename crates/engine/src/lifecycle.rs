@@ -111,6 +111,35 @@ impl<F: Face> Engine<F> {
         (peer.port, peer.plain.map_or(peer.address, Address::plain))
     }
 
+    /// Whether the engine waits for the outcome of dialling `link`, and if so, whether its peer has never answered.
+    pub fn dialling(&self, link: LinkId) -> Option<bool> {
+        Some(&self.peers[link]).filter(|peer| peer.state == State::Dialling).map(|peer| peer.info.is_none())
+    }
+
+    /// The process of the peer on `link`, if it is local.
+    pub fn pid_of(&self, link: LinkId) -> Option<u32> {
+        self.peers[link].info.as_ref()?.pid
+    }
+
+    /// Says that the link to a peer that was admitted could not be set up.
+    pub fn link_failed(&mut self, link: LinkId, error: Error) {
+        self.link_down(link, error, &[]);
+        if self.peers[link].state == State::Idle {
+            self.collect(link);
+        }
+    }
+
+    /// Whether `link` is up.
+    pub fn is_up(&self, link: LinkId) -> bool {
+        self.peers[link].is_up()
+    }
+
+    /// Whether any send, write, read, atomic or flush to a peer has not ended.
+    pub fn has_unfinished(&self, id: PeerId) -> bool {
+        let peer = self.peers.link_of(id).map(|link| &self.peers[link]);
+        peer.is_ok_and(|peer| !(peer.queue.is_empty() && peer.waiting.is_empty()))
+    }
+
     /// The link on which work for a peer goes. It is dialled if it must be and can be.
     #[inline]
     pub fn reach(&mut self, out: &mut impl Outbox, id: PeerId) -> Result<LinkId> {

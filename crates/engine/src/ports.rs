@@ -1,7 +1,7 @@
 //! Opens and closes ports and receive queues.
 
 use selvedge_error::{Error, Result};
-use selvedge_wire::{Outbox, PortId};
+use selvedge_wire::{LinkId, Outbox, PortId};
 
 use crate::matching::Matcher;
 use crate::receive::matcher_of;
@@ -101,7 +101,7 @@ impl<F: Face> Engine<F> {
                 self.end_landing(id, Err(Error::Cancelled));
             }
         }
-        for link in self.peers.select(|peer| peer.port == port && peer.is_linked()) {
+        for link in self.links_of(port) {
             self.take_leave(out, link);
         }
     }
@@ -109,6 +109,11 @@ impl<F: Face> Engine<F> {
     /// Whether a port still has links, or is dialling.
     pub fn has_links(&self, port: PortId) -> bool {
         self.ports.get(port.0).is_some_and(|port| port.linked > 0)
+    }
+
+    /// The links that a port still has, or is dialling.
+    pub fn links_of(&self, port: PortId) -> Vec<LinkId> {
+        self.peers.select(|peer| peer.port == port && peer.is_linked())
     }
 
     /// Forgets a port and its peers. Every link of the port has been reported down.

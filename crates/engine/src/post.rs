@@ -190,8 +190,10 @@ impl<F: Face> Engine<F> {
     /// It does not wait for messages to be matched.
     pub fn flush_peer(&mut self, out: &mut impl Outbox, peer: PeerId, token: F::Token) -> Result<Posted> {
         let known = &self.peers[self.peers.link_of(peer)?];
-        let failed = matches!(known.state, State::Down(_));
-        if !failed && known.queue.is_empty() && known.allowance.requests() == known.flushed {
+        if matches!(known.state, State::Idle | State::Up)
+            && known.queue.is_empty()
+            && known.allowance.requests() == known.flushed
+        {
             return Ok(Posted::Done);
         }
         let link = self.reach(out, peer)?;

@@ -1,0 +1,37 @@
+//! What every face is built on: a [`Worker`] joins one engine to its links, and has one owner at a time.
+//!
+//! A worker has ports, which are local identities, and receive queues. A peer belongs to one port. A face calls
+//! [`Worker::enter`], does its work through the [`Session`], and hears of outcomes as a [`Face`].
+//!
+//! Operations to one peer start in order. A read or write follows earlier writes. A read of up to 4096 bytes is not
+//! affected by later writes, and a fence waits for everything before it.
+
+mod ages;
+mod gate;
+mod inspect;
+mod pace;
+mod session;
+mod state;
+mod stats;
+mod steward;
+mod wait;
+mod worker;
+
+pub use inspect::inspect;
+pub use selvedge_engine::{
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, Class, Envelope, Face, How, INJECT_MAX, Level,
+    MessageId, NO_LABEL, Notice, Pattern, PeerEvent, Posted, Protocol, QueueId, ReceiveId, Received, Receiving, Remote,
+    Source, Usage,
+};
+pub use selvedge_error::{Error, Result};
+pub use selvedge_memory::*;
+pub use selvedge_settings::{Path, Paths, Settings};
+pub use selvedge_transport::{
+    Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, PortOptions, Traffic, direct_copy_allowed,
+    interfaces, limits,
+};
+pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
+pub use session::Session;
+pub use stats::Stats;
+pub use wait::WaitSet;
+pub use worker::Worker;

@@ -1,0 +1,123 @@
+//! A session's calls on ports, queues, peers and connections.
+
+use std::net::SocketAddr;
+
+use selvedge_engine::{Face, QueueId, Usage};
+use selvedge_error::{Error, Result};
+use selvedge_transport::{Binding, CONNECT_DATA_MAX, ConnectRequest};
+use selvedge_wire::{Address, Limits, PeerId, PeerInfo, PortId};
+
+use crate::state::State;
+use crate::{Session, Stats};
+
+impl<F: Face> Session<'_, F> {
+    /// Opens a queue of receives, which ports may share.
+    pub fn open_queue(&mut self) -> QueueId {
+        self.entry.engine.open_queue()
+    }
+
+    /// Cancels a queue's unmatched receives, and drops its messages.
+    pub fn close_queue(&mut self, queue: QueueId) {
+        self.entry.engine.close_queue(queue);
+    }
+
+    /// Starts to answer a binding's callers. Messages for context `n` go to `queues[n]`.
+    pub fn open_port(&mut self, binding: Binding, queues: &[QueueId]) -> Result<PortId> {
+        let port = self.entry.engine.open_port(queues)?;
+        self.entry.links.attach(port, binding);
+        Ok(port)
+    }
+
+    /// A port's full address.
+    ///
+    /// # Panics
+    /// If the port is closed.
+    pub fn address(&self, port: PortId) -> Address {
+        self.entry.links.address(port).expect("the port is open")
+    }
+
+    /// The peer at an address, retained. It is dialled when first used.
+    pub fn resolve(&mut self, port: PortId, address: &Address) -> Result<PeerId> {
+        self.entry.engine.resolve(port, address)
+    }
+
+    /// Keeps a peer's name valid after it has gone.
+    pub fn retain(&mut self, peer: PeerId) {
+        self.entry.engine.retain(peer);
+    }
+
+    /// Undoes one [`retain`](Self::retain) or [`resolve`](Self::resolve). A link stays, since the peer may use it.
+    pub fn release(&mut self, peer: PeerId) {
+        self.entry.engine.release(peer);
+    }
+
+    /// Makes the link now, so that the peer's death is noticed.
+    pub fn dial(&mut self, peer: PeerId) {
+        let State { engine, links, .. } = &mut *self.entry;
+        _ = engine.reach(links, peer);
+        self.entry.dial_wanted();
+    }
+
+    /// Sets the word that comes with everything that the peer does.
+    pub fn set_label(&mut self, peer: PeerId, label: u64) {
+        self.entry.engine.set_label(peer, label);
+    }
+
+    /// What was learnt of a peer when it was last up.
+    pub fn peer_info(&self, peer: PeerId) -> Option<&PeerInfo> {
+        self.entry.engine.peer_info(peer)
+    }
+
+    /// Why a peer is down, if it is.
+    pub fn peer_error(&self, peer: PeerId) -> Option<Error> {
+        self.entry.engine.peer_error(peer)
+    }
+
+    /// The thresholds of a peer that is up.
+    pub fn peer_limits(&self, peer: PeerId) -> Option<Limits> {
+        self.entry.engine.peer_limits(peer)
+    }
+
+    /// Whether any send, write, read, atomic or flush to a peer has not ended.
+    pub fn has_unfinished(&self, peer: PeerId) -> bool {
+        self.entry.engine.has_unfinished(peer)
+    }
+
+    /// Asks a listener for a connection, which is a retained peer of its own. The face hears whether it comes up.
+    pub fn connect(&mut self, port: PortId, to: SocketAddr, data: &[u8]) -> Result<PeerId> {
+        let peer = self.open_connection(port, to, data)?;
+        self.entry.links.connect(peer.index, port, to, data);
+        Ok(peer)
+    }
+
+    /// Accepts a connection, which is a retained peer of its own. The face hears whether it comes up.
+    pub fn accept(&mut self, port: PortId, request: ConnectRequest, data: &[u8]) -> Result<PeerId> {
+        let peer = self.open_connection(port, request.ends().1, data)?;
+        self.entry.links.accept(peer.index, port, request, data);
+        Ok(peer)
+    }
+
+    fn open_connection(&mut self, port: PortId, other_end: SocketAddr, data: &[u8]) -> Result<PeerId> {
+        if data.len() > CONNECT_DATA_MAX {
+            return Err(Error::TooLarge("a connection's data is longer than 1024 bytes"));
+        }
+        self.entry.engine.open_connection(port, other_end)
+    }
+
+    /// Cancels unfinished work with a peer. What has completed still leaves, and then a goodbye.
+    pub fn disconnect(&mut self, peer: PeerId) {
+        let State { engine, links, .. } = &mut *self.entry;
+        engine.disconnect(links, peer);
+        self.shared.mailbox.hurry();
+    }
+
+    /// What each path has carried.
+    pub fn stats(&self) -> Stats {
+        Stats { paths: self.entry.links.traffic(), busy: self.usage().refusals }
+    }
+
+    /// What the engine holds.
+    pub fn usage(&self) -> Usage {
+        self.entry.engine.usage()
+    }
+}

@@ -1,0 +1,131 @@
+//! What a worker's owner has to itself, and one round of its progress.
+
+use std::task::Waker;
+
+use selvedge_engine::{Engine, Face};
+use selvedge_error::Error;
+use selvedge_settings::Path;
+use selvedge_transport::{Event, Links, Meeting};
+use selvedge_wire::{LinkId, PortId};
+
+use crate::ages::Ages;
+use crate::pace::Pace;
+
+pub struct State<F: Face> {
+    pub pace: Pace,
+    pub links: Links,
+    pub engine: Engine<F>,
+    /// Those who sleep until something happens.
+    pub watchers: Vec<Waker>,
+    pub ages: Ages,
+}
+
+impl<F: Face> State<F> {
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let delivered = self.links.poll_hot(&mut self.engine);
+        delivered | if self.links.has_errands() { self.run_errands() } else { self.engine.flush(&mut self.links) }
+    }
+
+    #[inline(never)]
+    fn run_errands(&mut self) -> bool {
+        let mut any = self.links.poll_rest(&mut self.engine);
+        while self.links.has_events()
+            && let Some(event) = self.links.next_event()
+        {
+            self.handle(event);
+            any = true;
+        }
+        if self.links.take_chores_done() {
+            self.ages.mark(self.engine.sequence());
+        }
+        any | self.engine.flush(&mut self.links) | self.links.finish_poll()
+    }
+
+    /// Starts the handshakes that the engine has asked for. It reports no outcome, so it may follow any call.
+    #[inline]
+    pub fn dial_wanted(&mut self) {
+        while self.links.has_events()
+            && let Some(link) = self.links.next_wanted()
+        {
+            self.dial(link);
+        }
+    }
+
+    #[cold]
+    fn dial(&mut self, link: LinkId) {
+        let Some(never_answered) = self.engine.dialling(link) else { return self.links.remove(link) };
+        let (port, address) = self.engine.dial_target(link);
+        self.links.start_dialling(link, port, address, never_answered);
+    }
+
+    #[cold]
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Wanted(link) => self.dial(link),
+            Event::Met { port, attempt, meeting } => self.met(port, attempt, *meeting),
+            Event::Linked(link, identity) => {
+                if self.engine.dialling(link).is_none() || self.engine.found_linked(link, identity) {
+                    self.links.remove(link);
+                } else {
+                    self.links.dial_again(link);
+                }
+            }
+            Event::Down(link, error, data) => self.down(link, error, &data),
+        }
+    }
+
+    fn met(&mut self, port: PortId, attempt: Option<LinkId>, meeting: Meeting) {
+        attempt.into_iter().for_each(|link| self.links.remove(link));
+        let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
+        let link = if meeting.connection { attempt } else { self.make_way(port, attempt, &meeting) };
+        let Some(link) = link else { return };
+        match self.links.install(link, meeting) {
+            Ok((info, limits, data)) => self.engine.link_up(link, info, limits, &data),
+            Err(error) => self.engine.link_failed(link, error),
+        }
+    }
+
+    /// Finds the peer that a new link belongs to, and ends the link that it had.
+    fn make_way(&mut self, port: PortId, attempt: Option<LinkId>, meeting: &Meeting) -> Option<LinkId> {
+        let admitted = self.engine.admit(port, &meeting.info, attempt);
+        let link =
+            admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()?;
+        if !self.engine.is_up(link) {
+            return Some(link);
+        } else if meeting.info.path == Path::Loopback {
+            return None;
+        }
+        self.links.drain(link, &mut self.engine);
+        let error = self.links.take_end(link);
+        self.down(link, error, &[]);
+        self.engine.admit(port, &meeting.info, None).ok()
+    }
+
+    pub fn down(&mut self, link: LinkId, error: Error, data: &[u8]) {
+        let pid = self.engine.pid_of(link);
+        self.engine.link_down(link, error, data);
+        pid.into_iter().for_each(selvedge_memory::release_mappings_of);
+    }
+
+    /// Starts to close a port.
+    pub fn begin_close(&mut self, port: PortId) {
+        self.links.stop_listening(port);
+        self.engine.begin_close(&mut self.links, port);
+    }
+
+    /// Drops the links that a closing port still has, and forgets it.
+    pub fn end_close(&mut self, port: PortId) {
+        for link in self.engine.links_of(port) {
+            tracing::warn!("closing without waiting longer for {:?}", self.engine.dial_target(link).1);
+            self.links.remove(link);
+            self.down(link, Error::Cancelled, &[]);
+        }
+        self.engine.end_close(port);
+        self.links.detach(port);
+    }
+
+    pub fn ports(&self) -> Vec<PortId> {
+        self.links.addresses().map(|(port, _)| port).collect()
+    }
+}

@@ -1,0 +1,30 @@
+//! Moves frames between workers. It holds no protocol of the engine's.
+//!
+//! The service thread makes links and hands them to a worker's [`Links`], whose owner then drives them alone.
+
+mod barrier;
+mod interfaces;
+mod limits;
+mod link;
+mod links;
+mod loopback;
+mod mailbox;
+mod meet;
+mod poll;
+mod ports;
+pub mod process;
+pub mod service;
+mod shm;
+mod socket;
+mod tcp;
+
+pub use barrier::Barrier;
+pub use interfaces::{Interface, interfaces};
+pub use limits::limits;
+pub use link::Traffic;
+pub use links::{Event, Links};
+pub use mailbox::Mailbox;
+pub use meet::{Binding, CONNECT_DATA_MAX, ConnectRequest, Listener, Meeting, PortOptions};
+pub use poll::Sleep;
+pub use shm::direct_copy_allowed;
+pub use socket::{LocalName, Socket, random};

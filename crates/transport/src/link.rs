@@ -1,0 +1,85 @@
+//! One link, in each stage of its life.
+
+use selvedge_error::Error;
+use selvedge_settings::Path;
+
+use crate::loopback::Loopback;
+use crate::meet::Call;
+use crate::service::Task;
+use crate::shm::ShmLink;
+use crate::tcp::TcpLink;
+
+/// What a link or a path has carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// The links that have been made.
+    pub peers: u64,
+    /// The frames sent.
+    pub frames_sent: u64,
+    /// The bytes of payload sent, without those that the receiver copied directly.
+    pub bytes_sent: u64,
+    /// The frames received.
+    pub frames_received: u64,
+    /// The bytes of payload received.
+    pub bytes_received: u64,
+    /// The bytes, among those received, that were copied directly.
+    pub bytes_direct: u64,
+}
+
+impl Traffic {
+    #[inline(always)]
+    pub(crate) fn sent(&mut self, new_frame: bool, bytes: usize) {
+        self.frames_sent += u64::from(new_frame);
+        self.bytes_sent += bytes as u64;
+    }
+
+    #[inline(always)]
+    pub(crate) fn received(&mut self, new_frame: bool, bytes: usize) {
+        self.frames_received += u64::from(new_frame);
+        self.bytes_received += bytes as u64;
+    }
+
+    /// Adds what one link has carried.
+    pub(crate) fn add(&mut self, link: &Self) {
+        self.peers += 1;
+        self.frames_sent += link.frames_sent;
+        self.bytes_sent += link.bytes_sent;
+        self.frames_received += link.frames_received;
+        self.bytes_received += link.bytes_received;
+        self.bytes_direct += link.bytes_direct;
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "the fast path reaches a ring without following a pointer")]
+#[derive(Default)]
+#[repr(u8)]
+pub(crate) enum Link {
+    Shm(ShmLink),
+    Tcp(Box<TcpLink>),
+    Loopback(Box<Loopback>),
+    #[default]
+    Absent,
+    /// The engine has asked for it, and an event says so.
+    Wanted,
+    Dialling(Box<Dialling>),
+    /// It is over, and an event says so.
+    Ended(Error, Vec<u8>),
+}
+
+pub(crate) struct Dialling {
+    pub serial: u64,
+    /// `None` if we are the acceptor of a connection.
+    pub call: Option<Call>,
+    pub _task: Task,
+}
+
+impl Link {
+    pub fn traffic(&self) -> Option<(Path, &Traffic)> {
+        match self {
+            Self::Shm(link) => Some((Path::Shm, &link.traffic)),
+            Self::Tcp(link) => Some((Path::Tcp, &link.traffic)),
+            Self::Loopback(link) => Some((Path::Loopback, &link.traffic)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The links of one worker, and how the engine sends on them.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::event::epoll;
+use selvedge_error::{Error, Result};
+use selvedge_settings::{Path, Settings};
+use selvedge_wire::{Head, Identity, LinkId, Outbox, PortId, Pulled};
+
+use crate::link::Link;
+use crate::mailbox::Mail;
+use crate::meet::Seat;
+use crate::poll::{Rings, Sockets};
+use crate::ports::Port;
+use crate::service::Service;
+use crate::{Mailbox, Meeting, Traffic};
+
+/// Something that the worker must tell its engine.
+pub enum Event {
+    /// The engine has asked for this link. Answer with [`Links::start_dialling`].
+    Wanted(LinkId),
+    /// A handshake has ended well. Answer with [`Links::install`].
+    Met {
+        /// Our port.
+        port: PortId,
+        /// The link for which we dialled or accepted, unless the peer called the port.
+        attempt: Option<LinkId>,
+        /// The handshake's result.
+        meeting: Box<Meeting>,
+    },
+    /// Dialling reached an endpoint that has a link with us. Answer with [`Links::remove`] or [`Links::dial_again`].
+    Linked(LinkId, Identity),
+    /// A link has ended, or could not be made. A rejection comes with its data.
+    Down(LinkId, Error, Vec<u8>),
+}
+
+/// The links of one worker, by the index of their peer.
+pub struct Links {
+    pub(crate) table: Vec<Link>,
+    pub(crate) rings: Rings,
+    pub(crate) mailbox: Arc<Mailbox>,
+    /// Whether a poll has more to do than to look at the rings and the doorbell.
+    pub(crate) errands: bool,
+    pub(crate) sockets: Sockets,
+    /// The loopback links that hold frames.
+    pub(crate) loops: Vec<LinkId>,
+    /// The links that are wanted or have ended.
+    pub(crate) changed: VecDeque<LinkId>,
+    pub(crate) mail: VecDeque<Mail>,
+    pub(crate) ports: HashMap<PortId, Port>,
+    pub(crate) seats: HashMap<LinkId, Seat>,
+    pub(crate) settings: Settings,
+    pub(crate) service: &'static Service,
+    pub(crate) last_serial: u64,
+    pub(crate) next_chores: Instant,
+    pub(crate) chores_done: bool,
+    /// What the links that have ended carried, by path.
+    past: [Traffic; Path::ALL.len()],
+}
+
+impl Links {
+    /// No links, and no ports.
+    pub fn new(settings: &Settings) -> Result<Self> {
+        if settings.allow_ptrace {
+            crate::shm::allow_ptrace();
+        }
+        Ok(Self {
+            service: Service::get()?,
+            table: Vec::new(),
+            rings: Rings::default(),
+            mailbox: Arc::new(Mailbox::new()?),
+            errands: false,
+            sockets: Sockets::default(),
+            loops: Vec::new(),
+            changed: VecDeque::new(),
+            mail: VecDeque::new(),
+            ports: HashMap::new(),
+            seats: HashMap::new(),
+            settings: settings.clone(),
+            last_serial: 0,
+            next_chores: Instant::now(),
+            chores_done: false,
+            past: Default::default(),
+        })
+    }
+
+    /// The part that other threads may use.
+    pub fn mailbox(&self) -> &Arc<Mailbox> {
+        &self.mailbox
+    }
+
+    /// What each path has carried, in the order of [`Path::ALL`].
+    pub fn traffic(&self) -> [Traffic; Path::ALL.len()] {
+        let mut total = self.past;
+        self.table.iter().filter_map(Link::traffic).for_each(|(path, link)| total[path as usize].add(link));
+        total
+    }
+
+    /// Puts a link in the table, and lets go of what was there.
+    pub(crate) fn replace(&mut self, id: LinkId, new: Link) -> Link {
+        if self.table.len() <= id as usize {
+            self.table.resize_with(id as usize + 1, Link::default);
+        }
+        if matches!(new, Link::Wanted | Link::Ended(..)) {
+            self.changed.push_back(id);
+            self.errands = true;
+        }
+        let old = std::mem::replace(&mut self.table[id as usize], new);
+        match &old {
+            Link::Shm(link) => {
+                _ = epoll::delete(&self.mailbox.epoll, link.as_fd());
+                self.rings.remove(id, link.bell);
+            }
+            Link::Tcp(link) => {
+                _ = epoll::delete(&self.mailbox.epoll, link.as_fd());
+                self.sockets.remove(id);
+            }
+            _ => {}
+        }
+        if let Some((path, traffic)) = old.traffic() {
+            self.past[path as usize].add(traffic);
+            self.seats.remove(&id);
+        }
+        old
+    }
+
+    /// Drops a link, or stops dialling it, without an event.
+    pub fn remove(&mut self, id: LinkId) {
+        self.replace(id, Link::Absent);
+    }
+
+    /// Drops a link that has ended, and says why it did in place of an event.
+    pub fn take_end(&mut self, id: LinkId) -> Error {
+        if let Link::Ended(error, _) = self.replace(id, Link::Absent) { error } else { Error::PeerDied }
+    }
+
+    #[cold]
+    pub(crate) fn end(&mut self, id: LinkId, error: Error) {
+        self.replace(id, Link::Ended(error, Vec::new()));
+    }
+
+    #[inline(never)]
+    fn put_elsewhere(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        let taken = match self.table.get_mut(id as usize) {
+            Some(Link::Tcp(link)) => link.put(head, first, second, self.sockets.round),
+            Some(Link::Loopback(link)) => link.put(head, first, second),
+            _ => false,
+        };
+        self.sent_on(id);
+        taken
+    }
+
+    /// Makes sure that what a link holds moves on soon.
+    #[inline]
+    fn sent_on(&mut self, id: LinkId) {
+        match self.table.get_mut(id as usize) {
+            Some(Link::Tcp(link)) if link.holds_bytes() || link.is_blocked() => {
+                if !std::mem::replace(&mut link.listed, true) {
+                    self.sockets.unflushed.push(id);
+                }
+                if !self.sockets.round.corked {
+                    self.mailbox.hurry();
+                }
+            }
+            Some(Link::Loopback(_)) if !self.loops.contains(&id) => {
+                self.loops.push(id);
+                self.errands = true;
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Outbox for Links {
+    #[inline(always)]
+    fn put(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        match self.table.get_mut(id as usize) {
+            Some(Link::Shm(link)) => link.put(head, first, second),
+            _ => self.put_elsewhere(id, &{ *head }, first, second),
+        }
+    }
+
+    fn begin(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
+        let taken = match self.table.get_mut(id as usize)? {
+            Link::Shm(link) => return link.begin(head, part, self.settings.fragment_size),
+            Link::Tcp(link) => link.begin(head, part, self.sockets.round),
+            Link::Loopback(link) => link.begin(head, part),
+            _ => None,
+        };
+        self.sent_on(id);
+        taken
+    }
+
+    fn extend(&mut self, id: LinkId, part: &[u8]) -> usize {
+        let taken = match self.table.get_mut(id as usize) {
+            Some(Link::Shm(link)) => return link.extend(part),
+            Some(Link::Tcp(link)) => link.extend(part, self.sockets.round),
+            Some(Link::Loopback(link)) => link.begin(&Head::default(), part).unwrap_or(0),
+            _ => 0,
+        };
+        self.sent_on(id);
+        taken
+    }
+
+    fn dial(&mut self, id: LinkId) {
+        self.replace(id, Link::Wanted);
+    }
+
+    fn hang_up(&mut self, id: LinkId) {
+        match self.table.get_mut(id as usize) {
+            Some(Link::Tcp(link)) => {
+                link.draining = true;
+                self.sockets.draining.push(id);
+            }
+            Some(Link::Ended(..)) => {}
+            // The peer has its own mapping of a ring, so what is in it has left.
+            _ => self.end(id, Error::Cancelled),
+        }
+    }
+
+    fn expose(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
+        matches!(self.table.get(id as usize), Some(Link::Shm(_))).then(|| bytes.as_ptr().expose_provenance() as u64)
+    }
+
+    fn grant(&mut self, id: LinkId, len: usize) -> Option<u64> {
+        let Link::Shm(link) = self.table.get_mut(id as usize)? else { return None };
+        link.direct.grant(len)
+    }
+
+    fn pull(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
+        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return Pulled::Failed };
+        let pulled = link.direct.pull(to, from);
+        if pulled == Pulled::All {
+            link.traffic.received(false, to.len());
+            link.traffic.bytes_direct += to.len() as u64;
+        }
+        pulled
+    }
+
+    fn push(&mut self, id: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
+        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return false };
+        link.direct.push(ticket, from, to).is_some()
+    }
+
+    fn revoke(&mut self, id: LinkId) {
+        if let Some(Link::Shm(link)) = self.table.get_mut(id as usize) {
+            link.revoke();
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What a worker's links share with the service thread.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, epoll};
+use selvedge_error::{Error, Result};
+use selvedge_wire::{Identity, LinkId};
+
+use crate::Meeting;
+use crate::meet::Host;
+use crate::process::{Descriptor, lock};
+use crate::service::timespec;
+use crate::shm::{ATTENTION, BELLS, Doorbell};
+
+/// Names one attempt to make a link, so that a late answer is not taken for the next attempt's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Attempt {
+    pub link: LinkId,
+    pub serial: u64,
+}
+
+/// How a handshake ended.
+pub(crate) enum Outcome {
+    Met(Box<Meeting>),
+    /// The endpoint that answered has a link with us already.
+    Linked(Identity),
+    Failed(Error, Vec<u8>),
+}
+
+pub(crate) struct Mail {
+    pub host: Arc<Host>,
+    /// `None` if the peer called us.
+    pub attempt: Option<Attempt>,
+    pub outcome: Outcome,
+}
+
+/// The part of a worker's links that any thread may use. Its descriptor is readable when a socket has news.
+pub struct Mailbox {
+    pub(crate) epoll: Descriptor,
+    pub(crate) doorbell: Doorbell,
+    pub(crate) doorbell_file: Descriptor,
+    bells_given: AtomicU32,
+    mail: Mutex<Vec<Mail>>,
+    /// Whether something must happen within a millisecond, even if the owner stays away.
+    urgent: AtomicBool,
+    /// Whether the steward looks that often anyway.
+    brisk: AtomicBool,
+    steward: Mutex<Option<Waker>>,
+}
+
+impl Mailbox {
+    pub(crate) fn new() -> Result<Self> {
+        let epoll = Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
+        let (doorbell, doorbell_file) = Doorbell::create()?;
+        Ok(Self {
+            epoll: epoll.map_err(Error::system("opening a worker"))?,
+            doorbell,
+            doorbell_file,
+            bells_given: 0.into(),
+            mail: Mutex::default(),
+            urgent: false.into(),
+            brisk: false.into(),
+            steward: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn next_bell(&self) -> u8 {
+        (self.bells_given.fetch_add(1, Relaxed) % u32::from(BELLS)) as u8
+    }
+
+    pub(crate) fn post(&self, mail: Mail) {
+        lock(&self.mail).push(mail);
+        self.ask_for_attention();
+        self.urgent.store(true, SeqCst);
+        self.poke();
+    }
+
+    pub(crate) fn collect(&self) -> Vec<Mail> {
+        std::mem::take(&mut lock(&self.mail))
+    }
+
+    /// Makes the owner's next poll look at the mail, every socket and the clock.
+    pub fn ask_for_attention(&self) {
+        self.doorbell.ring(ATTENTION);
+    }
+
+    /// Whether a socket has news now.
+    pub fn has_news(&self) -> bool {
+        let mut watched = [PollFd::new(&self.epoll, PollFlags::IN)];
+        rustix::event::poll(&mut watched, Some(&timespec(Duration::ZERO))) != Ok(0)
+    }
+
+    /// Says that the worker needs a poll within about a millisecond.
+    #[inline]
+    pub fn hurry(&self) {
+        if !self.urgent.load(SeqCst) {
+            self.urgent.store(true, SeqCst);
+            if !self.brisk.load(SeqCst) {
+                self.poke();
+            }
+        }
+    }
+
+    /// Whether [`hurry`](Self::hurry) was called since the last call. `brisk` promises another within a millisecond.
+    pub fn take_urgency(&self, brisk: bool) -> bool {
+        self.brisk.store(brisk, SeqCst);
+        self.urgent.swap(false, SeqCst)
+    }
+
+    /// Names the task that stands in for the owner.
+    pub fn appoint(&self, steward: Waker) {
+        *lock(&self.steward) = Some(steward);
+    }
+
+    /// Makes that task run.
+    pub fn poke(&self) {
+        lock(&self.steward).iter().for_each(Waker::wake_by_ref);
+    }
+}
+
+impl AsFd for Mailbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

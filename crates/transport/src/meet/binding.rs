@@ -1,0 +1,138 @@
+//! An identity and the sockets on which it listens.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use rustix::io::{self, Errno};
+use selvedge_error::{Error, Result};
+use selvedge_settings::{Path, Settings};
+use selvedge_wire::{Address, Incarnation};
+
+use super::greeting::Greeting;
+use super::host::Host;
+use crate::{Barrier, Interface, LocalName, Socket, interfaces, random};
+
+/// How a port listens.
+#[derive(Clone, Debug, Default)]
+pub struct PortOptions {
+    /// Where. Without an IP address it listens on all, and without a port on a free one.
+    pub listen: Option<SocketAddr>,
+    /// Whether peers may connect with a plain socket address.
+    pub admit_anyone: bool,
+    /// The key that peers must have, in place of that of the settings.
+    pub key: Option<Vec<u8>>,
+}
+
+/// A port that no worker has yet. Callers wait in the kernel until one has.
+pub struct Binding {
+    pub(crate) host: Arc<Host>,
+    pub(crate) sockets: Sockets,
+}
+
+#[derive(Default)]
+pub(crate) struct Sockets {
+    pub network: Option<Socket>,
+    pub local: Option<Socket>,
+}
+
+impl Binding {
+    /// Takes a new identity and starts to listen.
+    pub fn open(settings: &Settings, options: &PortOptions) -> Result<Self> {
+        let all = interfaces::all();
+        let usable = interfaces::allowed(all.clone(), settings);
+        let wish = options.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, 0).into());
+        let mut hosts: Vec<_> = usable.iter().map(|interface| interface.ip).collect();
+        if !wish.ip().is_unspecified() {
+            hosts = vec![wish.ip().to_canonical()];
+        } else if hosts.is_empty() && !settings.interfaces.is_empty() {
+            return Err(Error::Invalid("no interface that SELVEDGE_INTERFACES names is up and has an address"));
+        }
+        let (sockets, bound) = bind(settings, wish).map_err(Error::system("listening"))?;
+        // A caller that names a family gets its own plain address in that family.
+        let named = |ip: &IpAddr| options.listen.is_none_or(|wish| wish.ip().to_canonical().is_ipv4() == ip.is_ipv4());
+        hosts.retain(|ip| named(ip) && (bound.is_ipv6() || ip.is_ipv4()));
+        if hosts.iter().any(|ip| !ip.is_loopback()) {
+            hosts.retain(|ip| !ip.is_loopback());
+        } else if hosts.is_empty() {
+            let v6 = options.listen.is_some() && bound.is_ipv6();
+            hosts.push(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() });
+        }
+        let flags = if wish.ip().is_unspecified() { Greeting::EVERYWHERE } else { 0 };
+        Ok(Self { host: new_host(settings, options, bound.port(), &hosts, flags, &all)?, sockets })
+    }
+
+    /// Takes a new identity that only makes and accepts connections.
+    pub fn private(settings: &Settings) -> Result<Self> {
+        let all = interfaces::all();
+        let ip = all.first().map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip);
+        Ok(Self { host: new_host(settings, &PortOptions::default(), 0, &[ip], 0, &all)?, sockets: Sockets::default() })
+    }
+
+    /// Its full address.
+    pub fn address(&self) -> Address {
+        self.host.address
+    }
+
+    /// Its plain address.
+    pub fn socket_addr(&self) -> SocketAddr {
+        self.host.address.socket_addr()
+    }
+}
+
+fn new_host(
+    settings: &Settings,
+    options: &PortOptions,
+    port: u16,
+    hosts: &[IpAddr],
+    mut flags: u8,
+    all: &[Interface],
+) -> Result<Arc<Host>> {
+    let incarnation = Incarnation(random()?);
+    flags |= if Barrier::Processes.works() { Greeting::BARRIER } else { 0 };
+    flags |= if settings.direct_copy { Greeting::DIRECT } else { 0 };
+    Ok(Arc::new(Host {
+        settings: settings.clone(),
+        incarnation,
+        identity: incarnation.identity(),
+        address: Address::full(incarnation, port, hosts),
+        key: options.key.as_ref().or(settings.key.as_ref()).cloned().unwrap_or_default(),
+        admits_anyone: options.admit_anyone,
+        flags,
+        local_ips: all.iter().map(|interface| interface.ip).collect(),
+        seated: Default::default(),
+    }))
+}
+
+/// Takes the port that is wished for, or else the first free one that the settings allow.
+fn bind(settings: &Settings, wish: SocketAddr) -> io::Result<(Sockets, SocketAddr)> {
+    /// A port that the kernel picks may have its local name taken, by a process that is just ending.
+    const TRIES: usize = 16;
+    let ports: Vec<u16> = match (wish.port(), &settings.port_range) {
+        (0, Some(range)) => range.clone().collect(),
+        (0, None) => vec![0; TRIES],
+        (port, _) => vec![port],
+    };
+    let on_port = |port| {
+        let mut address = wish;
+        address.set_port(port);
+        match bind_at(settings, address) {
+            Err(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+                bind_at(settings, (Ipv4Addr::UNSPECIFIED, port).into())
+            }
+            result => result,
+        }
+    };
+    ports
+        .into_iter()
+        .map(on_port)
+        .find(|result| !matches!(result, Err(Errno::ADDRINUSE)))
+        .unwrap_or(Err(Errno::ADDRINUSE))
+}
+
+/// The TCP port is taken even if only shm is allowed, since it names the local socket and can say no.
+fn bind_at(settings: &Settings, address: SocketAddr) -> io::Result<(Sockets, SocketAddr)> {
+    let network = Socket::listen(address)?;
+    let bound = SocketAddr::new(address.ip(), network.ends().0.port());
+    let local = settings.transports.contains(Path::Shm).then(|| Socket::listen_local(&LocalName::beside(bound)));
+    Ok((Sockets { network: Some(network), local: local.transpose()? }, bound))
+}

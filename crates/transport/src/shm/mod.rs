@@ -1,0 +1,226 @@
+//! Links through shared memory.
+//!
+//! A pair shares one sealed `memfd` with a ring for each direction, and keeps one Unix socket. The socket wakes a
+//! sleeper, and its hang-up is the death notice. Each worker also has a doorbell that all its local peers map.
+
+mod direct;
+mod doorbell;
+mod mapping;
+mod ring;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicU32;
+
+use rustix::io::Errno;
+use selvedge_error::{Error, Result};
+use selvedge_wire::{Head, Inbox, LinkId};
+
+pub use direct::{allow_ptrace, direct_copy_allowed};
+pub use doorbell::{ATTENTION, BELLS, Doorbell};
+use mapping::Mapping;
+use ring::{Consumer, Producer};
+
+use crate::process::Descriptor;
+use crate::{Socket, Traffic};
+
+const PAGE: usize = 4096;
+
+/// The first page of a pair's memory. Each array has the dialler's direction first.
+#[repr(C)]
+struct Header {
+    rings: [ring::Control; 2],
+    claims: [direct::Claim; 2],
+    revoked: AtomicU32,
+}
+
+/// The memory of a pair, before it is a link.
+pub struct Memory {
+    mapping: Mapping,
+    slots: usize,
+}
+
+impl Memory {
+    fn len(slots: usize) -> usize {
+        PAGE + 2 * ring::footprint(slots).next_multiple_of(PAGE)
+    }
+
+    pub fn create(slots: usize) -> Result<(Self, Descriptor)> {
+        let (mapping, file) = Mapping::create("selvedge-ring", Self::len(slots))?;
+        Ok((Self { mapping, slots }, file))
+    }
+
+    pub fn open(file: &Descriptor, slots: usize) -> Result<Self> {
+        if !slots.is_power_of_two() || slots > ring::SLOTS_MAX {
+            return Err(Error::Malformed("a ring has an impossible size"));
+        }
+        Ok(Self { mapping: Mapping::open(file, Self::len(slots))?, slots })
+    }
+}
+
+/// What the two sides agreed on when they met.
+pub struct Terms {
+    pub dialled: bool,
+    /// Our bit in the peer's doorbell, and the peer's in ours.
+    pub their_bell: u8,
+    pub our_bell: u8,
+    /// Whether either side lacks the barrier, so that both must fence.
+    pub fenced: bool,
+    /// Whether both sides allow direct copies.
+    pub direct: bool,
+    pub pid: Option<u32>,
+}
+
+#[repr(C)]
+pub struct ShmLink {
+    producer: Producer,
+    pub consumer: Consumer,
+    pub traffic: Traffic,
+    /// How often the peer has rung since our nap number `heard_at`.
+    pub rings_heard: u32,
+    pub heard_at: u32,
+    pub bell: u8,
+    /// The size of the open frame's pieces.
+    piece: usize,
+    /// The peer's nap that we have ended already.
+    woken: u32,
+    their_bell: u8,
+    doorbell: Doorbell,
+    pub direct: direct::Direct,
+    socket: Socket,
+    /// Everything above points into it.
+    _memory: Mapping,
+}
+
+impl ShmLink {
+    pub fn new(socket: Socket, memory: Memory, doorbell: Doorbell, terms: Terms) -> Self {
+        let Memory { mapping, slots } = memory;
+        let (ours, theirs) = if terms.dialled { (0, 1) } else { (1, 0) };
+        // SAFETY: the mapping has the length that these offsets assume, and the link keeps it while it uses them.
+        let (producer, consumer, direct) = unsafe {
+            let header = mapping.start().cast::<Header>().as_ref();
+            let area = |side: usize| mapping.start().add(PAGE + side * ring::footprint(slots).next_multiple_of(PAGE));
+            let pid = terms.pid.filter(|_| terms.direct);
+            (
+                Producer::new(&header.rings[ours], area(ours), slots),
+                Consumer::new(&header.rings[theirs], area(theirs), slots, terms.fenced),
+                direct::Direct::new(&header.claims[ours], &header.claims[theirs], &header.revoked, pid),
+            )
+        };
+        Self {
+            producer,
+            consumer,
+            traffic: Traffic::default(),
+            rings_heard: 0,
+            heard_at: 0,
+            bell: terms.our_bell,
+            piece: 0,
+            woken: 0,
+            their_bell: terms.their_bell,
+            doorbell,
+            direct,
+            socket,
+            _memory: mapping,
+        }
+    }
+
+    #[inline(always)]
+    pub fn put(&mut self, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        if !self.producer.put(head, first, second) {
+            return false;
+        }
+        self.traffic.sent(true, head.len as usize);
+        self.published();
+        true
+    }
+
+    /// Pieces are short enough that the peer copies one out while we copy the next in.
+    pub fn begin(&mut self, head: &Head, part: &[u8], fragment: Option<usize>) -> Option<usize> {
+        self.piece = fragment.unwrap_or((head.len as usize / 4).next_multiple_of(PAGE)).clamp(1, ring::PIECE_MAX);
+        let taken = self.producer.put_piece(Some(head), &part[..part.len().min(self.piece)])?;
+        self.traffic.sent(true, taken);
+        self.published();
+        Some(taken + self.extend(&part[taken..]))
+    }
+
+    pub fn extend(&mut self, part: &[u8]) -> usize {
+        let mut taken = 0;
+        while taken < part.len()
+            && let Some(more) = self.producer.put_piece(None, &part[taken..part.len().min(taken + self.piece)])
+        {
+            taken += more;
+            self.published();
+        }
+        self.traffic.sent(false, taken);
+        taken
+    }
+
+    #[inline(always)]
+    fn published(&mut self) {
+        if self.producer.may_need_bell() {
+            self.ring_if_needed();
+        }
+    }
+
+    #[inline(never)]
+    fn ring_if_needed(&mut self) {
+        if self.producer.needs_bell() {
+            self.ring();
+        }
+    }
+
+    fn ring(&mut self) {
+        if let Some(nap) = self.doorbell.ring(self.their_bell).filter(|&nap| nap != self.woken) {
+            self.woken = nap;
+            // If the socket is full, the peer has bytes enough to wake it.
+            _ = self.socket.send(&[0]);
+        }
+    }
+
+    /// Delivers what has arrived, up to a limit.
+    #[inline(always)]
+    pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox) -> Result<()> {
+        self.consumer.deliver(link, inbox, &mut self.traffic)?;
+        if self.consumer.may_owe_bell() {
+            self.ring_for_room();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn ring_for_room(&mut self) {
+        if self.consumer.owes_bell() {
+            self.ring();
+        }
+    }
+
+    /// If a frame was refused, asks the peer to ring when it makes room. A barrier must follow.
+    pub fn ask_for_room(&mut self) -> bool {
+        self.producer.ask_for_room()
+    }
+
+    /// Whether the peer has made room since a frame was refused.
+    pub fn got_room(&mut self) -> bool {
+        self.producer.got_room()
+    }
+
+    /// Empties the socket of wake-ups, and says whether the peer has hung up.
+    pub fn check_socket(&self) -> bool {
+        !matches!(self.socket.receive(&mut [0; 256]), Ok(1..) | Err(Errno::AGAIN | Errno::INTR))
+    }
+
+    pub fn revoke(&mut self) {
+        self.direct.revoke(&self.socket);
+    }
+}
+
+impl AsFd for ShmLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}
