@@ -335,7 +335,12 @@ impl<F: Face> Engine<F> {
                 self.queue_active(&summary, stash, header.len(), Some(pending));
             }
             Ok(matcher) => match self.match_message(matcher, &summary) {
-                Some(target) => self.fetch_announced(target, summary, &offer),
+                Some(target) => {
+                    let token = target.token;
+                    if let Some(received) = self.fetch_announced(target, summary, &offer) {
+                        self.face.received(token, &received);
+                    }
+                }
                 None => _ = self.keep(matcher, summary, Body::Announced(offer)),
             },
         }

@@ -112,13 +112,17 @@ impl<F: Face> Engine<F> {
     }
 
     /// Starts to get the bytes of an announced message, in the best way that both buffers allow.
-    pub(crate) fn fetch_announced(&mut self, mut target: Target<F::Token>, summary: Summary, offer: &Offer) {
+    /// Returns the outcome if there are none to get.
+    pub(crate) fn fetch_announced(
+        &mut self,
+        mut target: Target<F::Token>,
+        summary: Summary,
+        offer: &Offer,
+    ) -> Option<Received> {
         let (peer, len) = (&self.peers[summary.link], summary.len.min(target.buffer.len()));
         let lost = self.lost(&summary);
         if lost.is_some() || len == 0 {
-            let token = target.token;
-            let received = self.conclude(target, &summary, lost.map_or(Ok(()), Err));
-            return self.face.received(token, &received);
+            return Some(self.conclude(target, &summary, lost.map_or(Ok(()), Err)));
         }
         let on_device = peer.limits.local && !offer.device.is_empty();
         let direct = summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct;
@@ -130,6 +134,7 @@ impl<F: Face> Engine<F> {
             Way::Stream
         };
         self.start_landing(target, summary, way);
+        None
     }
 
     /// Why the sender of an announced message can no longer be asked for it.

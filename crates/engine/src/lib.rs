@@ -31,7 +31,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use selvedge_error::Result;
-use selvedge_memory::Regions;
+use selvedge_memory::{RegionCache, Regions};
 use selvedge_settings::Settings;
 use selvedge_wire::{FRAME_MAX, LinkId};
 
@@ -81,7 +81,7 @@ pub struct Engine<F: Face> {
     directory: lifecycle::Directory,
     budget: credit::Budget,
     stashes: stash::Stashes,
-    regions: Arc<Regions>,
+    regions: RegionCache,
     scratch: Vec<u8>,
     send_queue: usize,
     fragment: usize,
@@ -115,7 +115,7 @@ impl<F: Face> Engine<F> {
             directory: Default::default(),
             budget: credit::Budget::new(settings),
             stashes: Default::default(),
-            regions,
+            regions: RegionCache::new(regions),
             scratch: Vec::new(),
             send_queue: settings.send_queue.max(1),
             fragment: settings.fragment_size.unwrap_or(FRAME_MAX).clamp(1, FRAME_MAX),

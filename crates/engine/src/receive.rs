@@ -96,10 +96,7 @@ impl<F: Face> Engine<F> {
                 self.stashes.give_back(stash);
                 received
             }
-            Body::Announced(offer) => {
-                self.fetch_announced(target, summary, &offer);
-                None
-            }
+            Body::Announced(offer) => self.fetch_announced(target, summary, &offer),
         };
         self.drop_reference(summary.link);
         received

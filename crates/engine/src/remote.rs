@@ -1,7 +1,7 @@
 //! Serves peers' writes, reads and atomics. Each is checked here for key, bounds and rights.
 
 use selvedge_error::{Error, Result};
-use selvedge_memory::{Atomic, Buffer, Regions, Rights};
+use selvedge_memory::{Atomic, Buffer, RegionCache, Rights};
 use selvedge_wire::{Head, LinkId};
 
 use crate::stream::{Read, Stream};
@@ -32,7 +32,7 @@ impl OpenWrite {
         self.len - self.filled
     }
 
-    fn lend<R>(&self, regions: &Regions, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
+    fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
         self.status?;
         let Remote { key, address } = remote_of(&self.request);
         regions.access(key, address + self.filled as u64, len, Rights::WRITE, with)
@@ -64,7 +64,7 @@ impl<F: Face> Engine<F> {
         let mut write = OpenWrite { request: *head, notice, len, filled: 0, status: self.serving(link) };
         // A write of no bytes that carries a notice is a signal, and needs no region.
         if len > 0 || notice.is_none() {
-            write.status = write.lend(&self.regions, len, |_| ());
+            write.status = write.lend(&mut self.regions, len, |_| ());
         }
         self.peers[link].open_write = Some(Box::new(write));
         self.write_filled(link, 0);
@@ -73,7 +73,7 @@ impl<F: Face> Engine<F> {
 
     pub(crate) fn fill_write(&mut self, link: LinkId, bytes: &[u8]) {
         if let Some(write) = &mut self.peers[link].open_write {
-            write.status = write.lend(&self.regions, bytes.len(), |target| store(target, bytes)).flatten();
+            write.status = write.lend(&mut self.regions, bytes.len(), |target| store(target, bytes)).flatten();
             self.write_filled(link, bytes.len());
         }
     }
@@ -86,8 +86,8 @@ impl<F: Face> Engine<F> {
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Option<usize> {
         let write = self.peers[link].open_write.as_ref()?;
-        let placed =
-            write.lend(&self.regions, most, |target| Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill));
+        let placed = write
+            .lend(&mut self.regions, most, |target| Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill));
         placed.ok().flatten()
     }
 
@@ -180,7 +180,7 @@ impl<F: Face> Engine<F> {
         atomic: bool,
         notice: Option<Notice>,
     ) {
-        self.regions.observe(at.key, rights);
+        self.regions.regions().observe(at.key, rights);
         self.face.accessed(&Access {
             source: self.peers[link].source(),
             rights,

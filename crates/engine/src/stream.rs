@@ -1,7 +1,7 @@
 //! The bulk that a peer has asked for: matched messages and long reads. It never waits behind a request.
 
 use selvedge_error::{Error, Result};
-use selvedge_memory::{Buffer, Regions, Rights, STAGED_WHOLE};
+use selvedge_memory::{Buffer, RegionCache, Rights, STAGED_WHOLE};
 use selvedge_wire::{Head, LinkId, Outbox};
 
 use crate::operation::Stage;
@@ -41,7 +41,7 @@ impl Read {
         Self { id, remote, len, sent: 0, status: Ok(()), staged: Vec::new() }
     }
 
-    fn lend<R>(&self, regions: &Regions, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
+    fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
         regions.access(self.remote.key, self.remote.address + self.sent as u64, len, Rights::READ, with)
     }
 
@@ -50,7 +50,7 @@ impl Read {
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
-        regions: &Regions,
+        regions: &mut RegionCache,
         most: usize,
     ) -> Result<Option<(usize, usize)>> {
         let (id, mut staged) = (self.id, std::mem::take(&mut self.staged));
@@ -83,7 +83,7 @@ impl<F: Face> Engine<F> {
                 return self.send_data(out, link, id, frame::head(frame::DATA, landing, [0; 2]));
             }
             Some(Stream::Read(read)) if read.status.is_ok() && read.sent < read.len => {
-                match read.begin(out, link, &self.regions, self.fragment) {
+                match read.begin(out, link, &mut self.regions, self.fragment) {
                     Ok(Some((len, taken))) => self.read_taken(link, taken, len),
                     Ok(None) => return Step::Blocked,
                     Err(error) => read.status = Err(error),
@@ -112,7 +112,7 @@ impl<F: Face> Engine<F> {
         let taken = match read.staged.len().checked_sub(left) {
             Some(at) => Ok(out.extend(link, &read.staged[at..])),
             None => read
-                .lend(&self.regions, left, |source| match source.as_staged() {
+                .lend(&mut self.regions, left, |source| match source.as_staged() {
                     // The key has been given to another region.
                     Some(_) => Err(Error::WrongKey),
                     None => Ok(out.extend(link, source.run(0, left))),
