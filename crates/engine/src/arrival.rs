@@ -234,8 +234,7 @@ impl<F: Face> Engine<F> {
             }
             Arriving::Write if aborted => peer.open_write = None,
             Arriving::Landing(id) if aborted => {
-                self.landings[id].summary.flags &= !frame::ACK;
-                self.end_landing(id, frame::status(head.words).and(Err(Error::Cancelled)));
+                self.end_landing(id, frame::status(head.words).and(Err(Error::Cancelled)))
             }
             arriving => return self.open(link, head, arriving, part),
         }

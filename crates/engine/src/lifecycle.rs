@@ -186,10 +186,12 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Says that dialling `link` reached an endpoint that has a link already. False means that that link has ended.
+    /// Says that dialling `link` reached an endpoint that has a link already. False means that that link has ended,
+    /// or is about to.
     pub fn found_linked(&mut self, link: LinkId, identity: Identity) -> bool {
         let known = self.directory.0.get(&(self.peers[link].port, Name::Identity(identity))).copied();
-        known.filter(|&known| self.peers[known].is_up()).inspect(|&known| self.merge(link, known)).is_some()
+        let usable = |&known: &LinkId| self.peers[known].is_up() && !self.peers[known].said_goodbye;
+        known.filter(usable).inspect(|&known| self.merge(link, known)).is_some()
     }
 
     /// Makes `alias`, which is not up, another name for `link`.

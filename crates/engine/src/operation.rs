@@ -72,7 +72,7 @@ pub struct Operation<T> {
     pub fence: bool,
     pub protocol: Protocol,
     pub exposed: Option<u64>,
-    /// A verdict that came while the link still held the buffer.
+    /// A verdict that came while the link still held the buffer, or our own failure while the peer's is on its way.
     pub verdict: Option<Result<()>>,
 }
 

@@ -72,7 +72,7 @@ impl<F: Face> Engine<F> {
 
     pub(crate) fn on_done(&mut self, link: LinkId, head: &Head, fetched: &[u8]) -> Result<()> {
         let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
-        let mut result = frame::status(head.words);
+        let mut result = operation.verdict.unwrap_or(frame::status(head.words));
         match operation.stage {
             Stage::Sent | Stage::Announced => {}
             _ if operation.awaits_verdict() => {

@@ -329,6 +329,12 @@ impl<F: Face> Engine<F> {
                 if !out.put(link, &Head { flags: frame::ABORTED, words, ..head }, &[], &[]) {
                     return Step::Blocked;
                 }
+                // A receiver that owes a verdict may have sent it already, so the operation must stay to take it.
+                if head.kind == frame::DATA && operation.awaits_verdict() && operation.verdict.is_none() {
+                    self.all_sent(id);
+                    self.operations[id].verdict = Some(Err(error));
+                    return Step::Moved;
+                }
                 self.fail(id, Err(error))
             }
         }

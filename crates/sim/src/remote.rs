@@ -197,7 +197,8 @@ impl World {
             request.notice_due = false;
             if !request.confirmed {
                 self.refused.insert(self.seats_of(name));
-                self.windows[request.window].unreported = request.mistake;
+                // A write whose source fails is abandoned before the target judges it.
+                self.windows[request.window].unreported = request.mistake.filter(|_| !request.faulty);
             }
         } else if let Some(change) = change {
             let window = &mut self.windows[request.window];
