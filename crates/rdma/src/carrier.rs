@@ -183,7 +183,8 @@ impl Carrier {
         list(&mut self.listed, link);
         let sends = if link.burst.0 == self.polls { link.burst.1 } else { 0 };
         link.burst = (self.polls, sends.saturating_add(1));
-        if sends >= self.abilities.burst && link.writer.sender.waiting() * link.writer.packet < GATHER {
+        let gathers = sends >= self.abilities.burst && link.writer.sender.waiting() * link.writer.packet < GATHER;
+        if gathers || link.is_halted() {
             self.gathering = true;
             return;
         }

@@ -46,8 +46,7 @@ impl Note {
 /// A change in a link's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// The path is agreed. Tell the engine, and then call [`Carriers::start`]. If it is TCP, the link leaves this
-    /// crate: send its last notes, and remove it.
+    /// The path is agreed, and the link takes frames. If it is TCP, remove the link and use its socket.
     Up(Path),
     /// The link is over. Remove it.
     Down(Error),
@@ -111,8 +110,8 @@ impl Carriers {
         match meeting.next_path() {
             None => self.events.push_back((link, Event::Down(meeting.failure))),
             Some(Path::Tcp) => {
-                (peer.path, peer.meeting) = (Path::Tcp, None);
-                self.events.push_back((link, Event::Up(Path::Tcp)));
+                peer.path = Path::Tcp;
+                self.settle(link);
             }
             Some(path) => {
                 peer.path = path;
@@ -158,10 +157,7 @@ impl Carriers {
         if !ours || theirs.is_empty() {
             return self.try_next_path(link);
         }
-        let Some(step) = meeting.next_step() else {
-            peer.meeting = None;
-            return self.events.push_back((link, Event::Up(peer.path)));
-        };
+        let Some(step) = meeting.next_step() else { return self.settle(link) };
         meeting.step = step;
         let Some(carrier) = self.carrier(link) else { return };
         if step == Step::Connect {
@@ -171,6 +167,17 @@ impl Carriers {
         } else {
             carrier.greet(link);
             self.watch_probe(link);
+        }
+    }
+
+    fn settle(&mut self, link: LinkId) {
+        let Some(peer) = find(&mut self.peers, link) else { return };
+        peer.meeting = None;
+        self.events.push_back((link, Event::Up(peer.path)));
+        if std::mem::take(&mut peer.leaving) {
+            self.leave(link);
+        } else if self.carrier(link).and_then(|carrier| carrier.link(link)).is_some_and(|end| end.is_halted()) {
+            self.handle_break(link, Error::NetworkSilent);
         }
     }
 
@@ -254,16 +261,25 @@ impl Carriers {
         self.events.pop_front()
     }
 
-    /// Lets a link that is up deliver. After an error, remove it.
-    pub fn start(&mut self, link: LinkId, inbox: &mut dyn Inbox) -> Result<()> {
-        let Some(end) = self.carrier(link).and_then(|carrier| carrier.link(link)) else { return Ok(()) };
-        let (halted, started) = (end.is_halted(), end.start(inbox));
-        if halted {
-            self.handle_break(link, Error::NetworkSilent);
-        }
-        started
+    /// The link's path, once it is agreed. Frames may arrive a moment earlier.
+    pub fn path(&self, link: LinkId) -> Option<Path> {
+        self.peers.get(link as usize)?.as_ref().filter(|peer| peer.meeting.is_none()).map(|peer| peer.path)
     }
 
+    /// Whether any link is meeting or halted, or has notes to send.
+    #[inline]
+    pub fn needs_sockets(&self) -> bool {
+        !self.talking.is_empty()
+    }
+
+    /// The carrier of a link whose path is agreed.
+    #[inline]
+    fn agreed(&mut self, link: LinkId) -> Option<&mut Carrier> {
+        let peer = find(&mut self.peers, link).filter(|peer| peer.meeting.is_none())?;
+        self.carriers[peer.path as usize].as_deref_mut()
+    }
+
+    /// The carrier of a link, which may be on trial.
     #[inline]
     fn carrier(&mut self, link: LinkId) -> Option<&mut Carrier> {
         self.carriers[find(&mut self.peers, link)?.path as usize].as_deref_mut()
@@ -272,7 +288,7 @@ impl Carriers {
     /// As [`Outbox::put`](selvedge_wire::Outbox::put).
     #[inline]
     pub fn put(&mut self, link: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
-        self.carrier(link).is_some_and(|carrier| carrier.put(link, head, [first, second]))
+        self.agreed(link).is_some_and(|carrier| carrier.put(link, head, [first, second]))
     }
 
     /// As [`Outbox::begin`](selvedge_wire::Outbox::begin). Only a `stable` frame may leave without a copy.
@@ -281,7 +297,7 @@ impl Carriers {
     /// As [`extend`](Self::extend).
     pub unsafe fn begin(&mut self, link: LinkId, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.carrier(link)?.begin(link, head, part, stable) }
+        unsafe { self.agreed(link)?.begin(link, head, part, stable) }
     }
 
     /// As [`Outbox::extend`](selvedge_wire::Outbox::extend). Without a copy, it takes nothing until all has arrived.
@@ -290,7 +306,7 @@ impl Carriers {
     /// In a stable frame, `part` must stay valid until it is reported taken, or the link is left or removed.
     pub unsafe fn extend(&mut self, link: LinkId, part: &[u8]) -> usize {
         // SAFETY: the caller's promise.
-        self.carrier(link).map_or(0, |carrier| unsafe { carrier.extend(link, part) })
+        self.agreed(link).map_or(0, |carrier| unsafe { carrier.extend(link, part) })
     }
 
     /// Lets the peer [`pull`](Self::pull) these bytes, and no others, with the handle that this returns.
@@ -299,17 +315,17 @@ impl Carriers {
     /// `bytes` must stay valid until they are concealed, or the link is left or removed.
     pub unsafe fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
         // SAFETY: the caller's promise.
-        unsafe { self.carrier(link)?.expose(link, bytes) }
+        unsafe { self.agreed(link)?.expose(link, bytes) }
     }
 
     /// Takes back what [`expose`](Self::expose) allowed.
     pub fn conceal(&mut self, link: LinkId, handle: u64) {
-        self.carrier(link).into_iter().for_each(|carrier| carrier.conceal(link, handle));
+        self.agreed(link).into_iter().for_each(|carrier| carrier.conceal(link, handle));
     }
 
     /// Whether the link's device reads remote memory.
     pub fn can_pull(&mut self, link: LinkId) -> bool {
-        self.carrier(link).is_some_and(|carrier| carrier.can_read(link))
+        self.agreed(link).is_some_and(|carrier| carrier.can_read(link))
     }
 
     /// Starts or continues the link's one read of exposed memory.
@@ -318,14 +334,14 @@ impl Carriers {
     /// `to` must stay valid and unused until the read is reported over, or the link is left or removed.
     pub unsafe fn pull(&mut self, link: LinkId, to: &mut [u8], handle: u64) -> Pulled {
         // SAFETY: the caller's promise.
-        self.carrier(link).map_or(Pulled::Failed, |carrier| unsafe { carrier.pull(link, to, handle) })
+        self.agreed(link).map_or(Pulled::Failed, |carrier| unsafe { carrier.pull(link, to, handle) })
     }
 
     /// Prepares to close a link. The device touches none of its memory from now on, and what may not have arrived
     /// leaves as notes. So closing depends neither on the peer polling nor on a lost packet being sent again.
     pub fn leave(&mut self, link: LinkId) {
-        let Some(peer) = find(&mut self.peers, link).filter(|peer| peer.meeting.is_none()) else { return };
-        if !std::mem::replace(&mut peer.leaving, true) {
+        let Some(peer) = find(&mut self.peers, link) else { return };
+        if !std::mem::replace(&mut peer.leaving, true) && self.agreed(link).is_some() {
             self.halt(link);
             self.say(link, Note::Halt, Vec::new());
         }
@@ -342,11 +358,9 @@ impl Carriers {
             && self.carrier(link).and_then(|carrier| carrier.link(link)).is_none_or(|end| end.is_drained())
     }
 
-    /// Delivers what the link's device has already received. Call this when its socket has hung up.
-    pub fn drain(&mut self, link: LinkId, inbox: &mut dyn Inbox) {
-        if let Some(carrier) = self.carrier(link) {
-            (0..DRAIN_POLLS).take_while(|_| carrier.poll(inbox)).for_each(drop);
-        }
+    /// Delivers what the devices have already received. Call this when a socket has hung up.
+    pub fn drain(&mut self, inbox: &mut dyn Inbox) {
+        (0..DRAIN_POLLS).take_while(|_| self.poll(inbox)).for_each(drop);
     }
 
     /// Forgets a link and its unsent packets.

@@ -17,7 +17,7 @@ mod verbs;
 
 pub use carrier::limits;
 pub use carriers::{Carriers, Event, Note};
-pub use meeting::{needs_meeting, usable_paths};
+pub use meeting::{best_path, usable_paths};
 pub use verbs::{DeviceInfo, devices};
 
 /// Sets `table[index]`, growing the table as needed.

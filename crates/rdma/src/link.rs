@@ -13,9 +13,6 @@ use crate::framing::{PREFIX_LEN, Prefix, Reader, Ticket, Writer};
 use crate::pool::Pool;
 use crate::verbs::Registration;
 
-/// Bounds what a peer may send between its own start and ours.
-const EARLY_LIMIT: usize = 1 << 16;
-
 /// What a link needs from whoever has its socket.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Signal {
@@ -45,8 +42,6 @@ pub(crate) struct Link {
     receiver: Receiver,
     reader: Reader,
     pub watchdog: Watchdog,
-    /// Until the link is started, payloads wait here.
-    early: Option<Vec<Vec<u8>>>,
     /// A packet has come.
     pub heard: bool,
     failed: bool,
@@ -78,7 +73,6 @@ impl Link {
             receiver: Receiver::new(0),
             reader: Reader::default(),
             watchdog: Watchdog::new(timeout),
-            early: Some(Vec::new()),
             heard: false,
             failed: false,
             broken: None,
@@ -94,12 +88,6 @@ impl Link {
         }
     }
 
-    /// Delivers what came early, and from now on what comes.
-    pub fn start(&mut self, inbox: &mut dyn Inbox) -> Result<()> {
-        let mut early = self.early.take().into_iter().flatten();
-        early.try_for_each(|payload| self.reader.read(self.id, &payload, inbox)).inspect_err(|_| self.failed = true)
-    }
-
     /// Takes a packet. An error comes once, and nothing is delivered after it.
     #[inline]
     pub fn receive(&mut self, header: &Header, payload: &[u8], now: Micros, inbox: &mut dyn Inbox) -> Result<()> {
@@ -108,12 +96,7 @@ impl Link {
         }
         self.heard = true;
         let mut result = Ok(());
-        let deliver = |payload: &[u8]| match &mut self.early {
-            _ if result.is_err() => {}
-            None => result = self.reader.read(self.id, payload, inbox),
-            Some(early) if early.len() < EARLY_LIMIT => early.push(payload.to_vec()),
-            Some(_) => result = Err(Error::Malformed("the peer sends on a link that it has not agreed to")),
-        };
+        let deliver = |payload: &[u8]| result = result.and_then(|()| self.reader.read(self.id, payload, inbox));
         let placed = self.receiver.handle_packet(header, payload, now, deliver);
         let placed = placed.map_err(|_| Error::Malformed("a packet lies outside the window"));
         result.and(placed).inspect_err(|_| self.failed = true)

@@ -16,20 +16,15 @@ const RANKING: [Path; 5] = [Path::Efa, Path::Rc, Path::Ud, Path::Tcp, Path::Udp]
 /// How long a first packet may take, if another path is left to try.
 const PROBE_TIME: Duration = Duration::from_secs(2);
 
-/// The paths that the settings allow, less those for which this host has no device.
+/// The paths that the settings allow, less those for which this host had no device when it was first asked.
 pub fn usable_paths(settings: &Settings) -> Paths {
     let needs_device = |path| matches!(path, Path::Rc | Path::Ud | Path::Efa);
-    let devices = if settings.transports.iter().any(needs_device) { verbs::devices(settings) } else { Ok(Vec::new()) };
-    let served = |path| devices.iter().flatten().any(|device| device.paths.is_ok_and(|paths| paths.contains(path)));
-    settings.transports.iter().filter(|&path| !needs_device(path) || served(path)).collect()
+    let served = if settings.transports.iter().any(needs_device) { verbs::served(settings) } else { Paths::default() };
+    settings.transports.iter().filter(|&path| !needs_device(path) || served.contains(path)).collect()
 }
 
-/// Whether the best of the paths that two peers share is one of this crate's.
-pub fn needs_meeting(shared: Paths) -> bool {
-    best(shared).is_some_and(|path| path != Path::Tcp)
-}
-
-fn best(paths: Paths) -> Option<Path> {
+/// The best of `paths` between hosts.
+pub fn best_path(paths: Paths) -> Option<Path> {
     RANKING.into_iter().find(|&path| paths.contains(path))
 }
 
@@ -64,7 +59,7 @@ impl Meeting {
 
     /// Starts on the next path.
     pub fn next_path(&mut self) -> Option<Path> {
-        let path = best(self.untried)?;
+        let path = best_path(self.untried)?;
         self.untried = self.untried.iter().filter(|&other| other != path).collect();
         self.step = Step::Open;
         Some(path)
@@ -74,7 +69,7 @@ impl Meeting {
     pub fn next_step(&self) -> Option<Step> {
         match self.step {
             Step::Open => Some(Step::Connect),
-            Step::Connect => best(self.untried).map(|_| Step::Probe { until: Instant::now() + PROBE_TIME }),
+            Step::Connect => best_path(self.untried).map(|_| Step::Probe { until: Instant::now() + PROBE_TIME }),
             Step::Probe { .. } => None,
         }
     }

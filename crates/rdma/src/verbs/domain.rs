@@ -105,7 +105,7 @@ impl Domain {
         Ok(Arc::new(Self { pd, port }))
     }
 
-    pub(super) fn verbs(&self) -> &'static Verbs {
+    pub(super) fn verbs(&self) -> &Verbs {
         &self.port.libraries.verbs
     }
 

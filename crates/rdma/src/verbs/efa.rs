@@ -64,7 +64,7 @@ pub(super) struct Efa {
 
 impl Efa {
     pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
-        let (Some(library), Some(efa)) = (&domain.port.libraries.efa, domain.port.efa) else {
+        let (Some(library), Some(efa)) = (domain.port.libraries.efa, domain.port.efa) else {
             return Err(Error::Device("this is not an EFA device"));
         };
         let has = |capability| efa.device_caps & capability != 0;

@@ -2,8 +2,6 @@
 
 use std::ffi::{OsStr, c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
 use libloading::Library;
 use selvedge_error::{Error, Result};
@@ -14,6 +12,7 @@ use super::abi::*;
 macro_rules! functions {
     ($(#[$doc:meta])* $table:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
         $(#[$doc])*
+        #[derive(Clone, Copy)]
         pub(crate) struct $table { $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?),* }
 
         impl $table {
@@ -67,30 +66,23 @@ functions! {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Libraries {
     pub verbs: Verbs,
     pub efa: Option<Efadv>,
 }
 
-/// The libraries that the settings name. They are loaded once.
-pub(crate) fn load(settings: &Settings) -> Result<&'static Libraries> {
-    static LOADED: Mutex<Vec<(Option<PathBuf>, &Libraries)>> = Mutex::new(Vec::new());
-
+/// The libraries that the settings name.
+pub(crate) fn load(settings: &Settings) -> Result<Libraries> {
     let replacement = &settings.verbs_library;
     // Most hosts have no device, and should not pay for loading a library to learn that.
     if replacement.is_none() && !std::path::Path::new("/dev/infiniband").exists() {
         return Err(Error::Device("there is no /dev/infiniband: load the driver, or pass the device to the container"));
-    }
-    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, libraries)) = loaded.iter().find(|(name, _)| name == replacement) {
-        return Ok(libraries);
     }
     let file = |usual: &'static str| replacement.as_ref().map_or(OsStr::new(usual), |path| path.as_os_str());
     let verbs = Verbs::load(file("libibverbs.so.1")).map_err(|error| {
         tracing::warn!("RDMA devices cannot be used: {error}");
         Error::Device("libibverbs cannot be loaded: install rdma-core 32 or newer")
     })?;
-    let libraries = Box::leak(Box::new(Libraries { verbs, efa: Efadv::load(file("libefa.so.1")).ok() }));
-    loaded.push((replacement.clone(), libraries));
-    Ok(libraries)
+    Ok(Libraries { verbs, efa: Efadv::load(file("libefa.so.1")).ok() })
 }

@@ -14,6 +14,7 @@ use selvedge_error::Result;
 use selvedge_settings::{Path, Settings};
 
 pub(crate) use domain::{Access, Domain, Registration};
+pub(crate) use survey::served;
 pub use survey::{DeviceInfo, devices};
 
 use crate::device::Device;

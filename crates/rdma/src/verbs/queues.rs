@@ -86,7 +86,7 @@ pub(super) struct Queues {
 impl Queues {
     /// Makes room for `sends` completions, and `depth` buffers that each take `skip` bytes and a `packet`.
     pub fn new(domain: Arc<Domain>, sends: usize, depth: usize, skip: usize, packet: usize) -> Result<Self> {
-        let verbs = domain.verbs();
+        let verbs = *domain.verbs();
         // SAFETY: the context is open, and outlives the channel.
         let channel = unsafe {
             let channel = (verbs.ibv_create_comp_channel)(domain.context());

@@ -52,7 +52,7 @@ pub(super) struct Rc {
 
 impl Rc {
     pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
-        let (verbs, device) = (domain.verbs(), domain.port.device);
+        let (verbs, device) = (*domain.verbs(), domain.port.device);
         let receives = depth.min(device.max_srq_wr.min(device.max_cqe) as usize);
         let completions = COMPLETIONS.min(device.max_cqe as usize);
         let queues = Queues::new(domain, completions, receives, 0, PACKET_MAX)?;

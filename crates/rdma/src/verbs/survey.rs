@@ -1,9 +1,11 @@
 //! Finds the ports of this host, and how each should be addressed.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fmt;
 use std::net::Ipv6Addr;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use selvedge_error::{Error, Result};
 use selvedge_settings::{Path, Paths, Settings};
@@ -41,9 +43,27 @@ pub fn devices(settings: &Settings) -> Result<Vec<DeviceInfo>> {
     Ok(survey(settings)?.into_iter().map(|(info, _)| info).collect())
 }
 
+/// The paths that some port serves. Opening devices is slow, so the answer is remembered.
+pub(crate) fn served(settings: &Settings) -> Paths {
+    type Choice = (Option<PathBuf>, Option<String>, Option<u8>);
+    static KNOWN: Mutex<BTreeMap<Choice, Paths>> = Mutex::new(BTreeMap::new());
+
+    let choice = (settings.verbs_library.clone(), settings.rdma_device.clone(), settings.rdma_gid_index);
+    let look = || {
+        let devices = devices(settings).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
+        devices.iter().for_each(|device| tracing::debug!("found {device}"));
+        devices.iter().filter_map(|device| device.paths.ok()).flat_map(Paths::iter).collect()
+    };
+    // The lock is never waited for, since a fork may have copied it while it was held.
+    match KNOWN.try_lock() {
+        Ok(mut known) => *known.entry(choice).or_insert_with(look),
+        Err(_) => look(),
+    }
+}
+
 /// A usable port.
 pub(crate) struct Port {
-    pub libraries: &'static Libraries,
+    pub libraries: Libraries,
     pub context: Arc<Owned<ibv_context>>,
     pub number: u8,
     pub device: ibv_device_attr,
@@ -111,7 +131,7 @@ pub(crate) fn survey(settings: &Settings) -> Result<Vec<(DeviceInfo, Option<Port
 /// # Safety
 /// `device` must come from a list that has not been freed.
 unsafe fn ports(
-    libraries: &'static Libraries,
+    libraries: Libraries,
     device: *mut ibv_device,
     name: &str,
     settings: &Settings,

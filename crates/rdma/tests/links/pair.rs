@@ -80,7 +80,6 @@ impl End {
                     Event::Up(path) => self.path = Some(path),
                     Event::Down(error) => self.error = Some(error),
                 }
-                self.carriers.start(LINK, &mut self.frames).unwrap();
             } else if let Some((note, payload)) = self.socket.pop_front() {
                 self.spilled += usize::from(note == Note::Packet);
                 self.error = self.carriers.handle_note(LINK, note, &payload, &mut self.frames).err();
