@@ -2,6 +2,8 @@
 
 use selvedge_fabric_abi::*;
 
+/// Our own version, as `prov_version` holds it.
+pub const VERSION: u32 = api_version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")));
 /// The most bytes in an injected message, write or atomic.
 pub const INJECT_SIZE: usize = 4096;
 /// The longest transfer on a reliable endpoint.
@@ -13,7 +15,7 @@ pub const MAX_ORDER_WAR_SIZE: usize = 4096;
 /// The parts of a local vector.
 pub const IOV_LIMIT: usize = 8;
 /// The parts of a remote vector.
-pub const RMA_IOV_LIMIT: usize = 4;
+pub const RMA_IOV_LIMIT: usize = 8;
 /// The parts of a memory region.
 pub const MR_IOV_LIMIT: usize = 8;
 /// The bytes of a region's key.
@@ -76,4 +78,11 @@ pub const fn caps(endpoint_type: u32) -> u64 {
 /// The longest transfer on a type of endpoint.
 pub const fn max_msg_size(endpoint_type: u32) -> usize {
     if endpoint_type == FI_EP_DGRAM { MAX_DGRAM_SIZE } else { MAX_MSG_SIZE }
+}
+
+const fn number(text: &str) -> u32 {
+    match u32::from_str_radix(text, 10) {
+        Ok(number) => number,
+        Err(_) => panic!("a version is made of numbers"),
+    }
 }
