@@ -1,0 +1,336 @@
+//! A worker's face: it turns the engine's outcomes into completions, counts and events.
+
+mod lane;
+mod ports;
+mod route;
+
+use std::sync::Arc;
+
+use selvedge_endpoint::{Access, Buffer, Error, Face, NO_LABEL, PeerEvent, PeerId, PortId, QueueId};
+use selvedge_endpoint::{Received, Result, Rights, Source};
+use selvedge_fabric_abi::*;
+use selvedge_fabric_info::address::Format;
+use slab::Slab;
+
+pub use lane::{Completion, Failure, Lane};
+pub use ports::{Connection, Phase, PortState};
+pub use route::{COUNTED, LaneId, Route, RouteId, Token, mark};
+
+use crate::call::Errno;
+use crate::counter::Tally;
+use crate::report::Report;
+use ports::Senders;
+use route::SHOWN;
+
+/// Operations that end as one: the parts of a remote vector, or deferred work with a counter of its own.
+struct Group {
+    token: Token,
+    unfinished: usize,
+    result: Result<()>,
+    counter: Option<Arc<Tally>>,
+    /// What the parts borrow from.
+    whole: Buffer,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    lanes: Vec<Lane>,
+    free_lanes: Vec<LaneId>,
+    routes: Slab<Route>,
+    ports: Vec<PortState>,
+    groups: Slab<Group>,
+    senders: Senders,
+    /// The lanes that have had completions which peers caused by themselves.
+    unsolicited_lanes: Vec<LaneId>,
+}
+
+impl Ledger {
+    pub fn open_lane(&mut self) -> LaneId {
+        self.free_lanes.pop().unwrap_or_else(|| {
+            self.lanes.push(Lane::default());
+            LaneId(self.lanes.len() as u32 - 1)
+        })
+    }
+
+    pub fn close_lane(&mut self, lane: LaneId) {
+        *self.lane(lane) = Lane::default();
+        self.free_lanes.push(lane);
+        // A shared receive context may have borrowed it from an endpoint.
+        for (_, route) in self.routes.iter_mut().filter(|(_, route)| route.rx_lane == lane) {
+            route.rx_lane = LaneId::NONE;
+        }
+    }
+
+    #[inline(always)]
+    pub fn lane(&mut self, lane: LaneId) -> &mut Lane {
+        &mut self.lanes[lane.0 as usize]
+    }
+
+    pub fn open_route(&mut self, route: Route) -> RouteId {
+        RouteId(self.routes.insert(route) as u32)
+    }
+
+    /// No operation may still carry the route.
+    pub fn close_route(&mut self, route: RouteId) {
+        self.routes.remove(route.0 as usize);
+    }
+
+    #[inline(always)]
+    pub fn route(&mut self, route: RouteId) -> &mut Route {
+        &mut self.routes[route.0 as usize]
+    }
+
+    pub fn port(&mut self, port: PortId) -> &mut PortState {
+        let index = port.0 as usize;
+        if self.ports.len() <= index {
+            self.ports.resize_with(index + 1, PortState::default);
+        }
+        &mut self.ports[index]
+    }
+
+    /// The peer at an index of a port's address vector, if it has been used before.
+    #[inline(always)]
+    pub fn peer(&self, port: PortId, index: usize) -> Option<PeerId> {
+        self.ports.get(port.0 as usize)?.peer(index)
+    }
+
+    /// The ports that receive from a shared queue.
+    pub fn ports_of(&self, queue: QueueId) -> Vec<PortId> {
+        let ports = (0..).map(PortId).zip(&self.ports);
+        ports.filter(|(_, state)| state.shared_queue == Some(queue)).map(|(port, _)| port).collect()
+    }
+
+    /// A token that stands for `parts` operations. When all have ended, `token` ends and `counter` counts.
+    pub fn open_group(&mut self, token: Token, parts: usize, counter: Option<Arc<Tally>>) -> Token {
+        let group = Group { token, unfinished: parts, result: Ok(()), counter, whole: Buffer::default() };
+        Token::new(token.context, self.groups.insert(group), token.route, mark::GROUPED)
+    }
+
+    /// Keeps a buffer until a group ends.
+    pub fn lend_to_group(&mut self, group: Token, whole: Buffer) {
+        self.groups[group.word].whole = whole;
+    }
+
+    /// Forgets a group of which nothing was posted.
+    pub fn abandon_group(&mut self, group: Token) {
+        self.groups.remove(group.word);
+    }
+
+    #[inline(always)]
+    pub fn complete(&mut self, lane: LaneId, completion: Completion) {
+        if let Some(lane) = self.lanes.get_mut(lane.0 as usize) {
+            lane.push(completion);
+        }
+    }
+
+    /// Ends an operation that the engine never had.
+    pub fn refused(&mut self, token: Token, Errno(number): Errno) {
+        if token.has(mark::GROUPED) {
+            let Group { token, counter, .. } = self.groups.remove(token.word);
+            self.refused(token, Errno(number));
+            counter.inspect(|counter| counter.record(false));
+            return;
+        }
+        let Route { tx_lane, rx_lane, .. } = *self.route(token.route);
+        let lane = if token.has(FI_RECV) { rx_lane } else { tx_lane };
+        let completion = Completion::bare(token.context, token.flags() & SHOWN);
+        self.fail(lane, completion, 0, Report::with_data(number, Vec::new()));
+        if !token.has(mark::UNCOUNTED) {
+            self.route(token.route).counter(token.flags()).inspect(|counter| counter.record(false));
+        }
+    }
+
+    /// Ends a peek that found no message.
+    pub fn found_nothing(&mut self, token: Token, tag: u64) {
+        let (lane, flags) = (self.route(token.route).rx_lane, token.flags() & SHOWN);
+        let completion = Completion { tag, ..Completion::bare(token.context, flags) };
+        self.fail(lane, completion, 0, Report::with_data(FI_ENOMSG, Vec::new()));
+    }
+
+    #[cold]
+    fn fail(&mut self, lane: LaneId, completion: Completion, olen: usize, report: Report) {
+        if let Some(lane) = self.lanes.get_mut(lane.0 as usize) {
+            lane.push_failure(Failure { completion, olen, report });
+        }
+    }
+
+    #[cold]
+    fn part_ended(&mut self, part: Token, result: Result<()>) {
+        let group = &mut self.groups[part.word];
+        (group.unfinished, group.result) = (group.unfinished - 1, group.result.and(result));
+        if group.unfinished == 0 {
+            let Group { token, result, counter, .. } = self.groups.remove(part.word);
+            self.sent(token, result);
+            counter.inspect(|counter| counter.record(result.is_ok()));
+        }
+    }
+
+    #[cold]
+    fn transmit_failed(&mut self, token: Token, error: Error) {
+        let Route { port, tx_lane, .. } = *self.route(token.route);
+        if tx_lane != LaneId::NONE {
+            let report = Report::new(error, self.port(port).name(token.word));
+            self.fail(tx_lane, Completion::bare(token.context, token.flags() & SHOWN), 0, report);
+        }
+    }
+
+    #[cold]
+    fn received_unusually(&mut self, token: Token, message: &Received) {
+        if token.has(mark::GROUPED) {
+            let Group { token: inner, ref counter, .. } = self.groups[token.word];
+            let counter = counter.clone();
+            self.received(inner, message);
+            if message.last {
+                self.groups.remove(token.word);
+                counter.inspect(|counter| counter.record(message.result.is_ok()));
+            }
+            return;
+        }
+        let arrived_at = message.source.filter(|_| token.has(mark::SHARED));
+        let route = arrived_at.and_then(|source| self.port(source.port).route(0));
+        let flags = token.flags() | route.map_or(0, |route| self.route(route).rx_flags);
+        let route = route.unwrap_or(token.route);
+        let lane = self.route(route).rx_lane;
+
+        let mut completion = completion_of(token, message);
+        let released = token.has(FI_MULTI_RECV) && message.last;
+        let is_message = message.source.is_some() || message.result.is_err();
+        if token.has(FI_MULTI_RECV) {
+            completion.buffer += message.offset;
+            completion.flags = if is_message { completion.flags & !FI_MULTI_RECV } else { 0 };
+            completion.flags |= if released { FI_MULTI_RECV } else { 0 };
+            self.expect_unsolicited(lane);
+        }
+        match message.result {
+            Ok(()) if flags & FI_COMPLETION == 0 && !released => {}
+            Ok(()) => self.complete_from(lane, completion, message.source, flags),
+            Err(_) if lane == LaneId::NONE => {}
+            Err(error) => {
+                completion.source = message.source.and_then(|source| self.look_up(source, flags)).unwrap_or(NO_LABEL);
+                let olen = if error == Error::Truncated { message.full_len - message.len } else { 0 };
+                let peer = message.source.and_then(|source| self.senders.name(source.peer));
+                self.fail(lane, completion, olen, Report::new(error, peer));
+            }
+        }
+        if is_message && !token.has(mark::UNCOUNTED) {
+            self.route(route).counter(FI_RECV).inspect(|counter| counter.record(message.result.is_ok()));
+        }
+    }
+
+    /// What a completion calls a sender.
+    fn look_up(&mut self, source: Source, flags: u64) -> Option<fi_addr_t> {
+        if source.label != NO_LABEL || flags & mark::SOURCE == 0 {
+            return Some(source.label);
+        }
+        match &self.ports.get(source.port.0 as usize)?.addresses {
+            Some(addresses) => addresses.label_of(self.senders.get(source.peer)?),
+            None => Some(FI_ADDR_NOTAVAIL),
+        }
+    }
+
+    /// Reports a success, as an error if the caller asked to hear so of a sender that is not in the address vector.
+    fn complete_from(&mut self, lane: LaneId, mut completion: Completion, source: Option<Source>, flags: u64) {
+        let Some(source) = source else { return self.complete(lane, completion) };
+        let label = self.look_up(source, flags);
+        completion.source = label.unwrap_or(FI_ADDR_NOTAVAIL);
+        if label.is_none()
+            && flags & mark::SOURCE_ERR != 0
+            && let Some(format) = self.port(source.port).addresses.as_ref().map(|addresses| addresses.format)
+            && let Some(address) = self.senders.address(source.peer, format != Format::Full)
+        {
+            return self.fail(lane, completion, 0, Report::with_data(FI_EADDRNOTAVAIL, format.encode(&address)));
+        }
+        self.complete(lane, completion);
+    }
+
+    fn expect_unsolicited(&mut self, lane: LaneId) {
+        if lane != LaneId::NONE {
+            self.lane(lane).expect_unsolicited();
+            if !self.unsolicited_lanes.contains(&lane) {
+                self.unsolicited_lanes.push(lane);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn completion_of(token: Token, message: &Received) -> Completion {
+    Completion {
+        context: token.context,
+        flags: token.flags() & SHOWN | if message.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
+        len: message.len,
+        buffer: token.word,
+        data: message.data.unwrap_or(0),
+        tag: message.tag,
+        source: message.source.map_or(FI_ADDR_NOTAVAIL, |source| source.label),
+    }
+}
+
+impl Face for Ledger {
+    type Token = Token;
+
+    #[inline]
+    fn sent(&mut self, token: Token, result: Result<()>) {
+        if token.has(mark::GROUPED) {
+            return self.part_ended(token, result);
+        }
+        match result {
+            Ok(()) if token.has(FI_COMPLETION) => {
+                let lane = self.route(token.route).tx_lane;
+                self.complete(lane, Completion::bare(token.context, token.flags() & SHOWN));
+            }
+            Ok(()) => {}
+            Err(error) => self.transmit_failed(token, error),
+        }
+        if !token.has(mark::UNCOUNTED) {
+            self.route(token.route).counter(token.flags()).inspect(|counter| counter.record(result.is_ok()));
+        }
+    }
+
+    #[inline(always)]
+    fn received(&mut self, token: Token, message: &Received) {
+        const TESTED: u64 = FI_MULTI_RECV | mark::SHARED | mark::SOURCE | mark::GROUPED;
+        const PLAIN: u64 = FI_COMPLETION | mark::UNCOUNTED;
+        if token.flags() & (TESTED | PLAIN) != PLAIN || message.result.is_err() {
+            // A copy, so that the common case need not keep the message in memory.
+            return self.received_unusually(token, &{ *message });
+        }
+        let lane = self.route(token.route).rx_lane;
+        self.complete(lane, completion_of(token, message));
+    }
+
+    fn accessed(&mut self, access: &Access) {
+        let context = access.notice.map_or(0, |notice| notice.context);
+        let Some(route) = self.port(access.source.port).route(context) else { return };
+        if let Some(notice) = access.notice {
+            let Route { rx_lane, rx_flags, .. } = *self.route(route);
+            let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+            let completion = Completion { len: access.len, data: notice.data, ..Completion::bare(0, flags) };
+            self.expect_unsolicited(rx_lane);
+            self.complete_from(rx_lane, completion, Some(access.source), rx_flags);
+        }
+        // `fi_endpoint(3)` counts an atomic that fetches as a read.
+        let kind = if access.rights.contains(Rights::READ) { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
+        self.route(route).counter(kind).inspect(|counter| counter.record(true));
+    }
+
+    fn peer_up(&mut self, event: &PeerEvent) {
+        if let Some(info) = event.info {
+            self.senders.remember(event.source.peer, info);
+        }
+        if let Some(connection) = &mut self.port(event.source.port).connection {
+            connection.came_up(event.info, event.data);
+        }
+    }
+
+    fn peer_down(&mut self, event: &PeerEvent, error: Error) {
+        if let Some(connection) = &mut self.port(event.source.port).connection {
+            connection.ended(error, event.data);
+        }
+    }
+
+    #[inline]
+    fn unread(&self) -> usize {
+        self.unsolicited_lanes.iter().map(|lane| self.lanes[lane.0 as usize].unsolicited()).sum()
+    }
+}
