@@ -1,0 +1,339 @@
+//! Active messages. Streams travel as these too.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, VecDeque};
+use std::ptr;
+use std::rc::Rc;
+
+use selvedge_endpoint::{ACTIVE_HEADER_MAX, Active, How, MessageId, Posted, Protocol};
+use selvedge_ucp_abi::*;
+
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::export::{Record, Reply, bytes};
+use crate::fault::{Result, Status, invalid, outcome_of};
+use crate::operation::{Param, queued};
+use crate::parcel::Parcel;
+use crate::progress::Session;
+use crate::request::Kind;
+use crate::worker::Worker;
+
+/// What travels with a message: the handler's id (16 bits), flags, and the far endpoint's number (the top 32).
+#[derive(Clone, Copy)]
+pub struct Word(u64);
+
+impl Word {
+    pub const STREAM: u64 = 1 << 16;
+    /// The sender promised its receiver the whole payload.
+    pub const EAGER: u64 = 1 << 17;
+    const REPLY: u64 = 1 << 18;
+    const CONNECTION: u64 = 1 << 19;
+
+    pub fn to(number: u32, over_connection: bool) -> Self {
+        Self(u64::from(number) << 32 | if over_connection { Self::CONNECTION } else { 0 })
+    }
+
+    #[inline(always)]
+    pub fn with(self, bits: u64) -> Self {
+        Self(self.0 | bits)
+    }
+
+    fn has(self, bit: u64) -> bool {
+        self.0 & bit != 0
+    }
+
+    fn id(self) -> u16 {
+        self.0 as u16
+    }
+
+    fn number(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Handler {
+    Current(ucp_am_recv_callback_t, Opaque),
+    /// It knows neither headers nor rendezvous.
+    Legacy(ucp_am_callback_t, Opaque),
+}
+
+/// What a handler's `data` stands for.
+#[derive(Clone, Copy)]
+struct Descriptor {
+    data: *const u8,
+    len: usize,
+    announced: Option<MessageId>,
+}
+
+impl Descriptor {
+    fn of(parcel: &Parcel) -> Self {
+        Self { data: parcel.payload().as_ptr(), len: parcel.active.len, announced: parcel.announced() }
+    }
+}
+
+/// A worker's handlers, and the messages on their way through them.
+pub struct Handlers {
+    /// By id.
+    table: RefCell<Vec<Option<Handler>>>,
+    alignment: usize,
+    arrived: RefCell<VecDeque<Active>>,
+    /// The message whose handler is running, until the handler receives or releases it.
+    running: Cell<Option<Descriptor>>,
+    /// Messages and stream data that the caller keeps, by the address that it has.
+    kept: RefCell<HashMap<*const u8, Parcel>>,
+}
+
+impl Handlers {
+    pub fn new(alignment: usize) -> Result<Self> {
+        if !alignment.max(1).is_power_of_two() {
+            return Err(invalid("`am_alignment` is not a power of two"));
+        }
+        let (table, arrived, running, kept) = Default::default();
+        Ok(Self { table, alignment: alignment.max(1), arrived, running, kept })
+    }
+
+    pub fn set(&self, id: u16, handler: Option<Handler>) {
+        let (mut table, id) = (self.table.borrow_mut(), usize::from(id));
+        if table.len() <= id {
+            table.resize(id + 1, None);
+        }
+        table[id] = handler;
+    }
+
+    /// Takes `first` and all that follow it from the engine, so that handlers can run outside the session.
+    #[inline]
+    pub fn collect(&self, session: &mut Session, first: Option<Active>) {
+        let (mut arrived, mut next) = (self.arrived.borrow_mut(), first);
+        while let Some(active) = next {
+            arrived.push_back(active);
+            next = session.next_active();
+        }
+    }
+
+    pub fn keep(&self, data: *const u8, parcel: Parcel) {
+        self.kept.borrow_mut().insert(data, parcel);
+    }
+
+    /// Takes back the caller's `data`. There is no parcel if its handler is still running.
+    fn take(&self, data: *const u8) -> Result<(Descriptor, Option<Parcel>)> {
+        if let Some(running) = self.running.get().filter(|running| running.data == data) {
+            self.running.set(None);
+            return Ok((running, None));
+        }
+        let parcel = self.kept.borrow_mut().remove(&data);
+        let parcel = parcel.ok_or(invalid("the data is not from this worker, or was released already"))?;
+        Ok((Descriptor::of(&parcel), Some(parcel)))
+    }
+}
+
+impl Worker {
+    /// Handles the messages that have been collected, and says how many there were.
+    pub fn run_handlers(&self) -> u32 {
+        let next = || self.handlers.arrived.borrow_mut().pop_front();
+        std::iter::from_fn(next).map(|active| self.deliver(active.into())).count() as u32
+    }
+
+    fn deliver(&self, mut parcel: Parcel) {
+        let word = Word(parcel.active.words[0]);
+        let needs_endpoint = word.has(Word::STREAM | Word::REPLY);
+        let ep = if needs_endpoint { self.endpoint_for(&parcel.active, word) } else { None };
+        match &ep {
+            None if needs_endpoint => return parcel.release(self, UCS_ERR_CONNECTION_RESET),
+            Some(ep) if word.has(Word::STREAM) => return ep.stream_arrived(parcel),
+            _ => {}
+        }
+        let Some(handler) = self.handlers.table.borrow().get(usize::from(word.id())).copied().flatten() else {
+            tracing::warn!("dropped an active message with id {}, which has no handler", word.id());
+            return parcel.release(self, UCS_OK);
+        };
+        // The engine announces any message once the receiver's budget is spent.
+        if parcel.announced().is_some() && (word.has(Word::EAGER) || matches!(handler, Handler::Legacy(..))) {
+            return parcel.fetch(self, |worker, fetched| match fetched {
+                Ok(parcel) => worker.deliver(parcel),
+                Err(status) => tracing::warn!("lost an active message: its payload failed with status {status}"),
+            });
+        }
+        if parcel.align(self.handlers.alignment).is_none() {
+            tracing::error!("lost an active message: there is no memory to align it in");
+            return parcel.release(self, UCS_ERR_NO_MEMORY);
+        }
+        self.handle(handler, parcel, ep.as_ref().map_or(ptr::null_mut(), |ep| ep.handle()));
+    }
+
+    fn handle(&self, handler: Handler, parcel: Parcel, reply_ep: Opaque) {
+        let descriptor = Descriptor::of(&parcel);
+        let (data, len, header) = (descriptor.data.cast_mut().cast(), descriptor.len, parcel.active.header());
+        let form = if descriptor.announced.is_some() { UCP_AM_RECV_ATTR_FLAG_RNDV } else { UCP_AM_RECV_ATTR_FLAG_DATA };
+        let recv_attr = form | if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
+        let param = ucp_am_recv_param_t { recv_attr, reply_ep };
+
+        let outer = self.handlers.running.replace(Some(descriptor));
+        // SAFETY: the handler gets what it was given for, and the parcel outlives the call.
+        let verdict = unsafe {
+            match handler {
+                Handler::Current(handler, argument) => {
+                    handler(argument, header.as_ptr(), header.len(), data, len, &param)
+                }
+                Handler::Legacy(handler, argument) => handler(argument, data, len, reply_ep, UCP_CB_PARAM_FLAG_DATA),
+            }
+        };
+        match self.handlers.running.replace(outer) {
+            None => parcel.recycle(self),
+            Some(_) if verdict == UCS_INPROGRESS => self.handlers.keep(descriptor.data, parcel),
+            Some(_) => parcel.release(self, verdict),
+        }
+    }
+
+    /// The endpoint that is joined to the message's sender, unless the caller has closed it.
+    fn endpoint_for(&self, active: &Active, word: Word) -> Option<Rc<Endpoint>> {
+        let (id, number) = (active.source.peer, word.number());
+        let peer = match self.peers.find(id) {
+            Some(peer) => peer,
+            None if word.has(Word::CONNECTION) => return None,
+            None => {
+                let mut session = self.engine.enter().ok()?;
+                session.retain(id);
+                self.peers.adopt(&mut session, id, false)
+            }
+        };
+        if let Some(ep) = peer.endpoints.borrow().get(&number) {
+            return Some(Rc::clone(ep));
+        }
+        // A worker can still be answered after the caller has closed its own endpoint to it.
+        let closed = peer.is_connection || word.has(Word::STREAM) && peer.has_created(number);
+        (!closed).then(|| Endpoint::numbered(self, &peer, number))
+    }
+
+    /// Takes back data that a handler kept, or that was read from a stream.
+    pub fn release_data(&self, data: *const u8) -> Result<()> {
+        let _held = self.hold();
+        let (descriptor, parcel) = self.handlers.take(data)?;
+        if let Some(message) = descriptor.announced {
+            self.engine.enter()?.discard(message, 0);
+        }
+        if let Some(parcel) = parcel {
+            parcel.recycle(self);
+        }
+        Ok(())
+    }
+
+    fn receive_described(&self, descriptor: Descriptor, data: Data, param: Param) -> Result<Reply> {
+        let (request, mut buffer) = self.begin_receive(data, param, Kind::Length).inspect_err(|fault| {
+            if let Some((message, mut session)) = descriptor.announced.zip(self.engine.enter().ok()) {
+                session.discard(message, fault.status().into());
+            }
+        })?;
+        if let Some(message) = descriptor.announced {
+            let start = |session: &mut Session| session.receive_claimed(message, buffer, request);
+            return self.post_receive(param, Kind::Length, request, start);
+        }
+        // SAFETY: the descriptor's parcel lives until this returns.
+        buffer.write(0, unsafe { std::slice::from_raw_parts(descriptor.data, descriptor.len) });
+        let fits = descriptor.len <= buffer.len();
+        request.outcome.set(if fits { outcome_of(buffer.settle_now()) } else { UCS_ERR_MESSAGE_TRUNCATED });
+        request.info.set(ucp_tag_recv_info_t { sender_tag: 0, length: descriptor.len });
+        drop(buffer);
+        Ok(self.received_now(param, Kind::Length, request))
+    }
+}
+
+#[inline(always)]
+pub fn send(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Param) -> Result<Reply> {
+    let mut word = ep.word.with(id.into());
+    if param.flag(UCP_AM_SEND_FLAG_REPLY) {
+        word = word.with(Word::REPLY);
+    }
+    match (param.flag(UCP_AM_SEND_FLAG_EAGER), param.flag(UCP_AM_SEND_FLAG_RNDV)) {
+        (false, false) => transmit(ep, word, header, data, param),
+        (true, false) => transmit(ep, word.with(Word::EAGER), header, data, param),
+        (false, true) => transmit_any(ep, word, header, data, param, Protocol::Rendezvous),
+        (true, true) => Err(invalid("the flags ask for both the eager and the rendezvous protocol")),
+    }
+}
+
+#[inline(always)]
+pub fn transmit(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    if worker.swift
+        && param.may_finish()
+        && let Some(bytes) = data.bytes(param)
+        && let Ok(mut session) = worker.engine.enter()
+        && session.try_send_active(ep.peer_id, [word.0], header, bytes)
+    {
+        return Ok(Reply::DONE);
+    }
+    transmit_any(ep, word, header, data, param, if word.has(Word::EAGER) { Protocol::Eager } else { Protocol::Auto })
+}
+
+#[inline(never)]
+fn transmit_any(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param, wish: Protocol) -> Result<Reply> {
+    if header.len() > ACTIVE_HEADER_MAX {
+        return Err(invalid("the header is longer than `max_am_header`"));
+    }
+    let worker = ep.worker();
+    let _held = worker.hold();
+    let buffer = data.source(param)?;
+    if wish != Protocol::Rendezvous
+        && let Some(bytes) = buffer.contiguous()
+        && worker.engine.enter()?.try_send_active(ep.peer_id, [word.0], header, bytes)
+    {
+        return worker.finished(param);
+    }
+    let how = How { protocol: wish, ..queued() };
+    worker.post(param, |session, request| {
+        let posted = session.send_active(ep.peer_id, [word.0], header, buffer, how, request)?;
+        if let Posted::Pending = posted {
+            ep.peer.note_posted(worker);
+            if wish == Protocol::Eager {
+                ep.peer.note_eager(request);
+            }
+        }
+        Ok(posted)
+    })
+}
+
+#[inline(always)]
+fn handler_id(id: u32) -> Result<u16> {
+    id.try_into().map_err(|_| invalid("the id of an active message is above 65535"))
+}
+
+exports! {
+    fn ucp_worker_set_am_recv_handler(worker: &Worker, param: Record<ucp_am_handler_param_t>) -> Status {
+        let id = given!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID).ok_or(invalid("`id` is required"))?;
+        let callback = given!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or(invalid("`cb` is required"))?;
+        let argument = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
+        let _held = worker.hold();
+        worker.handlers.set(handler_id(id)?, callback.map(|callback| Handler::Current(callback, argument)));
+        Ok(UCS_OK)
+    }
+
+    fn ucp_am_send_nbx(
+        ep: &Endpoint,
+        id: u32,
+        header: Opaque,
+        header_length: usize,
+        buffer: Opaque,
+        count: usize,
+        param: Param,
+    ) -> Reply {
+        // SAFETY: the caller's buffers.
+        let (header, data) = unsafe { (bytes(header, header_length, "header")?, Data::new(buffer, count)) };
+        send(ep, handler_id(id)?, header, data, param)
+    }
+
+    fn ucp_am_recv_data_nbx(worker: &Worker, data_desc: *const u8, buffer: Opaque, count: usize, param: Param) -> Reply {
+        let _held = worker.hold();
+        let (descriptor, parcel) = worker.handlers.take(data_desc)?;
+        // SAFETY: the caller's buffer.
+        let reply = worker.receive_described(descriptor, unsafe { Data::new(buffer, count) }, param);
+        if let Some(parcel) = parcel {
+            parcel.recycle(worker);
+        }
+        reply
+    }
+
+    fn ucp_am_data_release(worker: &Worker, data: *const u8) {
+        worker.release_data(data)
+    }
+}

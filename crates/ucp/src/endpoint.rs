@@ -1,0 +1,266 @@
+//! Endpoints: creating, failing and closing them.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::CString;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+
+use selvedge_endpoint::{PeerId, PeerInfo};
+use selvedge_error::Error;
+use selvedge_settings::Path;
+use selvedge_ucp_abi::*;
+
+use crate::active::Word;
+use crate::export::{Out, Record, Reply, entity_name, name_field};
+use crate::fault::{Fault, Result, Status, invalid, status_of, unsupported};
+use crate::listener::{self, Incoming};
+use crate::operation::{Group, Param};
+use crate::peer::Peer;
+use crate::progress::Session;
+use crate::request::Kind;
+use crate::stream::Stream;
+use crate::worker::{Worker, unpack_address};
+
+/// `ucp_ep_t`. Its peer keeps it alive until it is closed.
+pub struct Endpoint {
+    worker: NonNull<Worker>,
+    pub peer_id: PeerId,
+    /// What tells the far worker which of its endpoints a message is for.
+    pub word: Word,
+    pub peer: Rc<Peer>,
+    number: u32,
+    pub user_data: Cell<Option<Opaque>>,
+    /// It is taken when it runs, or when the endpoint starts to close.
+    on_error: Cell<Option<ucp_err_handler_t>>,
+    name: RefCell<Option<String>>,
+    pub stream: RefCell<Stream>,
+}
+
+impl Endpoint {
+    /// The endpoint with this number. One is made if a message needs it before the caller has created it.
+    pub fn numbered(worker: &Worker, peer: &Rc<Peer>, number: u32) -> Rc<Self> {
+        let make = || Self {
+            worker: worker.into(),
+            peer_id: peer.id,
+            word: Word::to(Peer::far_number(number), peer.is_connection),
+            peer: Rc::clone(peer),
+            number,
+            user_data: Cell::new(None),
+            on_error: Cell::new(None),
+            name: RefCell::new(None),
+            stream: RefCell::default(),
+        };
+        Rc::clone(peer.endpoints.borrow_mut().entry(number).or_insert_with(|| Rc::new(make())))
+    }
+
+    #[inline(always)]
+    pub fn worker<'a>(&self) -> &'a Worker {
+        // SAFETY: an endpoint is used only in calls on a worker that lives.
+        unsafe { self.worker.as_ref() }
+    }
+
+    pub fn handle(&self) -> Opaque {
+        ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// A reference that outlasts a callback which closes the endpoint.
+    pub fn retained(&self) -> Rc<Self> {
+        Self::numbered(self.worker(), &self.peer, self.number)
+    }
+
+    /// Whether the caller has created it. If not, it serves replies and keeps stream data until then.
+    pub fn is_created(&self) -> bool {
+        self.peer.has_created(self.number)
+    }
+
+    pub fn name(&self) -> String {
+        self.name.borrow().clone().unwrap_or_else(|| format!("{self:p}"))
+    }
+
+    /// Makes the caller's next endpoint to the peer that `reach` retains.
+    pub fn open(
+        worker: &Worker,
+        role: Role,
+        reach: impl FnOnce(&mut Session) -> selvedge_error::Result<PeerId>,
+    ) -> Result<Rc<Self>> {
+        let mut session = worker.engine.enter()?;
+        let id = reach(&mut session)?;
+        let peer = worker.peers.adopt(&mut session, id, role == Role::Connection);
+        let ep = Self::numbered(worker, &peer, peer.next_number(role == Role::Twin));
+        // The peer may have failed before there was an endpoint to tell.
+        if let Some(error) = session.peer_error(id) {
+            session.face().fail(id, error);
+        }
+        drop(session);
+        worker.readable.note(&ep);
+        Ok(ep)
+    }
+
+    /// Takes the fields that may change after creation.
+    pub fn configure(&self, params: &Record<ucp_ep_params_t>) -> Result<()> {
+        if let Some(user_data) = given!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA) {
+            self.user_data.set(Some(user_data));
+        }
+        if let name @ Some(_) = given!(params.name, UCP_EP_PARAM_FIELD_NAME) {
+            // SAFETY: the field is a C string.
+            self.name.replace(Some(unsafe { entity_name(name, || self.name()) }));
+        }
+        if let Some(handler) = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER) {
+            self.on_error.set(Some(handler));
+            // Only a linked peer is seen to die.
+            self.worker().engine.enter()?.dial(self.peer_id);
+        }
+        Ok(())
+    }
+
+    /// Fails the stream's receives, and runs the error handler.
+    pub fn fail(self: &Rc<Self>, error: Error) {
+        let status = status_of(error);
+        self.end_stream(status);
+        if let Some(ucp_err_handler_t { cb: Some(handler), arg }) = self.on_error.take() {
+            // SAFETY: the handler gets what it was given for.
+            unsafe { handler(self.user_data.get().unwrap_or(arg), self.handle(), status) };
+        }
+    }
+
+    /// Frees the endpoint. What is unfinished on a connection is cancelled.
+    fn remove(self: Rc<Self>, force: bool) -> Result<()> {
+        let (worker, peer) = (self.worker(), &self.peer);
+        peer.endpoints.borrow_mut().remove(&self.number);
+        self.close_stream();
+        worker.ending_requests(|session| {
+            if peer.is_connection {
+                session.disconnect(peer.id);
+            } else if force && peer.endpoints.borrow().is_empty() && session.has_unfinished(peer.id) {
+                // Endpoints to one worker share a link, and only its end can stop operations that have begun.
+                session.disconnect(peer.id);
+                peer.failure.set(Some(Error::Cancelled));
+            }
+            worker.peers.prune(session, peer);
+        })
+    }
+
+    /// What the engine knows of the peer, once it is up.
+    pub fn peer_info(&self) -> Result<Option<PeerInfo>> {
+        Ok(self.worker().engine.enter()?.peer_info(self.peer_id).cloned())
+    }
+
+    /// The names of the transport and the device that reach the peer.
+    pub fn route(&self, info: &PeerInfo) -> &(CString, CString) {
+        self.peer.route.get_or_init(|| {
+            let interfaces = selvedge_endpoint::interfaces(&self.worker().settings);
+            let interface = interfaces.iter().find(|interface| interface.ip == info.ends.0.ip().to_canonical());
+            let device = match info.path {
+                Path::Loopback | Path::Shm => "memory",
+                _ => interface.map_or("unknown", |interface| &interface.name),
+            };
+            let text = |name| CString::new(name).unwrap_or_default();
+            (text(info.path.name()), text(device))
+        })
+    }
+}
+
+/// What an endpoint is joined to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The endpoint of the same number in another worker, or itself.
+    Worker,
+    /// The endpoint that its own worker creates before or after it.
+    Twin,
+    Connection,
+}
+
+fn create(worker: &Worker, params: &Record<ucp_ep_params_t>) -> Result<Rc<Endpoint>> {
+    // The call consumes a connection request even if it fails.
+    let incoming = given!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST).map(|request| {
+        // SAFETY: the caller gives back what its connection handler was given.
+        NonNull::new(request).map(|request| unsafe { Box::<Incoming>::from_raw(request.as_ptr().cast()) })
+    });
+    match given!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE) {
+        None | Some(UCP_ERR_HANDLING_MODE_NONE | UCP_ERR_HANDLING_MODE_PEER) => {}
+        Some(UCP_ERR_HANDLING_MODE_FAILOVER) => return Err(unsupported("failover is not supported")),
+        Some(_) => return Err(invalid("`err_mode` is not an error handling mode")),
+    }
+    if params.has(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
+        return Err(unsupported("`local_sockaddr` is not supported"));
+    }
+    let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+    if let Some(incoming) = incoming {
+        return incoming.ok_or(Fault::Null("conn_request"))?.accept(worker);
+    }
+    if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
+        let to = given!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR).ok_or(invalid("`sockaddr` is required"))?;
+        // SAFETY: the field is a socket address.
+        let to = unsafe { listener::socket_address(to) }?;
+        return listener::connect(worker, to, flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0);
+    }
+    let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+    let missing = invalid("`address`, `conn_request`, or `sockaddr` with the client-server flag is required");
+    // SAFETY: the field is a worker's address.
+    let address = unsafe { unpack_address(address.ok_or(missing)?) }?;
+    let twin = flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && address == worker.address;
+    Endpoint::open(worker, if twin { Role::Twin } else { Role::Worker }, |session| {
+        session.resolve(worker.port, &address)
+    })
+}
+
+pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    let _held = worker.hold();
+    let (ep, peer) = (ep.retained(), Rc::clone(&ep.peer));
+    if param.flag(UCP_EP_CLOSE_FLAG_FORCE) {
+        ep.on_error.set(None);
+        ep.remove(true)?;
+        return worker.finished(param);
+    }
+    let request = worker.begin(param, Kind::Plain)?;
+    ep.on_error.set(None);
+    request.set_epilogue(move |_, _, status| ep.remove(false).map_or_else(Fault::status, |()| status));
+    Ok(Group::run(worker, param, request, |group| peer.flush(worker, group, true)))
+}
+
+/// Fills the caller's list of transports, which has one entry once the peer is up.
+fn list_transports(ep: &Endpoint, info: Option<&PeerInfo>, mut list: ucp_transports_t) -> ucp_transports_t {
+    let info = info.filter(|_| list.num_entries > 0 && !list.entries.is_null());
+    list.num_entries = info.is_some().into();
+    if let Some((transport, device)) = info.map(|info| ep.route(info)) {
+        let entry = ucp_transport_entry_t { transport_name: transport.as_ptr(), device_name: device.as_ptr() };
+        let len = list.entry_size.min(size_of_val(&entry));
+        // SAFETY: the caller's list has room for one entry of its own size.
+        unsafe { list.entries.cast::<u8>().copy_from_nonoverlapping((&raw const entry).cast(), len) };
+    }
+    list
+}
+
+exports! {
+    fn ucp_ep_create(worker: &Worker, params: Record<ucp_ep_params_t>, ep_p: Out<Opaque>) -> Status {
+        let _held = worker.hold();
+        let ep = create(worker, &params)?;
+        ep.configure(&params)?;
+        ep_p.set(ep.handle());
+        Ok(UCS_OK)
+    }
+
+    fn ucp_ep_close_nbx(ep: &Endpoint, param: Param) -> Reply {
+        close(ep, param)
+    }
+
+    fn ucp_ep_query(ep: &Endpoint, attr: Record<ucp_ep_attr_t>) -> Status {
+        let _held = ep.worker().hold();
+        let info = ep.peer_info()?;
+        answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, name_field(&ep.name()));
+        answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, ep.user_data.get().unwrap_or(ptr::null_mut()));
+        if let Some(list) = given!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
+            answer!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS, list_transports(ep, info.as_ref(), list));
+        }
+        let ends = info.filter(|_| ep.peer.is_connection).map(|info| info.ends);
+        let ends = ends.ok_or(Fault::Call(UCS_ERR_NOT_CONNECTED, "the endpoint is not connected by socket address"));
+        answer!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, listener::stored(ends?.0));
+        answer!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, listener::stored(ends?.1));
+        Ok(UCS_OK)
+    }
+
+    fn ucp_ep_evaluate_perf(_ep: Opaque, _param: Opaque, _attr: Opaque) -> Status {
+        Err(unsupported("there is no model to estimate times with"))
+    }
+}

@@ -1,0 +1,122 @@
+//! The workers and connections at the far ends of a worker's endpoints.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::rc::Rc;
+
+use selvedge_endpoint::PeerId;
+use selvedge_error::Error;
+
+use crate::endpoint::Endpoint;
+use crate::flush::Unconfirmed;
+use crate::progress::Session;
+use crate::worker::Worker;
+
+/// Marks the numbers of a worker's endpoints to itself that are joined in twos, instead of each to itself.
+const TWIN: u32 = 1 << 31;
+
+/// One peer of the engine, retained while it is in [`Peers`].
+///
+/// Streams and replies go from endpoint to endpoint, so endpoints are numbered: the nth that one worker creates to
+/// another is joined to the nth that comes back. A connection has one endpoint, whose number is zero.
+pub struct Peer {
+    pub id: PeerId,
+    pub is_connection: bool,
+    pub endpoints: RefCell<BTreeMap<u32, Rc<Endpoint>>>,
+    pub failure: Cell<Option<Error>>,
+    pub unconfirmed: Unconfirmed,
+    /// The names of its transport and device, once the caller has asked.
+    pub route: OnceCell<(CString, CString)>,
+    created: Cell<u32>,
+    twins_created: Cell<u32>,
+}
+
+impl Peer {
+    /// The number of the caller's next endpoint.
+    pub fn next_number(&self, twin: bool) -> u32 {
+        let (counter, mark) = if twin { (&self.twins_created, TWIN) } else { (&self.created, 0) };
+        counter.replace((counter.get() + 1) & !TWIN) | mark
+    }
+
+    /// Whether the caller has created the endpoint with this number. It may have closed it since.
+    pub fn has_created(&self, number: u32) -> bool {
+        number & !TWIN < if number & TWIN == 0 { self.created.get() } else { self.twins_created.get() }
+    }
+
+    /// The number at the far end of the endpoint with this one.
+    pub fn far_number(number: u32) -> u32 {
+        number ^ u32::from(number & TWIN != 0)
+    }
+}
+
+#[derive(Default)]
+pub struct Peers {
+    /// By the index of their id.
+    table: RefCell<Vec<Option<Rc<Peer>>>>,
+    /// Those that a flush of the worker must look at.
+    pub listed: RefCell<Vec<Rc<Peer>>>,
+}
+
+impl Peers {
+    pub fn find(&self, id: PeerId) -> Option<Rc<Peer>> {
+        self.table.borrow().get(id.index as usize)?.as_ref().filter(|peer| peer.id == id).cloned()
+    }
+
+    /// The peer with this id, which the caller has just retained.
+    pub fn adopt(&self, session: &mut Session, id: PeerId, is_connection: bool) -> Rc<Peer> {
+        if let Some(known) = self.find(id) {
+            session.release(id);
+            return known;
+        }
+        let peer = Rc::new(Peer {
+            id,
+            is_connection,
+            endpoints: RefCell::default(),
+            failure: Cell::new(None),
+            unconfirmed: Unconfirmed::default(),
+            route: OnceCell::new(),
+            created: Cell::new(0),
+            twins_created: Cell::new(0),
+        });
+        let (mut table, index) = (self.table.borrow_mut(), id.index as usize);
+        if table.len() <= index {
+            table.resize(index + 1, None);
+        }
+        table[index] = Some(Rc::clone(&peer));
+        peer
+    }
+
+    /// Forgets a peer without endpoints, unless it is a live worker, with which the numbering must go on.
+    pub fn prune(&self, session: &mut Session, peer: &Rc<Peer>) {
+        let over = peer.is_connection || peer.failure.get().is_some();
+        if over && peer.endpoints.borrow().is_empty() && self.find(peer.id).is_some() {
+            self.table.borrow_mut()[peer.id.index as usize] = None;
+            self.listed.borrow_mut().retain(|listed| !Rc::ptr_eq(listed, peer));
+            session.release(peer.id);
+        }
+    }
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        // Peers and their endpoints refer to each other.
+        self.table.take().into_iter().flatten().for_each(|peer| drop(peer.endpoints.take()));
+    }
+}
+
+impl Worker {
+    /// Tells each endpoint of a peer that it has failed.
+    pub fn peer_failed(&self, id: PeerId, error: Error) {
+        let Some(peer) = self.peers.find(id) else { return };
+        peer.failure.set(Some(error));
+        peer.unconfirmed.bar_direct_access();
+        let endpoints: Vec<_> = peer.endpoints.borrow().values().cloned().collect();
+        for ep in endpoints {
+            ep.fail(error);
+        }
+        if let Ok(mut session) = self.engine.enter() {
+            self.peers.prune(&mut session, &peer);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Progress: the engine records what ended, and the caller's own calls run the callbacks.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use selvedge_endpoint::{Active, Face, PeerEvent, PeerId, Received};
+use selvedge_error::Error;
+use selvedge_ucp_abi::*;
+
+use crate::export::Reply;
+use crate::fault::{Result, Status, outcome_of};
+use crate::request::{Line, Request};
+use crate::worker::Worker;
+
+pub type Engine = selvedge_endpoint::Worker<Outcomes>;
+pub type Session<'a> = selvedge_endpoint::Session<'a, Outcomes>;
+
+/// How long a blocking call sleeps before it lets other threads and waiting connections have a turn.
+const TURN: Duration = Duration::from_millis(2);
+
+/// What has happened and the caller has not been told.
+#[derive(Default)]
+pub struct Outcomes {
+    ended: Line,
+    /// Whether there are failures, or active messages that were taken from the engine and not yet handled.
+    backlog: bool,
+    failures: Vec<(PeerId, Error)>,
+}
+
+impl Outcomes {
+    pub fn fail(&mut self, peer: PeerId, error: Error) {
+        self.failures.push((peer, error));
+        self.backlog = true;
+    }
+}
+
+impl Face for Outcomes {
+    type Token = Request;
+
+    #[inline(always)]
+    fn sent(&mut self, request: Request, result: selvedge_error::Result<()>) {
+        request.outcome.set(outcome_of(result));
+        self.ended.push(request);
+    }
+
+    #[inline(always)]
+    fn received(&mut self, request: Request, message: &Received) {
+        request.record(message);
+        self.ended.push(request);
+    }
+
+    fn peer_down(&mut self, event: &PeerEvent, error: Error) {
+        self.fail(event.source.peer, error);
+    }
+}
+
+impl Worker {
+    /// Makes progress and runs callbacks. Returns zero only if nothing happened.
+    #[inline(always)]
+    fn poll(&self) -> u32 {
+        let Ok(mut session) = self.engine.enter() else { return 0 };
+        let moved = session.progress();
+        let active = session.next_active();
+        if active.is_some() | session.face().backlog | self.wakeup.was_knocked() {
+            return self.attend(session, active);
+        }
+        if session.face().ended.is_empty() {
+            if !moved {
+                session.leave_idle();
+            }
+            return moved.into();
+        }
+        let ended = session.face().ended.take();
+        drop(session);
+        ended.complete(self)
+    }
+
+    /// Runs every kind of callback. A peer's failure comes after all that it delivered.
+    #[inline(never)]
+    fn attend(&self, mut session: Session, first: Option<Active>) -> u32 {
+        self.handlers.collect(&mut session, first);
+        let face = session.face();
+        let (ended, failures) = (face.ended.take(), mem::take(&mut face.failures));
+        face.backlog = false;
+        drop(session);
+
+        let count = ended.complete(self) + self.run_handlers();
+        for (peer, error) in failures {
+            self.peer_failed(peer, error);
+        }
+        if self.wakeup.take_knock() {
+            self.offer_connections();
+        }
+        count.max(1)
+    }
+
+    #[inline(never)]
+    fn poll_locked(&self, lock: &ReentrantMutex<()>) -> u32 {
+        let held = lock.lock();
+        let count = self.poll();
+        if count == 0 {
+            // A thread that only polls must not starve those with something to send.
+            ReentrantMutexGuard::unlock_fair(held);
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn progress(&self) -> u32 {
+        match &self.lock {
+            None => self.poll(),
+            Some(lock) => self.poll_locked(lock),
+        }
+    }
+
+    /// Whether a call to make progress has callbacks to run.
+    pub fn has_news(&self, session: &mut Session) -> bool {
+        if let first @ Some(_) = session.next_active() {
+            self.handlers.collect(session, first);
+            session.face().backlog = true;
+        }
+        session.face().backlog || !session.face().ended.is_empty() || self.wakeup.was_knocked()
+    }
+
+    /// Completes the requests that `action` ends, and no others: callers cancel while they walk their own lists.
+    pub fn ending_requests(&self, action: impl FnOnce(&mut Session)) -> Result<()> {
+        let mut session = self.engine.enter()?;
+        let earlier = session.face().ended.take();
+        action(&mut session);
+        let ended = mem::replace(&mut session.face().ended, earlier);
+        drop(session);
+        ended.complete(self);
+        Ok(())
+    }
+
+    /// Makes progress until the operation that gave `reply` has ended, and frees its request.
+    pub fn wait_for(&self, reply: Reply) -> Status {
+        let Some(request) = Request::of(reply) else { return reply.as_status() };
+        while request.status() == UCS_INPROGRESS {
+            if self.progress() == 0 {
+                let _held = self.hold();
+                let ready = |session: &mut Session| self.has_news(session) || request.status() != UCS_INPROGRESS;
+                let _ = self.engine.block_on(Some(Instant::now() + TURN), |session| ready(session).then_some(()));
+            }
+        }
+        let status = request.status();
+        request.release(true);
+        status
+    }
+}
+
+exports! {
+    fn ucp_worker_progress(worker: &Worker) -> u32 {
+        Ok(worker.progress())
+    }
+}

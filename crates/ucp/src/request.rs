@@ -1,0 +1,429 @@
+//! Requests: their memory, and how they complete.
+//!
+//! The caller's handle points just past a [`Header`], at the bytes that the caller asked to have in each request.
+
+use std::alloc::{self, Layout};
+use std::cell::{Cell, RefCell};
+use std::ffi::c_char;
+use std::mem::transmute;
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicI8;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use selvedge_endpoint::{ReceiveId, Received};
+use selvedge_error::Error;
+use selvedge_ucp_abi::*;
+
+use crate::export::{Argument, Out, Record, Reply};
+use crate::fault::{Fault, Result, Status, invalid, outcome_of};
+use crate::place;
+use crate::worker::Worker;
+
+/// It keeps the caller's part aligned as `malloc` would.
+pub const HEADER_SIZE: usize = size_of::<Header>().next_multiple_of(16);
+pub const DESCRIPTION: &str = "selvedge";
+
+/// What a callback is told beside the status.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Plain,
+    Tag,
+    Length,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holder {
+    /// The caller will free it.
+    Caller,
+    /// It goes back to the pool when it completes.
+    Operation,
+    Pool,
+}
+
+/// Work on the caller's thread between the engine's outcome and the completion. It may change the status.
+pub type Epilogue = Box<dyn FnOnce(&Worker, Request, Status) -> Status>;
+
+/// The engine's half writes `outcome`, `info` and `next` until the request is taken from its [`Line`]. Everything
+/// else belongs to the caller's half.
+#[repr(C)]
+pub struct Header {
+    /// What the caller sees. Any thread may read it.
+    status: AtomicI8,
+    kind: Cell<Kind>,
+    holder: Cell<Holder>,
+    pub outcome: Cell<Status>,
+    next: Cell<Option<Request>>,
+    callback: Cell<AnyCallback>,
+    user_data: Cell<Opaque>,
+    pub info: Cell<ucp_tag_recv_info_t>,
+    /// Names an unfinished tagged receive. For any other request it is stale.
+    pub receive: Cell<ReceiveId>,
+    /// Null if no pool wants the memory back.
+    worker: Cell<*const Worker>,
+    epilogue: Cell<Option<Epilogue>>,
+}
+
+impl Header {
+    #[inline(always)]
+    fn new(worker: *const Worker) -> Self {
+        Self {
+            status: AtomicI8::new(UCS_INPROGRESS),
+            kind: Cell::new(Kind::Plain),
+            holder: Cell::new(Holder::Caller),
+            outcome: Cell::new(UCS_OK),
+            next: Cell::new(None),
+            callback: Cell::new(None),
+            user_data: Cell::new(ptr::null_mut()),
+            info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
+            receive: Cell::new(ReceiveId::from_bits(u64::MAX)),
+            worker: Cell::new(worker),
+            epilogue: Cell::new(None),
+        }
+    }
+}
+
+/// A pointer to a header that stays valid until the request has completed and its holder has let go.
+#[derive(Clone, Copy)]
+pub struct Request(NonNull<Header>);
+
+// SAFETY: the two halves of a worker use different fields, or hand the request over inside a session.
+unsafe impl Send for Request {}
+
+impl Deref for Request {
+    type Target = Header;
+
+    #[inline(always)]
+    fn deref(&self) -> &Header {
+        // SAFETY: the type's contract.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Argument for Request {
+    type Raw = Opaque;
+
+    #[inline(always)]
+    unsafe fn check(handle: Opaque, name: &'static str) -> Result<Self> {
+        // Null and the statuses are no addresses of a program's.
+        if handle.addr() as isize <= 0 {
+            return Err(if handle.is_null() { Fault::Null(name) } else { invalid("a status was passed as a request") });
+        }
+        // SAFETY: a handle follows its header.
+        Ok(Self(unsafe { NonNull::new_unchecked(handle.byte_sub(HEADER_SIZE).cast()) }))
+    }
+}
+
+impl Request {
+    /// Makes a request in the caller's own memory.
+    ///
+    /// # Safety
+    /// The [`HEADER_SIZE`] bytes before `handle` must be ours until the request completes.
+    #[inline(always)]
+    pub unsafe fn borrowed(handle: Opaque) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let request = unsafe { Self::check(handle, "param.request") }?;
+        if !request.0.is_aligned() {
+            return Err(invalid("`param.request` is not aligned to 8 bytes"));
+        }
+        // SAFETY: as above.
+        unsafe { request.0.write(Header::new(ptr::null())) };
+        Ok(request)
+    }
+
+    /// The request that an operation returned, if it returned one.
+    pub fn of(reply: Reply) -> Option<Self> {
+        // SAFETY: operations reply with no other pointers.
+        unsafe { Self::check(reply.0, "") }.ok()
+    }
+
+    #[inline(always)]
+    pub fn handle(self) -> Reply {
+        Reply(self.0.as_ptr().wrapping_byte_add(HEADER_SIZE).cast())
+    }
+
+    #[inline(always)]
+    pub fn status(self) -> Status {
+        self.status.load(Acquire)
+    }
+
+    /// # Safety
+    /// `callback` must be of the type that `kind` stands for, or of its older form without `user_data`.
+    #[inline(always)]
+    pub unsafe fn notify(self, kind: Kind, callback: AnyCallback, user_data: Opaque) {
+        self.kind.set(kind);
+        self.callback.set(callback);
+        self.user_data.set(user_data);
+    }
+
+    pub fn set_epilogue(self, epilogue: impl FnOnce(&Worker, Request, Status) -> Status + 'static) {
+        self.epilogue.set(Some(Box::new(epilogue)));
+    }
+
+    /// Notes how a receive ended. As in UCX, a truncated message gives its whole length.
+    #[inline(always)]
+    pub fn record(self, message: &Received) {
+        self.info.set(ucp_tag_recv_info_t { sender_tag: message.tag, length: message.full_len });
+        self.outcome.set(outcome_of(message.result));
+    }
+
+    /// Runs the epilogue, and returns the final status.
+    #[inline(always)]
+    pub fn conclude(self, worker: &Worker) -> Status {
+        #[cold]
+        #[inline(never)]
+        fn run(epilogue: Epilogue, worker: &Worker, request: Request) -> Status {
+            epilogue(worker, request, request.outcome.get())
+        }
+        match self.epilogue.take() {
+            None => self.outcome.get(),
+            Some(epilogue) => run(epilogue, worker, self),
+        }
+    }
+
+    /// Shows the outcome to the caller, who may free or reuse the request from then on.
+    #[inline(always)]
+    pub fn complete(self, worker: &Worker) {
+        let status = self.conclude(worker);
+        let (kind, holder, user_data) = (self.kind.get(), self.holder.get(), self.user_data.get());
+        let (callback, info, handle) = (self.callback.get(), self.info.as_ptr(), self.handle().0);
+        self.status.store(status, Release);
+        if let Some(callback) = callback {
+            type Any = unsafe extern "C" fn();
+            // SAFETY: the promise of `notify`. C's calling conventions let an older form ignore the last argument.
+            unsafe {
+                match kind {
+                    Kind::Tag => {
+                        transmute::<Any, ucp_tag_recv_nbx_callback_t>(callback)(handle, status, info, user_data)
+                    }
+                    Kind::Plain => transmute::<Any, ucp_send_nbx_callback_t>(callback)(handle, status, user_data),
+                    Kind::Length => {
+                        let length = (*info).length;
+                        transmute::<Any, ucp_stream_recv_nbx_callback_t>(callback)(handle, status, length, user_data)
+                    }
+                }
+            }
+        }
+        if holder == Holder::Operation {
+            worker.requests.put(self);
+        }
+    }
+
+    /// Ends a request that the caller is not given. Open MPI still reads the status from its own memory.
+    #[inline(always)]
+    pub fn withdraw(self, worker: &Worker, status: Status) {
+        self.status.store(status, Release);
+        if !self.worker.get().is_null() {
+            worker.requests.put(self);
+        }
+    }
+
+    /// Ends a request whose operation did not start.
+    #[cold]
+    pub fn abandon(self, worker: &Worker, fault: Fault) -> Fault {
+        drop(self.epilogue.take());
+        self.withdraw(worker, fault.status());
+        fault
+    }
+
+    /// Lets go of the request, now or when it completes. With `silence`, its callback will not run.
+    #[inline(always)]
+    pub fn release(self, silence: bool) {
+        // SAFETY: a worker clears the pointer in its requests when it is destroyed.
+        let Some(worker) = (unsafe { self.worker.get().as_ref() }) else { return };
+        worker.holding(|| match (self.holder.get(), self.status.load(Relaxed)) {
+            (Holder::Caller, UCS_INPROGRESS) => {
+                self.holder.set(Holder::Operation);
+                self.callback.set(self.callback.get().filter(|_| !silence));
+            }
+            (Holder::Caller, _) => worker.requests.put(self),
+            (Holder::Operation | Holder::Pool, _) => {}
+        });
+    }
+}
+
+/// Requests that have ended, in order.
+#[derive(Default)]
+pub struct Line {
+    first: Option<Request>,
+    /// Meaningful only while there is a first.
+    last: Option<Request>,
+}
+
+impl Line {
+    #[inline(always)]
+    pub fn push(&mut self, request: Request) {
+        request.next.set(None);
+        match (self.first, self.last.replace(request)) {
+            (Some(_), Some(last)) => last.next.set(Some(request)),
+            _ => self.first = Some(request),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        Self { first: self.first.take(), last: self.last }
+    }
+
+    /// Completes them all, and says how many there were.
+    #[inline(always)]
+    pub fn complete(self, worker: &Worker) -> u32 {
+        let (mut next, mut count) = (self.first, 0);
+        while let Some(request) = next {
+            next = request.next.get();
+            request.complete(worker);
+            count += 1;
+        }
+        count
+    }
+}
+
+/// The caller's part of each request.
+#[derive(Clone, Copy)]
+pub struct UserPart {
+    pub size: usize,
+    pub init: Option<ucp_request_init_callback_t>,
+    pub cleanup: Option<ucp_request_init_callback_t>,
+}
+
+/// A worker's requests. It grows to the most that were ever in use.
+pub struct Pool {
+    spare: Cell<Option<Request>>,
+    all: RefCell<Vec<Request>>,
+    layout: Layout,
+    user: UserPart,
+}
+
+impl Pool {
+    pub fn new(user: UserPart) -> Result<Self> {
+        let layout = Layout::from_size_align(HEADER_SIZE.saturating_add(user.size), 16);
+        let layout = layout.map_err(|_| invalid("`request_size` is too large"))?;
+        Ok(Self { spare: Cell::new(None), all: RefCell::default(), layout, user })
+    }
+
+    /// A request in progress, with no epilogue, for the caller to free.
+    #[inline(always)]
+    pub fn take(&self, worker: &Worker) -> Result<Request> {
+        let Some(request) = self.spare.get() else { return self.grow(worker).ok_or(Error::OutOfMemory.into()) };
+        self.spare.set(request.next.get());
+        request.status.store(UCS_INPROGRESS, Relaxed);
+        request.holder.set(Holder::Caller);
+        Ok(request)
+    }
+
+    /// A request for the library's own use, which goes back by itself.
+    pub fn take_internal(&self, worker: &Worker) -> Result<Request> {
+        let request = self.take(worker)?;
+        request.kind.set(Kind::Plain);
+        request.callback.set(None);
+        request.holder.set(Holder::Operation);
+        Ok(request)
+    }
+
+    #[inline(always)]
+    fn put(&self, request: Request) {
+        request.holder.set(Holder::Pool);
+        request.next.set(self.spare.replace(Some(request)));
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn grow(&self, worker: &Worker) -> Option<Request> {
+        // SAFETY: the layout has room for a header.
+        let request = Request(NonNull::new(unsafe { alloc::alloc_zeroed(self.layout) })?.cast());
+        // SAFETY: the memory is fresh.
+        unsafe { request.0.write(Header::new(worker)) };
+        self.all.borrow_mut().push(request);
+        if let Some(init) = self.user.init {
+            // SAFETY: the callback gets the part that it was given for.
+            unsafe { init(request.handle().0) };
+        }
+        Some(request)
+    }
+}
+
+/// The engine must be gone by now. No epilogue runs or is dropped, since what it would call may be gone too.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for request in self.all.take() {
+            if request.holder.get() == Holder::Caller {
+                // Open MPI reads and frees some requests after their worker is gone, so these are left to it.
+                request.worker.set(ptr::null());
+                let _ = request.status.compare_exchange(UCS_INPROGRESS, UCS_ERR_CANCELED, Release, Relaxed);
+                continue;
+            }
+            // SAFETY: nothing else refers to the request, which was allocated with this layout.
+            unsafe {
+                self.user.cleanup.inspect(|cleanup| cleanup(request.handle().0));
+                alloc::dealloc(request.0.as_ptr().cast(), self.layout);
+            }
+        }
+    }
+}
+
+/// The status of a tagged receive, with its details if it has completed.
+#[inline(always)]
+pub fn test(request: Request, info: Option<Out<ucp_tag_recv_info_t>>) -> Status {
+    let status = request.status();
+    if status != UCS_INPROGRESS
+        && request.kind.get() == Kind::Tag
+        && let Some(info) = info
+    {
+        info.set(request.info.get());
+    }
+    status
+}
+
+exports! {
+    fn ucp_request_check_status(request: Request) -> Status {
+        Ok(request.status())
+    }
+
+    fn ucp_tag_recv_request_test(request: Request, info: Option<Out<ucp_tag_recv_info_t>>) -> Status {
+        Ok(test(request, info))
+    }
+
+    fn ucp_stream_recv_request_test(request: Request, length_p: Out<usize>) -> Status {
+        let status = request.status();
+        if status != UCS_INPROGRESS {
+            length_p.set(request.info.get().length);
+        }
+        Ok(status)
+    }
+
+    fn ucp_request_free(request: Request) {
+        request.release(true);
+        Ok(())
+    }
+
+    fn ucp_request_cancel(worker: &Worker, request: Request) {
+        // The worker may be gone if the request has completed.
+        if request.status() != UCS_INPROGRESS {
+            return Ok(());
+        }
+        let _held = worker.hold();
+        worker.ending_requests(|session| _ = session.cancel(request.receive.get()))
+    }
+
+    fn ucp_request_query(request: Request, attr: Record<ucp_request_attr_t>) -> Status {
+        answer!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, request.status());
+        let memory_type = if place::has_devices() { UCS_MEMORY_TYPE_UNKNOWN } else { UCS_MEMORY_TYPE_HOST };
+        answer!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, memory_type);
+        if let Some(text) = given!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
+            let size = given!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
+            let room = size.and_then(|size| size.checked_sub(1)).filter(|_| !text.is_null());
+            let len = room.ok_or(invalid("`debug_string` needs a buffer and its size"))?.min(DESCRIPTION.len());
+            // SAFETY: the buffer holds `len` bytes and one more.
+            unsafe {
+                text.copy_from_nonoverlapping(DESCRIPTION.as_ptr().cast::<c_char>(), len);
+                text.add(len).write(0);
+            }
+        }
+        Ok(UCS_OK)
+    }
+}

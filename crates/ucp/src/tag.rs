@@ -1,0 +1,139 @@
+//! Tagged messages.
+
+use selvedge_endpoint::{Envelope, Face, How, Level, MessageId, Pattern, Posted};
+use selvedge_memory::Buffer;
+use selvedge_ucp_abi::*;
+
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::export::{Out, Reply};
+use crate::fault::{Result, unsupported};
+use crate::operation::{Param, queued};
+use crate::request::{Kind, Request};
+use crate::worker::Worker;
+
+#[inline(always)]
+pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    if worker.swift
+        && param.may_finish()
+        && let Some(bytes) = data.bytes(param)
+        && let Ok(mut session) = worker.engine.enter()
+        && session.try_send(ep.peer_id, Envelope::tagged(tag), bytes)
+    {
+        return Ok(Reply::DONE);
+    }
+    send_any(ep, data, tag, param)
+}
+
+#[inline(never)]
+fn send_any(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+    let (worker, envelope) = (ep.worker(), Envelope::tagged(tag));
+    let _held = worker.hold();
+    let buffer = data.source(param)?;
+    if let Some(bytes) = buffer.contiguous()
+        && worker.engine.enter()?.try_send(ep.peer_id, envelope, bytes)
+    {
+        return worker.finished(param);
+    }
+    worker.post(param, |session, request| {
+        let posted = session.send(ep.peer_id, envelope, buffer, queued(), request)?;
+        if let Posted::Pending = posted {
+            ep.peer.note_posted(worker);
+        }
+        Ok(posted)
+    })
+}
+
+pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    let _held = worker.hold();
+    let (buffer, how) = (data.source(param)?, How { level: Level::Match, ..queued() });
+    worker.post(param, |session, request| {
+        // Callers count on getting a request.
+        if let Posted::Done = session.send(ep.peer_id, Envelope::tagged(tag), buffer, how, request)? {
+            session.face().sent(request, Ok(()));
+        }
+        ep.peer.note_posted(worker);
+        Ok(Posted::Pending)
+    })
+}
+
+#[inline(always)]
+pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
+    if worker.swift
+        && !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        && let Some((start, len)) = data.range(param)
+    {
+        let request = worker.begin(param, Kind::Tag)?;
+        return worker.post_receive(param, Kind::Tag, request, |session| {
+            // SAFETY: the caller's buffer.
+            session.receive(worker.queue, Pattern::tagged(tag, !mask), unsafe { Buffer::host(start, len) }, request)
+        });
+    }
+    receive_any(worker, data, tag, mask, param)
+}
+
+#[inline(never)]
+fn receive_any(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
+    let _held = worker.hold();
+    let (request, buffer) = worker.begin_receive(data, param, Kind::Tag)?;
+    let pattern = Pattern::tagged(tag, !mask);
+    worker.post_receive(param, Kind::Tag, request, |session| session.receive(worker.queue, pattern, buffer, request))
+}
+
+pub fn receive_probed(worker: &Worker, data: Data, message: u64, param: Param) -> Result<Reply> {
+    let message = MessageId::from_bits(!message);
+    let _held = worker.hold();
+    let (request, buffer) = worker.begin_receive(data, param, Kind::Tag)?;
+    worker.post_receive(param, Kind::Tag, request, |session| session.receive_claimed(message, buffer, request))
+}
+
+impl Worker {
+    /// The request and the buffer for a receive of any datatype.
+    pub fn begin_receive(&self, data: Data, param: Param, kind: Kind) -> Result<(Request, Buffer)> {
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return Err(unsupported("receives do not support UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
+        }
+        let (buffer, unpacking) = data.target(param)?;
+        let request = self.begin(param, kind)?;
+        if let Some(unpacking) = unpacking {
+            unpacking.attach(request);
+        }
+        Ok((request, buffer))
+    }
+}
+
+exports! {
+    fn ucp_tag_send_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        send(ep, unsafe { Data::new(buffer, count) }, tag, param)
+    }
+
+    fn ucp_tag_send_sync_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        send_sync(ep, unsafe { Data::new(buffer, count) }, tag, param)
+    }
+
+    fn ucp_tag_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, tag: u64, tag_mask: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        receive(worker, unsafe { Data::new(buffer, count) }, tag, tag_mask, param)
+    }
+
+    fn ucp_tag_msg_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, message: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        receive_probed(worker, unsafe { Data::new(buffer, count) }, message, param)
+    }
+
+    fn ucp_tag_probe_nb(worker: &Worker, tag: u64, tag_mask: u64, remove: i32, info: Out<ucp_tag_recv_info_t>) -> u64 {
+        let _held = worker.hold();
+        let mut session = worker.engine.enter()?;
+        let Some((id, message)) = session.peek(worker.queue, Pattern::tagged(tag, !tag_mask)) else { return Ok(0) };
+        if remove != 0 {
+            session.claim(id);
+        }
+        info.set(ucp_tag_recv_info_t { sender_tag: message.tag, length: message.full_len });
+        // A name may be all zeros, which here means "none", but never all ones.
+        Ok(!id.to_bits())
+    }
+}
