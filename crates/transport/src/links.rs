@@ -245,6 +245,14 @@ impl Outbox for Links {
         link.direct.push(ticket, from, to).is_some()
     }
 
+    fn is_revoked(&mut self, id: LinkId) -> bool {
+        match self.table.get(id as usize) {
+            Some(Link::Shm(link)) => link.direct.is_revoked(),
+            Some(Link::Loopback(_)) => false,
+            _ => true,
+        }
+    }
+
     fn revoke(&mut self, id: LinkId) {
         if let Some(Link::Shm(link)) = self.table.get_mut(id as usize) {
             link.revoke();

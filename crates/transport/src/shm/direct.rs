@@ -106,7 +106,7 @@ impl Direct {
         unsafe { (self.outgoing.as_ref(), self.incoming.as_ref(), self.revoked.as_ref()) }
     }
 
-    fn is_revoked(&self) -> bool {
+    pub fn is_revoked(&self) -> bool {
         self.words().2.load(Acquire) != 0
     }
 
