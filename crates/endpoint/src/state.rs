@@ -71,6 +71,7 @@ impl<F: Face> State<F> {
                     self.links.dial_again(link);
                 }
             }
+            Event::Rerouted(link, path, limits) => self.engine.link_rerouted(link, path, limits),
             Event::Down(link, error, data) => self.down(link, error, &data),
         }
     }

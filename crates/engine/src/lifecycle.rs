@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use selvedge_error::{Error, Result};
+use selvedge_settings::Path;
 use selvedge_wire::{Address, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
 
 use crate::arrival::Arriving;
@@ -260,6 +261,14 @@ impl<F: Face> Engine<F> {
         if !peer.closing {
             self.face.peer_up(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data });
         }
+    }
+
+    /// Says that a link which has taken no frames yet goes by another path than [`link_up`](Self::link_up) said.
+    pub fn link_rerouted(&mut self, link: LinkId, path: Path, limits: Limits) {
+        let peer = &mut self.peers[link];
+        peer.info.iter_mut().for_each(|info| info.path = path);
+        peer.limits = limits;
+        peer.refresh();
     }
 
     /// Says that a link has ended or could not be made. The transport touches no buffer of it any more.

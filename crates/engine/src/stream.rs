@@ -56,7 +56,7 @@ impl Read {
         let (id, mut staged) = (self.id, std::mem::take(&mut self.staged));
         let len = (self.len - self.sent).min(most);
         let mut begin = |len: usize, part: &[u8]| {
-            let head = Head { len: len as u32, ..frame::head(frame::READ_DATA, id, [0; 2]) };
+            let head = Head { len: len as u32, flags: Head::FLEETING, ..frame::head(frame::READ_DATA, id, [0; 2]) };
             out.begin(link, &head, part).map(|taken| (len, taken))
         };
         let begun = self.lend(regions, len, |source| {

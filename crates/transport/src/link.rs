@@ -77,7 +77,7 @@ impl Link {
     pub fn traffic(&self) -> Option<(Path, &Traffic)> {
         match self {
             Self::Shm(link) => Some((Path::Shm, &link.traffic)),
-            Self::Tcp(link) => Some((Path::Tcp, &link.traffic)),
+            Self::Tcp(link) => Some(link.lane.as_ref().map_or((Path::Tcp, &link.traffic), |it| (it.path, &it.traffic))),
             Self::Loopback(link) => Some((Path::Loopback, &link.traffic)),
             _ => None,
         }

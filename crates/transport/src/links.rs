@@ -8,8 +8,9 @@ use std::time::Instant;
 use rustix::event::epoll;
 use selvedge_error::{Error, Result};
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Head, Identity, LinkId, Outbox, PortId, Pulled};
+use selvedge_wire::{Head, Identity, Limits, LinkId, Outbox, PortId, Pulled};
 
+use crate::carried::Carried;
 use crate::link::Link;
 use crate::mailbox::Mail;
 use crate::meet::Seat;
@@ -33,6 +34,8 @@ pub enum Event {
     },
     /// Dialling reached an endpoint that has a link with us. Answer with [`Links::remove`] or [`Links::dial_again`].
     Linked(LinkId, Identity),
+    /// A link that is up, and has taken no frames yet, goes by another path than was expected.
+    Rerouted(LinkId, Path, Limits),
     /// A link has ended, or could not be made. A rejection comes with its data.
     Down(LinkId, Error, Vec<u8>),
 }
@@ -45,6 +48,7 @@ pub struct Links {
     /// Whether a poll has more to do than to look at the rings and the doorbell.
     pub(crate) errands: bool,
     pub(crate) sockets: Sockets,
+    pub(crate) carried: Option<Box<Carried>>,
     /// The loopback links that hold frames.
     pub(crate) loops: Vec<LinkId>,
     /// The links that are wanted or have ended.
@@ -74,6 +78,7 @@ impl Links {
             mailbox: Arc::new(Mailbox::new()?),
             errands: false,
             sockets: Sockets::default(),
+            carried: None,
             loops: Vec::new(),
             changed: VecDeque::new(),
             mail: VecDeque::new(),
@@ -117,6 +122,7 @@ impl Links {
             Link::Tcp(link) => {
                 _ = epoll::delete(&self.mailbox.epoll, link.as_fd());
                 self.sockets.remove(id);
+                self.carried.iter_mut().filter(|_| link.lane.is_some()).for_each(|carried| carried.remove(id));
             }
             _ => {}
         }
@@ -145,6 +151,7 @@ impl Links {
     #[inline(never)]
     fn put_elsewhere(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
         let taken = match self.table.get_mut(id as usize) {
+            Some(Link::Tcp(link)) if link.lane.is_some() => return self.put_carried(id, head, first, second),
             Some(Link::Tcp(link)) => link.put(head, first, second, self.sockets.round),
             Some(Link::Loopback(link)) => link.put(head, first, second),
             _ => false,
@@ -155,7 +162,7 @@ impl Links {
 
     /// Makes sure that what a link holds moves on soon.
     #[inline]
-    fn sent_on(&mut self, id: LinkId) {
+    pub(crate) fn sent_on(&mut self, id: LinkId) {
         match self.table.get_mut(id as usize) {
             Some(Link::Tcp(link)) if link.holds_bytes() || link.is_blocked() => {
                 if !std::mem::replace(&mut link.listed, true) {
@@ -186,6 +193,7 @@ impl Outbox for Links {
     fn begin(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
         let taken = match self.table.get_mut(id as usize)? {
             Link::Shm(link) => return link.begin(head, part, self.settings.fragment_size),
+            Link::Tcp(link) if link.lane.is_some() => return self.begin_carried(id, head, part),
             Link::Tcp(link) => link.begin(head, part, self.sockets.round),
             Link::Loopback(link) => link.begin(head, part),
             _ => None,
@@ -197,6 +205,7 @@ impl Outbox for Links {
     fn extend(&mut self, id: LinkId, part: &[u8]) -> usize {
         let taken = match self.table.get_mut(id as usize) {
             Some(Link::Shm(link)) => return link.extend(part),
+            Some(Link::Tcp(link)) if link.lane.is_some() => return self.extend_carried(id, part),
             Some(Link::Tcp(link)) => link.extend(part, self.sockets.round),
             Some(Link::Loopback(link)) => link.begin(&Head::default(), part).unwrap_or(0),
             _ => 0,
@@ -211,6 +220,7 @@ impl Outbox for Links {
 
     fn hang_up(&mut self, id: LinkId) {
         match self.table.get_mut(id as usize) {
+            Some(Link::Tcp(link)) if link.lane.is_some() => self.hang_up_carried(id),
             Some(Link::Tcp(link)) => {
                 link.draining = true;
                 self.sockets.draining.push(id);
@@ -222,16 +232,21 @@ impl Outbox for Links {
     }
 
     fn expose(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
-        matches!(self.table.get(id as usize), Some(Link::Shm(_))).then(|| bytes.as_ptr().expose_provenance() as u64)
+        let Some(Link::Shm(_)) = self.table.get(id as usize) else { return self.expose_carried(id, bytes) };
+        Some(bytes.as_ptr().expose_provenance() as u64)
+    }
+
+    fn conceal(&mut self, id: LinkId, name: u64) {
+        self.conceal_carried(id, name);
     }
 
     fn grant(&mut self, id: LinkId, len: usize) -> Option<u64> {
-        let Link::Shm(link) = self.table.get_mut(id as usize)? else { return None };
+        let Link::Shm(link) = self.table.get_mut(id as usize)? else { return self.grant_carried(id) };
         link.direct.grant(len)
     }
 
     fn pull(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
-        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return Pulled::Failed };
+        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return self.pull_carried(id, to, from) };
         let pulled = link.direct.pull(to, from);
         if pulled == Pulled::All {
             link.traffic.received(false, to.len());
@@ -257,5 +272,6 @@ impl Outbox for Links {
         if let Some(Link::Shm(link)) = self.table.get_mut(id as usize) {
             link.revoke();
         }
+        self.revoke_carried(id);
     }
 }

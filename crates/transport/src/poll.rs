@@ -15,7 +15,7 @@ use crate::link::Link;
 use crate::service::timespec;
 use crate::shm::{ATTENTION, BELLS};
 use crate::tcp::{Round, Scratch};
-use crate::{Barrier, Links};
+use crate::{Barrier, Links, carried};
 
 const HOT_MAX: usize = 16;
 /// A ring is polled directly once it has rung this often without our sleeping.
@@ -59,7 +59,7 @@ pub(crate) struct Sockets {
     /// The links that hold bytes, or found no room.
     pub unflushed: Vec<LinkId>,
     pub draining: Vec<LinkId>,
-    scratch: Scratch,
+    pub scratch: Scratch,
 }
 
 impl Rings {
@@ -129,9 +129,10 @@ impl Links {
             self.mail.extend(self.mailbox.collect());
             any |= self.poll_epoll(inbox);
             self.do_chores();
-        } else if !self.sockets.all.is_empty() {
+        } else if !self.sockets.all.is_empty() && !self.sockets_only_watch(self.sockets.all.len()) {
             any |= self.poll_sockets(inbox);
         }
+        any |= self.carried.is_some() && self.poll_carried(inbox);
         while let Some(id) = self.loops.pop() {
             any |= self.deliver(id, inbox);
         }
@@ -140,8 +141,9 @@ impl Links {
 
     /// Writes what the sockets have gathered.
     pub fn finish_poll(&mut self) -> bool {
+        let noted = self.carried.is_some() && self.flush_carried();
         self.sockets.round.corked = false;
-        let any = !self.sockets.unflushed.is_empty() && self.flush_sockets();
+        let any = noted | (!self.sockets.unflushed.is_empty() && self.flush_sockets());
         for at in (0..self.sockets.draining.len()).rev() {
             let id = self.sockets.draining[at];
             if self.check_socket(id) {
@@ -156,6 +158,7 @@ impl Links {
     fn deliver(&mut self, id: LinkId, inbox: &mut impl Inbox) -> bool {
         let result = match &mut self.table[id as usize] {
             Link::Shm(link) if link.consumer.has_frame() => link.deliver(id, inbox).map(|()| true),
+            Link::Tcp(link) if link.lane.is_some() => return self.deliver_carried(id, inbox),
             Link::Tcp(link) => link.deliver(id, inbox, &mut self.sockets.scratch),
             Link::Loopback(link) if !link.is_empty() => link.deliver(id, inbox).map(|()| true),
             _ => Ok(false),
@@ -254,7 +257,7 @@ impl Links {
         let Ok((events, _)) = epoll::wait(&self.mailbox.epoll, &mut space, Some(&timespec(Duration::ZERO))) else {
             return false;
         };
-        for event in &*events {
+        for event in events.iter().filter(|event| event.data.u64() != u64::from(carried::TOKEN)) {
             let (id, flags) = (event.data.u64() as LinkId, event.flags);
             match &mut self.table[id as usize] {
                 Link::Shm(link) if link.check_socket() => self.drain(id, inbox),
@@ -341,6 +344,9 @@ impl Links {
             return Sleep::No;
         }
         (self.sockets.hot, self.sockets.empty_polls) = (None, 0);
+        if !self.arm_carried() {
+            return Sleep::No;
+        }
         let cooled = self.cool(true);
         let mut wanting = self.rings.by_bell.concat();
         wanting.retain(|&id| match &mut self.table[id as usize] {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_error::{Error, Result};
-use selvedge_settings::Path;
+use selvedge_settings::{Path, Paths};
 use selvedge_wire::{Address, Limits, LinkId, PeerInfo, PortId};
 
 use crate::link::{Dialling, Link};
@@ -143,6 +143,9 @@ impl Links {
     fn change_of(&mut self, id: LinkId) -> Option<Event> {
         match &mut self.table[id as usize] {
             Link::Wanted => Some(Event::Wanted(id)),
+            link @ Link::Tcp(_) => {
+                link.traffic().map(|(path, _)| Event::Rerouted(id, path, limits(&self.settings, path)))
+            }
             Link::Ended(error, data) => {
                 let event = Event::Down(id, *error, std::mem::take(data));
                 self.remove(id);
@@ -170,21 +173,21 @@ impl Links {
 
     /// Makes a meeting the link of a peer that has none. Returns what the engine needs to know.
     pub fn install(&mut self, id: LinkId, meeting: Meeting) -> Result<(PeerInfo, Limits, Vec<u8>)> {
-        let Meeting { info, data, medium, seat, .. } = meeting;
+        let Meeting { mut info, data, medium, seat, .. } = meeting;
         self.remove(id);
-        let limits = limits(&self.settings, info.path);
-        let link = match medium {
-            Medium::Ready(link) => link,
-            Medium::Network(socket, paths) if paths.contains(Path::Tcp) => {
-                Link::Tcp(Box::new(TcpLink::new(socket, limits.zero_copy)))
+        let (mut link, paths) = match medium {
+            Medium::Ready(link) => (link, Paths::default()),
+            Medium::Network(socket, paths) => {
+                let unreachable = Error::Unreachable("no path that both sides allow can be set up");
+                info.path = selvedge_rdma::best_path(paths).ok_or(unreachable)?;
+                (Link::Tcp(Box::new(TcpLink::new(socket, limits(&self.settings, Path::Tcp).zero_copy))), paths)
             }
-            Medium::Network(..) => return Err(Error::Unreachable("no path that both sides allow can be set up")),
         };
         let watch = |socket| {
             let added = epoll::add(&self.mailbox.epoll, socket, EventData::new_u64(id.into()), EventFlags::IN);
             added.map_err(Error::system("watching a link"))
         };
-        match &link {
+        match &mut link {
             Link::Shm(link) => {
                 watch(link.as_fd())?;
                 self.rings.add(id, link.bell);
@@ -193,6 +196,9 @@ impl Links {
             }
             Link::Tcp(link) => {
                 watch(link.as_fd())?;
+                if info.path != Path::Tcp {
+                    link.lane = Some(self.open_lane(id, info.ends.1, paths, info.path)?);
+                }
                 self.sockets.add(id);
                 self.errands = true;
             }
@@ -200,6 +206,7 @@ impl Links {
         }
         self.replace(id, link);
         self.seats.extend(seat.map(|seat| (id, seat)));
+        let limits = limits(&self.settings, info.path);
         Ok((info, limits, data))
     }
 }

@@ -141,7 +141,7 @@ impl Door {
         }
         let hello = Greeting::receive(socket, Step::Hello).await?.greeting;
         let invited = hello.has(Greeting::INVITED);
-        let common = Paths::from_bits(hello.paths & host.settings.transports.bits());
+        let common = Paths::from_bits(hello.paths & host.paths.bits());
         let objections = [
             (hello.wanted != 0 && hello.wanted != host.identity.0, Refusal::SomebodyElse),
             (hello.has(Greeting::CONNECTION) != self.connections, Refusal::WrongKind),

@@ -92,6 +92,7 @@ fn new_host(
     flags |= if settings.direct_copy { Greeting::DIRECT } else { 0 };
     Ok(Arc::new(Host {
         settings: settings.clone(),
+        paths: selvedge_rdma::usable_paths(settings),
         incarnation,
         identity: incarnation.identity(),
         address: Address::full(incarnation, port, hosts),

@@ -184,8 +184,7 @@ impl Call {
 
     async fn hello(&self, socket: Socket, local: bool) -> Result<Answer, Stop> {
         let mut hello = Greeting::new(Step::Hello);
-        (hello.identity, hello.paths, hello.nonce) =
-            (self.host.identity.0, self.host.settings.transports.bits(), random()?);
+        (hello.identity, hello.paths, hello.nonce) = (self.host.identity.0, self.host.paths.bits(), random()?);
         hello.wanted = self.address.identity().map_or(0, |identity| identity.0);
         hello.flags |= if self.connection.is_some() { Greeting::CONNECTION } else { 0 };
         hello.flags |= if self.address.incarnation().is_some() { Greeting::INVITED } else { 0 };

@@ -105,7 +105,7 @@ impl Refusal {
             Self::Private => "the endpoint admits only those who have its full address",
             Self::WrongSecret => "the two sides have different keys",
             Self::WrongKind => "one side wants a connection, and the other is not connected",
-            Self::NoPath => "SELVEDGE_TRANSPORTS leaves the two sides no common path",
+            Self::NoPath => "SELVEDGE_TRANSPORTS leaves the two sides no common path that both have a device for",
             Self::Exhausted => "the accepting side is out of descriptors or memory",
             Self::Rejected => "the connection was rejected",
             Self::Linked => "the two sides still have an older link",

@@ -12,6 +12,8 @@ use crate::process::lock;
 
 pub struct Host {
     pub settings: Settings,
+    /// The paths that the settings allow and that this machine has.
+    pub paths: Paths,
     pub incarnation: Incarnation,
     pub identity: Identity,
     pub address: Address,
@@ -36,7 +38,7 @@ pub fn uses_network(paths: Paths) -> bool {
 impl Host {
     pub(super) fn greeting(&self, step: Step) -> Greeting {
         let mut greeting = Greeting::new(step);
-        (greeting.flags, greeting.paths) = (self.flags, self.settings.transports.bits());
+        (greeting.flags, greeting.paths) = (self.flags, self.paths.bits());
         (greeting.identity, greeting.address) = (self.identity.0, self.address.public().to_bytes());
         greeting
     }

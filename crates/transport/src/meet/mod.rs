@@ -73,7 +73,7 @@ impl Meeting {
             let ends = socket.ends();
             let aliases = host.aliases(&address, greeting.has(Greeting::EVERYWHERE), Some(ends.1));
             let info = PeerInfo { address, aliases, ends, pid: None, path: Path::Tcp };
-            let paths = Paths::from_bits(greeting.paths & host.settings.transports.bits());
+            let paths = Paths::from_bits(greeting.paths & host.paths.bits());
             return Ok(Self { info, data, medium: Medium::Network(socket, paths), seat: None, connection: false });
         };
         let doorbell = Doorbell::open(descriptors.first().ok_or(Error::Malformed("no doorbell came"))?)?;

@@ -17,6 +17,7 @@ use selvedge_wire::{HEAD_LEN, Head, Inbox, LinkId};
 pub use health::tune;
 pub use reader::Scratch;
 
+use crate::carried::Lane;
 use crate::{Socket, Traffic};
 
 const LINE: usize = 64;
@@ -35,6 +36,8 @@ pub struct TcpLink {
     writer: writer::Writer,
     reader: reader::Reader,
     pub traffic: Traffic,
+    /// Set while UDP or RDMA carries the frames.
+    pub lane: Option<Box<Lane>>,
     /// The round of polling in which it last wrote. More sends in that round are a burst, and wait.
     round: u64,
     /// Whether it is in the list of links to flush.
@@ -62,6 +65,7 @@ impl TcpLink {
             writer: writer::Writer::new(zero_copy),
             reader: reader::Reader::default(),
             traffic: Traffic::default(),
+            lane: None,
             round: u64::MAX,
             listed: false,
             watches_room: false,

@@ -1,0 +1,308 @@
+//! Links whose frames go by UDP or RDMA.
+//!
+//! Such a link is a TCP link with a [`Lane`]. Its socket carries only notes, as frames of kind zero, and its hang-up
+//! is still the death notice. The engine is told at once that the link is up, and finds it busy until the path is
+//! agreed. If that is TCP, the lane goes and a plain link remains.
+
+use std::net::SocketAddr;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_error::{Error, Result};
+use selvedge_rdma::{Carriers, Event, Note};
+use selvedge_settings::{Path, Paths};
+use selvedge_wire::{Head, Inbox, LinkId, Pulled};
+
+use crate::link::Link;
+use crate::{Links, Traffic};
+
+/// Stands for all carriers in the worker's `epoll`.
+pub const TOKEN: LinkId = LinkId::MAX;
+/// Sockets that only wait for a hang-up are looked at in one of this many polls.
+const SOCKETS_EVERY: u64 = 256;
+
+/// What a TCP link has while something else carries its frames.
+pub struct Lane {
+    /// The path that is agreed, or expected.
+    pub path: Path,
+    pub traffic: Traffic,
+}
+
+/// A worker's carriers. It exists from the first link that needs it.
+pub struct Carried {
+    carriers: Carriers,
+    lanes: usize,
+    /// The links that have hung up, and still hold packets.
+    closing: Vec<LinkId>,
+}
+
+impl Carried {
+    /// Lets go of a link that had a lane.
+    pub fn remove(&mut self, id: LinkId) {
+        self.carriers.remove(id);
+        self.lanes -= 1;
+        self.closing.retain(|&other| other != id);
+    }
+}
+
+#[inline]
+fn lane(table: &mut [Link], id: LinkId) -> Option<&mut Lane> {
+    let Some(Link::Tcp(link)) = table.get_mut(id as usize) else { return None };
+    link.lane.as_deref_mut()
+}
+
+impl Links {
+    /// Starts to agree on a path with the peer at the other end of a new socket.
+    pub(crate) fn open_lane(&mut self, id: LinkId, peer: SocketAddr, shared: Paths, path: Path) -> Result<Box<Lane>> {
+        let carried = match &mut self.carried {
+            Some(carried) => carried,
+            None => {
+                let carriers = Carriers::new(&self.settings)?;
+                epoll::add(&self.mailbox.epoll, &carriers, EventData::new_u64(TOKEN.into()), EventFlags::ONESHOT)
+                    .map_err(Error::system("watching the carriers"))?;
+                self.carried.insert(Box::new(Carried { carriers, lanes: 0, closing: Vec::new() }))
+            }
+        };
+        carried.carriers.meet(id, peer, shared);
+        carried.lanes += 1;
+        Ok(Box::new(Lane { path, traffic: Traffic::default() }))
+    }
+
+    /// Does something to a link's carrier and counts it, if the link has a lane.
+    #[inline]
+    fn on_lane<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Carriers, &mut Traffic) -> R) -> Option<R> {
+        let carriers = &mut self.carried.as_mut()?.carriers;
+        let result = act(carriers, &mut lane(&mut self.table, id)?.traffic);
+        if carriers.is_gathering() && !self.sockets.round.corked {
+            self.mailbox.hurry();
+        }
+        Some(result)
+    }
+
+    #[inline(never)]
+    pub(crate) fn put_carried(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        let put = |carriers: &mut Carriers, traffic: &mut Traffic| {
+            carriers.put(id, head, first, second).then(|| traffic.sent(true, head.len as usize))
+        };
+        self.on_lane(id, put).flatten().is_some()
+    }
+
+    pub(crate) fn begin_carried(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
+        self.on_lane(id, |carriers, traffic| {
+            // SAFETY: the engine keeps the bytes of a frame that is not fleeting until they are taken or it revokes.
+            let taken = unsafe { carriers.begin(id, head, part, head.flags & Head::FLEETING == 0) };
+            taken.inspect(|&taken| traffic.sent(true, taken))
+        })?
+    }
+
+    pub(crate) fn extend_carried(&mut self, id: LinkId, part: &[u8]) -> usize {
+        let extend = |carriers: &mut Carriers, traffic: &mut Traffic| {
+            // SAFETY: as in `begin_carried`.
+            let taken = unsafe { carriers.extend(id, part) };
+            traffic.sent(false, taken);
+            taken
+        };
+        self.on_lane(id, extend).unwrap_or(0)
+    }
+
+    pub(crate) fn expose_carried(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
+        // SAFETY: the engine keeps the bytes until the peer has done with them, or it revokes.
+        self.on_lane(id, |carriers, _| unsafe { carriers.expose(id, bytes) })?
+    }
+
+    pub(crate) fn conceal_carried(&mut self, id: LinkId, name: u64) {
+        self.on_lane(id, |carriers, _| carriers.conceal(id, name));
+    }
+
+    /// The device does the whole copy, so the ticket means nothing.
+    pub(crate) fn grant_carried(&mut self, id: LinkId) -> Option<u64> {
+        self.on_lane(id, |carriers, _| carriers.can_pull(id).then_some(0))?
+    }
+
+    pub(crate) fn pull_carried(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
+        let pull = |carriers: &mut Carriers, traffic: &mut Traffic| {
+            // SAFETY: the engine keeps the buffer until the copy is over, or it revokes.
+            let pulled = unsafe { carriers.pull(id, to, from) };
+            if pulled == Pulled::All {
+                traffic.received(false, to.len());
+                traffic.bytes_direct += to.len() as u64;
+            }
+            pulled
+        };
+        self.on_lane(id, pull).unwrap_or(Pulled::Failed)
+    }
+
+    pub(crate) fn revoke_carried(&mut self, id: LinkId) {
+        if self.on_lane(id, |carriers, _| carriers.leave(id)).is_some() {
+            self.mailbox.hurry();
+        }
+    }
+
+    pub(crate) fn hang_up_carried(&mut self, id: LinkId) {
+        self.revoke_carried(id);
+        self.carried.iter_mut().for_each(|carried| carried.closing.push(id));
+    }
+
+    /// Whether this poll may leave the sockets alone.
+    #[inline]
+    pub(crate) fn sockets_only_watch(&self, count: usize) -> bool {
+        let watching = |carried: &Carried| carried.lanes == count && !carried.carriers.needs_sockets();
+        self.carried.as_deref().is_some_and(watching) && !self.sockets.round.number.is_multiple_of(SOCKETS_EVERY)
+    }
+
+    /// Delivers what the carriers have, and says whether anything happened.
+    #[inline(never)]
+    pub(crate) fn poll_carried(&mut self, inbox: &mut impl Inbox) -> bool {
+        let Some(carried) = self.carried.as_mut().filter(|carried| carried.lanes > 0) else { return false };
+        carried.carriers.poll(&mut Counting { table: &mut self.table, inbox }) | self.handle_carried_events()
+    }
+
+    /// Reads the socket of a link that has a lane, and says whether anything happened.
+    #[inline(never)]
+    pub(crate) fn deliver_carried(&mut self, id: LinkId, inbox: &mut impl Inbox) -> bool {
+        let (Some(carried), Link::Tcp(link)) = (&mut self.carried, &mut self.table[id as usize]) else { return false };
+        let carriers = &mut carried.carriers;
+        let mut notes = Notes { carriers, packets: Vec::new(), inbox };
+        let mut result = link.deliver(id, &mut notes, &mut self.sockets.scratch);
+        let packets = notes.packets;
+        let inbox = &mut Counting { table: &mut self.table, inbox };
+        for packet in packets {
+            result = carriers.handle_note(id, Note::Packet, &packet, inbox).and(result);
+        }
+        if result.is_err() {
+            carriers.drain(inbox);
+        }
+        // A goodbye among the last packets says more than the hang-up after it.
+        self.handle_carried_events();
+        result.unwrap_or_else(|error| {
+            if matches!(self.table[id as usize], Link::Tcp(_)) {
+                self.end(id, error);
+            }
+            true
+        })
+    }
+
+    fn handle_carried_events(&mut self) -> bool {
+        let mut any = false;
+        while let Some((id, event)) = self.carried.as_mut().and_then(|carried| carried.carriers.next_event()) {
+            any = true;
+            match event {
+                Event::Up(path) => self.settle(id, path),
+                Event::Down(error) => self.end(id, error),
+            }
+        }
+        any
+    }
+
+    #[cold]
+    fn settle(&mut self, id: LinkId, path: Path) {
+        // A socket that has carried nothing but a few notes has room for the last.
+        self.send_notes();
+        let (Some(carried), Link::Tcp(link)) = (&mut self.carried, &mut self.table[id as usize]) else { return };
+        let expected = link.lane.as_mut().map(|lane| std::mem::replace(&mut lane.path, path));
+        if path == Path::Tcp {
+            link.lane = None;
+            carried.remove(id);
+        }
+        if expected != Some(path) {
+            self.changed.push_back(id);
+        }
+    }
+
+    fn send_notes(&mut self) -> bool {
+        let Some(carried) = &mut self.carried else { return false };
+        let (mut any, mut used) = (false, Vec::new());
+        carried.carriers.send_notes(|id, note, payload| {
+            let Link::Tcp(link) = &mut self.table[id as usize] else { return false };
+            if used.last() != Some(&id) {
+                used.push(id);
+            }
+            let head = Head { flags: note as u8, len: payload.len() as u32, ..Head::default() };
+            let taken = link.put(&head, payload, &[], self.sockets.round);
+            any |= taken;
+            taken
+        });
+        used.into_iter().for_each(|id| self.sent_on(id));
+        any
+    }
+
+    /// Sends what the carriers have gathered or have to say, and says whether a socket took anything.
+    #[inline(never)]
+    pub(crate) fn flush_carried(&mut self) -> bool {
+        let Some(carried) = &mut self.carried else { return false };
+        carried.carriers.flush();
+        let any = carried.carriers.needs_sockets() && self.send_notes();
+        let Some(Carried { carriers, closing, .. }) = self.carried.as_deref_mut() else { return any };
+        for id in closing.extract_if(.., |id| carriers.is_drained(*id)).collect::<Vec<_>>() {
+            carriers.remove(id);
+            if let Link::Tcp(link) = &mut self.table[id as usize] {
+                link.draining = true;
+                self.sockets.draining.push(id);
+            }
+        }
+        any
+    }
+
+    /// Makes the carriers wake the worker's descriptor. False means that they have work.
+    pub(crate) fn arm_carried(&mut self) -> bool {
+        if self.flush_carried() {
+            return false;
+        }
+        let Some(carried) = self.carried.as_mut().filter(|carried| carried.lanes > 0) else { return true };
+        // Their descriptor stays readable until they are armed again, so it must be reported only once.
+        let (token, once) = (EventData::new_u64(TOKEN.into()), EventFlags::IN | EventFlags::ONESHOT);
+        carried.carriers.arm() && epoll::modify(&self.mailbox.epoll, &carried.carriers, token, once).is_ok()
+    }
+}
+
+/// Counts what the carriers deliver.
+struct Counting<'a, I> {
+    table: &'a mut [Link],
+    inbox: &'a mut I,
+}
+
+impl<I: Inbox> Inbox for Counting<'_, I> {
+    fn frame(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        lane(self.table, id).into_iter().for_each(|lane| lane.traffic.received(true, part.len()));
+        self.inbox.frame(id, head, part)
+    }
+
+    fn more(&mut self, id: LinkId, part: &[u8]) -> Result<()> {
+        lane(self.table, id).into_iter().for_each(|lane| lane.traffic.received(false, part.len()));
+        self.inbox.more(id, part)
+    }
+
+    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+        false
+    }
+}
+
+/// Takes the frames from a lane's socket. The engine's may follow the note that settles on TCP.
+struct Notes<'a, I> {
+    carriers: &'a mut Carriers,
+    /// These are delivered once the socket is no longer borrowed, so that they can be counted.
+    packets: Vec<Vec<u8>>,
+    inbox: &'a mut I,
+}
+
+impl<I: Inbox> Inbox for Notes<'_, I> {
+    fn frame(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        if self.carriers.path(id) == Some(Path::Tcp) {
+            return self.inbox.frame(id, head, part);
+        } else if head.kind != 0 || part.len() < head.len as usize {
+            return Err(Error::Malformed("a frame came by the wrong path"));
+        }
+        match Note::from_byte(head.flags)? {
+            Note::Packet => self.packets.push(part.to_vec()),
+            note => self.carriers.handle_note(id, note, part, self.inbox)?,
+        }
+        Ok(())
+    }
+
+    fn more(&mut self, id: LinkId, part: &[u8]) -> Result<()> {
+        self.inbox.more(id, part)
+    }
+
+    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+        false
+    }
+}
