@@ -85,6 +85,7 @@ gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--upd
 bench: stage $(TOOLS) $(PEERS) ## Race UCX, libfabric and Open MPI's own transports (ARGS=--help)
 	PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
 
+include packaging/package.mk
 include tests/gpu/gpu.mk
 
 $(TOOLS): tests/requirements.txt

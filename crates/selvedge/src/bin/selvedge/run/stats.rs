@@ -1,0 +1,96 @@
+//! Collects the statistics that each endpoint of a program writes when it closes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use selvedge::Settings;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::status::Status;
+use crate::{console, units};
+
+/// A fresh directory for the reports of one run.
+pub struct Reports(TempDir);
+
+#[derive(Deserialize)]
+struct Report {
+    pid: u32,
+    paths: BTreeMap<String, Traffic>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Traffic {
+    peers: u64,
+    frames_sent: u64,
+    /// It includes what receivers copied directly, which senders do not count.
+    bytes_received: u64,
+    bytes_direct: u64,
+}
+
+#[derive(Serialize)]
+struct Totals {
+    processes: usize,
+    paths: BTreeMap<String, Traffic>,
+}
+
+impl Reports {
+    /// Inside the user's `SELVEDGE_STATS_DIR` the directory is kept. Anywhere else it is removed afterwards.
+    pub fn new() -> Result<Self> {
+        let chosen = Settings::from_environment().0.stats_dir;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("selvedge-").disable_cleanup(chosen.is_some());
+        let made = builder.tempdir_in(chosen.unwrap_or_else(std::env::temp_dir));
+        Ok(Self(made.map_err(|error| Status::Usage.because(format!("no directory for statistics: {error}")))?))
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Warns if the program went past us, and prints the totals if they are wanted.
+    /// Both go to standard error, since standard output is the program's.
+    pub fn conclude(self, wanted: bool, succeeded: bool) {
+        let totals = self.sum();
+        if succeeded && totals.processes == 0 {
+            console::remark(
+                "warning: the program never used Selvedge on this host. It may have libfabric or UCX linked in, \
+                 or have chosen another transport; SELVEDGE_LOG_LEVEL=info may tell why",
+            );
+        }
+        if wanted {
+            let text = if console::wants_json() { serde_json::json!(totals).to_string() } else { totals.table() };
+            let _ = writeln!(std::io::stderr(), "{text}");
+        }
+    }
+
+    fn sum(&self) -> Totals {
+        let files = std::fs::read_dir(self.directory()).into_iter().flatten().flatten();
+        let reports = files.filter_map(|file| serde_json::from_slice::<Report>(&std::fs::read(file.path()).ok()?).ok());
+        let (mut pids, mut paths) = (BTreeSet::new(), BTreeMap::<_, Traffic>::new());
+        for report in reports {
+            pids.insert(report.pid);
+            for (path, traffic) in report.paths {
+                let sum = paths.entry(path).or_default();
+                sum.peers += traffic.peers;
+                sum.frames_sent += traffic.frames_sent;
+                sum.bytes_received += traffic.bytes_received;
+                sum.bytes_direct += traffic.bytes_direct;
+            }
+        }
+        Totals { processes: pids.len(), paths }
+    }
+}
+
+impl Totals {
+    fn table(&self) -> String {
+        let mut rows = vec![["path", "peers", "frames", "payload", "copied directly"].map(String::from).to_vec()];
+        for (path, it) in &self.paths {
+            let [payload, direct] = [it.bytes_received, it.bytes_direct].map(|bytes| units::bytes(bytes as f64));
+            rows.push(vec![path.clone(), it.peers.to_string(), it.frames_sent.to_string(), payload, direct]);
+        }
+        format!("selvedge: totals of {} processes\n{}", self.processes, console::table("  ", &rows))
+    }
+}

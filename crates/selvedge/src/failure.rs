@@ -1,0 +1,38 @@
+//! A failed operation's error and buffer.
+
+use std::fmt;
+
+use crate::{Error, Header};
+
+/// Why an [`Operation`](crate::Operation) failed, with its buffer. `?` turns it into an [`Error`].
+#[non_exhaustive]
+pub struct Failure<B> {
+    /// The cause.
+    pub error: Error,
+    /// The buffer. It is missing only if the wait ended while the operation was still using it; the endpoint then
+    /// frees it later.
+    pub buffer: Option<B>,
+    /// The message that a receive had matched. After [`Error::Truncated`], the buffer holds its start.
+    pub header: Option<Header>,
+}
+
+impl<B> From<Failure<B>> for Error {
+    #[inline]
+    fn from(failure: Failure<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(&self.error, out)
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Failure").field("error", &self.error).field("header", &self.header).finish_non_exhaustive()
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}

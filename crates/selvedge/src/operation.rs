@@ -1,0 +1,226 @@
+//! An operation in flight, which owns its buffer.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use selvedge_endpoint::{Posted, ReceiveId, Receiving};
+
+use crate::ledger::{Ended, Fate, Session, Slot};
+use crate::waiter::{Interest, Waiter};
+use crate::{Endpoint, Error, Failure, Result, Source};
+
+/// What an [`Operation`] gives when it succeeds: its buffer, a [`Message`](crate::Message) or a fetched number.
+pub trait Outcome: Sized {
+    /// What the operation owns meanwhile.
+    type Buffer: Source;
+
+    #[doc(hidden)]
+    fn from_success(buffer: Self::Buffer, ended: &Ended) -> Self;
+}
+
+impl<B: Source> Outcome for B {
+    type Buffer = B;
+
+    #[inline]
+    fn from_success(buffer: B, _: &Ended) -> B {
+        buffer
+    }
+}
+
+/// An operation that has started. [`wait`](Self::wait) for it, or `.await` it on any runtime.
+///
+/// It ends exactly once, whatever the peer does. Dropping it cancels a receive that has matched no message. Anything
+/// else goes on unobserved, and the endpoint frees the buffer afterwards. So to keep a message that may be arriving,
+/// put `&mut operation` in a `select!`, or use [`is_done`](Self::is_done).
+#[must_use = "an operation reports its errors only if it is waited for or awaited"]
+pub struct Operation<'a, T: Outcome> {
+    waiter: Waiter<'a>,
+    /// The engine may use its bytes while the state is pending.
+    buffer: Option<T::Buffer>,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum State {
+    Ended(Ended),
+    Pending(Pending),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pending {
+    token: usize,
+    receive: Option<ReceiveId>,
+}
+
+impl State {
+    pub const DONE: Self = Self::Ended(Ended { result: Ok(()), header: None });
+
+    /// Runs `post`, which starts anything but a receive, with a new token.
+    #[inline]
+    pub fn posting(session: &mut Session, post: impl FnOnce(&mut Session, usize) -> Result<Posted>) -> Self {
+        let token = session.face().open(None);
+        let result = match post(session, token) {
+            Ok(Posted::Pending) => return Self::Pending(Pending { token, receive: None }),
+            done => done.map(drop),
+        };
+        session.face().slots.remove(token);
+        Self::Ended(result.into())
+    }
+
+    /// Takes the engine's answer to a receive with `token`.
+    #[inline]
+    pub fn receiving(session: &mut Session, token: usize, answer: Result<Receiving>) -> Self {
+        let ended = match answer {
+            Ok(Receiving::Pending(id)) => return Self::Pending(Pending { token, receive: Some(id) }),
+            Ok(Receiving::Done(message)) => session.face().describe(&message),
+            Err(error) => Err(error).into(),
+        };
+        session.face().slots.remove(token);
+        Self::Ended(ended)
+    }
+}
+
+impl Pending {
+    /// Takes the outcome, if there is one.
+    #[inline]
+    fn collect(self, session: &mut Session) -> Option<Ended> {
+        let slots = &mut session.face().slots;
+        match slots[self.token] {
+            Slot::Ended(ended) => {
+                slots.remove(self.token);
+                Some(ended)
+            }
+            Slot::Waiting { fate: Fate::Gone(error), .. } => self.cancel(session, error),
+            Slot::Waiting { fate: Fate::Doubtful, from, .. } => self.cancel(session, session.peer_error(from?)?),
+            _ => None,
+        }
+    }
+
+    /// Ends a receive with `error`, unless it has matched a message.
+    #[cold]
+    fn cancel(self, session: &mut Session, error: Error) -> Option<Ended> {
+        session.cancel(self.receive?).then(|| {
+            session.face().slots.remove(self.token);
+            Err(error).into()
+        })
+    }
+
+    fn collect_or_watch(self, session: &mut Session, task: &Waker) -> Option<Ended> {
+        let ended = self.collect(session);
+        if ended.is_none()
+            && let Slot::Waiting { waker, .. } = &mut session.face().slots[self.token]
+            && !waker.as_ref().is_some_and(|waker| waker.will_wake(task))
+        {
+            *waker = Some(task.clone());
+        }
+        ended
+    }
+}
+
+impl<'a, T: Outcome> Operation<'a, T> {
+    /// `start` may lend the buffer to the engine only for an operation whose state it returns.
+    #[inline]
+    pub(crate) fn start(
+        endpoint: &'a Endpoint,
+        mut buffer: T::Buffer,
+        start: impl FnOnce(&mut T::Buffer) -> Result<State>,
+    ) -> Self {
+        let state = start(&mut buffer).unwrap_or_else(|error| State::Ended(Err(error).into()));
+        Self { waiter: Waiter::new(endpoint), buffer: Some(buffer), state }
+    }
+
+    /// Ends the wait with [`Error::TimedOut`] once `limit` has passed from now, and then acts as dropping does.
+    /// [`Duration::MAX`] waits for ever.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.waiter.limit(limit);
+        self
+    }
+
+    /// Blocks this thread until the operation ends.
+    #[inline]
+    pub fn wait(mut self) -> std::result::Result<T, Failure<T::Buffer>> {
+        let waited = match self.state {
+            State::Ended(ended) => Ok(ended),
+            State::Pending(pending) => self.waiter.block(|session| pending.collect(session)),
+        };
+        self.finish(waited)
+    }
+
+    /// Blocks for at most `limit`, and says whether the operation has ended. If not, it goes on undisturbed.
+    pub fn is_done(&mut self, limit: Duration) -> bool {
+        let State::Pending(pending) = self.state else { return true };
+        let worker = &self.waiter.endpoint.shared.worker;
+        let waited = worker.block_on(Instant::now().checked_add(limit), |session| pending.collect(session));
+        if let Ok(ended) = waited {
+            self.state = State::Ended(ended);
+        }
+        !matches!(waited, Err(Error::TimedOut))
+    }
+
+    /// Withdraws a receive that has matched no message, which then ends with [`Error::Cancelled`].
+    /// It returns false, and changes nothing, for any other operation.
+    pub fn cancel(&mut self) -> bool {
+        let State::Pending(pending) = self.state else { return false };
+        let ended = self.waiter.endpoint.enter().ok().and_then(|mut it| pending.cancel(&mut it, Error::Cancelled));
+        ended.map(|ended| self.state = State::Ended(ended)).is_some()
+    }
+
+    #[inline]
+    fn finish(&mut self, waited: Result<Ended>) -> std::result::Result<T, Failure<T::Buffer>> {
+        let ended = waited.unwrap_or_else(|error| self.abandon(error));
+        self.state = State::Ended(ended);
+        match (ended.result, self.buffer.take()) {
+            (Ok(()), Some(buffer)) => Ok(T::from_success(buffer, &ended)),
+            (Ok(()), None) => panic!("an operation was polled after it had ended"),
+            (Err(error), buffer) => Err(Failure { error, buffer, header: ended.header }),
+        }
+    }
+
+    /// Stops waiting because of `error`. If the engine still uses the buffer, this takes it away from the operation.
+    #[cold]
+    fn abandon(&mut self, error: Error) -> Ended {
+        let State::Pending(pending) = self.state else { return Err(error).into() };
+        let Ok(mut session) = self.waiter.endpoint.enter() else {
+            std::mem::forget(self.buffer.take());
+            return Err(error).into();
+        };
+        pending.collect(&mut session).or_else(|| pending.cancel(&mut session, error)).unwrap_or_else(|| {
+            session.face().slots[pending.token] = Slot::Orphan(Box::new(self.buffer.take()));
+            Err(error).into()
+        })
+    }
+}
+
+impl<T: Outcome> Future for Operation<'_, T> {
+    type Output = std::result::Result<T, Failure<T::Buffer>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Self::Output> {
+        let task = context.waker();
+        let waited = match self.state {
+            State::Ended(ended) => Ok(ended),
+            State::Pending(pending) => {
+                ready!(
+                    self.waiter.poll(context, Interest::Operation, |session| pending.collect_or_watch(session, task))
+                )
+            }
+        };
+        Poll::Ready(self.finish(waited))
+    }
+}
+
+impl<T: Outcome> Drop for Operation<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Pending(_) = self.state {
+            self.abandon(Error::Cancelled);
+        }
+    }
+}
+
+impl<T: Outcome> fmt::Debug for Operation<'_, T> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Operation").field("pending", &matches!(self.state, State::Pending(_))).finish_non_exhaustive()
+    }
+}
