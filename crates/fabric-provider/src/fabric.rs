@@ -16,9 +16,12 @@ pub struct Fabric {
 }
 
 impl Fabric {
+    /// Copies a caller's `fi_info`, if it asks for nothing that we lack.
     pub unsafe fn read_info(&self, info: *const fi_info) -> Outcome<Info> {
         required(info.cast::<u8>())?;
-        Ok(Info::read(info, Abi::of_api(self.api_version)))
+        let info = Info::read(info, Abi::of_api(self.api_version));
+        selvedge_fabric_info::check(&info, self.api_version)?;
+        Ok(info)
     }
 }
 

@@ -69,7 +69,11 @@ impl Sleeper {
         }
         drop(added);
         let mut session = owner.enter()?;
-        session.progress();
+        if session.progress() {
+            // Leaving wakes this sleeper if it watches the worker already, for another member of a wait set.
+            drop(session);
+            session = owner.enter()?;
+        }
         Ok(!is_ready(session.face()) && session.arm(self.waker()))
     }
 }
