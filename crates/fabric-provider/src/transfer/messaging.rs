@@ -7,6 +7,7 @@ use std::{ptr, slice};
 
 use selvedge_endpoint::{Buffer, Class, Envelope, Pattern};
 use selvedge_fabric_abi::*;
+use selvedge_fabric_info::limits::IOV_LIMIT;
 
 use super::memory::one_part;
 use super::receive::UNUSUAL;
@@ -49,13 +50,12 @@ pub unsafe fn decode_receive(
         return refuse(FI_EINVAL, "a claim needs an fi_context");
     }
     let flags = if has(FI_PEEK | FI_CLAIM) { flags & !FI_MULTI_RECV } else { flags };
-    let (buffer, start) = match has(FI_PEEK | FI_DISCARD) || message.iov_count == 0 {
-        true => (Buffer::default(), ptr::null_mut()),
-        false => {
-            (channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?, (*message.msg_iov).iov_base)
-        }
-    };
-    if flags & FI_MULTI_RECV != 0 && message.iov_count > 1 {
+    let parts = if has(FI_PEEK | FI_DISCARD) { &[] } else { array(message.msg_iov, message.iov_count, IOV_LIMIT)? };
+    let start = parts.first().map_or(ptr::null_mut(), |first| first.iov_base);
+    // Callers post a null buffer with a length for messages that they know are empty. It has no room.
+    let count = if start.is_null() && parts.len() == 1 { 0 } else { parts.len() };
+    let buffer = channel.memory.vector(parts.as_ptr(), count, message.desc)?;
+    if flags & FI_MULTI_RECV != 0 && count > 1 {
         return refuse(FI_EINVAL, "a multi-receive buffer is one range");
     }
     Ok(Receive {
