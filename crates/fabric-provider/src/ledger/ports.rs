@@ -73,6 +73,12 @@ impl Connection {
             (Phase::Ended, _) => return,
             (Phase::Connected, _) => Event::Connection(FI_SHUTDOWN, Vec::new()),
             (Phase::Connecting, Error::Rejected) => Event::Failure(Report::with_data(FI_ECONNREFUSED, data.to_vec())),
+            // Clients try again on this number, until their server listens.
+            (Phase::Connecting, Error::Unreachable(_)) => {
+                let mut report = Report::new(error, Some(self.remote));
+                report.err = FI_ECONNREFUSED;
+                Event::Failure(report)
+            }
             (Phase::Connecting, _) => Event::Failure(Report::new(error, Some(self.remote))),
         };
         self.eq.push(self.endpoint, event);

@@ -131,6 +131,7 @@ impl Transmit {
         match self.post(&mut session, channel, peer, how, token) {
             Ok(Posted::Done) => session.face().sent(token, Ok(())),
             Ok(Posted::Pending) => {}
+            Err(Error::Cancelled) => return refuse(FI_ENOTCONN, "the connection was shut down"),
             Err(error) => {
                 // Some callers retry without polling.
                 if error == Error::Busy && !session.progress() {
