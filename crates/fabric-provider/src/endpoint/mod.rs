@@ -82,7 +82,7 @@ impl Endpoint {
     }
 
     /// The type of the endpoint, or of those that will share this context.
-    fn kind(&self) -> u32 {
+    pub fn kind(&self) -> u32 {
         self.port.as_ref().map_or(&self.domain.info, |port| &port.info).ep.r#type
     }
 

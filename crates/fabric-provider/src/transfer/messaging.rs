@@ -52,8 +52,8 @@ pub unsafe fn decode_receive(
     let flags = if has(FI_PEEK | FI_CLAIM) { flags & !FI_MULTI_RECV } else { flags };
     let parts = if has(FI_PEEK | FI_DISCARD) { &[] } else { array(message.msg_iov, message.iov_count, IOV_LIMIT)? };
     let start = parts.first().map_or(ptr::null_mut(), |first| first.iov_base);
-    // Callers post a null buffer with a length for messages that they know are empty. It has no room.
-    let count = if start.is_null() && parts.len() == 1 { 0 } else { parts.len() };
+    // On connections, fabtests posts a null buffer with a length for messages that it knows are empty. It has no room.
+    let count = if start.is_null() && parts.len() == 1 && endpoint.kind() == FI_EP_MSG { 0 } else { parts.len() };
     let buffer = channel.memory.vector(parts.as_ptr(), count, message.desc)?;
     if flags & FI_MULTI_RECV != 0 && count > 1 {
         return refuse(FI_EINVAL, "a multi-receive buffer is one range");
