@@ -31,9 +31,8 @@ TRANSPORTS: dict[str, Environment] = {
 }
 # What each interface may call the loss of a peer.
 PEER_ERRORS = {
-    "fabric": {errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ESHUTDOWN}
-    | {errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN},
-    "ucp": {6, 24, 25, 80},  # unreachable, not connected, connection reset, endpoint timeout
+    "fabric": {errno.ECONNRESET, errno.ENOTCONN, errno.EHOSTUNREACH, errno.ETIMEDOUT},
+    "ucp": {6, 25, 80},  # unreachable, connection reset, endpoint timeout
 }
 
 
