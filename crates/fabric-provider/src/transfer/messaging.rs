@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
-use selvedge_endpoint::{Buffer, Class, Envelope, Pattern};
+use selvedge_endpoint::{Class, Envelope, Pattern};
 use selvedge_fabric_abi::*;
 use selvedge_fabric_info::limits::IOV_LIMIT;
 
