@@ -6,19 +6,20 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*, compiler_fence};
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::atomic::Ordering::*;
+use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use selvedge_error::{Error, Result};
 use selvedge_transport::Barrier;
-use selvedge_transport::process::lock;
+
+use crate::sync::{AtomicBool, AtomicU32, AtomicUsize, Mutex, MutexGuard, compiler_fence, this_thread, yield_now};
 
 const NOBODY: usize = 0;
 /// The favourite of a gate whose callers take turns by themselves.
 const ANY_CALLER: usize = 1;
 /// A thread gets the pass after entering this many times in a row. So withdrawals are rare, however threads mix.
-const STREAK: u32 = 128;
+const STREAK: u32 = if cfg!(loom) { 1 } else { 128 };
 
 #[repr(C)]
 pub struct Gate<T> {
@@ -54,23 +55,6 @@ pub struct Entry<'a, T> {
     gate: &'a Gate<T>,
     locked: bool,
     on_this_thread: PhantomData<*mut ()>,
-}
-
-/// A number above 1 that no other living thread has.
-#[inline(always)]
-fn this_thread() -> usize {
-    let pointer: usize;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the ABI keeps the thread pointer at the start of the segment.
-    unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    {
-        thread_local!(static MARK: u16 = const { 0 });
-        pointer = MARK.with(|mark| std::ptr::from_ref(mark).addr());
-    }
-    pointer
 }
 
 impl<T> Gate<T> {
@@ -121,7 +105,7 @@ impl<T> Gate<T> {
         let mut streak = self.mutex.try_lock().unwrap_or_else(|error| {
             drop(error);
             self.knocking.fetch_add(1, Relaxed);
-            let streak = lock(&self.mutex);
+            let streak = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
             self.knocking.fetch_sub(1, Relaxed);
             streak
         });
@@ -139,7 +123,7 @@ impl<T> Gate<T> {
             match self.mutex.try_lock() {
                 Ok(streak) => break streak,
                 Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => std::thread::yield_now(),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => yield_now(),
                 Err(TryLockError::WouldBlock) => return None,
             }
         };
@@ -161,7 +145,7 @@ impl<T> Gate<T> {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return false;
             }
-            std::thread::yield_now();
+            yield_now();
         }
         true
     }
@@ -251,3 +235,6 @@ impl<T> DerefMut for Entry<'_, T> {
         unsafe { &mut *self.gate.value.get() }
     }
 }
+
+#[cfg(all(test, loom))]
+mod loom_models;

@@ -14,6 +14,7 @@ mod session;
 mod state;
 mod stats;
 mod steward;
+mod sync;
 mod wait;
 mod worker;
 

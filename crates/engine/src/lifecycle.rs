@@ -191,7 +191,8 @@ impl<F: Face> Engine<F> {
     /// or is about to.
     pub fn found_linked(&mut self, link: LinkId, identity: Identity) -> bool {
         let known = self.directory.0.get(&(self.peers[link].port, Name::Identity(identity))).copied();
-        let usable = |&known: &LinkId| self.peers[known].is_up() && !self.peers[known].said_goodbye;
+        // On a closing link, new operations could take the numbers of cancelled ones and get their replies.
+        let usable = |&known: &LinkId| self.peers[known].is_up() && !self.peers[known].closing;
         known.filter(usable).inspect(|&known| self.merge(link, known)).is_some()
     }
 

@@ -1,10 +1,11 @@
 //! A fence that one thread pays for on behalf of others, so that their fast paths need none.
 
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::process;
+use crate::sync::fence;
 
 /// Whom a fence reaches.
 #[derive(Clone, Copy)]
@@ -37,7 +38,7 @@ impl Barrier {
     /// Acts as a full fence in this thread, and in the others if the barrier works.
     pub fn raise(self) {
         fence(Ordering::SeqCst);
-        if self.works() && membarrier(self.commands().1).is_err() {
+        if !cfg!(loom) && self.works() && membarrier(self.commands().1).is_err() {
             // A filter has come since. Stores leave a processor's buffer in far less time than this.
             std::thread::sleep(std::time::Duration::from_millis(1));
         }

@@ -8,6 +8,8 @@ mod interfaces;
 mod limits;
 mod link;
 mod links;
+#[cfg(all(test, loom))]
+mod loom_models;
 mod loopback;
 mod mailbox;
 mod meet;
@@ -17,6 +19,7 @@ pub mod process;
 pub mod service;
 mod shm;
 mod socket;
+mod sync;
 mod tcp;
 
 pub use barrier::Barrier;

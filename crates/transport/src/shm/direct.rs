@@ -4,7 +4,7 @@
 //! own half of buffers that are used again, and finds it in its own cache.
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, fence};
+use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
 use selvedge_error::{Error, Result};
@@ -12,6 +12,7 @@ use selvedge_wire::Pulled;
 
 use super::PAGE;
 use crate::Socket;
+use crate::sync::{AtomicU32, AtomicU64, fence};
 
 /// Bounds how long one call copies, and how long a revocation waits for a running peer.
 const CHUNK_MAX: usize = 1 << 20;

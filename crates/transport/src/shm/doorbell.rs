@@ -1,12 +1,13 @@
 //! The one word that tells a worker to look beyond the rings that it polls directly.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
 use selvedge_error::Result;
 
 use super::PAGE;
 use super::mapping::Mapping;
 use crate::process::Descriptor;
+use crate::sync::{AtomicU32, AtomicU64};
 
 /// The bits that stand for rings. Several rings may share one.
 pub const BELLS: u8 = 62;

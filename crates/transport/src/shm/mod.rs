@@ -9,7 +9,6 @@ mod mapping;
 mod ring;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicU32;
 
 use rustix::io::Errno;
 use selvedge_error::{Error, Result};
@@ -21,6 +20,7 @@ use mapping::Mapping;
 use ring::{Consumer, Producer};
 
 use crate::process::Descriptor;
+use crate::sync::AtomicU32;
 use crate::{Socket, Traffic};
 
 const PAGE: usize = 4096;

@@ -6,12 +6,13 @@
 
 use std::ptr::NonNull;
 use std::slice;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, compiler_fence, fence};
+use std::sync::atomic::Ordering::*;
 
 use selvedge_error::{Error, Result};
 use selvedge_wire::{Head, Inbox, LinkId};
 
 use crate::Traffic;
+use crate::sync::{AtomicU32, AtomicU64, compiler_fence, fence};
 
 pub const SLOTS_MAX: usize = 1 << 16;
 pub const PIECE_MAX: usize = 32 << 10;

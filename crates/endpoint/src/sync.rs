@@ -1,0 +1,40 @@
+//! What the gate is made of: the standard library's parts, or loom's when a model checks it.
+
+#[cfg(not(loom))]
+pub use std::{
+    sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence},
+    sync::{Mutex, MutexGuard},
+    thread::yield_now,
+};
+
+// A barrier acts as a fence wherever the other thread stands, and a compiler fence marks the place that matters.
+#[cfg(loom)]
+pub use loom::{
+    sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, fence as compiler_fence},
+    sync::{Mutex, MutexGuard},
+    thread::yield_now,
+};
+
+/// A number above 1 that no other living thread has.
+#[cfg(not(loom))]
+#[inline(always)]
+pub fn this_thread() -> usize {
+    let pointer: usize;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread pointer at the start of the segment.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        thread_local!(static MARK: u16 = const { 0 });
+        pointer = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+    }
+    pointer
+}
+
+#[cfg(loom)]
+pub fn this_thread() -> usize {
+    loom::thread_local!(static MARK: Box<u16> = Box::new(0));
+    MARK.with(|mark| std::ptr::from_ref(&**mark).addr())
+}
