@@ -43,7 +43,7 @@ impl Format {
         }
     }
 
-    /// Reads the address at the start of `bytes`. `Full` takes a socket address too, as their first bytes differ.
+    /// Reads the address at the start of `bytes`. Each binary format takes the other too, as their first bytes differ.
     pub fn decode(self, bytes: &[u8]) -> Result<Address> {
         match (self, socket_len(bytes)) {
             (Self::Text, _) => {
@@ -52,6 +52,7 @@ impl Format {
             }
             (_, Some(len)) => bytes.get(..len).map(decode_socket).ok_or(Error::Invalid("the address is cut off")),
             (Self::Full, None) => Address::from_bytes(bytes),
+            (Self::Socket, None) if starts_as_ours(bytes) => Address::from_bytes(bytes),
             (Self::Socket, None) => Err(Error::Invalid("the address is neither IPv4 nor IPv6")),
         }
     }
@@ -68,7 +69,7 @@ impl Format {
         }
         // SAFETY: each binary form is longer than two bytes.
         let family = unsafe { slice::from_raw_parts(at.cast(), 2) };
-        socket_len(family).unwrap_or(if self == Self::Full { ADDRESS_LEN } else { IN_LEN })
+        socket_len(family).unwrap_or(if self == Self::Full || starts_as_ours(family) { ADDRESS_LEN } else { IN_LEN })
     }
 
     /// Reads an address whose length the caller did not give.
@@ -152,6 +153,11 @@ fn lookup(node: Option<&str>, service: Option<&str>, flags: u64) -> Result<Vec<S
     }
     found.sort_by_key(SocketAddr::is_ipv6);
     if found.is_empty() { Err(unknown) } else { Ok(found) }
+}
+
+/// Whether `bytes` starts with the mark that all our own addresses have.
+fn starts_as_ours(bytes: &[u8]) -> bool {
+    bytes.first() == Address::plain(SocketAddr::from(([0; 4], 0))).to_bytes().first()
 }
 
 /// The length of the socket address that starts with `bytes`, if it is IPv4 or IPv6.

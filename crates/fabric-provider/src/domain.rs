@@ -57,7 +57,7 @@ impl Domain {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let (regions, ledger) = (self.regions.clone(), Ledger::default());
         let worker = if self.is_serial() {
-            // SAFETY: with `FI_THREAD_DOMAIN` the caller serialises its calls, and no thread of ours starts triggers.
+            // SAFETY: the caller serialises all its calls, and no thread of ours starts triggers.
             unsafe { Worker::serial(&self.settings, regions, ledger) }
         } else {
             Worker::new(&self.settings, regions, ledger)
@@ -65,9 +65,12 @@ impl Domain {
         Ok(Owner { worker: worker?, id: MADE.fetch_add(1, Relaxed) })
     }
 
-    /// Whether only the caller, one call at a time, may enter the workers.
+    /// Whether only the caller, one call at a time, may enter the workers. `FI_THREAD_DOMAIN` alone is not enough:
+    /// control calls enter workers too, and may come from other threads unless their progress is unified.
     pub fn is_serial(&self) -> bool {
-        self.info.domain.threading == FI_THREAD_DOMAIN && self.info.caps & FI_TRIGGER == 0
+        let fi_domain_attr { threading, control_progress, data_progress, .. } = self.info.domain;
+        let unified = [control_progress, data_progress].contains(&FI_PROGRESS_CONTROL_UNIFIED);
+        threading == FI_THREAD_DOMAIN && unified && self.info.caps & FI_TRIGGER == 0
     }
 
     pub fn port_opened(&self, owner: &Owner) {
