@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::*;
 use selvedge_error::{Error, Result};
 use selvedge_wire::{Head, Inbox, LinkId};
 
+use super::stores::{self, Stores};
 use crate::Traffic;
 use crate::sync::{AtomicU32, AtomicU64, compiler_fence, fence};
 
@@ -110,6 +111,7 @@ pub struct Producer {
     /// The consumer's word when a frame was last refused, unless one has been taken since.
     refused_at: Option<u64>,
     refused_position: u32,
+    stores: Stores,
 }
 
 impl Producer {
@@ -120,7 +122,16 @@ impl Producer {
         let area = unsafe { Area::new(control, start, slots) };
         // Position zero is skipped, since zeroed memory would pass for its stamp.
         let limit = STEP + slots as u32 * STEP;
-        Self { area, position: STEP, limit, data: 0, data_limit: DATA as u32, refused_at: None, refused_position: 0 }
+        Self {
+            area,
+            position: STEP,
+            limit,
+            data: 0,
+            data_limit: DATA as u32,
+            refused_at: None,
+            refused_position: 0,
+            stores: Stores::default(),
+        }
     }
 
     #[inline(always)]
@@ -181,10 +192,14 @@ impl Producer {
         assert!(self.data as usize % DATA + len <= DATA, "a payload runs past the end of the ring");
         // SAFETY: the bytes and the slot are in the ring, and the consumer is done with them.
         unsafe {
-            let (for_first, for_second) =
-                slice::from_raw_parts_mut(self.area.data(self.data), len).split_at_mut(first.len());
-            for_first.copy_from_slice(first);
-            selvedge_memory::copy(for_second, second);
+            let room = slice::from_raw_parts_mut(self.area.data(self.data), len);
+            match (first, second) {
+                (whole, []) | ([], whole) if len >= stores::SHORTEST => self.stores.copy(room, whole),
+                _ => {
+                    selvedge_memory::copy(room, first);
+                    selvedge_memory::copy(&mut room[first.len()..], second);
+                }
+            }
             (&raw mut (*self.area.slot(self.position)).body).cast::<[u32; 2]>().write([self.data, len as u32]);
         }
         self.data = self.data.wrapping_add(len.next_multiple_of(LINE) as u32);

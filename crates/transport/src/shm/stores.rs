@@ -1,0 +1,128 @@
+//! Chooses how payloads are stored in a ring: through the cache, or past it.
+//!
+//! An ordinary store must first take its line from the consumer's cache. Between chiplets or sockets that can be ten
+//! times slower than going through memory, and within one it can be faster. No feature bit tells which, and threads
+//! move, so each ring times both now and then.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::Instant;
+
+/// Shorter payloads always go through the cache.
+pub const SHORTEST: usize = 512;
+/// For each range of sizes: where it ends, and how many times slower, in tenths, the cache must be to be passed.
+/// The consumer then reads from memory, which costs a short payload more than it saves.
+const CLASSES: [(usize, u32); 3] = [(2 << 10, 30), (8 << 10, 15), (usize::MAX, 13)];
+const SAMPLES: usize = 3;
+/// The stores between trials. Their number doubles from the first to the second of these.
+const FIRST_PERIOD: u32 = 64;
+const LONGEST_PERIOD: u32 = 2048;
+
+#[derive(Clone, Copy)]
+struct Choice {
+    streams: bool,
+    /// The stores until the next trial ends.
+    countdown: u32,
+    period: u32,
+    /// Nanoseconds for each 4 KiB, through the cache and past it.
+    costs: [[u32; SAMPLES]; 2],
+}
+
+pub struct Stores([Choice; CLASSES.len()]);
+
+impl Default for Stores {
+    fn default() -> Self {
+        let first = Choice { streams: false, countdown: FIRST_PERIOD, period: FIRST_PERIOD, costs: Default::default() };
+        Self([first; CLASSES.len()])
+    }
+}
+
+impl Stores {
+    /// Copies `from` to `to`, which is as long and starts on a line. A release store after it publishes the bytes.
+    #[inline]
+    pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
+        let class = CLASSES.iter().take_while(|(end, _)| from.len() >= *end).count();
+        let choice = &mut self.0[class];
+        choice.countdown -= 1;
+        if (choice.countdown as usize) < 2 * SAMPLES {
+            choice.try_both(to, from, CLASSES[class].1);
+        } else {
+            store(choice.streams, to, from);
+        }
+    }
+}
+
+impl Choice {
+    #[cold]
+    fn try_both(&mut self, to: &mut [u8], from: &[u8], tenths: u32) {
+        let (way, sample) = (self.countdown as usize / SAMPLES, self.countdown as usize % SAMPLES);
+        fence(Ordering::SeqCst);
+        let start = Instant::now();
+        store(way == 1, to, from);
+        fence(Ordering::SeqCst);
+        self.costs[way][sample] = (start.elapsed().as_nanos().min(1 << 20) as usize * 4096 / from.len()) as u32;
+        if self.countdown == 0 {
+            let [cached, streamed] = self.costs.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
+            self.streams = 10 * cached > tenths * streamed;
+            self.period = (2 * self.period).min(LONGEST_PERIOD);
+            self.countdown = self.period;
+        }
+    }
+}
+
+#[inline]
+fn store(streams: bool, to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if streams && is_x86_feature_detected!("avx") {
+        // SAFETY: the processor has the feature.
+        return unsafe { stream(to, from) };
+    }
+    _ = streams;
+    to.copy_from_slice(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+fn stream(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    assert!(to.len() == from.len() && to.as_ptr().addr().is_multiple_of(64));
+    let ((lines, rest), (sources, last)) = (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
+    for (line, source) in lines.iter_mut().zip(sources) {
+        for half in [0, 32] {
+            // SAFETY: both halves lie in their arrays, and the target is aligned. A fence follows.
+            unsafe {
+                _mm256_stream_si256(
+                    line.as_mut_ptr().add(half).cast(),
+                    _mm256_loadu_si256(source.as_ptr().add(half).cast()),
+                )
+            };
+        }
+    }
+    rest.copy_from_slice(last);
+    _mm_sfence();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ways_and_their_trials_copy_every_byte_and_no_more() {
+        #[repr(align(64))]
+        struct Lines([u8; 9000]);
+        let from: Vec<u8> = (0..9000u32).map(|at| (at % 251) as u8 + 1).collect();
+        let mut stores = Stores::default();
+        for len in (SHORTEST..8900).step_by(7) {
+            for chosen in [true, false] {
+                let (mut to, from) = (Lines([0; 9000]), &from[len % 64..][..len]);
+                if chosen {
+                    stores.copy(&mut to.0[..len], from)
+                } else {
+                    store(true, &mut to.0[..len], from)
+                }
+                assert_eq!(&to.0[..len], from);
+                assert!(to.0[len..].iter().all(|&byte| byte == 0));
+            }
+        }
+    }
+}
