@@ -93,8 +93,17 @@ impl Channel {
 
     /// Whether the other side has sent something or hung up.
     pub fn has_news(&self) -> bool {
-        let mut socket = [PollFd::new(self.reader.get_ref(), PollFlags::IN)];
-        !self.reader.buffer().is_empty() || poll(&mut socket, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        !self.reader.buffer().is_empty() || self.becomes(PollFlags::IN, 0)
+    }
+
+    /// Fails if the other side has hung up, or does within a second.
+    pub fn check_alive(&self) -> Result<()> {
+        if self.becomes(PollFlags::RDHUP, 1) { Err(self.gone()) } else { Ok(()) }
+    }
+
+    fn becomes(&self, state: PollFlags, seconds: i64) -> bool {
+        let limit = Timespec { tv_sec: seconds, tv_nsec: 0 };
+        poll(&mut [PollFd::new(self.reader.get_ref(), state)], Some(&limit)).is_ok_and(|ready| ready > 0)
     }
 
     fn write<T: Serialize>(&mut self, message: &Result<T, String>) -> Result<()> {

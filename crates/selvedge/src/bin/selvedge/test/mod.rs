@@ -161,12 +161,18 @@ fn run(
         report.path = Some(pair.path.name());
         pair.allow(plan.timeout.0);
         let began = Instant::now();
-        let ours = trial::run(&pair, place, plan, profile, case, number).err().map(|error| format!("{error:#}"));
+        let ours = trial::run(&pair, place, plan, profile, case, number).err();
+        let died = ours.as_ref().is_some_and(|error| error.downcast_ref() == Some(&selvedge::Error::PeerDied));
+        let ours = ours.map(|error| format!("{error:#}"));
         // After a failure both sides start afresh. Closing also frees the other side from any wait.
         let left = pair.time_left();
         kept = ours.is_none().then_some((profile.name, pair));
         channel.send(&ours)?;
         let theirs: Option<String> = channel.receive(left + CLOSING)?;
+        if died && theirs.is_none() {
+            // A process that is killed just after its verdict has not failed the case.
+            channel.check_alive()?;
+        }
         kept = kept.filter(|_| theirs.is_none());
 
         let (client, server) = if role == Role::Client { (ours, theirs) } else { (theirs, ours) };
