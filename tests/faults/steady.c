@@ -1,12 +1,12 @@
 /*
  * steady BATCHES ROUNDS: an 8-byte tagged ping-pong between two endpoints of one thread.
  *
- * Prints how often each batch allocated. A call to getppid marks the ends of batches for strace, and the instruction
+ * Prints how often it allocated in each batch. A call to getppid marks the ends of batches for strace, and the instruction
  * gauge counts inside `batch`.
  */
 #include "face.h"
 
-static _Atomic size_t allocations;
+static _Thread_local size_t allocations;
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
 void *__libc_memalign(size_t, size_t);

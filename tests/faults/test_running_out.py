@@ -132,7 +132,7 @@ def test_running_out_of_memory_is_an_error_or_a_delay(cast):
     receiving, lost = receiver.start("receive", window=64, **words), receiver.watch(sender)
     wait_until(lambda: receiving.report().done or lost.report().done, "the flood to arrive or to fail")
     if not receiving.report().done:
-        assert marker.finish().failed, "the sender must hear that its messages were dropped"
+        assert marker.finish().error, "the sender must hear that its messages were dropped"
     receiving.cancel()
     flood.finish()
     greet(receiver, cast.actor())

@@ -1,4 +1,4 @@
-"""A steady small ping-pong costs no allocation and, on shm, no system call.
+"""A steady small ping-pong costs no allocation and, on shm, no system call on the calling thread.
 
 The first batch warms up, and one in which the process lost its core for long hands over to the service thread and back.
 So these tests ask for one clean batch, which is long enough to span every ring and credit cycle several times.

@@ -22,7 +22,7 @@ def stranger(cast, *words):
 def door(cast, actor):
     """The socket on which the only actor so far meets its peers."""
     if cast.transport == "shm":
-        ((kind, name),) = re.findall(r" 00010000 (\d+) 01 +\d+ @(.+)", (actor.proc / "net/unix").read_text())
+        ((kind, name),) = re.findall(r" 00010000 (\d+) 01 +\d+ @(selvedge/\d+/\d+)$", (actor.proc / "net/unix").read_text(), re.M)
         return f"{int(kind)}@{name}"
     tables = "".join(table.read_text() for table in actor.proc.glob("net/tcp*"))
     return int(re.findall(r":(\w{4}) 0+:0000 0A", tables)[0], 16)

@@ -30,6 +30,7 @@ static void open_endpoint(void)
 static void close_endpoint(void)
 {
 	if (face) {
+		face_shut(face);
 		close_regions();
 		face_close(face);
 		face = NULL;

@@ -84,9 +84,17 @@ int face_open(struct face **opened, const struct face_options *options)
 	return -code;
 }
 
+void face_shut(struct face *face)
+{
+	if (face->ep)
+		MUST(fi_close(&face->ep->fid));
+	face->ep = NULL;
+}
+
 void face_close(struct face *face)
 {
-	void *objects[] = {face->ep, face->counter, face->cq, face->av, face->domain, face->fabric};
+	face_shut(face);
+	void *objects[] = {face->counter, face->cq, face->av, face->domain, face->fabric};
 	for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
 		if (objects[i])
 			MUST(fi_close(objects[i]));

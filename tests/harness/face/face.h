@@ -60,6 +60,7 @@ struct operation {
 };
 
 int face_open(struct face **face, const struct face_options *options);
+void face_shut(struct face *face); /* closes the endpoint alone, so that regions can outlive it */
 void face_close(struct face *face);
 void face_address(struct face *face, struct blob *address);
 int face_insert(struct face *face, const struct blob *address, uint64_t *peer);

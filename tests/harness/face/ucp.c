@@ -40,10 +40,16 @@ int face_open(struct face **opened, const struct face_options *options)
 	return -status;
 }
 
-void face_close(struct face *face)
+void face_shut(struct face *face)
 {
 	if (face->worker)
 		ucp_worker_destroy(face->worker);
+	face->worker = NULL;
+}
+
+void face_close(struct face *face)
+{
+	face_shut(face);
 	if (face->context)
 		ucp_cleanup(face->context);
 	free(face);
