@@ -78,7 +78,7 @@ impl<T> Gate<T> {
     #[inline(always)]
     pub fn enter(&self) -> Result<Entry<'_, T>> {
         let pass = self.pass.load(Relaxed);
-        if (pass == ANY_CALLER || pass == this_thread()) && !self.inside.load(Relaxed) {
+        if (pass == this_thread() || pass == ANY_CALLER) && !self.inside.load(Relaxed) {
             self.inside.store(true, Relaxed);
             compiler_fence(SeqCst);
             if self.pass.load(Acquire) == pass {

@@ -68,10 +68,11 @@ async fn watch<F: Face>(shared: &Shared<F>) {
         }
         if now - last_look >= TICK {
             last_look = now;
-            if now - last_chores >= CHORES || mailbox.has_news() {
-                last_chores = now;
-                mailbox.ask_for_attention();
-            }
+            mailbox.check_sockets();
+        }
+        if now - last_chores >= CHORES {
+            last_chores = now;
+            mailbox.ask_for_chores();
         }
         pause(Some(now + if brisk || urgent_since.is_some() { BRISK_TICK } else { TICK })).await;
     }
@@ -84,7 +85,8 @@ fn serve<F: Face>(shared: &Shared<F>) -> Option<Sleep> {
     }
     let mut session = shared.visit(PATIENCE)?;
     shared.mailbox.take_urgency(false);
-    shared.mailbox.ask_for_attention();
+    shared.mailbox.ask_for_chores();
+    shared.mailbox.check_sockets();
     let idle = (0..ROUNDS).take_while(|&round| round == 0 || !shared.gate.is_wanted()).any(|_| !session.progress());
     let state = session.state();
     state.ages.mark(state.engine.sequence());

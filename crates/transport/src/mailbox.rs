@@ -14,7 +14,7 @@ use crate::Meeting;
 use crate::meet::Host;
 use crate::process::{Descriptor, lock};
 use crate::service::timespec;
-use crate::shm::{ATTENTION, BELLS, Doorbell};
+use crate::shm::{BELLS, CHORES, Doorbell, SOCKETS};
 
 /// Names one attempt to make a link, so that a late answer is not taken for the next attempt's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +74,7 @@ impl Mailbox {
 
     pub(crate) fn post(&self, mail: Mail) {
         lock(&self.mail).push(mail);
-        self.ask_for_attention();
+        self.ask_for_chores();
         self.urgent.store(true, SeqCst);
         self.poke();
     }
@@ -83,15 +83,19 @@ impl Mailbox {
         std::mem::take(&mut lock(&self.mail))
     }
 
-    /// Makes the owner's next poll look at the mail, every socket and the clock.
-    pub fn ask_for_attention(&self) {
-        self.doorbell.ring(ATTENTION);
+    /// Makes the next poll look at the mail and the clock.
+    pub fn ask_for_chores(&self) {
+        self.doorbell.ring(CHORES);
     }
 
-    /// Whether a socket has news now.
-    pub fn has_news(&self) -> bool {
+    /// Says whether a socket has news, and if so makes the next poll look at every socket.
+    pub fn check_sockets(&self) -> bool {
         let mut watched = [PollFd::new(&self.epoll, PollFlags::IN)];
-        rustix::event::poll(&mut watched, Some(&timespec(Duration::ZERO))) != Ok(0)
+        let news = rustix::event::poll(&mut watched, Some(&timespec(Duration::ZERO))) != Ok(0);
+        if news {
+            self.doorbell.ring(SOCKETS);
+        }
+        news
     }
 
     /// Says that the worker needs a poll within about a millisecond.

@@ -13,7 +13,7 @@ use selvedge_wire::{Inbox, LinkId};
 
 use crate::link::Link;
 use crate::service::timespec;
-use crate::shm::{ATTENTION, BELLS};
+use crate::shm::{BELLS, CHORES, SOCKETS};
 use crate::tcp::{Round, Scratch};
 use crate::{Barrier, Links, carried};
 
@@ -118,17 +118,18 @@ impl Links {
     pub fn poll_rest(&mut self, inbox: &mut impl Inbox) -> bool {
         let mut any = !self.sockets.unflushed.is_empty() && self.flush_sockets();
         self.sockets.round = Round { number: self.sockets.round.number + 1, corked: true };
-        let mut attention = false;
+        let mut bells = 0;
         if self.mailbox.doorbell.has_rung() {
-            let bells = self.mailbox.doorbell.answer();
-            attention = bells & 1 << ATTENTION != 0;
+            bells = self.mailbox.doorbell.answer();
             self.rings.napping = false;
-            any |= self.answer_bells(bells & !(1 << ATTENTION), inbox);
+            any |= self.answer_bells(bells & ((1 << BELLS) - 1), inbox);
+            if bells & 1 << CHORES != 0 {
+                self.mail.extend(self.mailbox.collect());
+                self.do_chores();
+            }
         }
-        if attention {
-            self.mail.extend(self.mailbox.collect());
+        if bells & 1 << SOCKETS != 0 {
             any |= self.poll_epoll(inbox);
-            self.do_chores();
         } else if !self.sockets.all.is_empty() && !self.sockets_only_watch(self.sockets.all.len()) {
             any |= self.poll_sockets(inbox);
         }
@@ -376,10 +377,7 @@ impl Links {
             }
         }
         (self.rings.napping, self.rings.naps) = (true, self.rings.naps.wrapping_add(1));
-        if !self.mailbox.doorbell.start_nap() || got_room {
-            return Sleep::No;
-        } else if self.mailbox.has_news() {
-            self.mailbox.ask_for_attention();
+        if !self.mailbox.doorbell.start_nap() || got_room || self.mailbox.check_sockets() {
             return Sleep::No;
         }
         let checks = self

@@ -10,9 +10,10 @@ use crate::process::Descriptor;
 use crate::sync::{AtomicU32, AtomicU64};
 
 /// The bits that stand for rings. Several rings may share one.
-pub const BELLS: u8 = 62;
-/// The bit by which the service thread asks for a look at the mail, the sockets and the clock.
-pub const ATTENTION: u8 = 62;
+pub const BELLS: u8 = 61;
+/// The bits by which the service thread asks for a look at the mail and the clock, and at every socket.
+pub const CHORES: u8 = 61;
+pub const SOCKETS: u8 = 62;
 const SLEEPING: u64 = 1 << 63;
 
 #[repr(C)]

@@ -16,7 +16,7 @@ use selvedge_error::{Error, Result};
 use selvedge_wire::{Head, Inbox, LinkId};
 
 pub use direct::{allow_ptrace, direct_copy_allowed};
-pub use doorbell::{ATTENTION, BELLS, Doorbell};
+pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
 use mapping::Mapping;
 use ring::{Consumer, Producer};
 
