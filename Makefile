@@ -87,6 +87,7 @@ bench: stage $(TOOLS) $(PEERS) ## Race UCX, libfabric and Open MPI's own transpo
 
 include packaging/package.mk
 include tests/gpu/gpu.mk
+include tests/rdma/rdma.mk
 
 $(TOOLS): tests/requirements.txt
 	python3 -m venv $(@D)

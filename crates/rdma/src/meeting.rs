@@ -16,7 +16,7 @@ const RANKING: [Path; 5] = [Path::Efa, Path::Rc, Path::Ud, Path::Tcp, Path::Udp]
 /// How long a first packet may take, if another path is left to try.
 const PROBE_TIME: Duration = Duration::from_secs(2);
 
-/// The paths that the settings allow, less those for which this host had no device when it was first asked.
+/// The paths that the settings allow, less those for which this host has no device.
 pub fn usable_paths(settings: &Settings) -> Paths {
     let needs_device = |path| matches!(path, Path::Rc | Path::Ud | Path::Efa);
     let served = if settings.transports.iter().any(needs_device) { verbs::served(settings) } else { Paths::default() };

@@ -2,6 +2,7 @@
 #include "fake.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -52,10 +53,14 @@ __attribute__((constructor)) static void join_fabric(void)
 
 int claim(void *table, size_t size, int count)
 {
-    for (int index = 1; index < count; index++) {
-        pid_t nobody = 0;
-        if (atomic_compare_exchange_strong((_Atomic pid_t *)((char *)table + index * size), &nobody, getpid()))
-            return index;
+    for (int from_the_dead = 0; from_the_dead < 2; from_the_dead++) {
+        for (int index = 1; index < count; index++) {
+            _Atomic pid_t *entry = (_Atomic pid_t *)((char *)table + index * size);
+            pid_t owner = *entry;
+            bool vacant = !owner || (from_the_dead && kill(owner, 0));
+            if (vacant && atomic_compare_exchange_strong(entry, &owner, getpid()))
+                return index;
+        }
     }
     broken("objects are destroyed, so that the tables do not fill");
 }

@@ -12,6 +12,7 @@ enum { LATER = -1, NO_BUFFER = -2, NO_PEER = -3 };
 
 static pthread_cond_t work_posted = PTHREAD_COND_INITIALIZER;
 static unsigned seed = 1;
+static bool started;
 
 static bool reaches(struct pair *pair, const struct work *work, struct endpoint *peer)
 {
@@ -184,7 +185,6 @@ static void *device(void *unused)
 
 void start_device(void)
 {
-    static bool started;
     if (!started) {
         pthread_t thread;
         sigset_t all, before;
@@ -194,4 +194,18 @@ void start_device(void)
         pthread_sigmask(SIG_SETMASK, &before, NULL);
     }
     pthread_cond_signal(&work_posted);
+}
+
+/* The child of a fork has none of its parent's queue pairs. */
+static void start_afresh(void)
+{
+    device_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    work_posted = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pairs = NULL;
+    started = false;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, start_afresh);
 }

@@ -227,6 +227,7 @@ static struct pair *open_pair(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted
                                            .qp_num = number,
                                            .qp_type = wanted->qp_type};
     pair->endpoint = &fabric->endpoints[number];
+    pair->endpoint->state = IBV_QPS_RESET;
     pair->endpoint->kind = domain->kind;
     pair->endpoint->domain = domain;
     pair->endpoint->type = wanted->qp_type;

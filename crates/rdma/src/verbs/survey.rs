@@ -43,22 +43,23 @@ pub fn devices(settings: &Settings) -> Result<Vec<DeviceInfo>> {
     Ok(survey(settings)?.into_iter().map(|(info, _)| info).collect())
 }
 
-/// The paths that some port serves. Opening devices is slow, so the answer is remembered.
+/// The paths that some port serves. Opening devices is slow, so any but an empty answer is remembered.
 pub(crate) fn served(settings: &Settings) -> Paths {
     type Choice = (Option<PathBuf>, Option<String>, Option<u8>);
     static KNOWN: Mutex<BTreeMap<Choice, Paths>> = Mutex::new(BTreeMap::new());
 
     let choice = (settings.verbs_library.clone(), settings.rdma_device.clone(), settings.rdma_gid_index);
-    let look = || {
-        let devices = devices(settings).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
-        devices.iter().for_each(|device| tracing::debug!("found {device}"));
-        devices.iter().filter_map(|device| device.paths.ok()).flat_map(Paths::iter).collect()
-    };
     // The lock is never waited for, since a fork may have copied it while it was held.
-    match KNOWN.try_lock() {
-        Ok(mut known) => *known.entry(choice).or_insert_with(look),
-        Err(_) => look(),
+    if let Some(paths) = KNOWN.try_lock().ok().and_then(|known| known.get(&choice).copied()) {
+        return paths;
     }
+    let devices = devices(settings).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
+    devices.iter().for_each(|device| tracing::debug!("found {device}"));
+    let paths: Paths = devices.iter().filter_map(|device| device.paths.ok()).flat_map(Paths::iter).collect();
+    if let (Ok(mut known), Some(_)) = (KNOWN.try_lock(), paths.iter().next()) {
+        known.insert(choice, paths);
+    }
+    paths
 }
 
 /// A usable port.

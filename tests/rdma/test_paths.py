@@ -1,0 +1,126 @@
+"""Closing, meeting and choosing a path, through the C interfaces and MPI."""
+
+import json
+import resource
+
+import pytest
+
+from faults.cast import KIB, MIB, Cast, deliver, exercise, greet, plain_address
+from harness import LAUNCHERS, ROOT
+from harness.process import PATIENCE
+
+from .networks import CHOICE, PATHS, Network, fake_devices, only_on_fakes
+
+HOST, PORT = "10.77.0.1", 5000
+fabric_only = pytest.mark.parametrize("face", ["fabric"])
+
+
+def traffic(folder):
+    """For each worker that has closed, what each path carried to other workers."""
+    workers = [json.loads(file.read_text())["paths"] for file in sorted(folder.glob("*-*.json"))]
+    return [{name: it for name, it in paths.items() if it["frames_sent"] and name != "self"} for paths in workers]
+
+
+def close(*actors):
+    for actor in actors:
+        actor.ask("close")
+
+
+@fabric_only
+def test_a_client_names_its_server_before_it_is_up_and_another_follows(cast):
+    cast.configure(network_timeout="10min")
+    words = {"count": 20, "size": 300 * KIB, "mixed": True}
+    server = None
+    for _ in range(2):
+        client = cast.actor(node=HOST)
+        sending = client.start("send", plain_address(HOST, PORT), **words)
+        server = server or cast.actor(node=HOST, service=PORT)
+        server.start("receive", **words).succeed()
+        sending.succeed()
+        close(client)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_sends_followed_at_once_by_a_close_arrive_under_loss(network, cast, linked):
+    network.lose(30)
+    cast.env |= network.env
+    sender, receiver = cast.actor(), cast.actor()
+    if linked:
+        greet(sender, receiver)
+    words = {"count": 40, "size": 2 * KIB}
+    sender.start("inject", receiver, **words).succeed()
+    close(sender)
+    receiver.start("receive", **words).succeed()
+
+
+@pytest.mark.parametrize("path", PATHS if CHOICE else ["rc", "efa"])
+def test_queues_of_two_keep_the_order(cast):
+    cast.configure(rdma_queue_depth=2, zero_copy_threshold="9k", rendezvous_threshold="64k", direct_threshold="256k")
+    exercise(cast.actor(), cast.actor(), count=12)
+
+
+@pytest.mark.parametrize("name", ["openmpi-fabric", "openmpi-ucp"] if CHOICE else ["openmpi-fabric"])
+def test_mpi_passes_under_loss(sandbox, network, name):
+    network.lose(2)
+    launcher, env = LAUNCHERS[name], network.env | {"SELVEDGE_STATS_DIR": sandbox.folder}
+    result = launcher.run(sandbox, 2, launcher.compile(ROOT / "tests/mpi/messages.c"), env=env, timeout=10 * PATIENCE)
+    assert "passed on 2 ranks" in result.stdout
+    assert set().union(*traffic(sandbox.folder)) == {network.path}
+
+
+@only_on_fakes
+def test_udp_crosses_a_small_mtu_and_an_outage_of_it_is_an_error(sandbox):
+    cast = Cast(sandbox, "fabric", "tcp")
+    cast.env |= Network(sandbox, "udp").env
+    near, far = cast.actor(), cast.actor(sandbox.remote)
+    exercise(near, far, count=8)
+    cast.configure(network_timeout="3s")
+    Network(sandbox, "udp").lose(100, sandbox.remote)
+    cast.actor().watch(far).lose_peer()
+
+
+@only_on_fakes
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [(["auto", "auto"], "efa"), (["auto", "fake_roce"], "tcp"), (["fake_ib", "auto"], "rc"), (["auto", "none"], "tcp")],
+)
+def test_local_peers_use_shm_and_remote_ones_the_best_path(sandbox, devices, expected):
+    cast = Cast(sandbox, "fabric", "tcp")
+    # With TCP left to try, a stalled machine may fail a path's probe. So TCP is allowed only where it is expected.
+    allowed = "all" if expected == "tcp" else "shm,rc,efa"
+    cast.env |= fake_devices(sandbox)
+    cast.configure(transports=allowed, stats_dir=sandbox.folder, rdma_device=devices[0])
+    first, local = cast.actor(), cast.actor()
+    cast.configure(rdma_device=devices[1])
+    remote = cast.actor(sandbox.remote)
+    for other in (local, remote):
+        deliver(first, other, size=MIB, count=2)
+    close(first)
+    assert [set(paths) for paths in traffic(sandbox.folder)] == [{"shm", expected}]
+
+
+@only_on_fakes
+@pytest.mark.parametrize(("device", "direct"), [("fake_ib", True), ("fake_efa", True), ("fake_old_efa", False)])
+def test_a_large_message_is_read_where_the_device_can(sandbox, device, direct):
+    cast = Cast(sandbox, "fabric", "tcp")
+    cast.env |= fake_devices(sandbox)
+    cast.configure(transports="rc,efa", rdma_device=device, stats_dir=sandbox.folder)
+    sender, receiver = cast.actor(), cast.actor()
+    deliver(sender, receiver, size=3 * MIB)
+    close(receiver)
+    [[path]] = [paths.values() for paths in traffic(sandbox.folder)]
+    assert path["bytes_direct"] == (3 * MIB if direct else 0)
+
+
+@only_on_fakes
+@pytest.mark.parametrize(("limit", "allowed"), [(64 * KIB, "rc,tcp"), (2 * MIB, "rc")])
+def test_a_low_memlock_limit_is_named_and_survived(sandbox, limit, allowed):
+    """The first limit stops the device from opening, and the second only large messages from being registered."""
+    if 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] < limit:
+        pytest.skip("RLIMIT_MEMLOCK is lower than this test sets it")
+    cast = Cast(sandbox, "fabric", "tcp")
+    cast.env |= Network(sandbox, "rc").env | {"FAKE_VERBS_MEMLOCK": 1}
+    cast.configure(transports=allowed, rdma_queue_depth=16, log_level="warn")
+    sender, receiver = cast.actor(under=["prlimit", f"--memlock={limit}"]), cast.actor()
+    deliver(sender, receiver, size=3 * MIB, count=2)
+    assert "RLIMIT_MEMLOCK is too low" in sender.process.stderr
