@@ -19,7 +19,7 @@ pub const SLOTS_MAX: usize = 1 << 16;
 pub const PIECE_MAX: usize = 32 << 10;
 const LINE: usize = 64;
 const INLINE: usize = 32;
-const DATA: usize = 256 << 10;
+pub const DATA: usize = 256 << 10;
 /// Short payloads start over when they get this far and the ring is empty, so the rest stays unmapped.
 const EARLY_END: usize = 4 << 10;
 const SHORT: usize = 512;

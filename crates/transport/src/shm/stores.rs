@@ -7,32 +7,36 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
+use super::ring::DATA;
+
 /// Shorter payloads always go through the cache.
 pub const SHORTEST: usize = 512;
-/// For each range of sizes: where it ends, and how many times slower, in tenths, the cache must be to be passed.
-/// The consumer then reads from memory, which costs a short payload more than it saves.
-const CLASSES: [(usize, u32); 3] = [(2 << 10, 30), (8 << 10, 15), (usize::MAX, 13)];
+/// Payloads are timed apart on either side of these sizes, since passing the cache has a fixed cost.
+const BOUNDS: [usize; 3] = [1 << 10, 2 << 10, 8 << 10];
+/// How many times slower, in tenths, the cache must be to be passed. The consumer must then read from memory.
+const WORTH_PASSING: u32 = 13;
 const SAMPLES: usize = 3;
-/// The stores between trials. Their number doubles from the first to the second of these.
-const FIRST_PERIOD: u32 = 64;
-const LONGEST_PERIOD: u32 = 2048;
+/// The bytes between trials. Their number doubles from the first to the second of these.
+const FIRST_PERIOD: usize = DATA + DATA / 4;
+const LONGEST_PERIOD: usize = 64 * DATA;
 
 #[derive(Clone, Copy)]
 struct Choice {
     streams: bool,
-    /// The stores until the next trial ends.
-    countdown: u32,
-    period: u32,
-    /// Nanoseconds for each 4 KiB, through the cache and past it.
+    /// The bytes until the next trial.
+    countdown: usize,
+    period: usize,
+    /// The trial's stores so far, and their nanoseconds for each 4 KiB: through the cache, and then past it.
+    timed: usize,
     costs: [[u32; SAMPLES]; 2],
 }
 
-pub struct Stores([Choice; CLASSES.len()]);
+pub struct Stores([Choice; BOUNDS.len() + 1]);
 
 impl Default for Stores {
     fn default() -> Self {
-        let first = Choice { streams: false, countdown: FIRST_PERIOD, period: FIRST_PERIOD, costs: Default::default() };
-        Self([first; CLASSES.len()])
+        let (countdown, period) = (FIRST_PERIOD, FIRST_PERIOD);
+        Self([Choice { streams: false, countdown, period, timed: 0, costs: Default::default() }; _])
     }
 }
 
@@ -40,29 +44,29 @@ impl Stores {
     /// Copies `from` to `to`, which is as long and starts on a line. A release store after it publishes the bytes.
     #[inline]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
-        let class = CLASSES.iter().take_while(|(end, _)| from.len() >= *end).count();
-        let choice = &mut self.0[class];
-        choice.countdown -= 1;
-        if (choice.countdown as usize) < 2 * SAMPLES {
-            choice.try_both(to, from, CLASSES[class].1);
-        } else {
-            store(choice.streams, to, from);
+        let choice = &mut self.0[BOUNDS.iter().filter(|&&bound| from.len() >= bound).count()];
+        if choice.countdown == 0 {
+            return choice.time(to, from);
         }
+        // The cache is slow only for lines that both sides hold, so a trial follows a whole lap through it.
+        store(choice.streams && choice.countdown > DATA, to, from);
+        choice.countdown = choice.countdown.saturating_sub(from.len());
     }
 }
 
 impl Choice {
     #[cold]
-    fn try_both(&mut self, to: &mut [u8], from: &[u8], tenths: u32) {
-        let (way, sample) = (self.countdown as usize / SAMPLES, self.countdown as usize % SAMPLES);
+    fn time(&mut self, to: &mut [u8], from: &[u8]) {
+        let (way, sample) = (self.timed / SAMPLES, self.timed % SAMPLES);
         fence(Ordering::SeqCst);
         let start = Instant::now();
         store(way == 1, to, from);
         fence(Ordering::SeqCst);
         self.costs[way][sample] = (start.elapsed().as_nanos().min(1 << 20) as usize * 4096 / from.len()) as u32;
-        if self.countdown == 0 {
+        self.timed = (self.timed + 1) % (2 * SAMPLES);
+        if self.timed == 0 {
             let [cached, streamed] = self.costs.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
-            self.streams = 10 * cached > tenths * streamed;
+            self.streams = 10 * cached > WORTH_PASSING * streamed;
             self.period = (2 * self.period).min(LONGEST_PERIOD);
             self.countdown = self.period;
         }
