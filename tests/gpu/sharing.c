@@ -1,0 +1,195 @@
+/* Large messages between the devices of two local processes: what is copied, opened and closed. */
+#include <signal.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include "fabric.h"
+
+#define LARGE (4 * MiB)
+
+static struct node *node;
+static pid_t child;
+static int line;
+
+/* Waits until the other process has come as far. */
+static void meet(void)
+{
+    char byte = 0;
+
+    EQUAL(write(line, &byte, 1), 1);
+    while (recv(line, &byte, 1, MSG_DONTWAIT) < 0)
+        drive();
+}
+
+/* Forks, and links the two processes. Returns true in the parent. */
+static bool split(void)
+{
+    int ends[2];
+
+    OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
+    child = fork();
+    line = ends[!child];
+    close(ends[!!child]);
+    node = open_node(device_hints(FI_MR_HMEM));
+    struct name name = name_of(&node->ep->fid);
+    EQUAL(write(line, &name, sizeof name), sizeof name);
+    EQUAL(read(line, &name, sizeof name), sizeof name);
+    node->peer = insert(node, name);
+    return child;
+}
+
+/* The child ends here, and the parent sees that it passed. */
+static void join(void)
+{
+    int status;
+
+    meet();
+    if (!child) {
+        close_all();
+        exit(0);
+    }
+    UNTIL(waitpid(child, &status, WNOHANG) == child);
+    EQUAL(status, 0);
+}
+
+static void send_from(struct area *source, unsigned seed)
+{
+    gpu_fill(source->start, LARGE, seed);
+    post_send(node, source, LARGE);
+    DONE(node, source);
+}
+
+static void receive_into(struct area *target, unsigned seed)
+{
+    post_receive(node, target, LARGE);
+    DONE(node, target);
+    CHECK(gpu_holds(target->start, LARGE, seed));
+}
+
+/* The parent sends `count` messages from device 0, and the child receives them on `device`. */
+static void stream(int device, unsigned count)
+{
+    struct area area = area_on(node, child ? 0 : device, LARGE + 100, 0);
+
+    area.start += child ? 100 : 1;
+    for (unsigned seed = 1; seed <= count; seed++)
+        child ? send_from(&area, seed) : receive_into(&area, seed);
+}
+
+static void expect_direct(int device)
+{
+    bool sender = split();
+
+    stream(device, 3);
+    EQUAL(FAKE(count)("start"), sender ? 0 : 3);
+    EQUAL(FAKE(count)("direct"), sender ? 0 : 3);
+    EQUAL(FAKE(count)("open"), sender ? 0 : 1);
+    join();
+}
+
+CASE(one_copy_and_one_open_within_a_device)
+{
+    expect_direct(0);
+}
+
+CASE(one_copy_and_one_open_across_devices)
+{
+    expect_direct(1);
+}
+
+static void expect_staged(const char *failing, int device)
+{
+    split();
+    FAKE(fail)(failing);
+    stream(device, 2);
+    EQUAL(FAKE(count)("direct"), 0);
+    CHECK(FAKE(count)("in_flight") >= 2);
+    join();
+}
+
+CASE(staged_when_export_is_refused)
+{
+    expect_staged("export", 0);
+}
+
+CASE(staged_when_opening_is_refused)
+{
+    expect_staged("open", 0);
+}
+
+CASE(staged_when_peer_access_is_refused)
+{
+    expect_staged("peer", 1);
+}
+
+CASE(staged_when_the_direct_copy_fails)
+{
+    if (!split())
+        FAKE(fail)("copy:1");
+    stream(0, 1);
+    EQUAL(FAKE(count)("direct"), child ? 0 : 1);
+    EQUAL(FAKE(count)("mappings"), 0);
+    join();
+}
+
+CASE(a_reused_address_is_opened_afresh)
+{
+    bool sender = split();
+    struct area area = area_on(node, 0, LARGE, 0);
+
+    for (unsigned seed = 1; seed <= 3; seed++) {
+        if (sender) {
+            char *freed = area.start;
+
+            close_now(&area.region->fid);
+            FAKE(free)(freed);
+            area = area_on(node, 0, LARGE, 0);
+            CHECK(area.start == freed);
+            send_from(&area, seed);
+        } else {
+            receive_into(&area, seed);
+            EQUAL(FAKE(count)("open"), seed);
+            EQUAL(FAKE(count)("direct"), seed);
+            EQUAL(FAKE(count)("mappings"), 1);
+        }
+    }
+    join();
+}
+
+CASE(a_dead_senders_mapping_is_closed)
+{
+    bool receiver = split();
+    struct area area = area_on(node, 0, LARGE, 0);
+
+    if (!receiver) {
+        send_from(&area, 1);
+        meet();
+        pause();
+    }
+    receive_into(&area, 1);
+    meet();
+    EQUAL(FAKE(count)("mappings"), 1);
+    OK(kill(child, SIGKILL));
+    UNTIL(FAKE(count)("mappings") == 0);
+}
+
+CASE(a_receiver_dies_in_the_middle_of_its_copy)
+{
+    bool sender = split();
+    struct area area = area_on(node, 0, LARGE, 1);
+
+    if (!sender) {
+        FAKE(fail)("finish");
+        post_receive(node, &area, LARGE);
+        UNTIL(FAKE(count)("direct") == 1);
+        raise(SIGKILL);
+    }
+    post_send(node, &area, LARGE);
+    FAILED(node, &area, 0);
+    close_now(&area.region->fid);
+    FAKE(free)(area.start);
+    /* The fake's memory is a file, which only a descriptor or a mapping of ours could keep. */
+    char command[200];
+    sprintf(command, "! (cat /proc/%d/maps; ls -l /proc/%d/fd) | grep memfd:fake-gpu", getpid(), getpid());
+    OK(system(command));
+}
