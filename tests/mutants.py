@@ -24,6 +24,7 @@ class Check:
 
 
 SIMULATOR = Check("-p selvedge-sim --test seeds first_seeds")
+LOOM = Check("-p selvedge-transport -p selvedge-endpoint --lib loom", "--cfg loom")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,48 @@ BUGS = [
         "engine/src/lifecycle.rs",
         "self.end_landing(id, Err(error));",
         "if error == Error::Cancelled { self.end_landing(id, Err(error)); }",
+    ),
+    Bug(
+        "a wake-up is lost as a ring goes back to the doorbell",
+        "transport/src/poll.rs",
+        "self.recheck(&cooled);\n        let mut got_room",
+        "let mut got_room",
+        LOOM,
+    ),
+    Bug(
+        "a wake-up is lost for want of the barrier",
+        "transport/src/poll.rs",
+        "if !(cooled.is_empty() && wanting.is_empty()) {",
+        "if false {",
+        LOOM,
+    ),
+    Bug(
+        "a wake-up is lost when a ring gets room",
+        "transport/src/poll.rs",
+        "got_room |= link.got_room();",
+        "link.got_room();",
+        LOOM,
+    ),
+    Bug(
+        "a slot is published before its payload",
+        "transport/src/shm/ring.rs",
+        "first.store(first, Release);",
+        "first.store(first, Relaxed);",
+        LOOM,
+    ),
+    Bug(
+        "a direct copy is believed after its sender has revoked",
+        "transport/src/shm/direct.rs",
+        "result.is_err() || self.is_revoked()",
+        "result.is_err()",
+        LOOM,
+    ),
+    Bug(
+        "a visitor enters the gate without the barrier",
+        "endpoint/src/gate.rs",
+        "Barrier::Threads.raise();",
+        "",
+        LOOM,
     ),
 ]
 

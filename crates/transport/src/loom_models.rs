@@ -15,7 +15,7 @@ use crate::link::Link;
 use crate::meet::Medium;
 use crate::shm::{Doorbell, Memory, ShmLink, Terms};
 use crate::sync::modelled;
-use crate::{Links, LocalName, Meeting, Sleep, Socket};
+use crate::{Links, Meeting, Sleep, Socket};
 
 const LINK: LinkId = 0;
 const SLOTS: usize = 2;
@@ -101,17 +101,11 @@ impl Side {
     }
 }
 
-fn socket_pair() -> [Socket; 2] {
-    let name = LocalName::new(format_args!("loom/{:x}", crate::random::<u64>().unwrap()));
-    let listener = Socket::listen_local(&name).unwrap();
-    [Socket::connect_local(&name).unwrap(), listener.accept().unwrap()]
-}
-
 /// A sender and a receiver, linked as a handshake would leave them.
 fn pair(fenced: bool) -> [Side; 2] {
     let all = [(); 2].map(|()| Links::new(&Settings::default()).unwrap());
     let mut doorbells = [1, 0].map(|other| Doorbell::open(&all[other].mailbox.doorbell_file).unwrap()).into_iter();
-    let (mut sockets, (_, file)) = (socket_pair().into_iter(), Memory::create(SLOTS).unwrap());
+    let (mut sockets, (_, file)) = (Socket::pair().into_iter(), Memory::create(SLOTS).unwrap());
     let witnesses = Arc::new(std::array::from_fn(|_| Witness(UnsafeCell::new(()))));
     all.map(|mut links| {
         // Every run of a model must take the same steps, so the clock may not decide any.

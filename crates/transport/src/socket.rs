@@ -210,3 +210,13 @@ pub fn random<T: FromBytes + IntoBytes>() -> Result<T> {
         .map_err(Error::system("getting random bytes"))?;
     Ok(value)
 }
+
+#[cfg(test)]
+impl Socket {
+    /// Two local sockets that are connected.
+    pub(crate) fn pair() -> [Self; 2] {
+        let name = LocalName::new(format_args!("test/{:x}", random::<u64>().unwrap()));
+        let listener = Self::listen_local(&name).unwrap();
+        [Self::connect_local(&name).unwrap(), listener.accept().unwrap()]
+    }
+}

@@ -14,6 +14,8 @@ mod dial;
 mod greeting;
 mod host;
 mod listener;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 

@@ -5,6 +5,8 @@
 
 mod health;
 mod reader;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::os::fd::{AsFd, BorrowedFd};

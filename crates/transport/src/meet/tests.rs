@@ -1,0 +1,84 @@
+//! Whatever bytes a caller sends, the handshake's parser takes one message or refuses.
+
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+use selvedge_wire::Incarnation;
+use zerocopy::IntoBytes;
+
+use super::greeting::{CONNECT_DATA_MAX, Greeting, Message, Prover, Refusal, Step, Stop};
+use crate::Socket;
+
+fn at_once<T>(future: impl Future<Output = T>) -> T {
+    let Poll::Ready(value) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else { panic!("it waits") };
+    value
+}
+
+fn everything_on(socket: &Socket) -> Vec<u8> {
+    let mut bytes = vec![0; 8192];
+    let len = socket.receive(&mut bytes).unwrap_or(0);
+    bytes[..len].into()
+}
+
+fn encode(greeting: Greeting, data: &[u8]) -> Vec<u8> {
+    let [near, far] = Socket::pair();
+    at_once(greeting.send(&near, data, &[])).unwrap();
+    everything_on(&far)
+}
+
+/// Parses a stream that ends after `bytes`, and returns what was left unread too.
+fn parse(bytes: &[u8]) -> (Result<Message, Stop>, Vec<u8>) {
+    let [near, far] = Socket::pair();
+    assert_eq!(near.send(bytes), Ok(bytes.len()));
+    drop(near);
+    (at_once(Greeting::receive(&far, Step::Commit)), everything_on(&far))
+}
+
+fn prover(incarnation: u64, key: &[u8]) -> Prover {
+    Prover::new(Some(Incarnation(incarnation)), key, &Greeting::new(Step::Hello), &Greeting::new(Step::Challenge))
+}
+
+fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
+    prop::collection::vec(any::<u8>(), 0..=most)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_message_is_read_to_its_end_and_no_further(data in bytes(CONNECT_DATA_MAX), frames in bytes(64)) {
+        let sent = prover(1, b"key").sign(Greeting::new(Step::Commit), &data);
+        let (message, rest) = parse(&[encode(sent, &data), frames.clone()].concat());
+        let message = message.unwrap();
+        prop_assert_eq!((&message.data, rest), (&data, frames));
+        prop_assert!(prover(1, b"key").verify(&message).is_ok());
+        prop_assert!(prover(2, b"key").verify(&message).is_err() && prover(1, b"key\0").verify(&message).is_err());
+    }
+
+    #[test]
+    fn a_cut_message_is_a_broken_socket(data in bytes(64), cut: Index) {
+        let whole = encode(Greeting::new(Step::Commit), &data);
+        prop_assert!(matches!(parse(&whole[..cut.index(whole.len())]).0, Err(Stop::Socket(_))));
+    }
+
+    #[test]
+    fn no_changed_bit_passes(data in bytes(16), at: Index, bit in 0..8) {
+        let mut changed = encode(prover(1, b"").sign(Greeting::new(Step::Commit), &data), &data);
+        *at.get_mut(&mut changed) ^= 1u8 << bit;
+        changed.extend([0; CONNECT_DATA_MAX]);
+        prop_assert!(parse(&changed).0.and_then(|message| prover(1, b"").verify(&message)).is_err());
+    }
+
+    #[test]
+    fn junk_after_a_sound_start_is_refused_or_bounded(sound in 0..16usize, junk in bytes(2000)) {
+        let stream = [&Greeting::new(Step::Commit).as_bytes()[..sound], &junk].concat();
+        match parse(&stream).0 {
+            Ok(message) => prop_assert!(message.data.len() <= CONNECT_DATA_MAX && stream.starts_with(b"SELVEDGE")),
+            Err(Stop::Refusing(refusal)) => prop_assert!(matches!(refusal, Refusal::Stranger | Refusal::Version)),
+            Err(stop) => prop_assert!(matches!(stop, Stop::Socket(_) | Stop::Refused(..))),
+        }
+    }
+}

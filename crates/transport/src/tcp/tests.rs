@@ -1,0 +1,112 @@
+//! However a stream is cut, the reader finds the frames that the writer was given, and junk does it no harm.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use selvedge_error::{Error, Result};
+use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
+
+use super::{Round, Scratch, TcpLink};
+use crate::Socket;
+
+/// Collects frames, and checks the promises that a link makes to its inbox.
+#[derive(Default)]
+struct Frames(Vec<(Head, Vec<u8>)>);
+
+impl Frames {
+    fn lacking(&self) -> usize {
+        self.0.last().map_or(0, |(head, bytes)| head.len as usize - bytes.len())
+    }
+}
+
+impl Inbox for Frames {
+    fn frame(&mut self, _: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let len = head.len as usize;
+        assert!(self.lacking() == 0 && len <= FRAME_MAX && (part.len() == len || len > WHOLE_MAX.max(part.len())));
+        self.0.push((*head, part.into()));
+        Ok(())
+    }
+
+    fn more(&mut self, _: LinkId, part: &[u8]) -> Result<()> {
+        assert!(part.len() <= self.lacking());
+        self.0.last_mut().unwrap().1.extend(part);
+        Ok(())
+    }
+
+    /// Frames with an odd id land.
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+        let mut room = vec![0; self.lacking().min(10_000)];
+        self.0.last().unwrap().0.id % 2 == 1 && {
+            let len = fill(&mut room);
+            self.more(link, &room[..len]).is_ok()
+        }
+    }
+}
+
+fn write(frames: &Frames, zero_copy: usize) -> Vec<u8> {
+    let [near, far] = Socket::pair();
+    let (mut link, mut stream, mut chunk) = (TcpLink::new(near, zero_copy), Vec::new(), vec![0; 1 << 16]);
+    let mut drain = |link: &mut TcpLink| {
+        link.flush();
+        while let Ok(len) = far.receive(&mut chunk) {
+            stream.extend(&chunk[..len]);
+            link.flush();
+        }
+    };
+    for (head, bytes) in &frames.0 {
+        let mut taken = link.begin(head, bytes, Round::default()).unwrap();
+        while taken < bytes.len() {
+            drain(&mut link);
+            taken += link.extend(&bytes[taken..], Round::default());
+        }
+        drain(&mut link);
+    }
+    stream
+}
+
+/// Reads a stream that arrives in pieces of these lengths, by turns.
+fn read(mut stream: &[u8], cuts: &[usize]) -> Result<Frames> {
+    let [near, far] = Socket::pair();
+    let (mut link, mut frames, mut scratch) = (TcpLink::new(far, 0), Frames::default(), Scratch::default());
+    for &cut in cuts.iter().cycle() {
+        if stream.is_empty() {
+            break;
+        }
+        stream = &stream[near.send(&stream[..cut.min(stream.len())]).unwrap()..];
+        while link.deliver(0, &mut frames, &mut scratch)? {}
+    }
+    Ok(frames)
+}
+
+fn frames() -> impl Strategy<Value = Vec<(u32, usize)>> {
+    let len = prop_oneof![0..100usize, 990..1060usize, WHOLE_MAX - 2..WHOLE_MAX + 3, 0..80_000usize];
+    prop::collection::vec((any::<u32>(), len), 1..8)
+}
+
+fn fill(frames: Vec<(u32, usize)>) -> Frames {
+    let frame = |(id, len): (u32, usize)| {
+        let bytes = (0..251).map(|at: u8| at ^ id as u8).collect::<Vec<_>>().repeat(len / 251 + 1)[..len].into();
+        (Head { kind: 1, id, len: len as u32, ..Head::default() }, bytes)
+    };
+    Frames(frames.into_iter().map(frame).collect())
+}
+
+fn cuts() -> impl Strategy<Value = Vec<usize>> {
+    (prop::collection::vec(1..100usize, 0..6), 1000..30_000usize).prop_map(|(short, long)| [short, vec![long]].concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn frames_survive_any_cuts(frames in frames(), zero_copy in 0..20_000usize, cuts in cuts()) {
+        let sent = fill(frames);
+        prop_assert!(read(&write(&sent, zero_copy), &cuts).unwrap().0 == sent.0);
+    }
+
+    #[test]
+    fn a_damaged_length_breaks_no_promise(frames in frames(), at in 8..12usize, value: u8, cuts in cuts()) {
+        let mut stream = write(&fill(frames), 0);
+        stream[at] = value;
+        prop_assert!(matches!(read(&stream, &cuts).map(drop), Ok(()) | Err(Error::Malformed(_))));
+    }
+}
