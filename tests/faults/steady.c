@@ -6,6 +6,8 @@
  */
 #include "face.h"
 
+enum { WARM_UP = 256 };
+
 static _Thread_local size_t allocations;
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
@@ -65,10 +67,15 @@ static void pass(int from, uint64_t value)
 	REQUIRE(arrived == value, "wrong bytes");
 }
 
-__attribute__((noipa)) void batch(uint64_t rounds)
+static void ping_pong(uint64_t rounds)
 {
 	for (uint64_t message = 1; message <= 2 * rounds; message++)
 		pass(message % 2, message);
+}
+
+__attribute__((noipa)) void batch(uint64_t rounds)
+{
+	ping_pong(rounds);
 }
 
 int main(int argc, char **argv)
@@ -83,6 +90,7 @@ int main(int argc, char **argv)
 		REQUIRE(!face_insert(faces[side], &addresses[!side], &peers[side]), "cannot insert an address");
 
 	for (int left = atoi(argv[1]); left; left--) {
+		ping_pong(WARM_UP); /* takes the endpoints back, if the service thread has stood in */
 		size_t before = allocations;
 		getppid();
 		batch(atoi(argv[2]));

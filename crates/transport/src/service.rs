@@ -119,8 +119,10 @@ impl Service {
     fn run(&'static self) {
         let mut tasks = HashMap::<u64, (Arc<Job>, Waker, Option<Instant>)>::new();
         let mut alarms = BTreeSet::<(Instant, u64)>::new();
+        let mut due = Vec::new();
         loop {
-            for (id, job) in self.wait(&alarms) {
+            self.wait(&alarms, &mut due);
+            for (id, job) in due.drain(..) {
                 tasks.extend(job.map(|job| (id, (job, Arc::new(TaskWaker(self, id)).into(), None))));
                 let Some((job, waker, alarm)) = tasks.get_mut(&id) else { continue };
                 alarm.map(|at| alarms.remove(&(at, id)));
@@ -141,8 +143,8 @@ impl Service {
         }
     }
 
-    /// Sleeps until some tasks should run, and returns them.
-    fn wait(&self, alarms: &BTreeSet<(Instant, u64)>) -> Vec<(u64, Option<Arc<Job>>)> {
+    /// Sleeps until some tasks should run, and adds them to `due`. Once warm, it and those who wake it allocate nothing.
+    fn wait(&self, alarms: &BTreeSet<(Instant, u64)>, due: &mut Vec<(u64, Option<Arc<Job>>)>) {
         let until = alarms.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
         let timeout = if lock(&self.ready).is_empty() { until } else { Some(Duration::ZERO) };
         let mut space = [MaybeUninit::uninit(); 64];
@@ -151,14 +153,13 @@ impl Service {
             // The program has closed our descriptor. Timers still work.
             std::thread::sleep(Duration::from_millis(10));
         }
-        let ids: Vec<_> = events.iter().flat_map(|(events, _)| events.iter()).map(|event| event.data.u64()).collect();
-        if ids.contains(&0) {
+        let ids = events.iter().flat_map(|(events, _)| events.iter()).map(|event| event.data.u64());
+        if ids.clone().any(|id| id == 0) {
             _ = rustix::io::read(&self.nudge, &mut [0; 8]);
         }
-        let mut due = std::mem::take(&mut *lock(&self.ready));
+        due.append(&mut lock(&self.ready));
         let rung = alarms.range(..(Instant::now(), u64::MAX)).map(|&(_, id)| id);
-        due.extend(ids.into_iter().chain(rung).map(|id| (id, None)));
-        due
+        due.extend(ids.chain(rung).map(|id| (id, None)));
     }
 }
 
