@@ -230,6 +230,16 @@ CASE(tcp_and_shm_are_names_for_those_who_ask)
     EQUAL(refusal(NULL, NULL, NULL, 0), -FI_ENODATA);
 }
 
+/* MPICH and Intel MPI ask for all that this call lists. */
+CASE(a_survey_with_version_zero)
+{
+    struct fi_info *info;
+
+    OK(fi_getinfo(0, NULL, NULL, 0, NULL, &info));
+    EQUAL(free_at_end(info)->caps & (FI_TAGGED | FI_TRIGGER | FI_SOURCE), FI_TAGGED);
+    puts(fi_tostr(&info->caps, FI_TYPE_CAPS));
+}
+
 CASE(providers_can_be_listed_alone)
 {
     struct fi_info *info = discover(NULL, NULL, NULL, FI_PROV_ATTR_ONLY);

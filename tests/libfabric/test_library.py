@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import staged, upstream, wait_until
+from harness import compile_c, staged, upstream, wait_until
 from harness.paths import HEADERS
 
 from .programs import PATHS, preloaded, run_case
@@ -43,6 +43,18 @@ def test_the_libraries_stay_loaded_and_need_only_the_c_library():
 def test_the_log_names_the_hint_that_ruled_us_out(host):
     log = run_case(host, "discovery.an_inject_size_that_is_too_large", env={"FI_LOG_LEVEL": "info"}).stderr
     assert "tx_attr->inject_size 5000 is above 4096" in log
+
+
+def test_only_intel_mpi_is_not_shown_rma_unless_its_user_asks(host, tmp_path):
+    def sees_rma(symbol, **env):
+        source = tmp_path / f"{symbol}.c"
+        source.write_text(f"int {symbol};")
+        mpi = compile_c(source, flags=["-shared", "-fPIC", "-Wl,-soname,libmpi.so.12"])
+        return "FI_RMA" in run_case(host, "discovery.a_survey_with_version_zero", {"LD_PRELOAD": mpi, **env}).stdout
+
+    assert sees_rma("MPI_Init")
+    assert not sees_rma("I_MPI_Check_image_status")
+    assert sees_rma("I_MPI_Check_image_status", MPIR_CVAR_CH4_OFI_ENABLE_RMA="1")
 
 
 def test_a_bad_setting_gets_one_line(host):

@@ -46,6 +46,7 @@ pub(crate) fn offer(hints: Option<&Info>, endpoint_type: u32, api_version: u32) 
     let mut caps = capabilities(hints.unwrap_or(&blank), endpoint_type)?;
     if hints.is_none() {
         caps |= if Kind::any_available() { COSTLY } else { COSTLY & !FI_HMEM };
+        caps &= if api_version == 0 { !crate::survey::withheld() } else { !0 };
     }
     let usual_progress = if hints.is_some() { FI_PROGRESS_MANUAL } else { FI_PROGRESS_AUTO };
     let hints = hints.unwrap_or(&blank);

@@ -9,6 +9,7 @@ pub mod limits;
 pub mod names;
 mod places;
 mod provider;
+mod survey;
 
 pub use attributes::check;
 pub use errors::{errno, strerror};
