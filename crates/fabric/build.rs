@@ -13,7 +13,7 @@ fn main() {
     let later = (1..=9).map(|minor| format!("FABRIC_1.{minor} {{}} FABRIC_1.{};\n", minor - 1));
     std::fs::write(&script, format!("FABRIC_1.0 {{}};\n{}", later.collect::<String>())).expect("OUT_DIR is writable");
 
-    // rustc adds a script without a name. GNU ld refuses to mix that with ours, and the lld that comes with Rust agrees to.
+    // rustc adds a script without a name. GNU ld will not mix that with ours, but Rust's own lld will.
     let sysroot = Command::new(variable("RUSTC")).args(["--print", "sysroot"]).output().expect("rustc runs").stdout;
     let sysroot = String::from_utf8(sysroot).expect("the path of the sysroot is UTF-8");
     for argument in [

@@ -102,7 +102,8 @@ CASE(a_short_buffer_learns_the_length_that_it_needs)
 
 CASE(peers_can_be_inserted_by_name)
 {
-    struct node *server = serve(hints_in(FI_SOCKADDR_IN, 0), NULL, "7000"), *client = open_node(hints_in(FI_SOCKADDR_IN, 0));
+    struct node *server = serve(hints_in(FI_SOCKADDR_IN, 0), NULL, "7000");
+    struct node *client = open_node(hints_in(FI_SOCKADDR_IN, 0));
     fi_addr_t range[4];
 
     EQUAL(fi_av_insertsvc(client->av, "localhost", "7000", &client->peer, 0, NULL), 1);

@@ -28,7 +28,8 @@ static bool fetch(enum fi_datatype type, enum fi_op op, const void *operands, co
         POST(fi_compare_atomic(origin->ep, operands, ELEMENTS, NULL, compares, NULL, results, NULL, origin->peer, 0,
                                KEY, type, op, results));
     else
-        POST(fi_fetch_atomic(origin->ep, operands, ELEMENTS, NULL, results, NULL, origin->peer, 0, KEY, type, op, results));
+        POST(fi_fetch_atomic(origin->ep, operands, ELEMENTS, NULL, results, NULL, origin->peer, 0, KEY, type, op,
+                             results));
     CHECK(most >= ELEMENTS);
     EQUAL(DONE(origin, results).flags, FI_ATOMIC | FI_READ);
     return true;
@@ -132,6 +133,32 @@ CASE(every_operation_on_every_floating_type)
     CHECK(*(double complex *)memory == 11 + 2 * I);
 }
 
+CASE(the_small_floating_types_add_and_subtract)
+{
+    const struct {
+        int type;
+        uint16_t one, two, three;
+    } types[] = {
+        {FI_FLOAT16, 0x3c00, 0x4000, 0x4200},
+        {FI_BFLOAT16, 0x3f80, 0x4000, 0x4040},
+        {FI_FLOAT8_E4M3, 0x38, 0x40, 0x44},
+        {FI_FLOAT8_E5M2, 0x3c, 0x40, 0x42},
+    };
+
+    start();
+    for (size_t at = 0; at < COUNT(types); at++) {
+        uint16_t *value = memory;
+
+        *value = types[at].one;
+        POST(fi_atomic(origin->ep, &types[at].two, 1, NULL, origin->peer, 0, KEY, types[at].type, FI_SUM, NULL));
+        DONE(origin, NULL);
+        EQUAL(*value, types[at].three);
+        POST(fi_atomic(origin->ep, &types[at].one, 1, NULL, origin->peer, 0, KEY, types[at].type, FI_DIFF, NULL));
+        DONE(origin, NULL);
+        EQUAL(*value, types[at].two);
+    }
+}
+
 CASE(every_form_of_call_takes_effect_in_order)
 {
     start();
@@ -174,7 +201,8 @@ CASE(the_reported_limit_is_the_real_one)
     CHECK(attr.count == most && attr.size == 8);
 
     void *operands = patterned(8 * (most + 1), 1);
-    EQUAL(fi_atomic(origin->ep, operands, most + 1, NULL, origin->peer, 0, KEY, FI_UINT64, FI_BXOR, NULL), -FI_EMSGSIZE);
+    EQUAL(fi_atomic(origin->ep, operands, most + 1, NULL, origin->peer, 0, KEY, FI_UINT64, FI_BXOR, NULL),
+          -FI_EMSGSIZE);
     POST(fi_atomic(origin->ep, operands, most, NULL, origin->peer, 0, KEY, FI_UINT64, FI_BXOR, NULL));
     DONE(origin, NULL);
     CHECK(has_pattern(memory, 8 * most, 1));

@@ -190,7 +190,8 @@ CASE(a_key_means_nothing_in_another_domain)
 
 CASE(options_can_be_read_and_lowered)
 {
-    struct node *node = open_domain(discover(hints_for(FI_EP_RDM, FI_MSG), NULL, NULL, 0)), *peer = open_node(node->info);
+    struct node *node = open_domain(discover(hints_for(FI_EP_RDM, FI_MSG), NULL, NULL, 0));
+    struct node *peer = open_node(node->info);
     struct fid *endpoint = &open_endpoint(node)->fid;
     size_t value, len = sizeof value;
 
@@ -210,7 +211,8 @@ CASE(options_can_be_read_and_lowered)
 
 CASE(the_calls_that_take_flags_open_the_same_objects)
 {
-    struct node *node = open_domain(discover(hints_for(FI_EP_RDM, FI_MSG), NULL, NULL, 0)), *peer = open_node(node->info);
+    struct node *node = open_domain(discover(hints_for(FI_EP_RDM, FI_MSG), NULL, NULL, 0));
+    struct node *peer = open_node(node->info);
     struct fid *alias = NULL;
 
     EQUAL(fi_domain2(node->fabric, node->info, &node->domain, FI_PEER, NULL), -FI_EBADFLAGS);

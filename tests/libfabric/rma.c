@@ -107,10 +107,11 @@ CASE(a_fence_holds_a_write_until_a_long_read_has_ended)
     open_pair(hints_for(FI_EP_RDM, FI_RMA | FI_FENCE), &origin, &target);
     char *memory = patterned(4 * MiB, 1), *in = zeros(4 * MiB);
     struct fi_rma_iov end = {4 * MiB - 8, 8, KEY};
+    struct fi_msg_rma clear_the_end = {&(struct iovec){zeros(8), 8}, NULL, 1, origin->peer, &end, 1};
 
     expose(target, memory, 4 * MiB, BOTH, KEY);
     POST(fi_read(origin->ep, in, 4 * MiB, NULL, origin->peer, 0, KEY, in));
-    POST(fi_writemsg(origin->ep, &(struct fi_msg_rma){&(struct iovec){zeros(8), 8}, NULL, 1, origin->peer, &end, 1}, FI_FENCE));
+    POST(fi_writemsg(origin->ep, &clear_the_end, FI_FENCE));
     DONE(origin, in);
     DONE(origin, NULL);
     CHECK(has_pattern(in, 4 * MiB, 1) && is_zero(memory + end.addr, 8));
@@ -123,7 +124,12 @@ CASE(the_target_checks_key_bounds_and_rights)
     const struct {
         uint64_t address, write_key, read_key;
         int number;
-    } wrong[] = {{0, 99, 99, FI_EKEYREJECTED}, {MiB - 1, 1, 1, FI_EACCES}, {UINT64_MAX - 3, 1, 1, FI_EACCES}, {0, 2, 3, FI_EACCES}};
+    } wrong[] = {
+        {0, 99, 99, FI_EKEYREJECTED},
+        {MiB - 1, 1, 1, FI_EACCES},
+        {UINT64_MAX - 3, 1, 1, FI_EACCES},
+        {0, 2, 3, FI_EACCES},
+    };
 
     expose(target, memory, MiB, BOTH, 1);
     expose(target, memory, MiB, FI_REMOTE_READ, 2);

@@ -124,7 +124,9 @@ void close_now(struct fid *object)
 /* An object must outlive those that are bound to it, in whichever order they were opened. */
 void close_all(void)
 {
-    static const size_t first[] = {FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_EP, FI_CLASS_SEP, FI_CLASS_PEP, FI_CLASS_MR};
+    static const size_t first[] = {
+        FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_EP, FI_CLASS_SEP, FI_CLASS_PEP, FI_CLASS_MR,
+    };
 
     for (size_t round = 0; round <= COUNT(first); round++)
         for (size_t at = object_count; at-- > 0;)

@@ -38,6 +38,11 @@
 #define FI_TAGGED_MULTI_RECV (1ULL << 46)
 #define FI_EXACT_DIRECTED_RECV (1ULL << 48)
 #define FI_SOCKADDR_IP 17
+#define FI_FLOAT16 16
+#define FI_BFLOAT16 17
+#define FI_FLOAT8_E4M3 18
+#define FI_FLOAT8_E5M2 19
+#define FI_DIFF 19
 #endif
 
 #define CASE(name) \

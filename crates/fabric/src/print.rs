@@ -144,8 +144,8 @@ unsafe fn describe(data: *const c_void, datatype: u32) -> String {
 /// The pointers in `info` are null or valid.
 unsafe fn info(info: &fi_info) -> String {
     let address = |at: *mut c_void| match Format::from_c(info.addr_format).filter(|_| !at.is_null()) {
-        // SAFETY: an address is in the entry's format. A full one is printed without its secret.
         Some(format) => {
+            // SAFETY: an address is in the entry's format. A full one is printed without its secret.
             unsafe { format.read(at) }.map_or_else(|error| error.to_string(), |it| address::to_text(&it.public()))
         }
         None => pointer(at),
