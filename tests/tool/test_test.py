@@ -101,6 +101,17 @@ def test_a_case_that_runs_out_of_time_fails_and_the_next_runs(sandbox, tool):
     assert ["timed out" in failure.get("message") for failure in failures] == [True, True]
 
 
+@pytest.mark.parametrize(
+    "words", [["test", "--only", "default/tagged", "--max-size", "1000"], ["perf", "--sizes", "1000", "--no-pin"]]
+)
+def test_one_wrong_byte_is_noticed(sandbox, tool, words):
+    # This clears one byte in the middle of every 1000-byte message.
+    damage = "meta l4proto tcp ip length > 1000 @th,2000,8 set 0"
+    sandbox.shell(f"nft 'table ip damage {{ chain out {{ type filter hook output priority 0; {damage}; }}; }}'")
+    result = sandbox.run(tool, *words, env=TCP, check=False)
+    assert (result.returncode, "wrong data: byte" in result.stdout + result.stderr) == (1, True), result
+
+
 def test_two_sides_without_a_common_path_both_say_so(sandbox, tool):
     server = sandbox.spawn(tool, "test", "--listen", env={"SELVEDGE_TRANSPORTS": "shm"})
     client = sandbox.remote.spawn(tool, "test", "--connect", sandbox.address, env=TCP)

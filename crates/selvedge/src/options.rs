@@ -28,7 +28,7 @@ impl Options {
         Self { tag: Some(tag), ..self }
     }
 
-    /// Adds a word for the peer: in the [`Header`](crate::Header) of a message, or a [`Notice`](crate::Notice) of a write.
+    /// Adds a word for the peer, who finds it in a [`Header`](crate::Header) or a [`Notice`](crate::Notice).
     #[inline]
     pub fn data(self, data: u64) -> Self {
         Self { data: Some(data), ..self }

@@ -121,7 +121,8 @@ impl Channel {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 Err(Status::Lost.because(format!("{} has stalled", self.other)))
             }
-            read => Ok(read.is_ok_and(|len| len > 0).then_some(line)),
+            // A process that is killed may leave half a line.
+            _ => Ok(line.ends_with(b"\n").then_some(line)),
         }
     }
 

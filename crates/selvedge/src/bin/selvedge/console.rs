@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -29,7 +29,9 @@ pub fn wants_json() -> bool {
 
 /// Prints a line on standard output, whatever the format.
 pub fn print(line: impl Display) {
-    let written = bar().suspend(|| writeln!(io::stdout().lock(), "{line}"));
+    // A write to a pipe may block, and Ctrl-C must still get at the bar.
+    let write = || writeln!(io::stdout().lock(), "{line}");
+    let written = if io::stdout().is_terminal() { bar().suspend(write) } else { write() };
     if written.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         signal_hook::low_level::exit(128 + SIGPIPE);
     }

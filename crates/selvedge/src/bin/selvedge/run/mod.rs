@@ -2,6 +2,7 @@
 
 mod libraries;
 mod mpi;
+mod relay;
 mod stats;
 
 use std::collections::BTreeMap;
@@ -9,14 +10,10 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process};
+use anyhow::Result;
 use serde_json::json;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use crate::console;
 use crate::status::Status;
@@ -87,9 +84,10 @@ pub fn main(Args { face, stats, lib, dry_run, mut command }: Args) -> Result<Exi
     variables.insert("SELVEDGE_STATS_DIR".into(), reports.directory().into());
     launch.forward(&mut variables, &mut command);
 
+    let relay = relay::Relay::new()?;
     let child = Command::new(&command[0]).args(&command[1..]).envs(variables).spawn();
     let status = match child {
-        Ok(child) => await_end(child)?,
+        Ok(child) => relay.await_end(child)?,
         Err(error) => {
             console::remark(format_args!("cannot run {}: {error}", command[0].display()));
             return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
@@ -97,23 +95,6 @@ pub fn main(Args { face, stats, lib, dry_run, mut command }: Args) -> Result<Exi
     };
     reports.conclude(stats, status.success());
     Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
-}
-
-/// Waits for the program, and passes on the signals that were sent to this process alone.
-fn await_end(mut child: std::process::Child) -> Result<ExitStatus> {
-    let mut signals =
-        SignalsInfo::<WithRawSiginfo>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    loop {
-        if let Some(status) = child.try_wait().context("cannot wait for the program")? {
-            return Ok(status);
-        }
-        // What the terminal sends has reached the program already.
-        for info in signals.wait().filter(|info| info.si_signo != SIGCHLD && info.si_code != libc::SI_KERNEL) {
-            if let Some(signal) = Signal::from_named_raw(info.si_signo) {
-                let _ = kill_process(Pid::from_child(&child), signal);
-            }
-        }
-    }
 }
 
 fn print_plan(variables: &Variables, command: &[OsString]) {

@@ -75,10 +75,9 @@ pub fn direct(keeper: &mut Channel, plan: &Plan, seed: u64) -> Result<Status> {
     ran.with_context(|| format!("with --seed {seed}"))?;
 
     let (Tally { reads, writes, bytes, cut_off, slowest_seconds }, kills) = (director.total, director.kills);
-    console::text(format_args!(
-        "passed: {reads} reads, {writes} writes, {}; {kills} kills cut {cut_off} requests off; slowest {slowest_seconds:.3} s",
-        units::bytes(bytes as f64)
-    ));
+    let volume = units::bytes(bytes as f64);
+    console::text(format_args!("passed: {reads} reads and {writes} writes of {volume}"));
+    console::text(format_args!("{kills} kills cut {cut_off} requests off; the slowest took {slowest_seconds:.3} s"));
     console::json(&json!({ "seed": seed, "kills": kills, "total": director.total }));
     Ok(if console::should_wind_down() { Status::Interrupted } else { Status::Success })
 }
