@@ -7,7 +7,7 @@ RDMA_VM      := $(CURDIR)/tests/rdma/rdma-vm
 RDMA_LINKS   := cargo test -p selvedge-rdma --test links
 RDMA_SUITE    = env SELVEDGE_TEST_RDMA=$(RDMA_PATHS) $(PYTEST) tests/rdma $(ARGS)
 
-.PHONY: test-rdma test-rdma-fake
+.PHONY: test-rdma test-rdma-fake bench-udp
 
 test-rdma: stage $(TOOLS) $(PEERS) ## The RDMA tests on this machine's device, or else in a Soft-RoCE guest
 ifeq ($(RDMA_DEVICES),)
@@ -21,3 +21,6 @@ endif
 
 test-rdma-fake: stage $(TOOLS) $(PEERS) ## Every RDMA and fault test, on UDP and the fake devices
 	SELVEDGE_TEST_RDMA=fake $(PYTEST) -n 2 tests/rdma $(ARGS)
+
+bench-udp: stage $(TOOLS) $(PEERS) ## Race the udp path against libfabric's udp;ofi_rxd
+	PYTHONPATH=tests $(PYTHON) -m rdma.speed

@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from faults.cast import KIB, MIB, Cast, deliver, exercise, greet, plain_address
-from harness import LAUNCHERS, ROOT
+from harness import LAUNCHERS, OPENMPI, ROOT, staged, wait_until
 from harness.process import PATIENCE
 
 from .networks import CHOICE, PATHS, Network, fake_devices, only_on_fakes
@@ -124,3 +124,14 @@ def test_a_low_memlock_limit_is_named_and_survived(sandbox, limit, allowed):
     sender, receiver = cast.actor(under=["prlimit", f"--memlock={limit}"]), cast.actor()
     deliver(sender, receiver, size=3 * MIB, count=2)
     assert "RLIMIT_MEMLOCK is too low" in sender.process.stderr
+
+
+@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-rdma-fake`")
+@pytest.mark.parametrize("way", [[], ["-A"]], ids=["tags", "active"])
+def test_io_demo_checks_every_byte(sandbox, network, way):
+    env = network.env | {"LD_PRELOAD": staged("ucp")}
+    demo = [OPENMPI / "bin/io_demo", "-q", "-d", "1:1M", "-p", PORT, *way]
+    sandbox.spawn(*demo, env=env)
+    wait_until(lambda: sandbox.shell(f"ss -Htln sport = {PORT}"), "the server to listen")
+    work = ["-i", 100, "-c", 1, "-o", "read,write", "-w", 4, "-t", 120, "127.0.0.1"]
+    assert "status 'OK'" in sandbox.run(*demo, *work, env=env, timeout=10 * PATIENCE).stdout
