@@ -1,0 +1,93 @@
+"""Runs the C cases in cases/, each of which checks one feature of libucp.so.0."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from harness import LAUNCHERS, OPENMPI, ROOT, compile_c
+
+HERE = Path(__file__).parent
+SOURCES = sorted((HERE / "cases").glob("*.c"))
+PATHS = {"shm": "shm,tcp", "tcp": "tcp"}
+
+
+def cases_in(*files):
+    texts = [(HERE / f"cases/{file}.c").read_text() for file in files]
+    return [name for text in texts for name in re.findall(r"^CASE\((\w+)\)", text, re.M)]
+
+
+@pytest.fixture
+def run(sandbox):
+    program = compile_c(*SOURCES, libs=["ucp"], name="cases")
+    return lambda case, **settings: sandbox.run(program, env={"CASE": case, **settings})
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "case", cases_in("requests", "tags", "active", "streams", "connections", "rma", "waiting", "queries")
+)
+def test_feature(run, case, path):
+    result = run(case, SELVEDGE_TRANSPORTS=PATHS[path])
+    assert result.stdout + result.stderr == ""
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("zero_copy", ["1k", "64k", "inf"])
+@pytest.mark.parametrize("rendezvous", ["64k", "512k"])
+def test_active_messages_resume_at_any_thresholds(run, path, zero_copy, rendezvous):
+    run(
+        "a_burst_that_runs_out_of_room_resumes_and_completes_once",
+        UCX_ZCOPY_THRESH=zero_copy,
+        UCX_RNDV_THRESH=rendezvous,
+        SELVEDGE_FRAGMENT_SIZE="8k",
+        SELVEDGE_TRANSPORTS=PATHS[path],
+    )
+
+
+@pytest.mark.parametrize("case", cases_in("bad_input"))
+def test_bad_input_logs_one_line_with_its_cause(run, case):
+    result = run(case, UCX_LOG_LEVEL="error")
+    causes, lines = result.stdout.splitlines(), result.stderr.splitlines()
+    assert causes
+    for cause, line in zip(causes, lines, strict=True):
+        assert cause in line
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("kind", ["cuda", "ze", "rocm"])
+@pytest.mark.parametrize("case", cases_in("devices"))
+def test_memory_types_on_fake_drivers(run, case, kind, path):
+    driver = {"cuda": "libcuda.so.1", "ze": "libze_loader.so.1", "rocm": "libhsa-runtime64.so.1"}[kind]
+    fake = ROOT / "target/fakes" / driver
+    assert fake.exists(), "run `make fakes`"
+    run(case, MEMORY_TYPE=kind, LD_PRELOAD=fake, SELVEDGE_TRANSPORTS=PATHS[path])
+
+
+@pytest.mark.parametrize(
+    "settings, transport",
+    [
+        ({}, "shm"),
+        ({"UCX_TLS": "tcp,self"}, "tcp"),
+        ({"UCX_TLS": "^sm"}, "tcp"),
+        ({"UCX_TLS": "tcp", "SELVEDGE_TRANSPORTS": "shm"}, "shm"),
+    ],
+)
+def test_ucx_tls_chooses_the_path_unless_ours_is_set(run, settings, transport):
+    assert run("print_the_transport", **settings).stdout.split() == [transport] * 2
+
+
+def test_other_ucx_settings_are_logged_as_unused(run):
+    result = run("print_the_transport", UCX_LOG_LEVEL="info", UCX_IB_GID_INDEX=3, UCX_RNDV_THRESH="soon")
+    assert "unused settings: UCX_IB_GID_INDEX\n" in result.stderr
+    assert 'UCX_RNDV_THRESH="soon" is not valid' in result.stderr
+
+
+@pytest.mark.parametrize("path, mapped", [("shm", 2), ("tcp", 0)])
+def test_openshmem(sandbox, path, mapped):
+    program = compile_c(HERE / "openshmem.c", libs=["oshmem", "mpi"], flags=["-O2"])
+    launcher = LAUNCHERS["openmpi-ucp"]
+    settings = {"SELVEDGE_TRANSPORTS": PATHS[path], "OMPI_MCA_sshmem": "ucx", "SHMEM_SYMMETRIC_SIZE": "16M"}
+    oshrun = [OPENMPI / "bin/oshrun", *launcher.mpiexec()[1:]]
+    result = sandbox.run(*oshrun, "-n", 3, program, env=launcher.environment() | settings)
+    assert result.stdout == f"mapped {mapped}\n"
