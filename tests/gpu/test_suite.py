@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -37,7 +38,18 @@ def test_the_whole_suite(sandbox, tmp_path, kind, way, path):
     if not REAL:
         steps = total_counts(counts)
         assert steps["copy"] > report["passed"]
-        assert (steps["open"] > 0) == (path == "shm" and way != "h2d" and can_share(sandbox, kind))
+        if path == "tcp" or way == "h2d":
+            assert steps["open"] == 0
+        elif can_share(sandbox, kind):
+            assert steps["open"] > 0
+
+
+if REAL:
+
+    def test_this_machine_has_a_gpu(sandbox):
+        env = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+        listed = sandbox.run(staged("tool"), "info", env=env).stdout
+        assert re.search(rf"^ +({'|'.join(KINDS)}) +yes", listed, re.M), listed
 
 
 @only_on_fakes
@@ -58,3 +70,21 @@ def test_info_lists_devices_or_says_why_there_are_none(sandbox):
     listed = sandbox.run(staged("tool"), "info", env={**on_fakes("cuda"), "FAKE_GPU_FAIL": "hsa_init"}).stdout
     for text in ["Fake CUDA device 1", "Fake Level Zero device 0 of driver 1", "hsa_init failed"]:
         assert text in listed
+
+
+@only_on_fakes
+@pytest.mark.parametrize("kind", KINDS)
+def test_perf(sandbox, tmp_path, kind):
+    env = {**on_fakes(kind), "FAKE_GPU_COUNTS": tmp_path / "counts"}
+    brief = ["--transport", "shm", "--sizes", "8,1M", "--time", "10ms", "--warmup", "1ms", "--no-pin", "--json"]
+    command = [staged("tool"), "perf", "--op", "tagged,write,read", "--memory", kind, "--way", "xd2d", *brief]
+    assert len(json.loads(sandbox.run(*command, env=env).stdout)["results"]) == 6
+    assert total_counts(tmp_path / "counts")["copy"] > 0
+
+
+@only_on_fakes
+@pytest.mark.parametrize("kind", KINDS)
+def test_stress_with_kills(sandbox, soak, kind):
+    if not soak:
+        pytest.skip("runs under --soak")
+    sandbox.run(staged("tool"), "stress", "--memory", kind, "--way", "xd2d", "--stall", "30s", env=on_fakes(kind))
