@@ -10,7 +10,8 @@ LOCAL = ["discovery", "library", "declined"]
 SENDING = ["addresses", "atomics", "bad_input", "connections", "contexts", "messages", "processes", "queues", "rma"]
 SENDING += ["tagged", "threads", "triggers"]
 VALGRIND = ["valgrind", "--quiet", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite"]
-VALGRIND += ["--show-leak-kinds=definite", "--fair-sched=yes"]
+# It takes the unused last argument of epoll_pwait for an uninitialised value.
+VALGRIND += ["--show-leak-kinds=definite", "--fair-sched=yes", "--undef-value-errors=no"]
 
 
 @pytest.mark.parametrize("case", cases(*LOCAL))
