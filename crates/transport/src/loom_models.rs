@@ -97,7 +97,7 @@ impl Side {
     }
 
     fn is_woken(&self) -> bool {
-        self.links.mailbox.has_news()
+        self.links.mailbox.check_sockets()
     }
 }
 
