@@ -57,6 +57,9 @@ impl World {
             for obstacle in obstacles {
                 if obstacle == "credit from the peer" && any_spent {
                     self.note(Seen::HeadersSpent);
+                } else if obstacle == "a link to the peer" {
+                    let lingers = self.network.links.iter().any(|(&(owner, _), link)| owner == worker && link.leaving);
+                    assert!(lingers, "all is at rest, and worker {worker} still dials");
                 } else {
                     let of_a_caller = obstacle.starts_with("a matching") || obstacle.starts_with("the receive");
                     assert!(of_a_caller, "all is at rest, and work at worker {worker} waits for {obstacle}");

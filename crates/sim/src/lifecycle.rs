@@ -118,11 +118,15 @@ impl World {
         let mut any = false;
         for key @ (worker, link) in self.network.links.keys().copied().collect::<Vec<_>>() {
             let Some(&Link { end, hung_up, .. }) = self.network.links.get(&key) else { continue };
-            any |= hung_up || end.is_none();
-            if hung_up && self.rng.percent(chance) {
+            if !hung_up && end.is_some() {
+                continue;
+            } else if !self.rng.percent(chance) {
+                any = true;
+            } else if hung_up {
                 self.link_down(worker, link, Error::Cancelled);
-            } else if !hung_up && end.is_none() && self.rng.percent(chance) {
-                self.dial(worker, link);
+                any = true;
+            } else {
+                any |= self.dial(worker, link);
             }
         }
         for end in 0..self.network.ends.len() {
@@ -157,21 +161,25 @@ impl World {
         })
     }
 
-    fn dial(&mut self, worker: usize, link: LinkId) {
+    /// Returns false if the dialling must wait until a closing link has ended.
+    fn dial(&mut self, worker: usize, link: LinkId) -> bool {
         let (near, (_, address)) = (self.owner_of(worker, link), self.workers[worker].engine.dial_target(link));
         let answers = |&far: &usize| address.is_plain() || address.identity() == self.endpoints[far].address.identity();
         let Some(far) = self.occupant(address.port().into()).filter(answers) else {
-            return self.link_down(worker, link, Error::Unreachable("nobody listens"));
+            self.link_down(worker, link, Error::Unreachable("nobody listens"));
+            return true;
         };
         trace!(self, "worker {worker} link {link} reaches endpoint {far}");
         let end = self.end_between(near, far).unwrap_or_else(|| self.network.join(near, far, false));
         if self.network.ends[end].state != EndState::Pending {
             let identity = self.endpoints[far].address.identity().unwrap();
-            self.workers[worker].engine.found_linked(link, identity);
+            let merged = self.workers[worker].engine.found_linked(link, identity);
             self.after_merging(worker);
+            return merged;
         } else if self.dialler_of(end).is_none() {
             self.network.links.get_mut(&(worker, link)).unwrap().end = Some(end);
         }
+        true
     }
 
     fn dialler_of(&self, end: usize) -> Option<LinkId> {
