@@ -32,22 +32,18 @@ pub fn refuse<T>(number: c_int, cause: &str) -> Outcome<T> {
 }
 
 /// Runs a call that returns a count or a negative error.
+///
+/// On the fast path, `body` must be written in the entry point itself. A closure that several share is not inlined.
 #[inline(always)]
 pub fn counted(body: impl FnOnce() -> Outcome<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(count)) => count as isize,
-        Ok(Err(Errno(number))) => -number as isize,
-        Err(_) => -FI_EOTHER as isize,
-    }
+    let numbered = || body().map_or_else(|Errno(number)| -number as isize, |count| count as isize);
+    catch_unwind(AssertUnwindSafe(numbered)).unwrap_or(-FI_EOTHER as isize)
 }
 
 /// Runs a data transfer call, which returns zero or a negative error.
 #[inline(always)]
 pub fn posted(body: impl FnOnce() -> Outcome) -> isize {
-    counted(
-        #[inline(always)]
-        || body().map(|()| 0),
-    )
+    counted(|| body().map(|()| 0))
 }
 
 /// Runs a control call, which returns zero or a negative error.

@@ -38,17 +38,13 @@ impl Feed {
             }
         }
         let lane = session.face().lane(self.lane);
-        let mut done = 0;
-        while done < count
-            && let Some(completion) = lane.pop_success()
-        {
+        let done = lane.pop_successes(count, |at, completion| {
             // Each format is the start of the largest.
-            entries.add(done).write(ptr::from_ref(&completion.entry()).cast::<E>().read());
+            entries.add(at).write(ptr::from_ref(&completion.entry()).cast::<E>().read());
             if !sources.is_null() {
-                sources.add(done).write(completion.source);
+                sources.add(at).write(completion.source);
             }
-            done += 1;
-        }
+        });
         if done == 0 && lane.starts_with_failure() { Err(Errno(FI_EAVAIL)) } else { Ok(done) }
     }
 }
@@ -255,7 +251,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read<E>(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
-    counted(|| this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, ptr::null_mut()))
+    counted(move || this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, ptr::null_mut()))
 }
 
 unsafe extern "C" fn readfrom<E>(
@@ -264,7 +260,7 @@ unsafe extern "C" fn readfrom<E>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> isize {
-    counted(|| this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, sources))
+    counted(move || this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, sources))
 }
 
 unsafe extern "C" fn sread<E>(

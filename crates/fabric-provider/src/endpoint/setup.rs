@@ -188,7 +188,7 @@ impl Endpoint {
         let counted = COUNTED.iter().zip(&counters).fold(0, |all, (&kind, it)| all | flag(it.is_some(), kind));
 
         let shared = place.is_none();
-        let rx_flags = reports(&setup.rx)
+        let rx_flags = mark::report(reports(&setup.rx))
             | flag(self.has(FI_SOURCE), mark::SOURCE)
             | flag(self.has(FI_SOURCE_ERR), mark::SOURCE_ERR)
             | flag(shared, mark::SHARED);

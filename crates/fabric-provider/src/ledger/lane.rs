@@ -48,7 +48,10 @@ pub struct Failure {
 /// released ahead of its messages.
 #[derive(Default)]
 pub struct Lane {
-    completions: VecDeque<Completion>,
+    /// It is emptied whenever all have been read, so the same few cache lines serve again and again.
+    completions: Vec<Completion>,
+    /// How many have been read.
+    read: usize,
     failures: VecDeque<Failure>,
     /// At least the number of unread completions that no operation of ours asked for.
     unsolicited: usize,
@@ -61,7 +64,7 @@ impl Lane {
     }
 
     pub fn len(&self) -> usize {
-        self.completions.len()
+        self.completions.len() - self.read
     }
 
     pub fn unsolicited(&self) -> usize {
@@ -75,32 +78,103 @@ impl Lane {
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        self.completions.push_back(completion);
+        if self.completions.len() == self.completions.capacity() {
+            self.make_room();
+        }
+        // SAFETY: there was room, or some has been made.
+        unsafe { std::hint::assert_unchecked(self.completions.len() < self.completions.capacity()) };
+        self.completions.push(completion);
+    }
+
+    /// Leaves at least half of the space free.
+    #[cold]
+    fn make_room(&mut self) {
+        self.completions.drain(..std::mem::take(&mut self.read));
+        self.completions.reserve(self.completions.len().max(64));
     }
 
     pub fn push_failure(&mut self, failure: Failure) {
-        self.completions.push_back(Completion::bare(0, FAILED));
+        self.push(Completion::bare(0, FAILED));
         self.failures.push_back(failure);
     }
 
-    #[inline(always)]
     pub fn starts_with_failure(&self) -> bool {
-        self.completions.front().is_some_and(|first| first.flags == FAILED)
+        self.completions.get(self.read).is_some_and(|first| first.flags == FAILED)
     }
 
     pub fn has_failure(&self) -> bool {
         !self.failures.is_empty()
     }
 
+    /// Hands up to `limit` completions to `take`, each with its number, as far as the first failure.
     #[inline(always)]
-    pub fn pop_success(&mut self) -> Option<Completion> {
-        if self.starts_with_failure() { None } else { self.completions.pop_front() }
+    pub fn pop_successes(&mut self, limit: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+        let mut taken = 0;
+        while taken < limit
+            && let Some(completion) = self.completions.get(self.read + taken).filter(|it| it.flags != FAILED)
+        {
+            take(taken, completion);
+            taken += 1;
+        }
+        self.skip(taken);
+        taken
     }
 
     pub fn pop_failure(&mut self) -> Option<Failure> {
         let failure = self.failures.pop_front()?;
-        let at = self.completions.iter().position(|completion| completion.flags == FAILED)?;
-        self.completions.remove(at);
+        let unread = &mut self.completions[self.read..];
+        let at = unread.iter().position(|completion| completion.flags == FAILED)?;
+        unread[..=at].rotate_right(1);
+        self.skip(1);
         Some(failure)
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, count: usize) {
+        self.read += count;
+        if self.read == self.completions.len() {
+            self.completions.clear();
+            self.read = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn contexts(lane: &mut Lane, limit: usize) -> Vec<usize> {
+        let mut found = Vec::new();
+        lane.pop_successes(limit, |_, completion| found.push(completion.context));
+        found
+    }
+
+    #[test]
+    fn a_lane_that_is_never_empty_keeps_its_order_and_its_size() {
+        let mut lane = Lane::default();
+        lane.push(Completion::bare(0, FI_SEND));
+        for context in 1..10_000 {
+            lane.push(Completion::bare(context, FI_SEND));
+            assert_eq!(contexts(&mut lane, 1), [context - 1]);
+        }
+        assert!(lane.completions.capacity() <= 256);
+    }
+
+    #[test]
+    fn a_failure_stops_reads_until_it_is_taken() {
+        let mut lane = Lane::default();
+        let fail = |lane: &mut Lane, context| {
+            let (completion, report) = (Completion::bare(context, FI_RECV), Report::with_data(FI_ETRUNC, Vec::new()));
+            lane.push_failure(Failure { completion, olen: 0, report });
+        };
+        lane.push(Completion::bare(1, FI_RECV));
+        fail(&mut lane, 2);
+        lane.push(Completion::bare(3, FI_RECV));
+        fail(&mut lane, 4);
+        assert_eq!(contexts(&mut lane, 9), [1]);
+        assert!(lane.starts_with_failure());
+        assert_eq!([(); 3].map(|()| lane.pop_failure().map(|it| it.completion.context)), [Some(2), Some(4), None]);
+        assert_eq!(contexts(&mut lane, 9), [3]);
+        assert!(lane.is_empty());
     }
 }

@@ -20,9 +20,8 @@ use crate::call::Errno;
 use crate::counter::Tally;
 use crate::report::Report;
 use ports::Senders;
-use route::SHOWN;
 
-/// Operations that end as one: the parts of a remote vector, or deferred work with a counter of its own.
+/// What does not fit in a token: the parts of a remote vector, the counter of deferred work, a multi-receive buffer.
 struct Group {
     token: Token,
     unfinished: usize,
@@ -30,6 +29,8 @@ struct Group {
     counter: Option<Arc<Tally>>,
     /// What the parts borrow from.
     whole: Buffer,
+    /// The address of a multi-receive buffer.
+    start: usize,
 }
 
 #[derive(Default)]
@@ -67,6 +68,7 @@ impl Ledger {
     }
 
     pub fn open_route(&mut self, route: Route) -> RouteId {
+        assert!(self.routes.vacant_key() < Token::LIMIT, "a worker has too many endpoints");
         RouteId(self.routes.insert(route) as u32)
     }
 
@@ -102,18 +104,26 @@ impl Ledger {
 
     /// A token that stands for `parts` operations. When all have ended, `token` ends and `counter` counts.
     pub fn open_group(&mut self, token: Token, parts: usize, counter: Option<Arc<Tally>>) -> Token {
-        let group = Group { token, unfinished: parts, result: Ok(()), counter, whole: Buffer::default() };
-        Token::new(token.context, self.groups.insert(group), token.route, mark::GROUPED)
+        let group = Group { token, unfinished: parts, result: Ok(()), counter, whole: Buffer::default(), start: 0 };
+        assert!(self.groups.vacant_key() < Token::LIMIT, "a worker has too many operations in groups");
+        Token::new(token.context, self.groups.insert(group), token.route(), mark::GROUPED)
+    }
+
+    /// A token for a receive whose buffer starts at `start`. When it has ended, `counter` counts.
+    pub fn open_receive_group(&mut self, token: Token, start: usize, counter: Option<Arc<Tally>>) -> Token {
+        let group = self.open_group(token, 1, counter);
+        self.groups[group.number()].start = start;
+        group
     }
 
     /// Keeps a buffer until a group ends.
     pub fn lend_to_group(&mut self, group: Token, whole: Buffer) {
-        self.groups[group.word].whole = whole;
+        self.groups[group.number()].whole = whole;
     }
 
     /// Forgets a group of which nothing was posted.
     pub fn abandon_group(&mut self, group: Token) {
-        self.groups.remove(group.word);
+        self.groups.remove(group.number());
     }
 
     #[inline(always)]
@@ -126,23 +136,24 @@ impl Ledger {
     /// Ends an operation that the engine never had.
     pub fn refused(&mut self, token: Token, Errno(number): Errno) {
         if token.has(mark::GROUPED) {
-            let Group { token, counter, .. } = self.groups.remove(token.word);
+            let Group { token, counter, .. } = self.groups.remove(token.number());
             self.refused(token, Errno(number));
             counter.inspect(|counter| counter.record(false));
             return;
         }
-        let Route { tx_lane, rx_lane, .. } = *self.route(token.route);
+        let Route { tx_lane, rx_lane, .. } = *self.route(token.route());
         let lane = if token.has(FI_RECV) { rx_lane } else { tx_lane };
-        let completion = Completion::bare(token.context, token.flags() & SHOWN);
+        let completion =
+            Completion::bare(token.context, token.kind() | if token.has(mark::MANY) { FI_MULTI_RECV } else { 0 });
         self.fail(lane, completion, 0, Report::with_data(number, Vec::new()));
         if !token.has(mark::UNCOUNTED) {
-            self.route(token.route).counter(token.flags()).inspect(|counter| counter.record(false));
+            self.route(token.route()).counter(token.flags()).inspect(|counter| counter.record(false));
         }
     }
 
     /// Ends a peek that found no message.
     pub fn found_nothing(&mut self, token: Token, tag: u64) {
-        let (lane, flags) = (self.route(token.route).rx_lane, token.flags() & SHOWN);
+        let (lane, flags) = (self.route(token.route()).rx_lane, token.kind());
         let completion = Completion { tag, ..Completion::bare(token.context, flags) };
         self.fail(lane, completion, 0, Report::with_data(FI_ENOMSG, Vec::new()));
     }
@@ -156,10 +167,10 @@ impl Ledger {
 
     #[cold]
     fn part_ended(&mut self, part: Token, result: Result<()>) {
-        let group = &mut self.groups[part.word];
+        let group = &mut self.groups[part.number()];
         (group.unfinished, group.result) = (group.unfinished - 1, group.result.and(result));
         if group.unfinished == 0 {
-            let Group { token, result, counter, .. } = self.groups.remove(part.word);
+            let Group { token, result, counter, .. } = self.groups.remove(part.number());
             self.sent(token, result);
             counter.inspect(|counter| counter.record(result.is_ok()));
         }
@@ -167,42 +178,41 @@ impl Ledger {
 
     #[cold]
     fn transmit_failed(&mut self, token: Token, error: Error) {
-        let Route { port, tx_lane, .. } = *self.route(token.route);
+        let Route { port, tx_lane, .. } = *self.route(token.route());
         if tx_lane != LaneId::NONE {
-            let report = Report::new(error, self.port(port).name(token.word));
-            self.fail(tx_lane, Completion::bare(token.context, token.flags() & SHOWN), 0, report);
+            let report = Report::new(error, self.port(port).name(token.number()));
+            self.fail(tx_lane, Completion::bare(token.context, token.kind()), 0, report);
         }
     }
 
     #[cold]
     fn received_unusually(&mut self, token: Token, message: &Received) {
-        if token.has(mark::GROUPED) {
-            let Group { token: inner, ref counter, .. } = self.groups[token.word];
-            let counter = counter.clone();
-            self.received(inner, message);
-            if message.last {
-                self.groups.remove(token.word);
-                counter.inspect(|counter| counter.record(message.result.is_ok()));
-            }
-            return;
+        if !token.has(mark::GROUPED) {
+            return self.report_receive(token, 0, message);
         }
+        let Group { token: inner, start, .. } = self.groups[token.number()];
+        self.report_receive(inner, start, message);
+        if message.last {
+            self.groups.remove(token.number()).counter.inspect(|counter| counter.record(message.result.is_ok()));
+        }
+    }
+
+    fn report_receive(&mut self, token: Token, start: usize, message: &Received) {
         let arrived_at = message.source.filter(|_| token.has(mark::SHARED));
         let route = arrived_at.and_then(|source| self.port(source.port).route(0));
         let flags = token.flags() | route.map_or(0, |route| self.route(route).rx_flags);
-        let route = route.unwrap_or(token.route);
+        let route = route.unwrap_or(token.route());
         let lane = self.route(route).rx_lane;
 
         let mut completion = completion_of(token, message);
-        let released = token.has(FI_MULTI_RECV) && message.last;
-        let is_message = message.source.is_some() || message.result.is_err();
-        if token.has(FI_MULTI_RECV) {
-            completion.buffer += message.offset;
-            completion.flags = if is_message { completion.flags & !FI_MULTI_RECV } else { 0 };
+        let released = token.has(mark::MANY) && message.last;
+        if token.has(mark::MANY) {
+            completion.buffer = start + message.offset;
             completion.flags |= if released { FI_MULTI_RECV } else { 0 };
             self.expect_unsolicited(lane);
         }
         match message.result {
-            Ok(()) if flags & FI_COMPLETION == 0 && !released => {}
+            Ok(()) if flags & mark::REPORT == 0 && !released => {}
             Ok(()) => self.complete_from(lane, completion, message.source, flags),
             Err(_) if lane == LaneId::NONE => {}
             Err(error) => {
@@ -212,7 +222,7 @@ impl Ledger {
                 self.fail(lane, completion, olen, Report::new(error, peer));
             }
         }
-        if is_message && !token.has(mark::UNCOUNTED) {
+        if !token.has(mark::UNCOUNTED) {
             self.route(route).counter(FI_RECV).inspect(|counter| counter.record(message.result.is_ok()));
         }
     }
@@ -257,9 +267,9 @@ impl Ledger {
 fn completion_of(token: Token, message: &Received) -> Completion {
     Completion {
         context: token.context,
-        flags: token.flags() & SHOWN | if message.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
+        flags: token.kind() | if message.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
         len: message.len,
-        buffer: token.word,
+        buffer: 0,
         data: message.data.unwrap_or(0),
         tag: message.tag,
         source: message.source.map_or(FI_ADDR_NOTAVAIL, |source| source.label),
@@ -275,27 +285,27 @@ impl Face for Ledger {
             return self.part_ended(token, result);
         }
         match result {
-            Ok(()) if token.has(FI_COMPLETION) => {
-                let lane = self.route(token.route).tx_lane;
-                self.complete(lane, Completion::bare(token.context, token.flags() & SHOWN));
+            Ok(()) if token.has(mark::REPORT) => {
+                let lane = self.route(token.route()).tx_lane;
+                self.complete(lane, Completion::bare(token.context, token.kind()));
             }
             Ok(()) => {}
             Err(error) => self.transmit_failed(token, error),
         }
         if !token.has(mark::UNCOUNTED) {
-            self.route(token.route).counter(token.flags()).inspect(|counter| counter.record(result.is_ok()));
+            self.route(token.route()).counter(token.flags()).inspect(|counter| counter.record(result.is_ok()));
         }
     }
 
     #[inline(always)]
     fn received(&mut self, token: Token, message: &Received) {
-        const TESTED: u64 = FI_MULTI_RECV | mark::SHARED | mark::SOURCE | mark::GROUPED;
-        const PLAIN: u64 = FI_COMPLETION | mark::UNCOUNTED;
+        const TESTED: u64 = mark::SHARED | mark::SOURCE | mark::GROUPED;
+        const PLAIN: u64 = mark::REPORT | mark::UNCOUNTED;
         if token.flags() & (TESTED | PLAIN) != PLAIN || message.result.is_err() {
             // A copy, so that the common case need not keep the message in memory.
             return self.received_unusually(token, &{ *message });
         }
-        let lane = self.route(token.route).rx_lane;
+        let lane = self.route(token.route()).rx_lane;
         self.complete(lane, completion_of(token, message));
     }
 

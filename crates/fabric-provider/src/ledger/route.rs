@@ -33,7 +33,7 @@ pub struct Route {
     pub port: PortId,
     pub tx_lane: LaneId,
     pub rx_lane: LaneId,
-    /// What each receive's token gets: `FI_COMPLETION`, and the marks about sources.
+    /// What each receive's token gets: the marks about reporting and about sources.
     pub rx_flags: u64,
     pub counters: [Option<Arc<Tally>>; COUNTED.len()],
 }
@@ -46,50 +46,76 @@ impl Route {
     }
 }
 
-/// Flags of our own in a token, above those of a completion and `FI_COMPLETION`.
+/// Flags of our own in a token, in the bits that [`KINDS`] leaves free.
 pub mod mark {
-    /// Posted to a shared receive context: the outcome goes to the endpoint at which the message arrived.
-    pub const SHARED: u64 = 1 << 26;
-    /// `FI_SOURCE`: look the sender up if it has no label.
-    pub const SOURCE: u64 = 1 << 27;
-    /// `FI_SOURCE_ERR`: an unknown sender makes an error entry.
-    pub const SOURCE_ERR: u64 = 1 << 28;
-    /// The token's word is the number of a group, which holds the real token.
-    pub const GROUPED: u64 = 1 << 29;
+    /// A success is to be reported.
+    pub const REPORT: u64 = 1;
     /// The endpoint's counters pass over it.
-    pub const UNCOUNTED: u64 = 1 << 30;
+    pub const UNCOUNTED: u64 = 1 << 5;
+    /// A multi-receive buffer.
+    pub const MANY: u64 = 1 << 6;
+    /// Posted to a shared receive context: the outcome goes to the endpoint at which the message arrived.
+    pub const SHARED: u64 = 1 << 7;
+    /// `FI_SOURCE`: look the sender up if it has no label.
+    pub const SOURCE: u64 = 1 << 12;
+    /// `FI_SOURCE_ERR`: an unknown sender makes an error entry.
+    pub const SOURCE_ERR: u64 = 1 << 13;
+    /// The token's number is that of a group, which holds the real token.
+    pub const GROUPED: u64 = 1 << 14;
+
+    /// [`REPORT`], if an operation's flags have `FI_COMPLETION`.
+    #[inline(always)]
+    pub fn report(flags: u64) -> u64 {
+        u64::from(flags & super::FI_COMPLETION != 0) * REPORT
+    }
 }
 
-/// The flags that a completion may show.
-pub(super) const SHOWN: u64 = (FI_REMOTE_CQ_DATA << 1) - 1;
+/// The flags with which a completion tells the kind of operation.
+const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ | FI_WRITE;
 
+/// Two words, so that it travels in registers.
 #[derive(Clone, Copy)]
 pub struct Token {
     pub context: usize,
-    /// The start of a receive's buffer, or the index of a transmit's destination.
-    pub word: usize,
-    pub route: RouteId,
-    flags: u32,
+    /// From the bottom: 16 bits of flags, 24 of the route, and 24 of a number.
+    packed: u64,
 }
 
 impl Token {
-    /// `flags` holds those of the completion, `FI_COMPLETION` if a success is to be reported, and [`mark`]s.
+    /// Routes and numbers are below this.
+    pub const LIMIT: usize = 1 << 24;
+
+    /// `flags` holds the kind and [`mark`]s. `number` is that of a group, or the index of a transmit's destination.
     #[inline(always)]
-    pub fn new(context: usize, word: usize, route: RouteId, flags: u64) -> Self {
-        Self { context, word, route, flags: flags as u32 }
+    pub fn new(context: usize, number: usize, route: RouteId, flags: u64) -> Self {
+        Self { context, packed: (number.min(Self::LIMIT - 1) as u64) << 40 | u64::from(route.0) << 16 | flags }
     }
 
     #[inline(always)]
     pub fn flags(self) -> u64 {
-        self.flags.into()
+        self.packed & 0xFFFF
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> u64 {
+        self.packed & KINDS
+    }
+
+    #[inline(always)]
+    pub fn route(self) -> RouteId {
+        RouteId((self.packed >> 16) as u32 % Self::LIMIT as u32)
+    }
+
+    pub fn number(self) -> usize {
+        (self.packed >> 40) as usize
     }
 
     pub fn with(self, flags: u64) -> Self {
-        Self { flags: self.flags | flags as u32, ..self }
+        Self { packed: self.packed | flags, ..self }
     }
 
     #[inline(always)]
     pub fn has(self, flags: u64) -> bool {
-        self.flags() & flags != 0
+        self.packed & flags != 0
     }
 }

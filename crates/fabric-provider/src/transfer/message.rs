@@ -8,6 +8,7 @@ use selvedge_fabric_abi::*;
 
 use super::Flags;
 use super::messaging::{receive_message, receive_one, send_message, send_one};
+use crate::call::{posted, required};
 use crate::endpoint::Handle;
 use crate::object::this;
 
@@ -37,7 +38,9 @@ unsafe extern "C" fn recv(
     addr: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    receive_one(ep, Class::Plain, (start, len, desc), addr, (0, 0), context, this::<Handle>(ep).rx_flags())
+    posted(move || {
+        receive_one(ep, Class::Plain, (start, len, desc), addr, (0, 0), context, this::<Handle>(ep).rx_flags())
+    })
 }
 
 unsafe extern "C" fn recvv(
@@ -52,8 +55,7 @@ unsafe extern "C" fn recvv(
 }
 
 unsafe extern "C" fn recvmsg(ep: *mut fid_ep, message: *const fi_msg, flags: u64) -> isize {
-    let receive = |message| receive_message(ep, Class::Plain, &as_tagged(message), flags);
-    message.as_ref().map_or(-FI_EINVAL as isize, receive)
+    posted(move || receive_message(ep, Class::Plain, &as_tagged(required(message)?), flags))
 }
 
 unsafe extern "C" fn send(
@@ -64,7 +66,7 @@ unsafe extern "C" fn send(
     addr: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    send_one(ep, Class::Plain, (start, len, desc), addr, 0, None, context, Flags::Defaults)
+    posted(move || send_one(ep, Class::Plain, (start, len, desc), addr, 0, None, context, Flags::Defaults))
 }
 
 unsafe extern "C" fn senddata(
@@ -76,11 +78,13 @@ unsafe extern "C" fn senddata(
     addr: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    send_one(ep, Class::Plain, (start, len, desc), addr, 0, Some(data), context, Flags::Defaults)
+    posted(move || send_one(ep, Class::Plain, (start, len, desc), addr, 0, Some(data), context, Flags::Defaults))
 }
 
 unsafe extern "C" fn inject(ep: *mut fid_ep, start: *const c_void, len: usize, addr: fi_addr_t) -> isize {
-    send_one(ep, Class::Plain, (start, len, ptr::null_mut()), addr, 0, None, ptr::null_mut(), Flags::Inject)
+    posted(move || {
+        send_one(ep, Class::Plain, (start, len, ptr::null_mut()), addr, 0, None, ptr::null_mut(), Flags::Inject)
+    })
 }
 
 unsafe extern "C" fn injectdata(
@@ -90,7 +94,9 @@ unsafe extern "C" fn injectdata(
     data: u64,
     addr: fi_addr_t,
 ) -> isize {
-    send_one(ep, Class::Plain, (start, len, ptr::null_mut()), addr, 0, Some(data), ptr::null_mut(), Flags::Inject)
+    posted(move || {
+        send_one(ep, Class::Plain, (start, len, ptr::null_mut()), addr, 0, Some(data), ptr::null_mut(), Flags::Inject)
+    })
 }
 
 unsafe extern "C" fn sendv(
@@ -105,5 +111,5 @@ unsafe extern "C" fn sendv(
 }
 
 unsafe extern "C" fn sendmsg(ep: *mut fid_ep, message: *const fi_msg, flags: u64) -> isize {
-    message.as_ref().map_or(-FI_EINVAL as isize, |message| send_message(ep, Class::Plain, &as_tagged(message), flags))
+    posted(move || send_message(ep, Class::Plain, &as_tagged(required(message)?), flags))
 }

@@ -124,21 +124,15 @@ pub unsafe fn send_one(
     data: Option<u64>,
     context: *mut c_void,
     flags: Flags,
-) -> isize {
-    posted(
-        #[inline(always)]
-        || {
-            let (handle, envelope) = (this::<Handle>(ep), envelope(class, tag, data));
-            if desc.is_null() && send_quickly(handle, envelope, (start, len), addr, context, flags).is_some() {
-                return Ok(());
-            }
-            std::hint::cold_path();
-            let (part, mut desc, with_data, data) = (one_part(start, len), desc, data.is_some(), data.unwrap_or(0));
-            let message =
-                fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore: 0, context, data };
-            send_any(ep, class, &message, flags, with_data)
-        },
-    )
+) -> Outcome {
+    let (handle, envelope) = (this::<Handle>(ep), envelope(class, tag, data));
+    if desc.is_null() && send_quickly(handle, envelope, (start, len), addr, context, flags).is_some() {
+        return Ok(());
+    }
+    std::hint::cold_path();
+    let (part, mut desc, with_data, data) = (one_part(start, len), desc, data.is_some(), data.unwrap_or(0));
+    let message = fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore: 0, context, data };
+    send_any(ep, class, &message, flags, with_data)
 }
 
 /// The one range of a message and its descriptor, unless there are more or none.
@@ -150,11 +144,11 @@ unsafe fn only_part(handle: &Handle, message: &fi_msg_tagged) -> Option<(*const 
 }
 
 #[inline(always)]
-pub unsafe fn send_message(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> isize {
+pub unsafe fn send_message(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome {
     let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
     match only_part(this::<Handle>(ep), message) {
         Some(part) => send_one(ep, class, part, message.addr, message.tag, data, message.context, Flags::Given(flags)),
-        None => posted(|| send_any(ep, class, message, Flags::Given(flags), false)),
+        None => send_any(ep, class, message, Flags::Given(flags), false),
     }
 }
 
@@ -179,35 +173,27 @@ pub unsafe fn receive_one(
     (tag, ignore): (u64, u64),
     context: *mut c_void,
     flags: u64,
-) -> isize {
-    posted(
-        #[inline(always)]
-        || {
-            if let Some(channel) = this::<Handle>(ep).endpoint.enabled()
-                && channel.quick_receive
-                && flags & UNUSUAL == 0
-                && desc.is_null()
-                && (!start.is_null() || len == 0)
-                && len <= isize::MAX as usize
-            {
-                let (pattern, range) =
-                    (Pattern { class, ..Pattern::tagged(tag, ignore) }, (start.cast_mut().cast(), len));
-                return channel.receive_quickly(pattern, addr, range, context.expose_provenance(), flags);
-            }
-            std::hint::cold_path();
-            let (part, mut desc) = (one_part(start, len), desc);
-            let message =
-                fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore, context, data: 0 };
-            receive_any(ep, class, &message, flags)
-        },
-    )
+) -> Outcome {
+    if let Some(channel) = this::<Handle>(ep).endpoint.enabled()
+        && channel.quick_receive
+        && flags & UNUSUAL | desc.addr() as u64 == 0
+        && (!start.is_null() || len == 0)
+        && len <= isize::MAX as usize
+    {
+        let (pattern, range) = (Pattern { class, ..Pattern::tagged(tag, ignore) }, (start.cast_mut().cast(), len));
+        return channel.receive_quickly(pattern, addr, range, context.expose_provenance(), flags);
+    }
+    std::hint::cold_path();
+    let (part, mut desc) = (one_part(start, len), desc);
+    let message = fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore, context, data: 0 };
+    receive_any(ep, class, &message, flags)
 }
 
 #[inline(always)]
-pub unsafe fn receive_message(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> isize {
+pub unsafe fn receive_message(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome {
     // A peek or a discard may come with any pointers.
     match (flags & UNUSUAL == 0).then(|| only_part(this::<Handle>(ep), message)).flatten() {
         Some(part) => receive_one(ep, class, part, message.addr, (message.tag, message.ignore), message.context, flags),
-        None => posted(|| receive_any(ep, class, message, flags)),
+        None => receive_any(ep, class, message, flags),
     }
 }

@@ -47,7 +47,7 @@ pub struct Channel {
     pub rx_lane: LaneId,
     /// `FI_COMPLETION`, unless completion is selective.
     pub tx_flags: u64,
-    /// The same, with the marks that each receive's token gets.
+    /// The marks that each receive's token gets.
     pub rx_flags: u64,
     /// The kinds of operation that have a counter.
     pub counted: u64,

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use selvedge_endpoint::{Buffer, Face, MessageId, Pattern, PeerId, Received, Receiving, Session};
+use selvedge_endpoint::{Buffer, Face, MessageId, Pattern, PeerId, Received, Receiving, Result, Session};
 use selvedge_fabric_abi::*;
 
 use super::transmit::class_flag;
@@ -71,41 +71,58 @@ impl Channel {
         context: usize,
         flags: u64,
     ) -> Outcome {
-        let flags = FI_RECV | class_flag(pattern.class) | flags & FI_COMPLETION | self.rx_flags;
-        let token = Token::new(context, start.expose_provenance(), self.route, flags);
+        let flags = FI_RECV | class_flag(pattern.class) | mark::report(flags) | self.rx_flags;
+        let token = Token::new(context, 0, self.route, flags);
         let mut session = self.owner.enter()?;
         let pattern = self.direct(&mut session, pattern, address)?;
-        let receiving = session.receive(self.queue, pattern, Buffer::host(start, len), token)?;
-        settle(&mut session, token, receiving);
-        Ok(())
+        let receiving = session.receive(self.queue, pattern, Buffer::host(start, len), token);
+        settle(&mut session, token, &receiving)
     }
 }
 
-/// Reports a receive that the engine will not.
+/// Reports a receive that the engine will not. The outcome is large, so it is not moved.
 #[inline(always)]
-fn settle(session: &mut Session<Ledger>, token: Token, receiving: Receiving) {
-    if let Receiving::Done(message) = receiving {
-        session.face().received(token, &message);
+fn settle(session: &mut Session<Ledger>, token: Token, receiving: &Result<Receiving>) -> Outcome {
+    match receiving {
+        Ok(Receiving::Pending(_)) => {}
+        Ok(Receiving::Done(message)) => session.face().received(token, message),
+        Err(error) => return Err((*error).into()),
     }
+    Ok(())
 }
 
 impl Receive {
     pub fn token(&self, channel: &Channel) -> Token {
-        let own = FI_RECV | class_flag(self.pattern.class) | self.flags & (FI_COMPLETION | FI_MULTI_RECV);
+        let many = if self.flags & FI_MULTI_RECV != 0 { mark::MANY } else { 0 };
+        let own = FI_RECV | class_flag(self.pattern.class) | mark::report(self.flags) | many;
         let inherited = if self.heard { channel.rx_flags } else { mark::UNCOUNTED };
-        Token::new(self.context, self.start, channel.route, own | inherited)
+        Token::new(self.context, 0, channel.route, own | inherited)
+    }
+
+    /// Its token, in a group if it needs one.
+    fn open_token(&self, ledger: &mut Ledger, channel: &Channel, counter: Option<Arc<Tally>>) -> Token {
+        let token = self.token(channel);
+        if token.has(mark::MANY) || counter.is_some() {
+            ledger.open_receive_group(token, self.start, counter)
+        } else {
+            token
+        }
     }
 
     /// Starts it for a caller.
     pub fn start(self, channel: &Channel) -> Outcome {
-        let token = self.token(channel);
-        self.post(&mut channel.owner.enter()?, channel, token)
+        let mut session = channel.owner.enter()?;
+        let token = self.open_token(session.face(), channel, None);
+        let outcome = self.post(&mut session, channel, token);
+        if outcome.is_err() && token.has(mark::GROUPED) {
+            session.face().abandon_group(token);
+        }
+        outcome
     }
 
     pub(super) fn fire(self, channel: &Channel, counter: Option<Arc<Tally>>) {
         let Ok(mut session) = channel.owner.enter() else { return };
-        let plain = self.token(channel);
-        let token = if counter.is_some() { session.face().open_group(plain, 1, counter) } else { plain };
+        let token = self.open_token(session.face(), channel, counter);
         if let Err(error) = self.post(&mut session, channel, token) {
             session.face().refused(token, error);
         }
@@ -121,8 +138,8 @@ impl Receive {
         } else if self.flags & FI_MULTI_RECV != 0 {
             session.receive_many(channel.queue, pattern, self.buffer, self.min_free, token)?;
         } else {
-            let receiving = session.receive(channel.queue, pattern, self.buffer, token)?;
-            settle(session, token, receiving);
+            let receiving = session.receive(channel.queue, pattern, self.buffer, token);
+            settle(session, token, &receiving)?;
         }
         Ok(())
     }
@@ -146,16 +163,15 @@ impl Receive {
             // SAFETY: a claim's context is an `fi_context`, and was checked for null.
             unsafe { self.claim_slot().write(id.to_bits()) };
         }
-        session.face().received(token.with(FI_COMPLETION | mark::UNCOUNTED), &message);
+        session.face().received(token.with(mark::REPORT | mark::UNCOUNTED), &message);
     }
 
     fn take_claimed(self, session: &mut Session<Ledger>, token: Token) -> Outcome {
         // SAFETY: a claim's context is an `fi_context`, and was checked for null.
         let id = MessageId::from_bits(unsafe { self.claim_slot().read() });
         if self.flags & FI_DISCARD == 0 {
-            let receiving = session.receive_claimed(id, self.buffer, token)?;
-            settle(session, token, receiving);
-            return Ok(());
+            let receiving = session.receive_claimed(id, self.buffer, token);
+            return settle(session, token, &receiving);
         }
         session.discard(id, 0);
         let (tag, result) = (self.pattern.tag, Ok(()));

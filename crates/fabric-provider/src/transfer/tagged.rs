@@ -8,6 +8,7 @@ use selvedge_fabric_abi::*;
 
 use super::Flags;
 use super::messaging::{receive_message, receive_one, send_message, send_one};
+use crate::call::{posted, required};
 use crate::endpoint::Handle;
 use crate::object::this;
 
@@ -45,7 +46,9 @@ unsafe extern "C" fn trecv(
     ignore: u64,
     context: *mut c_void,
 ) -> isize {
-    receive_one(ep, Class::Tagged, (start, len, desc), addr, (tag, ignore), context, default_receive_flags(ep))
+    posted(move || {
+        receive_one(ep, Class::Tagged, (start, len, desc), addr, (tag, ignore), context, default_receive_flags(ep))
+    })
 }
 
 unsafe extern "C" fn trecvv(
@@ -63,7 +66,7 @@ unsafe extern "C" fn trecvv(
 }
 
 unsafe extern "C" fn trecvmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    message.as_ref().map_or(-FI_EINVAL as isize, |message| receive_message(ep, Class::Tagged, message, flags))
+    posted(move || receive_message(ep, Class::Tagged, required(message)?, flags))
 }
 
 unsafe extern "C" fn tsend(
@@ -75,7 +78,7 @@ unsafe extern "C" fn tsend(
     tag: u64,
     context: *mut c_void,
 ) -> isize {
-    send_one(ep, Class::Tagged, (start, len, desc), addr, tag, None, context, Flags::Defaults)
+    posted(move || send_one(ep, Class::Tagged, (start, len, desc), addr, tag, None, context, Flags::Defaults))
 }
 
 unsafe extern "C" fn tsenddata(
@@ -88,11 +91,13 @@ unsafe extern "C" fn tsenddata(
     tag: u64,
     context: *mut c_void,
 ) -> isize {
-    send_one(ep, Class::Tagged, (start, len, desc), addr, tag, Some(data), context, Flags::Defaults)
+    posted(move || send_one(ep, Class::Tagged, (start, len, desc), addr, tag, Some(data), context, Flags::Defaults))
 }
 
 unsafe extern "C" fn tinject(ep: *mut fid_ep, start: *const c_void, len: usize, addr: fi_addr_t, tag: u64) -> isize {
-    send_one(ep, Class::Tagged, (start, len, ptr::null_mut()), addr, tag, None, ptr::null_mut(), Flags::Inject)
+    posted(move || {
+        send_one(ep, Class::Tagged, (start, len, ptr::null_mut()), addr, tag, None, ptr::null_mut(), Flags::Inject)
+    })
 }
 
 unsafe extern "C" fn tinjectdata(
@@ -103,7 +108,18 @@ unsafe extern "C" fn tinjectdata(
     addr: fi_addr_t,
     tag: u64,
 ) -> isize {
-    send_one(ep, Class::Tagged, (start, len, ptr::null_mut()), addr, tag, Some(data), ptr::null_mut(), Flags::Inject)
+    posted(move || {
+        send_one(
+            ep,
+            Class::Tagged,
+            (start, len, ptr::null_mut()),
+            addr,
+            tag,
+            Some(data),
+            ptr::null_mut(),
+            Flags::Inject,
+        )
+    })
 }
 
 unsafe extern "C" fn tsendv(
@@ -120,5 +136,5 @@ unsafe extern "C" fn tsendv(
 }
 
 unsafe extern "C" fn tsendmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    message.as_ref().map_or(-FI_EINVAL as isize, |message| send_message(ep, Class::Tagged, message, flags))
+    posted(move || send_message(ep, Class::Tagged, required(message)?, flags))
 }

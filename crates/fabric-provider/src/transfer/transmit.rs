@@ -101,14 +101,14 @@ impl Transmit {
     #[inline]
     pub fn token(&self, channel: &Channel) -> Token {
         let uncounted = if self.counted && channel.counted & self.kind() != 0 { 0 } else { mark::UNCOUNTED };
-        let flags = self.kind() | self.flags & FI_COMPLETION | uncounted;
+        let flags = self.kind() | mark::report(self.flags) | uncounted;
         Token::new(self.context, channel.split(self.address).0, channel.route, flags)
     }
 
     #[inline]
     fn how(&self, token: Token) -> How {
         let has = |flag| self.flags & flag != 0;
-        let heard = token.has(FI_COMPLETION | mark::GROUPED) || !token.has(mark::UNCOUNTED);
+        let heard = token.has(mark::REPORT | mark::GROUPED) || !token.has(mark::UNCOUNTED);
         let level = match self.action {
             _ if has(FI_INJECT) && !heard => Level::Inject,
             // Only the target can tell whether the key and the range were right.
@@ -127,7 +127,7 @@ impl Transmit {
         let token = self.token(channel);
         let how = self.how(token);
         let mut session = channel.owner.enter()?;
-        let peer = peer_at(&mut session, channel.port, token.word)?;
+        let peer = peer_at(&mut session, channel.port, channel.split(self.address).0)?;
         match self.post(&mut session, channel, peer, how, token) {
             Ok(Posted::Done) => session.face().sent(token, Ok(())),
             Ok(Posted::Pending) => {}
@@ -146,7 +146,7 @@ impl Transmit {
     pub(super) fn fire(self, channel: &Channel, counter: Option<Arc<Tally>>) {
         let Ok(mut session) = channel.owner.enter() else { return };
         let mut token = self.token(channel);
-        let peer = peer_at(&mut session, channel.port, token.word);
+        let peer = peer_at(&mut session, channel.port, channel.split(self.address).0);
         if counter.is_some() {
             token = session.face().open_group(token, 1, counter);
         }
