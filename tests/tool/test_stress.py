@@ -60,5 +60,5 @@ def test_a_death_that_it_did_not_cause_fails_the_run(sandbox, tool):
 
 
 def test_a_stall_fails_the_run(sandbox, tool):
-    result = meddle(sandbox, tool, signal.SIGSTOP, "8s")
+    result = meddle(sandbox, tool, signal.SIGSTOP, "15s")
     assert (result.returncode, "stalled" in result.stderr) == (1, True), result
