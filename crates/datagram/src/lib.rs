@@ -11,7 +11,7 @@ mod sender;
 mod watchdog;
 
 pub use header::{Header, Selective, WINDOW_LIMIT};
-pub use receiver::{Receiver, TooFarAhead};
+pub use receiver::{NotKept, Receiver};
 pub use sender::{Recovery, Sender};
 pub use watchdog::{Verdict, Watchdog};
 

@@ -12,15 +12,20 @@ const AHEAD_LIMIT: usize = 16 * WINDOW_LIMIT;
 /// This many packets are acknowledged without delay.
 const ACK_EVERY: u32 = 16;
 
-/// A packet lies further ahead than a correct sender can be.
+/// Why a packet that came early could not be kept.
 #[derive(Debug, PartialEq, Eq)]
-pub struct TooFarAhead;
+pub enum NotKept {
+    /// It lies further ahead than a correct sender can be.
+    TooFarAhead,
+    /// There is no memory for it.
+    OutOfMemory,
+}
 
 /// The receiving half of a link.
 pub struct Receiver {
     next: u32,
     /// Entry `n` is packet `next + n`, if it came early.
-    early: VecDeque<Option<Box<[u8]>>>,
+    early: VecDeque<Option<Vec<u8>>>,
     echo: u32,
     unacknowledged: u32,
     /// The sender needs to know exactly what has arrived, which only a packet of its own can say.
@@ -42,7 +47,7 @@ impl Receiver {
         payload: &[u8],
         now: Micros,
         mut deliver: impl FnMut(&[u8]),
-    ) -> Result<(), TooFarAhead> {
+    ) -> Result<(), NotKept> {
         if header.has(Header::ACK) {
             return Ok(());
         }
@@ -65,14 +70,15 @@ impl Receiver {
         }
     }
 
-    fn hold(&mut self, ahead: usize, payload: &[u8]) -> Result<(), TooFarAhead> {
+    fn hold(&mut self, ahead: usize, payload: &[u8]) -> Result<(), NotKept> {
         if ahead >= AHEAD_LIMIT {
-            return Err(TooFarAhead);
+            return Err(NotKept::TooFarAhead);
         }
-        if self.early.len() <= ahead {
-            self.early.resize(ahead + 1, None);
-        }
-        self.early[ahead].get_or_insert_with(|| payload.into());
+        let (missing, mut copy) = ((ahead + 1).saturating_sub(self.early.len()), Vec::new());
+        self.early.try_reserve(missing).and(copy.try_reserve_exact(payload.len())).map_err(|_| NotKept::OutOfMemory)?;
+        copy.extend_from_slice(payload);
+        self.early.resize(self.early.len() + missing, None);
+        self.early[ahead].get_or_insert(copy);
         Ok(())
     }
 

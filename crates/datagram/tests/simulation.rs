@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use selvedge_datagram::{Header, Micros, Receiver, Recovery, Sender, TooFarAhead, Verdict, Watchdog};
+use selvedge_datagram::{Header, Micros, NotKept, Receiver, Recovery, Sender, Verdict, Watchdog};
 
 struct Random(u64);
 
@@ -200,7 +200,7 @@ fn a_packet_far_ahead_is_refused() {
     let mut sender = Sender::new(Recovery::Peer, 8, 1 << 20);
     sender.push(());
     let (header, ()) = sender.poll_transmit(0).unwrap();
-    assert_eq!(Receiver::new(0).handle_packet(&header, &[], 0, |_| panic!("delivered")), Err(TooFarAhead));
+    assert_eq!(Receiver::new(0).handle_packet(&header, &[], 0, |_| panic!("delivered")), Err(NotKept::TooFarAhead));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use selvedge_datagram::{Header, Micros, Receiver, Recovery, Verdict, Watchdog};
+use selvedge_datagram::{Header, Micros, NotKept, Receiver, Recovery, Verdict, Watchdog};
 use selvedge_error::{Error, Result};
 use selvedge_wire::{Inbox, LinkId};
 use zerocopy::IntoBytes;
@@ -98,7 +98,10 @@ impl Link {
         let mut result = Ok(());
         let deliver = |payload: &[u8]| result = result.and_then(|()| self.reader.read(self.id, payload, inbox));
         let placed = self.receiver.handle_packet(header, payload, now, deliver);
-        let placed = placed.map_err(|_| Error::Malformed("a packet lies outside the window"));
+        let placed = placed.map_err(|reason| match reason {
+            NotKept::TooFarAhead => Error::Malformed("a packet lies outside the window"),
+            NotKept::OutOfMemory => Error::OutOfMemory,
+        });
         result.and(placed).inspect_err(|_| self.failed = true)
     }
 
