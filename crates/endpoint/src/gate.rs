@@ -86,6 +86,7 @@ impl<T> Gate<T> {
             }
             self.inside.store(false, Release);
         }
+        std::hint::cold_path();
         match self.enter_slowly() {
             Turn::Taken => Ok(Entry { gate: self, locked: true, on_this_thread: PhantomData }),
             Turn::Forked => Err(Error::Forked),

@@ -62,13 +62,14 @@ impl Filling {
 impl<F: Face> Inbox for Engine<F> {
     #[inline(always)]
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let usual = head.kind == frame::MESSAGE
-            && head.flags & (frame::ACTIVE | frame::ACK) == 0
-            && head.context == 0
-            && head.len as usize == part.len();
-        if usual && self.deliver_at_once(link, head, part) {
-            return self.charge(link, cost(part.len()));
+        let [_, sort, ..]: [u32; 8] = zerocopy::transmute!(*head);
+        let harmless = u32::from(!(frame::ACTIVE | frame::ACK)) << 8;
+        // It is a message for the first context, and asks for no answer.
+        let usual = sort & !harmless == frame::MESSAGE.into() && head.len as usize == part.len();
+        if usual && let Some(hungry) = self.deliver_at_once(link, head, part) {
+            return if hungry { self.note_hunger(link) } else { Ok(()) };
         }
+        std::hint::cold_path();
         self.dispatch(link, &{ *head }, part)
     }
 

@@ -223,8 +223,7 @@ impl<F: Face> Engine<F> {
         }
         self.operations.reserve()?;
         (operation.link, operation.fence, operation.sequence) = (link, how.fence, self.next_sequence());
-        let id = self.operations.insert(operation);
-        self.operations.push(&mut self.peers[link].queue, id);
+        let id = self.operations.append(&mut self.peers[link].queue, operation);
 
         self.posting = id;
         self.pump(out, link);

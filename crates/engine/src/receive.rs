@@ -4,6 +4,7 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::{Head, LinkId, Outbox};
 
+use crate::credit::cost;
 use crate::landing::{Pool, Target};
 use crate::matching::{Body, Filter, Kept, Receive, Summary};
 use crate::slab::NONE;
@@ -25,15 +26,18 @@ impl<F: Face> Engine<F> {
     ) -> Result<Receiving> {
         let (matcher, filter) = (matcher_of(queue, pattern.class), self.filter(pattern)?);
         let found = self.matchers.get_mut(matcher as usize).filter(|it| it.open).ok_or(NO_QUEUE)?;
-        if let Some(index) = found.unexpected.find(&self.kept, self.seed, &filter) {
+        if !found.unexpected.order.is_empty()
+            && let Some(index) = found.unexpected.find(&self.kept, self.seed, filter)
+        {
             return self.receive_kept(out, index, Target { token, buffer, pool: NONE, offset: 0 });
         }
         self.receives.reserve()?;
         self.sequence += 1;
-        let index =
-            self.receives.insert(Receive { filter, token, buffer, sequence: self.sequence, matcher, pool: NONE });
-        self.receives.push(&mut found.posted.order, index);
-        Ok(Receiving::Pending(ReceiveId::new(index, self.sequence)))
+        let sequence = self.sequence;
+        let index = self
+            .receives
+            .append(&mut found.posted.order, Receive { filter, token, buffer, sequence, matcher, pool: NONE });
+        Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
     }
 
     /// Receives messages end to end in one buffer, until fewer than `min_free` bytes are left.
@@ -49,7 +53,7 @@ impl<F: Face> Engine<F> {
         self.matchers.get(matcher as usize).filter(|it| it.open).ok_or(NO_QUEUE)?;
         self.receives.reserve().and(self.pools.reserve())?;
         let pool = self.pools.insert(Pool { buffer, used: 0, min_free, holds: 1 });
-        while let Some(index) = self.matchers[matcher as usize].unexpected.find(&self.kept, self.seed, &filter) {
+        while let Some(index) = self.matchers[matcher as usize].unexpected.find(&self.kept, self.seed, filter) {
             if let Err(error) = self.landings.reserve() {
                 let last = self.release_pool(pool);
                 self.face.received(token, &Received { result: Err(error), last, ..Received::CANCELLED });
@@ -64,8 +68,8 @@ impl<F: Face> Engine<F> {
             }
         }
         let sequence = self.next_sequence();
-        let index = self.receives.insert(Receive { filter, token, buffer: Buffer::default(), sequence, matcher, pool });
-        self.receives.push(&mut self.matchers[matcher as usize].posted.order, index);
+        let receive = Receive { filter, token, buffer: Buffer::default(), sequence, matcher, pool };
+        self.receives.append(&mut self.matchers[matcher as usize].posted.order, receive);
         Ok(())
     }
 
@@ -116,24 +120,20 @@ impl<F: Face> Engine<F> {
     }
 
     /// Completes a receive with a whole message that asks for no answer, if that is all there is to do.
+    /// Returns whether its sender is short of credit now.
     #[inline(always)]
-    pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> bool {
-        let (peer, [tag, data]) = (&self.peers[link], head.words);
-        let Some(matcher) = self.matchers.get_mut((peer.matchers | u32::from(head.flags & frame::TAGGED)) as usize)
-        else {
-            return false;
-        };
-        let Some(index) = matcher.posted.find(&self.receives, self.seed, link, tag) else { return false };
-        let receive = &mut self.receives[index];
-        let Some(room) = receive.buffer.contiguous_mut().filter(|room| room.len() >= bytes.len()) else { return false };
-        if receive.pool != NONE {
-            return false;
-        }
+    pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<bool> {
+        let (peer, [tag, data]) = (&mut self.peers[link], head.words);
+        let matcher = self.matchers.get_mut((peer.matchers | u32::from(head.flags & frame::TAGGED)) as usize)?;
+        let index = matcher.posted.find(&self.receives, self.seed, link, tag)?;
+        let receive = self.receives.get_mut(index).filter(|receive| receive.pool == NONE)?;
+        let (token, room) = (receive.token, receive.buffer.contiguous_mut()?.get_mut(..bytes.len())?);
         selvedge_memory::copy(room, bytes);
-        let token = matcher.posted.remove(&mut self.receives, index).token;
+        matcher.posted.remove(&mut self.receives, index);
+        let hungry = peer.intake.charge(cost(bytes.len()));
         let summary = Summary { tag, data, len: bytes.len(), link, epoch: 0, id: 0, flags: head.flags };
         self.face.received(token, &summary.received(peer.source(), bytes.len()));
-        true
+        Some(hungry)
     }
 
     /// Takes the oldest receive, or a piece of it, that matches a message.
@@ -238,7 +238,7 @@ impl<F: Face> Engine<F> {
     pub fn peek(&mut self, queue: QueueId, pattern: Pattern) -> Option<(MessageId, Received)> {
         let filter = self.filter(pattern).ok()?;
         let matcher = self.matchers.get_mut(matcher_of(queue, pattern.class) as usize)?;
-        let index = matcher.unexpected.find(&self.kept, self.seed, &filter)?;
+        let index = matcher.unexpected.find(&self.kept, self.seed, filter)?;
         let Kept { summary, sequence, .. } = &self.kept[index];
         Some((MessageId::new(index, *sequence), summary.received(self.peers[summary.link].source(), summary.len)))
     }

@@ -34,6 +34,31 @@ impl List {
     pub fn is_empty(&self) -> bool {
         self.first == NONE
     }
+
+    #[inline(always)]
+    fn link<T>(&mut self, slots: &mut [Slot<T>], index: u32) {
+        let previous = std::mem::replace(&mut self.last, index);
+        let slot = &mut slots[index as usize];
+        (slot.previous, slot.next) = (previous, NONE);
+        match slots.get_mut(previous as usize) {
+            Some(before) => before.next = index,
+            None => self.first = index,
+        }
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    fn close_gap<T>(&mut self, slots: &mut [Slot<T>], previous: u32, next: u32) {
+        match slots.get_mut(previous as usize) {
+            Some(before) => before.next = next,
+            None => self.first = next,
+        }
+        match slots.get_mut(next as usize) {
+            Some(after) => after.previous = previous,
+            None => self.last = previous,
+        }
+        self.len -= 1;
+    }
 }
 
 impl Default for List {
@@ -92,31 +117,38 @@ impl<T> Slab<T> {
         self.slots.get_mut(index as usize)?.value.as_mut()
     }
 
+    /// Inserts a value at the end of a list.
+    #[inline(always)]
+    pub fn append(&mut self, list: &mut List, value: T) -> u32 {
+        let (slots, index) = (&mut self.slots[..], self.free);
+        let slot = &mut slots[index as usize];
+        self.free = slot.next;
+        std::mem::forget(slot.value.replace(value));
+        list.link(slots, index);
+        index
+    }
+
+    /// Takes a value out of its list and of the slab.
+    #[inline(always)]
+    pub fn extract(&mut self, list: &mut List, index: u32) -> T {
+        let slots = &mut self.slots[..];
+        let slot = &mut slots[index as usize];
+        let value = slot.value.take().expect("the slot is in use");
+        let (previous, next) = (slot.previous, std::mem::replace(&mut slot.next, self.free));
+        self.free = index;
+        list.close_gap(slots, previous, next);
+        value
+    }
+
     #[inline(always)]
     pub fn push(&mut self, list: &mut List, index: u32) {
-        let previous = list.last;
-        let slot = &mut self.slots[index as usize];
-        (slot.previous, slot.next) = (previous, NONE);
-        match self.slots.get_mut(previous as usize) {
-            Some(before) => before.next = index,
-            None => list.first = index,
-        }
-        list.last = index;
-        list.len += 1;
+        list.link(&mut self.slots, index);
     }
 
     #[inline(always)]
     pub fn unlink(&mut self, list: &mut List, index: u32) {
         let Slot { previous, next, .. } = self.slots[index as usize];
-        match self.slots.get_mut(previous as usize) {
-            Some(before) => before.next = next,
-            None => list.first = next,
-        }
-        match self.slots.get_mut(next as usize) {
-            Some(after) => after.previous = previous,
-            None => list.last = previous,
-        }
-        list.len -= 1;
+        list.close_gap(&mut self.slots, previous, next);
     }
 
     #[inline(always)]

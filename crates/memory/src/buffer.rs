@@ -1,5 +1,6 @@
 //! The memory that an operation reads or writes.
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::slice;
 use std::task::Poll;
@@ -74,27 +75,46 @@ enum Backing {
     Staged(Box<dyn Staged>),
 }
 
+impl Backing {
+    fn boxed(self) -> ManuallyDrop<Option<Box<Self>>> {
+        ManuallyDrop::new(Some(Box::new(self)))
+    }
+}
+
 /// The source or target of an operation: one range, several, or staged memory.
 pub struct Buffer {
     /// Null unless the bytes are one range of host memory.
     start: *mut u8,
     len: usize,
-    backing: Option<Box<Backing>>,
+    backing: ManuallyDrop<Option<Box<Backing>>>,
 }
 
 // SAFETY: the constructors require memory that any thread may use while the buffer lives.
 unsafe impl Send for Buffer {}
 
+impl Drop for Buffer {
+    /// Spares the fast path a call for the usual buffer, which has nothing to free.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn free(_: Box<Backing>) {}
+        if let Some(backing) = self.backing.take() {
+            free(backing);
+        }
+    }
+}
+
 impl Default for Buffer {
     #[inline]
     fn default() -> Self {
-        Self { start: NonNull::dangling().as_ptr(), len: 0, backing: None }
+        Self { start: NonNull::dangling().as_ptr(), len: 0, backing: ManuallyDrop::new(None) }
     }
 }
 
 impl From<Vec<u8>> for Buffer {
     fn from(mut bytes: Vec<u8>) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), backing: Some(Box::new(Backing::Owned(bytes))) }
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), backing: Backing::Owned(bytes).boxed() }
     }
 }
 
@@ -107,7 +127,7 @@ impl Buffer {
     #[inline(always)]
     pub unsafe fn host(start: *const u8, len: usize) -> Self {
         let start = if start.is_null() { NonNull::dangling().as_ptr() } else { start.cast_mut() };
-        Self { start, len, backing: None }
+        Self { start, len, backing: ManuallyDrop::new(None) }
     }
 
     /// Borrows several ranges of host memory.
@@ -122,7 +142,7 @@ impl Buffer {
         let segments: Vec<_> = segments.iter().copied().filter(|segment| segment.len > 0).collect();
         match segments.iter().map(|segment| segment.len).sum() {
             0 => Self::default(),
-            len => Self { start: std::ptr::null_mut(), len, backing: Some(Box::new(Backing::Vector(segments))) },
+            len => Self { start: std::ptr::null_mut(), len, backing: Backing::Vector(segments).boxed() },
         }
     }
 
@@ -131,7 +151,7 @@ impl Buffer {
         if len == 0 {
             return Self::default();
         }
-        Self { start: std::ptr::null_mut(), len, backing: Some(Box::new(Backing::Staged(memory))) }
+        Self { start: std::ptr::null_mut(), len, backing: Backing::Staged(memory).boxed() }
     }
 
     /// The number of bytes.

@@ -186,7 +186,10 @@ impl Outbox for Links {
     fn put(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
         match self.table.get_mut(id as usize) {
             Some(Link::Shm(link)) => link.put(head, first, second),
-            _ => self.put_elsewhere(id, &{ *head }, first, second),
+            _ => {
+                std::hint::cold_path();
+                self.put_elsewhere(id, &{ *head }, first, second)
+            }
         }
     }
 

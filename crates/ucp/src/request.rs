@@ -231,7 +231,7 @@ impl Request {
     pub fn release(self, silence: bool) {
         // SAFETY: a worker clears the pointer in its requests when it is destroyed.
         let Some(worker) = (unsafe { self.worker.get().as_ref() }) else { return };
-        worker.holding(|| match (self.holder.get(), self.status.load(Relaxed)) {
+        worker.holding(move || match (self.holder.get(), self.status.load(Relaxed)) {
             (Holder::Caller, UCS_INPROGRESS) => {
                 self.holder.set(Holder::Operation);
                 self.callback.set(self.callback.get().filter(|_| !silence));

@@ -66,10 +66,16 @@ pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -
         && let Some((start, len)) = data.range(param)
     {
         let request = worker.begin(param, Kind::Tag)?;
-        return worker.post_receive(param, Kind::Tag, request, |session| {
-            // SAFETY: the caller's buffer.
-            session.receive(worker.queue, Pattern::tagged(tag, !mask), unsafe { Buffer::host(start, len) }, request)
-        });
+        return worker.post_receive(
+            param,
+            Kind::Tag,
+            request,
+            #[inline(always)]
+            |session| {
+                // SAFETY: the caller's buffer.
+                session.receive(worker.queue, Pattern::tagged(tag, !mask), unsafe { Buffer::host(start, len) }, request)
+            },
+        );
     }
     receive_any(worker, data, tag, mask, param)
 }

@@ -57,8 +57,7 @@ impl Posted {
         if self.chains.len > 0 {
             self.unhash(receives, index);
         }
-        receives.unlink(&mut self.order, index);
-        receives.remove(index)
+        receives.extract(&mut self.order, index)
     }
 
     #[inline(never)]

@@ -38,7 +38,7 @@ proptest! {
                     let filter = Filter { tag, ignore, from };
                     let at = unexpected.iter().position(|&(_, link, tag)| filter.matches(link, tag));
                     let expected = at.map(|at| unexpected.remove(at).0);
-                    prop_assert_eq!(matcher.unexpected.find(&kept, seed, &filter), expected);
+                    prop_assert_eq!(matcher.unexpected.find(&kept, seed, filter), expected);
                     if let Some(index) = expected {
                         matcher.unexpected.unlink(&mut kept, index);
                         kept.remove(index);

@@ -17,9 +17,13 @@ pub struct Unexpected {
 impl Unexpected {
     /// The oldest message that the filter takes.
     #[inline(always)]
-    pub fn find(&mut self, kept: &Slab<Kept>, seed: u64, filter: &Filter) -> Option<u32> {
+    pub fn find(&mut self, kept: &Slab<Kept>, seed: u64, filter: Filter) -> Option<u32> {
         let oldest = &kept.get(self.order.first)?.summary;
-        if filter.matches(oldest.link, oldest.tag) { Some(self.order.first) } else { self.search(kept, seed, filter) }
+        if filter.matches(oldest.link, oldest.tag) {
+            Some(self.order.first)
+        } else {
+            self.search(kept, seed, &{ filter })
+        }
     }
 
     #[inline(never)]

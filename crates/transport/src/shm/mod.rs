@@ -159,6 +159,7 @@ impl ShmLink {
     #[inline(always)]
     fn published(&mut self) {
         if self.producer.may_need_bell() {
+            std::hint::cold_path();
             self.ring_if_needed();
         }
     }
@@ -178,8 +179,8 @@ impl ShmLink {
         }
     }
 
-    /// Delivers what has arrived, up to a limit.
-    #[inline(always)]
+    /// Delivers what has arrived, up to a limit. As a call of its own, it keeps an empty poll short.
+    #[inline(never)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox) -> Result<()> {
         self.consumer.deliver(link, inbox, &mut self.traffic)?;
         if self.consumer.may_owe_bell() {

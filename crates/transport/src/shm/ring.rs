@@ -137,6 +137,7 @@ impl Producer {
     #[inline(always)]
     pub fn put(&mut self, head: &Head, first: &[u8], second: &[u8]) -> bool {
         if first.len() + second.len() > INLINE || self.position == self.limit {
+            std::hint::cold_path();
             return self.put_slowly(&{ *head }, first, second);
         }
         self.put_inline(head, first, second);
@@ -145,11 +146,12 @@ impl Producer {
 
     #[inline(always)]
     fn put_inline(&mut self, head: &Head, first: &[u8], second: &[u8]) {
+        let (position, slot) = (self.position, self.area.slot(self.position));
         // SAFETY: the slot is in the ring, and the consumer is done with it.
-        let body = unsafe { &mut (*self.area.slot(self.position)).body };
+        let body = unsafe { &mut (*slot).body };
         selvedge_memory::copy(body, first);
         selvedge_memory::copy(&mut body[first.len()..], second);
-        self.publish(head, WHOLE_INLINE);
+        self.publish(slot, position, head, WHOLE_INLINE);
     }
 
     #[inline(never)]
@@ -203,19 +205,18 @@ impl Producer {
             (&raw mut (*self.area.slot(self.position)).body).cast::<[u32; 2]>().write([self.data, len as u32]);
         }
         self.data = self.data.wrapping_add(len.next_multiple_of(LINE) as u32);
-        self.publish(head, form);
+        self.publish(self.area.slot(self.position), self.position, head, form);
     }
 
     #[inline(always)]
-    fn publish(&mut self, head: &Head, form: u32) {
-        let [first, rest @ ..]: [u64; 4] = zerocopy::transmute!(Head { link: self.position | form, ..*head });
-        let slot = self.area.slot(self.position);
+    fn publish(&mut self, slot: *mut Slot, position: u32, head: &Head, form: u32) {
+        let [first, rest @ ..]: [u64; 4] = zerocopy::transmute!(Head { link: position | form, ..*head });
         // SAFETY: the slot is in the ring, and the consumer reads it only after it has seen the first word.
         unsafe {
             (*slot).rest = rest;
             (*slot).first.store(first, Release);
         }
-        self.position = self.position.wrapping_add(STEP);
+        self.position = position.wrapping_add(STEP);
     }
 
     /// Whether a slot and `len` bytes are free.
@@ -322,34 +323,49 @@ impl Consumer {
         if sound { Ok(()) } else { Err(Error::Malformed("the ring is corrupted")) }
     }
 
+    /// Delivers a batch of slots.
     #[inline(always)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic) -> Result<()> {
         let end = self.position.wrapping_add(BATCH * STEP);
-        loop {
-            let (slot, first) = (self.area.slot(self.position), self.first_word());
-            let form = first as u32 ^ self.position;
-            if form >= STEP || self.position == end {
+        let mut first = self.first_word();
+        while first as u32 ^ self.position < STEP {
+            let slot = self.area.slot(self.position);
+            let head = Self::head(slot, first);
+            if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
+                // SAFETY: the payload is in the slot.
+                let part = unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) };
+                traffic.received(true, part.len());
+                inbox.frame(link, &head, part)?;
+                self.position = self.position.wrapping_add(STEP);
+            } else {
+                self.deliver_piece(link, inbox, traffic, first)?;
+            }
+            if self.position == end {
                 break;
             }
-            // SAFETY: the slot is in the ring. Each word is read once, so the peer cannot change it after a check.
-            let head: Head = unsafe {
-                let word = |at: usize| (&raw const (*slot).rest).cast::<u64>().add(at).read_volatile();
-                zerocopy::transmute!([first, word(0), word(1), word(2)])
-            };
-            let part = if form == WHOLE_INLINE && head.len as usize <= INLINE {
-                // SAFETY: the payload is in the slot.
-                unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) }
-            } else {
-                self.piece(slot, form)?
-            };
-            traffic.received(form != LATER_PIECE, part.len());
-            if form == LATER_PIECE { inbox.more(link, part) } else { inbox.frame(link, &head, part) }?;
-            self.position = self.position.wrapping_add(STEP);
-            if part.len() > SHORT {
-                self.give_room();
-            }
+            first = self.first_word();
         }
         self.give_room();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn head(slot: *mut Slot, first: u64) -> Head {
+        // SAFETY: the slot is in the ring. Each word is read once, so the peer cannot change it after a check.
+        let word = |at: usize| unsafe { (&raw const (*slot).rest).cast::<u64>().add(at).read_volatile() };
+        zerocopy::transmute!([first, word(0), word(1), word(2)])
+    }
+
+    #[inline(never)]
+    fn deliver_piece(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, first: u64) -> Result<()> {
+        let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
+        let part = self.piece(slot, form)?;
+        traffic.received(form == FIRST_PIECE, part.len());
+        if form == FIRST_PIECE { inbox.frame(link, &Self::head(slot, first), part) } else { inbox.more(link, part) }?;
+        self.position = self.position.wrapping_add(STEP);
+        if part.len() > SHORT {
+            self.give_room();
+        }
         Ok(())
     }
 
