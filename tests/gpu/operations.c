@@ -153,6 +153,30 @@ CASE(writes_and_reads)
     }
 }
 
+static void expect_pipelined_target(bool writing)
+{
+    open_pair(device_hints(FI_MR_HMEM), &a, &b);
+    struct area local = area_on(a, HOST, LARGE, writing), remote = area_on(b, 0, LARGE, !writing);
+
+    if (writing)
+        POST(fi_write(a->ep, local.start, LARGE, NULL, a->peer, 0, remote.key, a));
+    else
+        POST(fi_read(a->ep, local.start, LARGE, NULL, a->peer, 0, remote.key, a));
+    DONE(a, a);
+    CHECK(gpu_holds(local.start, LARGE, 1) && gpu_holds(remote.start, LARGE, 1));
+    CHECK(FAKE(count)("in_flight") >= 2);
+}
+
+CASE(a_long_write_is_pipelined_at_its_target)
+{
+    expect_pipelined_target(true);
+}
+
+CASE(a_long_read_is_pipelined_at_its_target)
+{
+    expect_pipelined_target(false);
+}
+
 CASE(atomics_with_each_part_anywhere)
 {
     open_pair(device_hints(FI_MR_HMEM), &a, &b);

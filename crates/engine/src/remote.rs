@@ -1,7 +1,7 @@
 //! Serves peers' writes, reads and atomics. Each is checked here for key, bounds and rights.
 
 use selvedge_error::{Error, Result};
-use selvedge_memory::{Atomic, Buffer, RegionCache, Rights};
+use selvedge_memory::{Atomic, Buffer, Lease, RegionCache, Rights};
 use selvedge_wire::{Head, LinkId};
 
 use crate::stream::{Read, Stream};
@@ -15,6 +15,8 @@ pub struct OpenWrite {
     filled: usize,
     /// After a failure the remaining bytes are dropped.
     status: Result<()>,
+    /// The target, if it is on a device.
+    lease: Option<Lease>,
 }
 
 fn remote_of(head: &Head) -> Remote {
@@ -36,6 +38,24 @@ impl OpenWrite {
         self.status?;
         let Remote { key, address } = remote_of(&self.request);
         regions.access(key, address + self.filled as u64, len, Rights::WRITE, with)
+    }
+
+    fn admit(&mut self, regions: &mut RegionCache) -> Result<()> {
+        if self.lend(regions, self.len, |target| target.as_staged().is_some())? {
+            let Remote { key, address } = remote_of(&self.request);
+            self.lease = regions.regions().lease(key, address, self.len, Rights::WRITE)?;
+        }
+        Ok(())
+    }
+
+    /// A device copies while more bytes arrive, and is waited for after the last.
+    fn fill(&self, regions: &mut RegionCache, bytes: &[u8]) -> Result<()> {
+        let Some(lease) = &self.lease else { return self.lend(regions, bytes.len(), |target| store(target, bytes))? };
+        self.status?;
+        lease.with(|target| {
+            target.write(self.filled, bytes);
+            if bytes.len() == self.left() { target.settle_now() } else { Ok(()) }
+        })?
     }
 }
 
@@ -61,10 +81,10 @@ impl<F: Face> Engine<F> {
         if self.peers[link].open_write.is_some() {
             return Err(Error::Malformed("a write began before the last one ended"));
         }
-        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status: self.serving(link) };
+        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status: self.serving(link), lease: None };
         // A write of no bytes that carries a notice is a signal, and needs no region.
         if len > 0 || notice.is_none() {
-            write.status = write.lend(&mut self.regions, len, |_| ());
+            write.status = write.admit(&mut self.regions);
         }
         self.peers[link].open_write = Some(Box::new(write));
         self.write_filled(link, 0);
@@ -73,7 +93,7 @@ impl<F: Face> Engine<F> {
 
     pub(crate) fn fill_write(&mut self, link: LinkId, bytes: &[u8]) {
         if let Some(write) = &mut self.peers[link].open_write {
-            write.status = write.lend(&mut self.regions, bytes.len(), |target| store(target, bytes)).flatten();
+            write.status = write.fill(&mut self.regions, bytes);
             self.write_filled(link, bytes.len());
         }
     }
@@ -85,7 +105,7 @@ impl<F: Face> Engine<F> {
         most: usize,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Option<usize> {
-        let write = self.peers[link].open_write.as_ref()?;
+        let write = self.peers[link].open_write.as_ref().filter(|write| write.lease.is_none())?;
         let placed = write
             .lend(&mut self.regions, most, |target| Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill));
         placed.ok().flatten()

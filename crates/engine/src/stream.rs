@@ -1,7 +1,7 @@
 //! The bulk that a peer has asked for: matched messages and long reads. It never waits behind a request.
 
 use selvedge_error::{Error, Result};
-use selvedge_memory::{Buffer, RegionCache, Rights, STAGED_WHOLE};
+use selvedge_memory::{Buffer, Lease, RegionCache, Rights, STAGED_WHOLE};
 use selvedge_wire::{Head, LinkId, Outbox};
 
 use crate::operation::Stage;
@@ -23,7 +23,8 @@ pub struct Read {
     len: usize,
     sent: usize,
     status: Result<()>,
-    /// The open frame's payload, if the region is on a device.
+    /// If the region is on a device: the range, which is read ahead, and the open frame's payload.
+    lease: Option<Lease>,
     staged: Vec<u8>,
 }
 
@@ -38,7 +39,7 @@ pub struct Help {
 
 impl Read {
     pub fn new(id: u32, remote: Remote, len: usize) -> Self {
-        Self { id, remote, len, sent: 0, status: Ok(()), staged: Vec::new() }
+        Self { id, remote, len, sent: 0, status: Ok(()), lease: None, staged: Vec::new() }
     }
 
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
@@ -53,22 +54,23 @@ impl Read {
         regions: &mut RegionCache,
         most: usize,
     ) -> Result<Option<(usize, usize)>> {
-        let (id, mut staged) = (self.id, std::mem::take(&mut self.staged));
-        let len = (self.len - self.sent).min(most);
+        let (id, len) = (self.id, (self.len - self.sent).min(most));
         let mut begin = |len: usize, part: &[u8]| {
             let head = Head { len: len as u32, flags: Head::FLEETING, ..frame::head(frame::READ_DATA, id, [0; 2]) };
             out.begin(link, &head, part).map(|taken| (len, taken))
         };
-        let begun = self.lend(regions, len, |source| {
-            if source.as_staged().is_none() {
-                return Ok(begin(len, source.run(0, len)));
-            } else if staged.is_empty() {
-                source.read_now(0, len.min(4 * STAGED_WHOLE), &mut staged)?;
+        if self.lease.is_none() {
+            let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| begin(len, source.run(0, len)));
+            if let Some(begun) = self.lend(regions, len, on_host)? {
+                return Ok(begun);
             }
-            Ok(begin(staged.len(), &staged))
-        });
-        self.staged = staged;
-        begun?
+            self.lease = regions.regions().lease(self.remote.key, self.remote.address, self.len, Rights::READ)?;
+        }
+        if self.staged.is_empty() {
+            let lease = self.lease.as_ref().ok_or(Error::WrongKey)?;
+            lease.with(|source| source.read_now(self.sent, len.min(4 * STAGED_WHOLE), &mut self.staged))??;
+        }
+        Ok(begin(self.staged.len(), &self.staged))
     }
 }
 
