@@ -68,6 +68,12 @@ impl Mailbox {
         })
     }
 
+    /// Makes the descriptor readable while a link's socket is.
+    pub(crate) fn watch(&self, socket: BorrowedFd, link: LinkId) -> Result<()> {
+        let added = epoll::add(&self.epoll, socket, epoll::EventData::new_u64(link.into()), epoll::EventFlags::IN);
+        added.map_err(Error::system("watching a link"))
+    }
+
     pub(crate) fn next_bell(&self) -> u8 {
         (self.bells_given.fetch_add(1, Relaxed) % u32::from(BELLS)) as u8
     }

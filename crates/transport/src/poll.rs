@@ -23,6 +23,8 @@ const RINGS_TO_HEAT: u32 = 8;
 const CHORES_EVERY: Duration = Duration::from_millis(100);
 /// While one socket is hot, the others are looked at in one of this many polls.
 const OTHERS_EVERY: u64 = 8;
+/// A hot socket leaves `epoll` after this many reads with news, which spares the kernel a call for each packet.
+const HITS_TO_UNWATCH: u32 = 32;
 /// After this many empty polls, sockets are looked at seldom, so as not to slow the rings.
 const SOCKETS_IDLE: u32 = 1024;
 const IDLE_SOCKETS_EVERY: u64 = 32;
@@ -52,6 +54,8 @@ pub(crate) struct Rings {
 pub(crate) struct Sockets {
     all: Vec<LinkId>,
     hot: Option<LinkId>,
+    /// How often the hot socket has had news.
+    hits: u32,
     /// The only socket that had news when `epoll` last had any.
     last_alone: Option<LinkId>,
     empty_polls: u32,
@@ -245,12 +249,44 @@ impl Links {
             return false;
         }
         let any = match (self.sockets.hot, &self.sockets.all[..]) {
-            (_, &[only]) => self.deliver(only, inbox),
-            (Some(hot), _) if round.number % OTHERS_EVERY != 0 => self.deliver(hot, inbox),
+            (_, &[only]) => self.poll_directly(only, inbox),
+            (Some(hot), _) if round.number % OTHERS_EVERY != 0 => self.poll_directly(hot, inbox),
             _ => self.poll_epoll(inbox),
         };
         self.sockets.empty_polls = if any { 0 } else { empty_polls.saturating_add(1) };
         any
+    }
+
+    fn poll_directly(&mut self, id: LinkId, inbox: &mut impl Inbox) -> bool {
+        self.set_hot(Some(id));
+        let any = self.deliver(id, inbox);
+        if any
+            && self.sockets.hits < HITS_TO_UNWATCH
+            && let Link::Tcp(link) = &self.table[id as usize]
+            && link.lane.is_none()
+        {
+            self.sockets.hits += 1;
+            if self.sockets.hits == HITS_TO_UNWATCH {
+                _ = epoll::delete(&self.mailbox.epoll, link.as_fd());
+            }
+        }
+        any
+    }
+
+    /// Names the socket that is read directly, and gives the last one back to `epoll`.
+    #[inline]
+    fn set_hot(&mut self, hot: Option<LinkId>) {
+        let before = std::mem::replace(&mut self.sockets.hot, hot);
+        if before != hot
+            && std::mem::take(&mut self.sockets.hits) == HITS_TO_UNWATCH
+            && let Some(id) = before
+            && let Link::Tcp(link) = &mut self.table[id as usize]
+        {
+            link.watches_room = false;
+            if let Err(error) = self.mailbox.watch(link.as_fd(), id) {
+                self.end(id, error);
+            }
+        }
     }
 
     fn poll_epoll(&mut self, inbox: &mut impl Inbox) -> bool {
@@ -269,8 +305,8 @@ impl Links {
                         _ = epoll::modify(&self.mailbox.epoll, link.as_fd(), event.data, EventFlags::IN);
                     }
                     let alone = (events.len() == 1).then_some(id);
-                    self.sockets.hot =
-                        alone.filter(|_| std::mem::replace(&mut self.sockets.last_alone, alone) == alone);
+                    let again = std::mem::replace(&mut self.sockets.last_alone, alone) == alone;
+                    self.set_hot(alone.filter(|_| again));
                     self.sockets.empty_polls = 0;
                     self.deliver(id, inbox);
                 }
@@ -341,10 +377,11 @@ impl Links {
 
     /// Makes every link wake the worker's descriptor, and says whether the worker may sleep on it.
     pub fn arm(&mut self) -> Sleep {
+        self.set_hot(None);
         if !(self.loops.is_empty() && self.changed.is_empty() && self.mail.is_empty()) || self.flush_sockets() {
             return Sleep::No;
         }
-        (self.sockets.hot, self.sockets.empty_polls) = (None, 0);
+        self.sockets.empty_polls = 0;
         if !self.arm_carried() {
             return Sleep::No;
         }

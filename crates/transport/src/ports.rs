@@ -5,7 +5,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_error::{Error, Result};
 use selvedge_settings::{Path, Paths};
 use selvedge_wire::{Address, Limits, LinkId, PeerInfo, PortId};
@@ -183,19 +182,16 @@ impl Links {
                 (Link::Tcp(Box::new(TcpLink::new(socket, limits(&self.settings, Path::Tcp).zero_copy))), paths)
             }
         };
-        let watch = |socket| {
-            let added = epoll::add(&self.mailbox.epoll, socket, EventData::new_u64(id.into()), EventFlags::IN);
-            added.map_err(Error::system("watching a link"))
-        };
+
         match &mut link {
             Link::Shm(link) => {
-                watch(link.as_fd())?;
+                self.mailbox.watch(link.as_fd(), id)?;
                 self.rings.add(id, link.bell);
                 // The peer may have rung before we knew its ring.
                 self.mailbox.doorbell.ring(link.bell);
             }
             Link::Tcp(link) => {
-                watch(link.as_fd())?;
+                self.mailbox.watch(link.as_fd(), id)?;
                 if info.path != Path::Tcp {
                     link.lane = Some(self.open_lane(id, info.ends.1, paths, info.path)?);
                 }
