@@ -3,6 +3,7 @@
 //! A side that goes to sleep returns. It was right to if it is done, or if its descriptor has become readable.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use loom::cell::UnsafeCell;
@@ -284,11 +285,17 @@ fn nothing_lands_after_the_receiver_revokes() {
 fn nothing_is_believed_after_the_sender_revokes() {
     check_copy(|mut sender, mut receiver, _, source, target| {
         let from = address_of(source);
+        // Loom reorders only steps that touch one word, and it does not see the source. This word stands for it.
+        let source_word = Arc::new(loom::sync::atomic::AtomicBool::new(false));
+        let touch_source = move || source_word.swap(true, Relaxed);
+        let touch_source_too = touch_source.clone();
         let revoking = spawn(move || {
             sender.links.revoke(LINK);
+            touch_source_too();
             source.fill(REUSED);
             sender
         });
+        touch_source();
         let end = pull_to_the_end(&mut receiver, target, from);
         let _sender = revoking.join().unwrap();
         assert!(end == Pulled::Failed || *target == [SENT; COPY_LEN]);
