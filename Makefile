@@ -77,7 +77,7 @@ mutants: ## Put known bugs into a copy of the tree, and see that a test catches 
 	python3 tests/mutants.py
 
 soak: soak-sim stage $(TOOLS) $(PEERS) ## The simulator and the fault tests at their full counts
-	$(PYTEST) --soak tests/faults tests/mpi $(ARGS)
+	$(PYTEST) --soak tests/faults tests/gpu tests/mpi $(ARGS)
 
 gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--update stores a new baseline)
 	PYTHONPATH=tests $(PYTHON) -m bench.gauge $(ARGS)
