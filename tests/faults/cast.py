@@ -3,6 +3,7 @@
 import errno
 import functools
 import json
+import operator
 import os
 import re
 import signal
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import Host, Process, Sandbox, compile_on_face
+from harness import Host, Process, Sandbox, compile_on_face, wait_until
 from harness.process import PATIENCE
 from harness.sandbox import Environment, Word
 
@@ -186,6 +187,10 @@ class Actor:
     def holdings(self) -> tuple[int, int]:
         """How many descriptors and shared mappings it has."""
         return len(os.listdir(self.proc / "fd")), (self.proc / "maps").read_text().count("memfd:")
+
+    def return_to(self, holdings: tuple[int, int]) -> None:
+        """Wait until it has no more of either than that."""
+        wait_until(lambda: all(map(operator.le, self.holdings(), holdings)), f"a return to {holdings}", self.patience)
 
     def cpu_ns(self) -> int:
         return sum(int(path.read_text().split()[0]) for path in self.proc.glob("task/*/schedstat"))

@@ -4,8 +4,6 @@ import time
 
 import pytest
 
-from harness import wait_until
-
 from .cast import ENDLESS, KIB, MIB, SILENCE, deliver, greet, plain_address
 from .marks import fabric_only, network_only
 
@@ -102,7 +100,7 @@ def test_peers_come_and_go_without_a_trace(cast, soak, record_property):
         receiving = server.start("receive", count=count, window=1)
         visitors.ask("visit", address=server.address, count=count)
         receiving.succeed()
-        wait_until(lambda: server.holdings() <= holdings, "descriptors and mappings to be given back")
+        server.return_to(holdings)
         return server.resident(), visitors.resident(), visitors.holdings()
 
     count = 10_000 if soak else 150
@@ -110,7 +108,7 @@ def test_peers_come_and_go_without_a_trace(cast, soak, record_property):
     record_property("figures", f"{count} peers, {(after[0] - before[0]) // KIB} KiB of growth")
     assert after[0] - before[0] < MIB
     assert after[1] - before[1] < 4 * MIB
-    wait_until(lambda: visitors.holdings() <= before[2], "closed endpoints to give everything back")
+    visitors.return_to(before[2])
 
 
 def test_a_stopped_peer_is_not_dead_and_stalls_nobody(cast):

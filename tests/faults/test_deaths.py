@@ -6,9 +6,7 @@ import time
 
 import pytest
 
-from harness import wait_until
-
-from .cast import ENDLESS, KIB, MANY, MIB, PEER_ERRORS, deliver, greet
+from .cast import ENDLESS, KIB, MANY, MIB, PEER_ERRORS, deliver, exercise, greet
 
 WAYS = ["exit", "kill", "close"]
 SIZES = [64 * KIB, 128 * KIB, MIB]
@@ -158,7 +156,17 @@ def test_kills_at_random_moments(cast, soak, within, record_property):
         resident.append(survivor.resident())
 
     greet(survivor, bystander)
-    wait_until(lambda: survivor.holdings() <= holdings, "descriptors and mappings to be given back")
+    survivor.return_to(holdings)
     growth = resident[-1] - max(resident[: len(resident) // 4])
     record_property("figures", f"{len(resident)} kills, {operations} operations, {growth // KIB} KiB of growth")
     assert not soak or growth < 8 * MIB
+
+
+def test_valgrind_finds_no_fault_in_a_survivor(cast):
+    checks = ["--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite", "--fair-sched=yes"]
+    survivor, victim = cast.actor(under=["valgrind", "--quiet", *checks]), cast.actor()
+    exercise(survivor, victim, count=12)
+    receiving = survivor.start("receive", size=MIB, count=BURST // 2)
+    interrupt(victim, survivor, "kill", "send", size=MIB)
+    receiving.cancel()
+    survivor.process.wait()

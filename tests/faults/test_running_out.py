@@ -1,7 +1,5 @@
 """Queues, budgets, descriptors and memory run out. Work slows down or fails; it never hangs or loses its order."""
 
-import time
-
 import pytest
 
 from harness import wait_until
@@ -117,22 +115,16 @@ def test_meeting_without_descriptors_is_an_error(cast, poor):
     assert (outcomes[0], outcomes[-1]) == (0, 1)
 
 
-def test_running_out_of_memory_is_an_error_or_a_delay(cast):
+def test_a_message_that_cannot_be_kept_is_an_error(cast):
+    """The messages are large, so that the first allocation to fail leaves room for small ones."""
+    cast.configure(rendezvous_threshold="inf")
     sender, receiver = cast.actor(), cast.actor()
-    greet(sender, receiver)
-    words = {"size": 4 * KIB, "count": 8000}
-    receiver.ask("memory", spare=2 * MIB)
-    flood = sender.start("send", receiver, **words)
-    marker = sender.watch(receiver)
-    deadline = time.monotonic() + 1
-    while not flood.report().done and time.monotonic() < deadline:
-        time.sleep(0.05)
+    deliver(sender, receiver, size=MIB, count=8, window=1)  # earns the sender credit for such messages
+    unheard, lost = sender.watch(receiver), receiver.watch(sender)
+    receiver.ask("memory", spare=5 * MIB // 2)
+    flood = sender.start("send", receiver, size=MIB, count=60, window=1)
+    unheard.lose_peer()
     receiver.ask("memory")
-
-    receiving, lost = receiver.start("receive", window=64, **words), receiver.watch(sender)
-    wait_until(lambda: receiving.report().done or lost.report().done, "the flood to arrive or to fail")
-    if not receiving.report().done:
-        assert marker.finish().error, "the sender must hear that its messages were dropped"
-    receiving.cancel()
+    assert lost.finish().error
     flood.finish()
     greet(receiver, cast.actor())

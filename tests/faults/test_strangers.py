@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from harness import wait_until
-
 from .cast import ENDLESS, HERE, KIB, MIB, PEER_ERRORS, deliver, greet, plain_address
 from .marks import fabric_only, network_only, shm_only
 
@@ -22,7 +20,9 @@ def stranger(cast, *words):
 def door(cast, actor):
     """The socket on which the only actor so far meets its peers."""
     if cast.transport == "shm":
-        ((kind, name),) = re.findall(r" 00010000 (\d+) 01 +\d+ @(selvedge/\d+/\d+)$", (actor.proc / "net/unix").read_text(), re.M)
+        ((kind, name),) = re.findall(
+            r" 00010000 (\d+) 01 +\d+ @(selvedge/\d+/\d+)$", (actor.proc / "net/unix").read_text(), re.M
+        )
         return f"{int(kind)}@{name}"
     tables = "".join(table.read_text() for table in actor.proc.glob("net/tcp*"))
     return int(re.findall(r":(\w{4}) 0+:0000 0A", tables)[0], 16)
@@ -34,7 +34,7 @@ def test_junk_is_turned_away(cast):
     greet(server, friend)
     holdings, anything = server.holdings(), server.start("receive")
     stranger(cast, "junk", target).wait()
-    wait_until(lambda: server.holdings() <= holdings, "the strangers' descriptors to be closed")
+    server.return_to(holdings)
     assert anything.cancel().cancelled == 1
     greet(server, friend)
     greet(server, cast.actor())
