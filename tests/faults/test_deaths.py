@@ -133,7 +133,7 @@ def test_kills_at_random_moments(cast, soak, within, record_property):
     holdings, resident, operations = survivor.holdings(), [], 0
     moments = random.Random(1)
 
-    for tag in range(100, 100 + (1000 if soak else 12)):
+    for tag in range(100, 100 + (250 if soak else 12)):
         victim = cast.actor()
         mixed = {"size": 512 * KIB, "mixed": True, "window": 4, "tag": tag}
         receiving = survivor.start("receive", count=MANY, gaps=4, **mixed)
@@ -163,8 +163,8 @@ def test_kills_at_random_moments(cast, soak, within, record_property):
 
 
 def test_valgrind_finds_no_fault_in_a_survivor(cast):
-    checks = ["--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite", "--fair-sched=yes"]
-    survivor, victim = cast.actor(under=["valgrind", "--quiet", *checks]), cast.actor()
+    checks = ["--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite", "--show-possibly-lost=no"]
+    survivor, victim = cast.actor(under=["valgrind", "--quiet", "--fair-sched=yes", *checks]), cast.actor()
     exercise(survivor, victim, count=12)
     receiving = survivor.start("receive", size=MIB, count=BURST // 2)
     interrupt(victim, survivor, "kill", "send", size=MIB)

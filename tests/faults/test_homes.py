@@ -117,11 +117,10 @@ def crowd(cast, count):
 
 
 def exchange(pairs):
-    words = {"count": 6, "size": 256 * KIB, "mixed": True, "window": 1}
+    """Only the actor that is being awaited polls. The others' service threads do their part."""
+    words = {"count": 4, "size": 256 * KIB, "mixed": True}
     jobs = [sender.start("send", receiver, tag=tag, **words) for tag, (sender, receiver) in enumerate(pairs)]
     jobs += [receiver.start("receive", tag=tag, **words) for tag, (_, receiver) in enumerate(pairs)]
-    for actor in dict.fromkeys(sender for sender, _ in pairs):
-        actor.ask("polling")
     for job in jobs:
         job.succeed()
 

@@ -58,10 +58,10 @@ macro_rules! query {
 }
 
 /// Drivers start threads and register exit handlers, so they stay loaded.
-pub fn open(file: &str) -> std::result::Result<&'static Library, String> {
+pub fn open(file: &str) -> std::result::Result<std::mem::ManuallyDrop<Library>, String> {
     // SAFETY: the vendor's library is trusted, as one that was linked would be.
     let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) };
-    Ok(Box::leak(Box::new(library.map_err(|error| error.to_string())?)))
+    library.map(std::mem::ManuallyDrop::new).map_err(|error| error.to_string())
 }
 
 pub fn check(failure: &'static str, status: u32) -> Result<()> {
