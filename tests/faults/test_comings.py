@@ -103,9 +103,9 @@ def test_peers_come_and_go_without_a_trace(cast, soak, record_property):
         server.return_to(holdings)
         return server.resident(), visitors.resident(), visitors.holdings()
 
-    count = 10_000 if soak else 150
-    before, after = host(count // 10), host(count)
-    record_property("figures", f"{count} peers, {(after[0] - before[0]) // KIB} KiB of growth")
+    waves, count = (20, 500) if soak else (3, 50)
+    before, *_, after = [host(count) for _ in range(1 + waves)]
+    record_property("figures", f"{waves * count} peers, {(after[0] - before[0]) // KIB} KiB of growth")
     assert after[0] - before[0] < MIB
     assert after[1] - before[1] < 4 * MIB
     visitors.return_to(before[2])
