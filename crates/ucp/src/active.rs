@@ -101,14 +101,36 @@ impl Handlers {
         table[id] = handler;
     }
 
-    /// Takes `first` and all that follow it from the engine, so that handlers can run outside the session.
-    #[inline]
-    pub fn collect(&self, session: &mut Session, first: Option<Active>) {
-        let (mut arrived, mut next) = (self.arrived.borrow_mut(), first);
-        while let Some(active) = next {
-            arrived.push_back(active);
-            next = session.next_active();
-        }
+    /// Takes every message that has arrived from the engine, and says whether any is waiting now.
+    pub fn collect(&self, session: &mut Session) -> bool {
+        let mut arrived = self.arrived.borrow_mut();
+        arrived.extend(std::iter::from_fn(|| session.next_active()));
+        !arrived.is_empty()
+    }
+
+    #[inline(always)]
+    fn of(&self, word: Word) -> Option<Handler> {
+        *self.table.borrow().get(usize::from(word.id()))?
+    }
+
+    /// Runs `handler`, and returns its verdict unless it has received or released the data itself.
+    #[inline(always)]
+    fn run(&self, handler: Handler, header: &[u8], descriptor: Descriptor, reply_ep: Opaque) -> Option<Status> {
+        let (data, len) = (descriptor.data.cast_mut().cast(), descriptor.len);
+        let form = if descriptor.announced.is_some() { UCP_AM_RECV_ATTR_FLAG_RNDV } else { UCP_AM_RECV_ATTR_FLAG_DATA };
+        let recv_attr = form | if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
+        let param = ucp_am_recv_param_t { recv_attr, reply_ep };
+        let outer = self.running.replace(Some(descriptor));
+        // SAFETY: the handler gets what it was given for, and the message outlives the call.
+        let verdict = unsafe {
+            match handler {
+                Handler::Current(handler, argument) => {
+                    handler(argument, header.as_ptr(), header.len(), data, len, &param)
+                }
+                Handler::Legacy(handler, argument) => handler(argument, data, len, reply_ep, UCP_CB_PARAM_FLAG_DATA),
+            }
+        };
+        self.running.replace(outer).map(|_| verdict)
     }
 
     pub fn keep(&self, data: *const u8, parcel: Parcel) {
@@ -129,11 +151,31 @@ impl Handlers {
 
 impl Worker {
     /// Handles the messages that have been collected, and says how many there were.
-    pub fn run_handlers(&self) -> u32 {
+    pub fn handle_collected(&self) -> u32 {
         let next = || self.handlers.arrived.borrow_mut().pop_front();
         std::iter::from_fn(next).map(|active| self.deliver(active.into())).count() as u32
     }
 
+    /// Handles one message, and gives it back if it only needs recycling.
+    #[inline(always)]
+    pub fn handle_active(&self, active: Active) -> Option<Active> {
+        let (word, data) = (Word(active.words[0]), active.payload().as_ptr());
+        let usual = !word.has(Word::STREAM | Word::REPLY)
+            && active.pending.is_none()
+            && data.addr() & (self.handlers.alignment - 1) == 0;
+        let Some(handler) = self.handlers.of(word).filter(|_| usual) else {
+            self.deliver(active.into());
+            return None;
+        };
+        let descriptor = Descriptor { data, len: active.len, announced: None };
+        if self.handlers.run(handler, active.header(), descriptor, ptr::null_mut()) != Some(UCS_INPROGRESS) {
+            return Some(active);
+        }
+        self.handlers.keep(data, active.into());
+        None
+    }
+
+    #[inline(never)]
     fn deliver(&self, mut parcel: Parcel) {
         let word = Word(parcel.active.words[0]);
         let needs_endpoint = word.has(Word::STREAM | Word::REPLY);
@@ -143,7 +185,7 @@ impl Worker {
             Some(ep) if word.has(Word::STREAM) => return ep.stream_arrived(parcel),
             _ => {}
         }
-        let Some(handler) = self.handlers.table.borrow().get(usize::from(word.id())).copied().flatten() else {
+        let Some(handler) = self.handlers.of(word) else {
             tracing::warn!("dropped an active message with id {}, which has no handler", word.id());
             return parcel.release(self, UCS_OK);
         };
@@ -158,30 +200,11 @@ impl Worker {
             tracing::error!("lost an active message: there is no memory to align it in");
             return parcel.release(self, UCS_ERR_NO_MEMORY);
         }
-        self.handle(handler, parcel, ep.as_ref().map_or(ptr::null_mut(), |ep| ep.handle()));
-    }
-
-    fn handle(&self, handler: Handler, parcel: Parcel, reply_ep: Opaque) {
-        let descriptor = Descriptor::of(&parcel);
-        let (data, len, header) = (descriptor.data.cast_mut().cast(), descriptor.len, parcel.active.header());
-        let form = if descriptor.announced.is_some() { UCP_AM_RECV_ATTR_FLAG_RNDV } else { UCP_AM_RECV_ATTR_FLAG_DATA };
-        let recv_attr = form | if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
-        let param = ucp_am_recv_param_t { recv_attr, reply_ep };
-
-        let outer = self.handlers.running.replace(Some(descriptor));
-        // SAFETY: the handler gets what it was given for, and the parcel outlives the call.
-        let verdict = unsafe {
-            match handler {
-                Handler::Current(handler, argument) => {
-                    handler(argument, header.as_ptr(), header.len(), data, len, &param)
-                }
-                Handler::Legacy(handler, argument) => handler(argument, data, len, reply_ep, UCP_CB_PARAM_FLAG_DATA),
-            }
-        };
-        match self.handlers.running.replace(outer) {
+        let (descriptor, reply_ep) = (Descriptor::of(&parcel), ep.as_ref().map_or(ptr::null_mut(), |ep| ep.handle()));
+        match self.handlers.run(handler, parcel.active.header(), descriptor, reply_ep) {
             None => parcel.recycle(self),
-            Some(_) if verdict == UCS_INPROGRESS => self.handlers.keep(descriptor.data, parcel),
-            Some(_) => parcel.release(self, verdict),
+            Some(UCS_INPROGRESS) => self.handlers.keep(descriptor.data, parcel),
+            Some(verdict) => parcel.release(self, verdict),
         }
     }
 

@@ -19,6 +19,9 @@ pub type Session<'a> = selvedge_endpoint::Session<'a, Outcomes>;
 /// How long a blocking call sleeps before it lets other threads and waiting connections have a turn.
 const TURN: Duration = Duration::from_millis(2);
 
+/// The most active messages that one call handles in a row, so that it returns while peers keep sending.
+const RUN: u32 = 256;
+
 /// What has happened and the caller has not been told.
 #[derive(Default)]
 pub struct Outcomes {
@@ -61,9 +64,12 @@ impl Worker {
     fn poll(&self) -> u32 {
         let Ok(mut session) = self.engine.enter() else { return 0 };
         let moved = session.progress();
-        let active = session.next_active();
-        if active.is_some() | session.face().backlog | self.wakeup.was_knocked() {
-            return self.attend(session, active);
+        if session.face().backlog | self.wakeup.was_knocked() {
+            return self.attend(session);
+        }
+        if let Some(active) = session.next_active() {
+            drop(session);
+            return self.handle_run(active);
         }
         if session.face().ended.is_empty() {
             if !moved {
@@ -76,16 +82,42 @@ impl Worker {
         ended.complete(self)
     }
 
-    /// Runs every kind of callback. A peer's failure comes after all that it delivered.
+    /// Handles `active` and some that follow it, and then completes what has ended.
     #[inline(never)]
-    fn attend(&self, mut session: Session, first: Option<Active>) -> u32 {
-        self.handlers.collect(&mut session, first);
+    fn handle_run(&self, mut active: Active) -> u32 {
+        let mut count = 0;
+        loop {
+            let spent = self.handle_active(active);
+            count += 1;
+            let Ok(mut session) = self.engine.enter() else { return count };
+            if let Some(spent) = spent {
+                session.recycle(spent);
+            }
+            let may_go_on = count < RUN && !session.face().backlog;
+            let Some(next) = may_go_on.then(|| session.next_active()).flatten() else {
+                let ended = session.face().ended.take();
+                drop(session);
+                return count + ended.complete(self);
+            };
+            active = next;
+        }
+    }
+
+    /// Runs every kind of callback. A peer's failure comes after all that it delivered.
+    #[cold]
+    #[inline(never)]
+    fn attend(&self, mut session: Session) -> u32 {
         let face = session.face();
         let (ended, failures) = (face.ended.take(), mem::take(&mut face.failures));
-        face.backlog = false;
+        // A callback that makes progress must not pass the messages that are collected here.
+        face.backlog = true;
+        self.handlers.collect(&mut session);
         drop(session);
 
-        let count = ended.complete(self) + self.run_handlers();
+        let count = ended.complete(self) + self.handle_collected();
+        if let Ok(mut session) = self.engine.enter() {
+            session.face().backlog = !session.face().failures.is_empty();
+        }
         for (peer, error) in failures {
             self.peer_failed(peer, error);
         }
@@ -116,8 +148,7 @@ impl Worker {
 
     /// Whether a call to make progress has callbacks to run.
     pub fn has_news(&self, session: &mut Session) -> bool {
-        if let first @ Some(_) = session.next_active() {
-            self.handlers.collect(session, first);
+        if self.handlers.collect(session) {
             session.face().backlog = true;
         }
         session.face().backlog || !session.face().ended.is_empty() || self.wakeup.was_knocked()

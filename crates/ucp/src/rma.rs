@@ -39,7 +39,8 @@ pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
     if ep.worker().swift
         && param.may_finish()
         && let Some(bytes) = data.bytes(param)
-        && rkey.is_some_and(|rkey| put_now(ep, bytes, address, rkey))
+        && let Some(rkey) = rkey
+        && put_now(ep, bytes, address, rkey)
     {
         return Ok(Reply::DONE);
     }
