@@ -91,3 +91,9 @@ def test_openshmem(sandbox, path, mapped):
     oshrun = [OPENMPI / "bin/oshrun", *launcher.mpiexec()[1:]]
     result = sandbox.run(*oshrun, "-n", 3, program, env=launcher.environment() | settings)
     assert result.stdout == f"mapped {mapped}\n"
+
+
+def test_both_libraries_share_a_process(sandbox):
+    face = ROOT / "tests/harness/face"
+    program = compile_c(HERE / "both_faces.c", face / "fabric.c", libs=["ucp", "fabric"], flags=[f"-I{face}"])
+    assert sandbox.run(program).stdout == "ucp fabric\n"

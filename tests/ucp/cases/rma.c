@@ -227,6 +227,28 @@ CASE(memory_is_allocated_at_a_fixed_address)
     close_window(window);
 }
 
+static long locked_kilobytes(void)
+{
+    long kilobytes = -1;
+    char line[256];
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status))
+        sscanf(line, "VmLck: %ld", &kilobytes);
+    fclose(status);
+    return kilobytes;
+}
+
+CASE(memory_is_locked_while_it_is_mapped)
+{
+    start_alone();
+    ucp_mem_map_params_t params = allocated(4096);
+    params.flags |= UCP_MEM_MAP_LOCK;
+    struct window window = open_window(params);
+    CHECK(locked_kilobytes() >= 4);
+    close_window(window);
+    EQUAL(locked_kilobytes(), 0);
+}
+
 CASE(the_older_atomics_work)
 {
     start_pair();
