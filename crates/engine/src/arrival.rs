@@ -341,7 +341,13 @@ impl<F: Face> Engine<F> {
                         self.face.received(token, &received);
                     }
                 }
-                None => _ = self.keep(matcher, summary, Body::Announced(offer)),
+                None => {
+                    let id = self.keep(matcher, summary, Body::Announced(offer));
+                    if head.flags & frame::LENT != 0 {
+                        self.peers[link].unfetched = Some(id);
+                        self.mark_dirty(link);
+                    }
+                }
             },
         }
         Ok(())

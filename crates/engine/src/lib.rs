@@ -10,6 +10,7 @@ mod face;
 #[doc(hidden)]
 pub mod frame;
 mod landing;
+mod lending;
 mod lifecycle;
 mod matching;
 mod operation;
