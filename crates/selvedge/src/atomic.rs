@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use selvedge_endpoint::{AtomicRequest, Remote};
 
 use crate::buffer::{lend, lend_mut};
-use crate::ledger::Ended;
 use crate::operation::State;
+use crate::slots::Ended;
 use crate::{
     Atomic, AtomicOp, Datatype, Endpoint, Error, Key, Level, Operation, Options, Outcome, Peer, Result, Sink, Source,
 };

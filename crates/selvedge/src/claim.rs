@@ -5,8 +5,9 @@ use std::fmt;
 use selvedge_endpoint::MessageId;
 
 use crate::buffer::{lend, lend_mut};
-use crate::ledger::{Ended, Session};
+use crate::ledger::Session;
 use crate::operation::State;
+use crate::slots::Ended;
 use crate::{Endpoint, Error, Filter, Header, Level, Message, Next, Operation, Options, Peer, Result, Sink, Source};
 
 /// A message that no receive can match any more. Dropping it discards the message.
@@ -73,7 +74,7 @@ impl Endpoint {
         Operation::start(self, payload, |payload: &mut B| {
             let (mut session, to) = self.enter_for(to)?;
             if payload.host().is_some_and(|bytes| session.try_send_active(to, [id], header, bytes)) {
-                return Ok(State::DONE);
+                return Ok(State::Done);
             }
             // SAFETY: the operation keeps the payload until the engine reports its token.
             let lent = unsafe { lend(payload) }?;
@@ -95,7 +96,7 @@ impl Endpoint {
             let mut session = self.enter()?;
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend_mut(buffer) }.inspect_err(|_| session.discard(id, 0))?;
-            let token = session.face().open(None);
+            let token = session.face().slots.open(None);
             let answer = session.receive_claimed(id, lent, token);
             Ok(State::receiving(&mut session, token, answer))
         })

@@ -60,6 +60,7 @@ mod operation;
 mod options;
 mod region;
 mod rma;
+mod slots;
 mod waiter;
 
 pub use address::{Address, ToAddress};

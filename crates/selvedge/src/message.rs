@@ -1,8 +1,8 @@
 //! Plain and tagged messages.
 
 use crate::buffer::{lend, lend_mut};
-use crate::ledger::{Ended, Fate, Slot};
 use crate::operation::State;
+use crate::slots::Ended;
 use crate::{Endpoint, Filter, Level, Operation, Options, Outcome, Peer, Sink, Source};
 
 /// What is known of a message apart from its bytes.
@@ -73,7 +73,7 @@ impl Endpoint {
             if options.allows_fast_path(Level::Inject)
                 && buffer.host().is_some_and(|bytes| session.try_send(to, options.envelope(), bytes))
             {
-                return Ok(State::DONE);
+                return Ok(State::Done);
             }
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend(buffer) }?;
@@ -103,9 +103,9 @@ impl Endpoint {
             let mut session = self.enter()?;
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend_mut(buffer) }?;
-            let token = session.face().open(pattern.from);
+            let token = session.face().slots.open(pattern.from);
             if let Some(error) = pattern.from.and_then(|from| session.peer_error(from)) {
-                session.face().slots[token] = Slot::Waiting { waker: None, from: None, fate: Fate::Gone(error) };
+                session.face().slots[token].bereave(error);
             }
             let answer = session.receive(self.shared.queue, pattern, lent, token);
             Ok(State::receiving(&mut session, token, answer))

@@ -1,13 +1,15 @@
 //! An operation in flight, which owns its buffer.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use selvedge_endpoint::{Posted, ReceiveId, Receiving};
 
-use crate::ledger::{Ended, Fate, Session, Slot};
+use crate::ledger::Session;
+use crate::slots::{Ended, Slot, Stage, Watcher};
 use crate::waiter::{Interest, Waiter};
 use crate::{Endpoint, Error, Failure, Result, Source};
 
@@ -44,6 +46,8 @@ pub struct Operation<'a, T: Outcome> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum State {
+    /// It has succeeded with nothing more to tell, or its outcome has been taken.
+    Done,
     Ended(Ended),
     Pending(Pending),
 }
@@ -55,18 +59,17 @@ pub(crate) struct Pending {
 }
 
 impl State {
-    pub const DONE: Self = Self::Ended(Ended { result: Ok(()), header: None });
-
     /// Runs `post`, which starts anything but a receive, with a new token.
     #[inline]
     pub fn posting(session: &mut Session, post: impl FnOnce(&mut Session, usize) -> Result<Posted>) -> Self {
-        let token = session.face().open(None);
-        let result = match post(session, token) {
+        let token = session.face().slots.open(None);
+        let state = match post(session, token) {
             Ok(Posted::Pending) => return Self::Pending(Pending { token, receive: None }),
-            done => done.map(drop),
+            Ok(Posted::Done) => Self::Done,
+            Err(error) => Self::Ended(Err(error).into()),
         };
-        session.face().slots.remove(token);
-        Self::Ended(result.into())
+        session.face().slots.close(token);
+        state
     }
 
     /// Takes the engine's answer to a receive with `token`.
@@ -77,43 +80,49 @@ impl State {
             Ok(Receiving::Done(message)) => session.face().describe(&message),
             Err(error) => Err(error).into(),
         };
-        session.face().slots.remove(token);
+        session.face().slots.close(token);
         Self::Ended(ended)
     }
 }
 
 impl Pending {
     /// Takes the outcome, if there is one.
-    #[inline]
+    #[inline(always)]
     fn collect(self, session: &mut Session) -> Option<Ended> {
         let slots = &mut session.face().slots;
-        match slots[self.token] {
-            Slot::Ended(ended) => {
-                slots.remove(self.token);
-                Some(ended)
+        match slots[self.token].stage {
+            Stage::Waiting => None,
+            Stage::Ended => {
+                slots.close(self.token);
+                Some(slots[self.token].ended)
             }
-            Slot::Waiting { fate: Fate::Gone(error), .. } => self.cancel(session, error),
-            Slot::Waiting { fate: Fate::Doubtful, from, .. } => self.cancel(session, session.peer_error(from?)?),
-            _ => None,
+            Stage::Bereft | Stage::InDoubt => self.cancel_if_bereft(session),
         }
+    }
+
+    #[cold]
+    fn cancel_if_bereft(self, session: &mut Session) -> Option<Ended> {
+        let Slot { stage, ended, from, .. } = session.face().slots[self.token];
+        let error = if stage == Stage::Bereft { ended.result.err() } else { session.peer_error(from?) };
+        self.cancel(session, error?)
     }
 
     /// Ends a receive with `error`, unless it has matched a message.
     #[cold]
     fn cancel(self, session: &mut Session, error: Error) -> Option<Ended> {
         session.cancel(self.receive?).then(|| {
-            session.face().slots.remove(self.token);
+            session.face().slots.close(self.token);
             Err(error).into()
         })
     }
 
     fn collect_or_watch(self, session: &mut Session, task: &Waker) -> Option<Ended> {
         let ended = self.collect(session);
-        if ended.is_none()
-            && let Slot::Waiting { waker, .. } = &mut session.face().slots[self.token]
-            && !waker.as_ref().is_some_and(|waker| waker.will_wake(task))
-        {
-            *waker = Some(task.clone());
+        if ended.is_none() {
+            let watcher = &mut session.face().slots[self.token].watcher;
+            if !matches!(watcher, Some(Watcher::Task(known)) if known.will_wake(task)) {
+                *watcher = Some(Watcher::Task(task.clone()));
+            }
         }
         ended
     }
@@ -140,12 +149,18 @@ impl<'a, T: Outcome> Operation<'a, T> {
 
     /// Blocks this thread until the operation ends.
     #[inline]
-    pub fn wait(mut self) -> std::result::Result<T, Failure<T::Buffer>> {
-        let waited = match self.state {
-            State::Ended(ended) => Ok(ended),
-            State::Pending(pending) => self.waiter.block(|session| pending.collect(session)),
-        };
-        self.finish(waited)
+    pub fn wait(self) -> std::result::Result<T, Failure<T::Buffer>> {
+        // Rising and finishing leave nothing to drop, and looking for something would cost a tenth of a small receive.
+        let mut this = ManuallyDrop::new(self);
+        this.waiter.rise();
+        match this.state {
+            State::Done => this.finish(Ok(Ok(()).into())),
+            State::Ended(ended) => this.finish(Ok(ended)),
+            State::Pending(pending) => {
+                let waited = this.waiter.block(|session| pending.collect(session));
+                this.finish(waited)
+            }
+        }
     }
 
     /// Blocks for at most `limit`, and says whether the operation has ended. If not, it goes on undisturbed.
@@ -167,10 +182,10 @@ impl<'a, T: Outcome> Operation<'a, T> {
         ended.map(|ended| self.state = State::Ended(ended)).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, waited: Result<Ended>) -> std::result::Result<T, Failure<T::Buffer>> {
         let ended = waited.unwrap_or_else(|error| self.abandon(error));
-        self.state = State::Ended(ended);
+        self.state = State::Done;
         match (ended.result, self.buffer.take()) {
             (Ok(()), Some(buffer)) => Ok(T::from_success(buffer, &ended)),
             (Ok(()), None) => panic!("an operation was polled after it had ended"),
@@ -187,7 +202,7 @@ impl<'a, T: Outcome> Operation<'a, T> {
             return Err(error).into();
         };
         pending.collect(&mut session).or_else(|| pending.cancel(&mut session, error)).unwrap_or_else(|| {
-            session.face().slots[pending.token] = Slot::Orphan(Box::new(self.buffer.take()));
+            session.face().slots[pending.token].watcher = Some(Watcher::Orphan(Box::new(self.buffer.take())));
             Err(error).into()
         })
     }
@@ -199,6 +214,7 @@ impl<T: Outcome> Future for Operation<'_, T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Self::Output> {
         let task = context.waker();
         let waited = match self.state {
+            State::Done => Ok(Ok(()).into()),
             State::Ended(ended) => Ok(ended),
             State::Pending(pending) => {
                 ready!(

@@ -42,7 +42,7 @@ impl Endpoint {
                 && notice.is_none()
                 && buffer.host().is_some_and(|bytes| session.try_write(to, key.at(offset), bytes))
             {
-                return Ok(State::DONE);
+                return Ok(State::Done);
             }
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend(buffer) }?;

@@ -142,18 +142,20 @@ impl<'a> Waiter<'a> {
         Poll::Pending
     }
 
+    /// Ends the task's sleep, if it has one.
     #[inline]
-    fn rise(&mut self) {
-        if let Some(asleep) = self.asleep.take() {
-            self.leave_the_bell(asleep.ticket);
+    pub fn rise(&mut self) {
+        if self.asleep.is_some() {
+            self.leave_the_bell();
         }
     }
 
     /// The bell may have woken this task on behalf of all, so it hands the endpoint over for those that still sleep.
     #[cold]
-    fn leave_the_bell(&self, ticket: (Interest, u64)) {
+    fn leave_the_bell(&mut self) {
+        let Some(asleep) = self.asleep.take() else { return };
         let Sleepers { bell, ring } = &self.endpoint.shared.sleepers;
-        let own = bell.tasks().remove(&ticket);
+        let own = bell.tasks().remove(&asleep.ticket);
         drop(own);
         let others_sleep = !bell.tasks().is_empty();
         if others_sleep && let Ok(session) = self.endpoint.enter() {
