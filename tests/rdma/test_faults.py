@@ -7,7 +7,6 @@ from faults import test_comings, test_deaths, test_homes, test_running_out, test
 from .networks import CHOICE
 
 FEW = {
-    "test_a_sender_leaves_in_the_middle_of_a_message",
     "test_messages_that_arrived_outlive_a_killed_sender",
     "test_a_burst_leaves_though_its_sender_never_calls_again",
     "test_a_death_wakes_a_sleeper",
