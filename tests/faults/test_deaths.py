@@ -162,8 +162,12 @@ def test_kills_at_random_moments(cast, soak, within, record_property):
     assert not soak or growth < 8 * MIB
 
 
-def test_valgrind_finds_no_fault_in_a_survivor(cast):
+def test_valgrind_finds_no_fault_in_a_survivor(cast, soak):
+    if not soak:
+        pytest.skip("valgrind is slow, so only --soak runs it")
     checks = ["--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite", "--show-possibly-lost=no"]
+    # It sees no write by a peer, and takes an unused argument of epoll_pwait for an undefined one.
+    checks.append("--undef-value-errors=no")
     survivor, victim = cast.actor(under=["valgrind", "--quiet", "--fair-sched=yes", *checks]), cast.actor()
     exercise(survivor, victim, count=12)
     receiving = survivor.start("receive", size=MIB, count=BURST // 2)
