@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use selvedge_endpoint::{Address, Error, PeerId, PortId, Session};
 use selvedge_fabric_abi::*;
@@ -16,6 +17,7 @@ use super::{Endpoint, Handle};
 use crate::call::*;
 use crate::ledger::{Connection, Ledger, Phase};
 use crate::object::*;
+use crate::transfer::Channel;
 
 /// They check the class of their object, so they serve passive endpoints too.
 pub static OPS: fi_ops_cm = fi_ops_cm {
@@ -70,13 +72,26 @@ unsafe fn begin(
         Some(Connection { eq, endpoint, remote, local, phase: Phase::Connecting });
     let started = start(&mut session, channel.port);
     let port = session.face().port(channel.port);
-    let (peer, remote) = started.inspect_err(|_| port.connection = None)?;
+    let (peer, remote) = started.inspect_err(|_| {
+        port.connection.take().inspect(|connection| connection.eq.forget(endpoint));
+    })?;
     port.peers = vec![Some(peer)];
     port.connection.iter_mut().for_each(|connection| connection.remote = remote);
     handle.named_in_events.store(true, Relaxed);
     // The caller now waits on its event queue, which makes no progress.
     session.hand_over(Waker::noop());
     Ok(())
+}
+
+/// Waits until an acceptance has left. A shutdown before that would reach the client as a rejection.
+fn await_link(channel: &Channel) {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let is_settled = |session: &mut Session<Ledger>| {
+        let peer = session.face().peer(channel.port, 0)?;
+        (session.peer_info(peer).is_some() || session.peer_error(peer).is_some()).then_some(())
+    };
+    // If it is late, it still leaves by itself.
+    _ = channel.owner.block_on(Some(Instant::now() + PATIENCE), is_settled);
 }
 
 unsafe fn connection_data<'a>(data: *const c_void, len: usize) -> Outcome<&'a [u8]> {
@@ -103,9 +118,13 @@ unsafe extern "C" fn accept(object: *mut fid_ep, data: *const c_void, len: usize
         };
         begin(object, |session, port| {
             let request = request.take()?;
-            let (_, remote) = request.ends();
+            let (local, remote) = request.ends();
+            // Before the client can hear, so that the event comes ahead of that client's next request.
+            session.face().port(port).connection.iter_mut().for_each(|connection| connection.came_up(Some(local), &[]));
             Ok((session.accept(port, request, data)?, remote))
-        })
+        })?;
+        await_link(expect::<Handle>(object)?.endpoint.channel()?);
+        Ok(())
     })
 }
 

@@ -329,7 +329,7 @@ impl Face for Ledger {
             self.senders.remember(event.source.peer, info);
         }
         if let Some(connection) = &mut self.port(event.source.port).connection {
-            connection.came_up(event.info, event.data);
+            connection.came_up(event.info.map(|info| info.ends.0), event.data);
         }
     }
 

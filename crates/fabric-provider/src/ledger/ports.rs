@@ -60,10 +60,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn came_up(&mut self, info: Option<&PeerInfo>, data: &[u8]) {
+    pub fn came_up(&mut self, local: Option<SocketAddr>, data: &[u8]) {
         if self.phase == Phase::Connecting {
             self.phase = Phase::Connected;
-            self.local = self.local.or(info.map(|info| info.ends.0));
+            self.local = self.local.or(local);
             self.eq.push(self.endpoint, Event::Connection(FI_CONNECTED, data.to_vec()));
         }
     }
