@@ -341,13 +341,7 @@ impl<F: Face> Engine<F> {
                         self.face.received(token, &received);
                     }
                 }
-                None => {
-                    let id = self.keep(matcher, summary, Body::Announced(offer));
-                    if head.flags & frame::LENT != 0 {
-                        self.peers[link].unfetched = Some(id);
-                        self.mark_dirty(link);
-                    }
-                }
+                None => _ = self.keep(matcher, summary, Body::Announced(offer)),
             },
         }
         Ok(())

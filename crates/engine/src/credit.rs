@@ -119,11 +119,6 @@ impl Intake {
         self.byte_slack + self.byte_window / 2
     }
 
-    /// A number that changes whenever the peer sends a request.
-    pub fn mark(&self) -> i32 {
-        self.frame_slack
-    }
-
     /// The part of the window that is set aside from the budget.
     pub fn promised(&self) -> usize {
         (self.byte_window - BYTE_FLOOR) as usize
@@ -160,10 +155,6 @@ impl Budget {
 }
 
 impl<F: Face> Engine<F> {
-    /// Whether the budget for payloads has `len` bytes that are promised to nobody.
-    pub(crate) fn can_stash(&self, len: usize) -> bool {
-        self.stashes.held + self.budget.promised + len <= self.budget.payloads
-    }
     #[inline(always)]
     pub(crate) fn charge(&mut self, link: LinkId, cost: i32) -> Result<()> {
         if self.peers[link].intake.charge(cost) { self.note_hunger(link) } else { Ok(()) }

@@ -50,8 +50,6 @@ pub const ACK_MATCH: u8 = 0x10;
 pub const ACK: u8 = ACK_ARRIVAL | ACK_MATCH;
 /// On an announcement: more credit would have let the message go at once.
 pub const SHORT_OF_CREDIT: u8 = 0x20;
-/// On an announcement: it stands for an eager message, so a receiver with room fetches it even if nothing matches.
-pub const LENT: u8 = ACK_MATCH;
 /// On an announcement: its `exposed` is valid.
 pub const EXPOSED: u8 = 0x40;
 pub const SOLICITED: u8 = 0x80;

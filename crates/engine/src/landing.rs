@@ -238,22 +238,13 @@ impl<F: Face> Engine<F> {
         true
     }
 
-    /// Opens the first direct landing, and invites the sender to help. Short ones are fetched at once, and
-    /// those that cannot be opened become streams.
+    /// Opens the first direct landing, and invites the sender to help. Those that cannot be opened become streams.
     fn open_direct(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
-        let mut fetched = false;
         loop {
             let id = self.peers[link].direct.first;
             let Some(landing) = self.landings.get_mut(id) else { break };
             let Way::Direct { from, open: false } = landing.way else { break };
             let len = landing.len();
-            if len < self.peers[link].limits.rendezvous
-                && out.fetch(link, &mut landing.target.buffer.run_mut(0)[..len], from)
-            {
-                self.end_landing(id, Ok(()));
-                fetched = true;
-                continue;
-            }
             let Some(ticket) = out.grant(link, len) else {
                 self.change_way(id, Way::Stream);
                 continue;
@@ -263,7 +254,7 @@ impl<F: Face> Engine<F> {
             let share = frame::head(frame::SHARE, landing.summary.id, [ticket, to]);
             self.reply(link, share, (len as u64).as_bytes());
         }
-        self.send_replies(out, link) | fetched
+        self.send_replies(out, link)
     }
 
     /// Gives a landing its one outcome.

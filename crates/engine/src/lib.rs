@@ -10,7 +10,6 @@ mod face;
 #[doc(hidden)]
 pub mod frame;
 mod landing;
-mod lending;
 mod lifecycle;
 mod matching;
 mod operation;

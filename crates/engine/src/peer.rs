@@ -15,7 +15,7 @@ use crate::remote::OpenWrite;
 use crate::replies::Replies;
 use crate::slab::{List, NONE};
 use crate::stream::{Help, Stream};
-use crate::{MessageId, NO_LABEL, Source};
+use crate::{NO_LABEL, Source};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -70,8 +70,6 @@ pub struct Peer {
     pub sending: Sending,
     pub streams_turn: bool,
     pub help: Option<Help>,
-    /// The intake's mark when we last sent a message long enough to be lent.
-    pub last_heard: i32,
     /// The number of requests sent when the last flush was, if that flush has ended.
     pub flushed: u64,
 
@@ -85,8 +83,6 @@ pub struct Peer {
     pub landings: List,
     /// Landings that are copied directly, one at a time.
     pub direct: List,
-    /// A message that the peer has lent, and that nothing has matched.
-    pub unfetched: Option<MessageId>,
 
     pub address: Address,
     pub identity: Option<Identity>,
@@ -125,7 +121,6 @@ impl Peer {
             sending: Sending::Nothing,
             streams_turn: true,
             help: None,
-            last_heard: Intake::default().mark(),
             flushed: 0,
             arriving: Arriving::Skipped,
             arriving_left: 0,
@@ -133,7 +128,6 @@ impl Peer {
             unreported: None,
             landings: List::EMPTY,
             direct: List::EMPTY,
-            unfetched: None,
             address,
             identity: None,
             plain: None,

@@ -83,7 +83,7 @@ impl<F: Face> Engine<F> {
         if !self.peers[link].is_up() || self.peers[link].said_goodbye {
             return false;
         }
-        let mut moved = self.peers[link].unfetched.take().is_some_and(|id| self.fetch_unmatched(out, link, id));
+        let mut moved = false;
         let mut more = self.send_frames(out, link, &mut moved);
         let peer = &self.peers[link];
         if peer.help.is_some() || !peer.direct.is_empty() {
@@ -251,16 +251,7 @@ impl<F: Face> Engine<F> {
         };
         if !eager || len > most {
             self.announce(out, link, id, 0)
-        } else if len >= peer.limits.direct && self.is_worth_lending(out, link, id) {
-            self.announce(out, link, id, frame::LENT)
-        } else {
-            self.start_eager(out, link, id, len)
-        }
-    }
-
-    fn start_eager(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, len: usize) -> Step {
-        let peer = &self.peers[link];
-        if peer.allowance.covers(cost(len)) {
+        } else if peer.allowance.covers(cost(len)) {
             self.send_whole(out, link, id, cost(len))
         } else if peer.allowance.worth_waiting_for(cost(len)) {
             Step::Idle

@@ -243,7 +243,7 @@ impl<F: Face> Engine<F> {
         Some((MessageId::new(index, *sequence), summary.received(self.peers[summary.link].source(), summary.len)))
     }
 
-    pub(crate) fn index_of(&self, id: MessageId) -> Option<u32> {
+    fn index_of(&self, id: MessageId) -> Option<u32> {
         self.kept.get(id.index()).filter(|kept| MessageId::new(id.index(), kept.sequence) == id).map(|_| id.index())
     }
 

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use selvedge_engine::frame::{ANNOUNCE, LENT};
 use selvedge_error::Result;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 
@@ -23,8 +22,6 @@ pub struct Piece {
     pub first: bool,
     pub last: bool,
     pub landed: bool,
-    /// The name of the exposure, if the frame lends a message.
-    pub lent: Option<u64>,
     pub result: Result<()>,
 }
 
@@ -103,8 +100,6 @@ impl Channel {
         let (head, first, done) = (frame.head, self.delivered.is_none(), self.delivered.unwrap_or(0));
         let most = if frame.whole { usize::MAX } else { rng.usize(usize::from(!first)..=temper.piece) };
         let part = &frame.bytes[done..][..most.min(frame.bytes.len() - done)];
-        let lends = head.kind == ANNOUNCE && head.flags & LENT != 0;
-        let lent = lends.then(|| u64::from_le_bytes(frame.bytes[8..16].try_into().expect("eight bytes")));
         let mut placed = part.len();
         let would_block = rng.percent(5);
         let landed = !first
@@ -125,6 +120,6 @@ impl Channel {
         if self.delivered.is_none() {
             self.frames.pop_front();
         }
-        Piece { head, first, last: self.delivered.is_none(), landed, lent, result }
+        Piece { head, first, last: self.delivered.is_none(), landed, result }
     }
 }

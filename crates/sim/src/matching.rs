@@ -56,7 +56,6 @@ impl World {
         );
         assert_eq!(name.seat, at.seat, "message {number} came to the wrong seat");
         (message.at, message.announced) = (Some((endpoint, link)), piece.head.kind == frame::ANNOUNCE);
-        message.lent = self.network.links[&(at.worker, link)].end.zip(piece.lent);
         let queue = self.workers[at.worker].queues.get(usize::from(message.envelope.context));
         message.misdirected = message.header.is_none() && !matches!(queue, Some(Some(_)));
         let refused = message.misdirected || self.network.links[&(at.worker, link)].leaving;
@@ -149,10 +148,7 @@ impl World {
 
     /// Drops the unmatched messages of a link whose bytes are not all here.
     pub fn forget_incomplete(&mut self, worker: usize, link: LinkId) {
-        let fetched = std::mem::take(&mut self.network.fetched);
-        let elsewhere = |it: &Message| it.announced && it.lent.is_none_or(|lent| !fetched.contains(&lent));
-        self.forget(worker, |it| it.at.is_some_and(|at| at.1 == link) && (elsewhere(it) || it.fate == Fate::Arriving));
-        self.network.fetched = fetched;
+        self.forget(worker, |it| it.at.is_some_and(|at| at.1 == link) && (it.announced || it.fate == Fate::Arriving));
     }
 
     pub fn forget_messages_for(&mut self, endpoint: usize) {

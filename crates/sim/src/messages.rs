@@ -45,8 +45,6 @@ pub struct Message {
     /// The endpoint and link at which it arrived.
     pub at: Option<(usize, LinkId)>,
     pub announced: bool,
-    /// If it was lent: the receiver's end of the link, and the name of the exposure.
-    pub lent: Option<(usize, u64)>,
     /// Whether the receiver had no queue for it.
     pub misdirected: bool,
 }
@@ -104,7 +102,7 @@ impl World {
         } else {
             let level = if active { how.level.min(Level::Delivery) } else { how.level };
             let (block, fate) = (Some(block).filter(|_| !how.copy), Fate::Travelling);
-            let (outcome, at, announced, lent, misdirected) = Default::default();
+            let (outcome, at, announced, misdirected) = Default::default();
             let message = Message {
                 name,
                 envelope,
@@ -117,7 +115,6 @@ impl World {
                 fate,
                 at,
                 announced,
-                lent,
                 misdirected,
             };
             self.messages.push(message);

@@ -1,6 +1,6 @@
 //! The links between the engines, as each engine's [`Outbox`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use selvedge_wire::{Head, LinkId, Outbox, Pulled};
@@ -48,8 +48,6 @@ pub struct Network {
     /// Set when a link puts something off by chance, so that another try may do more.
     pub stirred: bool,
     pub coverage: Coverage,
-    /// The exposures that have been fetched, each with the end that did it.
-    pub fetched: BTreeSet<(usize, u64)>,
     temper: Temper,
     zero_copy: usize,
     rng: Rng,
@@ -57,17 +55,8 @@ pub struct Network {
 
 impl Network {
     pub fn new(scenario: &Scenario, rng: Rng) -> Self {
-        let (ends, links, stirred, coverage, fetched) = Default::default();
-        Self {
-            ends,
-            links,
-            stirred,
-            coverage,
-            fetched,
-            temper: scenario.temper,
-            zero_copy: scenario.limits.zero_copy,
-            rng,
-        }
+        let (ends, links, stirred, coverage) = Default::default();
+        Self { ends, links, stirred, coverage, temper: scenario.temper, zero_copy: scenario.limits.zero_copy, rng }
     }
 
     /// Joins two endpoints, and returns the first one's end.
@@ -178,22 +167,6 @@ impl Outbox for Out<'_> {
 
     fn conceal(&mut self, link: LinkId, name: u64) {
         self.direct(link).conceal(name);
-    }
-
-    fn would_fetch(&mut self, _: LinkId) -> bool {
-        self.network.temper.direct && self.network.rng.percent(80)
-    }
-
-    fn fetch(&mut self, link: LinkId, to: &mut [u8], from: u64) -> bool {
-        let end = self.end(link);
-        let (allowed, network) = (self.may_copy(end), &mut *self.network);
-        let works = allowed && !network.rng.percent(network.temper.direct_failures);
-        if works {
-            to.copy_from_slice(&network.ends[network.ends[end].far].direct.exposed(from)[..to.len()]);
-            network.fetched.insert((end, from));
-            network.coverage.note(Seen::DirectFetch);
-        }
-        works
     }
 
     fn grant(&mut self, link: LinkId, len: usize) -> Option<u64> {

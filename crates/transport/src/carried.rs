@@ -123,7 +123,8 @@ impl Links {
             // SAFETY: the engine keeps the buffer until the copy is over, or it revokes.
             let pulled = unsafe { carriers.pull(id, to, from) };
             if pulled == Pulled::All {
-                traffic.received_directly(to.len());
+                traffic.received(false, to.len());
+                traffic.bytes_direct += to.len() as u64;
             }
             pulled
         };

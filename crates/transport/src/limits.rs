@@ -9,9 +9,8 @@ const NEVER: usize = usize::MAX;
 pub fn limits(settings: &Settings, path: Path) -> Limits {
     let (zero_copy, rendezvous, direct) = match path {
         Path::Loopback => (NEVER, 64 << 10, NEVER),
-        // Two copies at once beat a system call that pins pages up to the first size in a stream, and the second alone.
-        Path::Shm if settings.direct_copy => (NEVER, 128 << 10, 8 << 10),
-        Path::Shm => (NEVER, 128 << 10, NEVER),
+        // Below this, two copies through the cache beat a system call that pins pages.
+        Path::Shm => (NEVER, 128 << 10, if settings.direct_copy { 128 << 10 } else { NEVER }),
         // A round trip costs as much as copying a few hundred KiB.
         Path::Tcp => (12 << 10, 2 << 20, NEVER),
         Path::Udp | Path::Rc | Path::Ud | Path::Efa => return selvedge_rdma::limits(settings, path),

@@ -39,11 +39,6 @@ impl Traffic {
         self.bytes_received += bytes as u64;
     }
 
-    pub(crate) fn received_directly(&mut self, bytes: usize) {
-        self.received(false, bytes);
-        self.bytes_direct += bytes as u64;
-    }
-
     /// Adds what one link has carried.
     pub(crate) fn add(&mut self, link: &Self) {
         self.peers += 1;

@@ -243,15 +243,6 @@ impl Outbox for Links {
         self.conceal_carried(id, name);
     }
 
-    fn would_fetch(&mut self, id: LinkId) -> bool {
-        matches!(self.table.get(id as usize), Some(Link::Shm(link)) if link.would_fetch())
-    }
-
-    fn fetch(&mut self, id: LinkId, to: &mut [u8], from: u64) -> bool {
-        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return false };
-        link.direct.fetch(to, from).then(|| link.traffic.received_directly(to.len())).is_some()
-    }
-
     fn grant(&mut self, id: LinkId, len: usize) -> Option<u64> {
         let Link::Shm(link) = self.table.get_mut(id as usize)? else { return self.grant_carried(id) };
         link.direct.grant(len)
@@ -261,7 +252,8 @@ impl Outbox for Links {
         let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return self.pull_carried(id, to, from) };
         let pulled = link.direct.pull(to, from);
         if pulled == Pulled::All {
-            link.traffic.received_directly(to.len());
+            link.traffic.received(false, to.len());
+            link.traffic.bytes_direct += to.len() as u64;
         }
         pulled
     }

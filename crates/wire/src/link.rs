@@ -17,7 +17,6 @@ pub struct Limits {
     /// Messages from this size up are announced, and move once they are matched.
     pub rendezvous: usize,
     /// Announced messages from this size up are copied directly, on paths that can do that.
-    /// Below `rendezvous`, that goes for the answers in a conversation, if the peer [would fetch](Outbox::would_fetch).
     pub direct: usize,
     /// Whether the peer is on this host.
     pub local: bool,
@@ -62,16 +61,6 @@ pub trait Outbox {
 
     /// Undoes [`expose`](Self::expose).
     fn conceal(&mut self, _link: LinkId, _name: u64) {}
-
-    /// Whether the peer is polling, and can [`fetch`](Self::fetch) what we expose.
-    fn would_fetch(&mut self, _link: LinkId) -> bool {
-        false
-    }
-
-    /// Copies all of a short exposure now, without the peer's help. False means that the bytes are not to be trusted.
-    fn fetch(&mut self, _link: LinkId, _to: &mut [u8], _from: u64) -> bool {
-        false
-    }
 
     /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.
     /// A link has one such copy at a time, which ends when [`pull`](Self::pull) says so.

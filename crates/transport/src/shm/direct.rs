@@ -18,13 +18,9 @@ use crate::sync::{AtomicU32, AtomicU64, fence};
 const CHUNK_MAX: usize = 1 << 20;
 const COUNT_BITS: u32 = 23;
 
-/// The words for one direction.
+/// The word for one direction.
 #[repr(C, align(128))]
-pub struct Claim(AtomicU64, Reader);
-
-/// Not zero while the receiver may read the sender's memory. It has a line of its own, which is seldom written.
-#[repr(C, align(128))]
-struct Reader(AtomicU32);
+pub struct Claim(AtomicU64);
 
 /// Chunks `front..back` of the copy with this ticket are free.
 #[derive(Clone, Copy)]
@@ -93,16 +89,12 @@ impl Direct {
     /// # Safety
     /// The three words must outlive the result.
     pub unsafe fn new(outgoing: &Claim, incoming: &Claim, revoked: &AtomicU32, pid: Option<u32>) -> Self {
-        // Nothing is mapped at that address, so the kernel says either that or that it is not allowed.
-        let may_read =
-            pid.is_some_and(|pid| keeps_working(transfer(libc::process_vm_readv, pid as _, &mut 0, 0..1, 0)));
-        incoming.1.0.store(may_read.into(), Relaxed);
         Self {
             outgoing: outgoing.into(),
             incoming: incoming.into(),
             revoked: revoked.into(),
             pid: pid.unwrap_or(0) as libc::pid_t,
-            may_read,
+            may_read: pid.is_some(),
             may_write: pid.is_some(),
             ticket: 0,
             open: false,
@@ -117,26 +109,6 @@ impl Direct {
 
     pub fn is_revoked(&self) -> bool {
         self.words().2.load(Acquire) != 0
-    }
-
-    pub fn peer_reads(&self) -> bool {
-        self.words().0.1.0.load(Relaxed) != 0
-    }
-
-    pub fn fetch(&mut self, to: &mut [u8], from: u64) -> bool {
-        self.may_read && self.read(to, 0..to.len(), from)
-    }
-
-    /// Copies one range, and says whether its bytes are right.
-    fn read(&mut self, to: &mut [u8], range: std::ops::Range<usize>, from: u64) -> bool {
-        let result = transfer(libc::process_vm_readv, self.pid, to[range.clone()].as_mut_ptr(), range, from);
-        if !keeps_working(result) {
-            self.may_read = false;
-            self.words().1.1.0.store(0, Relaxed);
-        }
-        // The sender may have taken its buffer back while we read it.
-        fence(SeqCst);
-        result.is_ok() && !self.is_revoked()
     }
 
     pub fn grant(&mut self, len: usize) -> Option<u64> {
@@ -155,7 +127,12 @@ impl Direct {
         if !self.failed
             && let Ok(state) = self.words().1.update(claim)
         {
-            (self.failed, copied) = (!self.read(to, chunk(to.len(), state.front), from), true);
+            let range = chunk(to.len(), state.front);
+            let result = transfer(libc::process_vm_readv, self.pid, to[range.clone()].as_mut_ptr(), range, from);
+            // The sender may have taken its buffer back while we read it.
+            fence(SeqCst);
+            (self.failed, copied) = (result.is_err() || self.is_revoked(), true);
+            self.may_read = keeps_working(result);
         }
         let incoming = self.words().1;
         let state = State::unpack(incoming.0.load(Acquire));

@@ -196,11 +196,6 @@ impl ShmLink {
         }
     }
 
-    /// Whether the peer polls our ring, and may read our memory. From afar, the ring is quicker.
-    pub fn would_fetch(&self) -> bool {
-        self.producer.is_polled_nearby() && self.direct.peer_reads()
-    }
-
     /// If a frame was refused, asks the peer to ring when it makes room. A barrier must follow.
     pub fn ask_for_room(&mut self) -> bool {
         self.producer.ask_for_room()

@@ -263,11 +263,6 @@ impl Producer {
         self.area.control().watch.0.load(Relaxed) != POLLED
     }
 
-    /// Whether the consumer polls the ring, and is not known to be far away.
-    pub fn is_polled_nearby(&self) -> bool {
-        self.area.control().watch.0.load(Relaxed) != BY_BELL && !self.stores.is_distant()
-    }
-
     pub fn needs_bell(&self) -> bool {
         let by_bell = || self.area.control().watch.0.load(Relaxed) == BY_BELL;
         by_bell() || {

@@ -15,8 +15,6 @@ pub const SHORTEST: usize = 512;
 const BOUNDS: [usize; 3] = [1 << 10, 2 << 10, 8 << 10];
 /// How many times slower, in tenths, the cache must be to be passed. The consumer must then read from memory.
 const WORTH_PASSING: u32 = 13;
-/// How many times slower it is when the consumer is on another chiplet or socket, at least.
-const DISTANT: u32 = 4;
 const SAMPLES: usize = 3;
 /// The bytes between trials. Their number doubles from the first to the second of these.
 const FIRST_PERIOD: usize = DATA + DATA / 4;
@@ -25,7 +23,6 @@ const LONGEST_PERIOD: usize = 64 * DATA;
 #[derive(Clone, Copy)]
 struct Choice {
     streams: bool,
-    distant: bool,
     /// The bytes until the next trial.
     countdown: usize,
     period: usize,
@@ -39,15 +36,11 @@ pub struct Stores([Choice; BOUNDS.len() + 1]);
 impl Default for Stores {
     fn default() -> Self {
         let (countdown, period) = (FIRST_PERIOD, FIRST_PERIOD);
-        Self([Choice { streams: false, distant: false, countdown, period, timed: 0, costs: Default::default() }; _])
+        Self([Choice { streams: false, countdown, period, timed: 0, costs: Default::default() }; _])
     }
 }
 
 impl Stores {
-    /// Whether the last trial with long payloads found the consumer's cache very far away.
-    pub fn is_distant(&self) -> bool {
-        self.0[BOUNDS.len()].distant
-    }
     /// Copies `from` to `to`, which is as long and starts on a line. A release store after it publishes the bytes.
     #[inline]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
@@ -74,7 +67,6 @@ impl Choice {
         if self.timed == 0 {
             let [cached, streamed] = self.costs.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
             self.streams = 10 * cached > WORTH_PASSING * streamed;
-            self.distant = cached > DISTANT * streamed;
             self.period = (2 * self.period).min(LONGEST_PERIOD);
             self.countdown = self.period;
         }

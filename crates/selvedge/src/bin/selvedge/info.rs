@@ -141,7 +141,6 @@ fn protocols(Limits { inline, zero_copy, rendezvous, direct, .. }: Limits) -> Ve
         _ if size >= rendezvous && size >= direct => "rendezvous, copied directly",
         _ if size >= rendezvous => "rendezvous, streamed",
         _ if size <= inline => "inline",
-        _ if size >= direct => "eager, or copied directly as an answer",
         _ if size >= zero_copy => "eager, without a copy",
         _ => "eager",
     };
