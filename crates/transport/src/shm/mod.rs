@@ -5,6 +5,7 @@
 
 mod direct;
 mod doorbell;
+mod lap;
 mod mapping;
 mod ring;
 mod stores;

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::*;
 use selvedge_error::{Error, Result};
 use selvedge_wire::{Head, Inbox, LinkId};
 
+use super::lap::{Lap, SHORT_LAP};
 use super::stores::{self, Stores};
 use crate::Traffic;
 use crate::sync::{AtomicU32, AtomicU64, compiler_fence, fence};
@@ -19,7 +20,8 @@ pub const SLOTS_MAX: usize = 1 << 16;
 pub const PIECE_MAX: usize = 32 << 10;
 const LINE: usize = 64;
 const INLINE: usize = 32;
-pub const DATA: usize = 256 << 10;
+/// The size of the ring of bytes. A producer touches only as much of it as its [`Lap`] says.
+pub const DATA: usize = 4 << 20;
 /// Short payloads start over when they get this far and the ring is empty, so the rest stays unmapped.
 const EARLY_END: usize = 4 << 10;
 const SHORT: usize = 512;
@@ -112,6 +114,7 @@ pub struct Producer {
     refused_at: Option<u64>,
     refused_position: u32,
     stores: Stores,
+    lap: Lap,
 }
 
 impl Producer {
@@ -131,6 +134,7 @@ impl Producer {
             refused_at: None,
             refused_position: 0,
             stores: Stores::default(),
+            lap: Lap::default(),
         }
     }
 
@@ -164,20 +168,31 @@ impl Producer {
         if len <= SHORT && (EARLY_END..EARLY_END + SHORT).contains(&offset) {
             self.start_over_if_empty();
         }
-        let offset = self.data as usize % DATA;
-        let skipped = if offset + len > DATA { DATA - offset } else { 0 };
-        if !self.has_room(skipped + len) {
-            return false;
-        }
-        self.data = self.data.wrapping_add(skipped as u32);
-        self.put_data(head, FIRST_PIECE, first, second);
-        true
+        self.make_room(len).then(|| self.put_data(head, FIRST_PIECE, first, second)).is_some()
     }
 
-    /// Sends the start of `part` as the first piece of a frame, or without a head as the next. Returns its length.
+    /// Whether a slot and `len` bytes in a row are free. If the lap has too few left, the next begins.
+    #[inline]
+    fn make_room(&mut self, len: usize) -> bool {
+        let offset = self.data as usize % DATA;
+        // Stores that pass the cache gain nothing from a long lap, and would pay for its pages.
+        let ended =
+            offset + len > SHORT_LAP && (offset + len > self.lap.len || self.stores.would_stream(len, self.lap.len));
+        let skipped = if ended { DATA - offset } else { 0 };
+        let room = self.has_room(skipped + len);
+        if room && skipped > 0 {
+            self.data = self.data.wrapping_add(skipped as u32);
+            if !self.stores.would_stream(len, self.lap.len) {
+                self.lap.finish();
+            }
+        }
+        room
+    }
+
+    /// Sends `part`, of at most [`PIECE_MAX`] bytes, as the first piece of a frame, or without a head as the next.
+    /// Returns its length.
     pub fn put_piece(&mut self, head: Option<&Head>, part: &[u8]) -> Option<usize> {
-        let part = &part[..part.len().min(DATA - self.data as usize % DATA)];
-        self.has_room(part.len()).then(|| {
+        self.make_room(part.len()).then(|| {
             self.put_data(
                 head.unwrap_or(&Head::default()),
                 if head.is_some() { FIRST_PIECE } else { LATER_PIECE },
@@ -196,7 +211,7 @@ impl Producer {
         unsafe {
             let room = slice::from_raw_parts_mut(self.area.data(self.data), len);
             match (first, second) {
-                (whole, []) | ([], whole) if len >= stores::SHORTEST => self.stores.copy(room, whole),
+                (whole, []) | ([], whole) if len >= stores::SHORTEST => self.stores.copy(room, whole, self.lap.len),
                 _ => {
                     selvedge_memory::copy(room, first);
                     selvedge_memory::copy(&mut room[first.len()..], second);

@@ -7,7 +7,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
-use super::ring::DATA;
+use super::lap::SHORT_LAP;
 
 /// Shorter payloads always go through the cache.
 pub const SHORTEST: usize = 512;
@@ -16,9 +16,9 @@ const BOUNDS: [usize; 3] = [1 << 10, 2 << 10, 8 << 10];
 /// How many times slower, in tenths, the cache must be to be passed. The consumer must then read from memory.
 const WORTH_PASSING: u32 = 13;
 const SAMPLES: usize = 3;
-/// The bytes between trials. Their number doubles from the first to the second of these.
-const FIRST_PERIOD: usize = DATA + DATA / 4;
-const LONGEST_PERIOD: usize = 64 * DATA;
+/// The bytes until the first trial, and the most laps between trials.
+const FIRST_PERIOD: usize = 2 * SHORT_LAP;
+const LAPS_PER_TRIAL: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Choice {
@@ -41,22 +41,35 @@ impl Default for Stores {
 }
 
 impl Stores {
+    #[inline]
+    fn class(len: usize) -> usize {
+        BOUNDS.iter().filter(|&&bound| len >= bound).count()
+    }
+
+    /// Whether a payload would pass the cache. The cache's speed depends on who last held a line, so a trial follows a
+    /// whole `lap` through it.
+    #[inline]
+    pub fn would_stream(&self, len: usize, lap: usize) -> bool {
+        let choice = &self.0[Self::class(len)];
+        choice.streams && choice.countdown > lap + SHORT_LAP && len >= SHORTEST
+    }
+
     /// Copies `from` to `to`, which is as long and starts on a line. A release store after it publishes the bytes.
     #[inline]
-    pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
-        let choice = &mut self.0[BOUNDS.iter().filter(|&&bound| from.len() >= bound).count()];
+    pub fn copy(&mut self, to: &mut [u8], from: &[u8], lap: usize) {
+        let streams = self.would_stream(from.len(), lap);
+        let choice = &mut self.0[Self::class(from.len())];
         if choice.countdown == 0 {
-            return choice.time(to, from);
+            return choice.time(to, from, lap);
         }
-        // The cache is slow only for lines that both sides hold, so a trial follows a whole lap through it.
-        store(choice.streams && choice.countdown > DATA, to, from);
+        store(streams, to, from);
         choice.countdown = choice.countdown.saturating_sub(from.len());
     }
 }
 
 impl Choice {
     #[cold]
-    fn time(&mut self, to: &mut [u8], from: &[u8]) {
+    fn time(&mut self, to: &mut [u8], from: &[u8], lap: usize) {
         let (way, sample) = (self.timed / SAMPLES, self.timed % SAMPLES);
         fence(Ordering::SeqCst);
         let start = Instant::now();
@@ -67,7 +80,9 @@ impl Choice {
         if self.timed == 0 {
             let [cached, streamed] = self.costs.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
             self.streams = 10 * cached > WORTH_PASSING * streamed;
-            self.period = (2 * self.period).min(LONGEST_PERIOD);
+            // The lap before a trial must be a small part of the time in which the cache is passed.
+            self.period =
+                if self.streams { LAPS_PER_TRIAL * lap } else { (2 * self.period).min(LAPS_PER_TRIAL * SHORT_LAP) };
             self.countdown = self.period;
         }
     }
@@ -120,7 +135,7 @@ mod tests {
             for chosen in [true, false] {
                 let (mut to, from) = (Lines([0; 9000]), &from[len % 64..][..len]);
                 if chosen {
-                    stores.copy(&mut to.0[..len], from)
+                    stores.copy(&mut to.0[..len], from, SHORT_LAP)
                 } else {
                     store(true, &mut to.0[..len], from)
                 }
