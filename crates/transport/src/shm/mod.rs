@@ -83,6 +83,8 @@ pub struct ShmLink {
     pub bell: u8,
     /// The size of the open frame's pieces.
     piece: usize,
+    /// How far the peer's ring had come at our last long frame.
+    last_heard: u32,
     /// The peer's nap that we have ended already.
     woken: u32,
     their_bell: u8,
@@ -116,6 +118,7 @@ impl ShmLink {
             heard_at: 0,
             bell: terms.our_bell,
             piece: 0,
+            last_heard: 0,
             woken: 0,
             their_bell: terms.their_bell,
             doorbell,
@@ -132,7 +135,19 @@ impl ShmLink {
         }
         self.traffic.sent(true, head.len as usize);
         self.published();
+        if head.len as usize >= stores::SHORTEST {
+            std::hint::cold_path();
+            self.prepare_if_answering(head.len as usize, head.len as usize);
+        }
         true
+    }
+
+    /// In a conversation, the wait for the peer's answer is time in which to get ready for our next.
+    #[inline(never)]
+    fn prepare_if_answering(&mut self, len: usize, piece: usize) {
+        if std::mem::replace(&mut self.last_heard, self.consumer.progress()) != self.last_heard {
+            self.producer.prepare(len, piece);
+        }
     }
 
     /// Pieces are short enough that the peer copies one out while we copy the next in.
@@ -142,7 +157,11 @@ impl ShmLink {
         let taken = self.producer.put_piece(Some(head), &part[..part.len().min(self.piece)])?;
         self.traffic.sent(true, taken);
         self.published();
-        Some(taken + self.extend(&part[taken..]))
+        let taken = taken + self.extend(&part[taken..]);
+        if taken == head.len as usize {
+            self.prepare_if_answering(taken, self.piece.min(taken));
+        }
+        Some(taken)
     }
 
     pub fn extend(&mut self, part: &[u8]) -> usize {

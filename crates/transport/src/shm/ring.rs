@@ -171,6 +171,15 @@ impl Producer {
         self.make_room(len).then(|| self.put_data(head, FIRST_PIECE, first, second)).is_some()
     }
 
+    /// Takes the lines for another `len` bytes in pieces of `piece`, as far as the consumer is done with them.
+    pub fn prepare(&self, len: usize, piece: usize) {
+        let free = (self.data_limit.wrapping_sub(self.data) as usize)
+            .min(self.lap.len.saturating_sub(self.data as usize % DATA));
+        if !self.stores.would_stream(piece, self.lap.len) {
+            stores::claim(self.area.data(self.data), len.min(free).min(PIECE_MAX));
+        }
+    }
+
     /// Whether a slot and `len` bytes in a row are free. If the lap has too few left, the next begins.
     #[inline]
     fn make_room(&mut self, len: usize) -> bool {
@@ -182,9 +191,7 @@ impl Producer {
         let room = self.has_room(skipped + len);
         if room && skipped > 0 {
             self.data = self.data.wrapping_add(skipped as u32);
-            if !self.stores.would_stream(len, self.lap.len) {
-                self.lap.finish();
-            }
+            self.lap.finish();
         }
         room
     }

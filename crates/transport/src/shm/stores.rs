@@ -13,8 +13,9 @@ use super::lap::SHORT_LAP;
 pub const SHORTEST: usize = 512;
 /// Payloads are timed apart on either side of these sizes, since passing the cache has a fixed cost.
 const BOUNDS: [usize; 3] = [1 << 10, 2 << 10, 8 << 10];
-/// How many times slower, in tenths, the cache must be to be passed. The consumer must then read from memory.
-const WORTH_PASSING: u32 = 13;
+/// How many times slower, in tenths, the cache must be to be passed, since the consumer must then read from memory.
+/// For short payloads, the fences of a trial hide most of the difference.
+const WORTH_PASSING: [u32; BOUNDS.len() + 1] = [13, 13, 20, 22];
 const SAMPLES: usize = 3;
 /// The bytes until the first trial, and the most laps between trials.
 const FIRST_PERIOD: usize = 2 * SHORT_LAP;
@@ -79,13 +80,25 @@ impl Choice {
         self.timed = (self.timed + 1) % (2 * SAMPLES);
         if self.timed == 0 {
             let [cached, streamed] = self.costs.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
-            self.streams = 10 * cached > WORTH_PASSING * streamed;
+            self.streams = 10 * cached > WORTH_PASSING[Stores::class(from.len())] * streamed;
             // The lap before a trial must be a small part of the time in which the cache is passed.
             self.period =
                 if self.streams { LAPS_PER_TRIAL * lap } else { (2 * self.period).min(LAPS_PER_TRIAL * SHORT_LAP) };
             self.countdown = self.period;
         }
     }
+}
+
+/// Asks for the lines of a range, so that a later store need not wait for them.
+pub fn claim(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..len).step_by(64) {
+        // SAFETY: it is a hint, which touches nothing and never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) start.wrapping_add(line), options(nostack, readonly, preserves_flags))
+        };
+    }
+    _ = (start, len);
 }
 
 #[inline]
