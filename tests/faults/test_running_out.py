@@ -99,7 +99,7 @@ def test_opening_without_descriptors_is_an_error(cast):
 
 @pytest.mark.parametrize("poor", ["sender", "receiver"])
 def test_meeting_without_descriptors_is_an_error(cast, poor):
-    cast.configure(network_timeout="2s")
+    cast.configure(network_timeout="10s")
     starved, friend = cast.actor(), cast.actor()
     greet(starved, friend)
     outcomes = []

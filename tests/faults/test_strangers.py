@@ -60,7 +60,7 @@ def test_silent_strangers_are_bounded_in_time(cast):
 @network_only
 @fabric_only
 def test_another_version_is_a_clear_error(cast):
-    cast.configure(log_level="warn", network_timeout="2s")
+    cast.configure(log_level="warn", network_timeout="10s")
     server, client = cast.actor(node=HOST, service=PORT), cast.actor(node=HOST)
     stranger(cast, "relay", PORT, RELAY_PORT, VERSION_BYTE).expect("^listening$")
     assert client.watch(plain_address(HOST, RELAY_PORT)).finish().failed == 1

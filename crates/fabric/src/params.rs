@@ -32,6 +32,9 @@ fn defined() -> MutexGuard<'static, Vec<Variable>> {
 }
 
 /// `FI_PROVIDER_NAME`, or `FI_NAME` without a provider.
+///
+/// # Safety
+/// Each pointer is null or valid.
 unsafe fn variable_name(provider: *const fi_provider, name: *const c_char) -> Option<String> {
     // SAFETY: each pointer is null or valid.
     let (provider, name) = unsafe { (provider.as_ref().and_then(|provider| text(provider.name)), text(name)) };

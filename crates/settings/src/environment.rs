@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use crate::{Origin, PREFIX, SettingError, Settings, find, value};
 
 /// Names under these prefixes belong to tests and to fake drivers.
-const RESERVED: [&str; 2] = ["SELVEDGE_TEST_", "SELVEDGE_FAKE_"];
+const RESERVED: [&str; 1] = ["SELVEDGE_TEST_"];
 const LOW_PORT: &str = "FI_TCP_PORT_LOW_RANGE";
 const HIGH_PORT: &str = "FI_TCP_PORT_HIGH_RANGE";
 

@@ -35,7 +35,6 @@ fn a_bad_variable_is_named_and_changes_nothing() {
         ("SELVEDGE_TRANSPORT", "tcp"),
         ("FI_TCP_PORT_LOW_RANGE", "x"),
         ("SELVEDGE_TEST_ANYTHING", "1"),
-        ("SELVEDGE_FAKE_ANYTHING", "1"),
         ("SELVEDGE_STATS", ""),
     ]);
     assert_eq!(settings, Settings::default());

@@ -199,7 +199,8 @@ pub fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs().min(1 << 20) as _, tv_nsec: duration.subsec_nanos().into() }
 }
 
-fn with_signals_blocked<R>(with: impl FnOnce() -> R) -> R {
+/// Calls `with` while this thread takes no signals. A thread that it starts takes none for good.
+pub fn with_signals_blocked<R>(with: impl FnOnce() -> R) -> R {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read.
     unsafe {

@@ -13,7 +13,7 @@ use selvedge_ucp_abi::*;
 use crate::context::Context;
 use crate::export::{Out, Record};
 use crate::fault::{Result, Status, invalid, unsupported};
-use crate::lending::{self, Loan, Pages, Spot};
+use crate::mapped::{self, Loan, Pages, Spot};
 use crate::place::{self, Hint};
 
 const ALL_RIGHTS: u32 = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_WRITE;
@@ -85,7 +85,7 @@ impl Memory {
     /// # Safety
     /// Memory to register must be valid until the handle is dropped, and nothing may use a fixed address.
     pub unsafe fn map(context: &Context, wish: &Wish) -> Result<Self> {
-        let key = lending::secret().map_err(Error::system("make a key"))?;
+        let key = mapped::secret().map_err(Error::system("make a key"))?;
         let (regions, extent) = (Arc::clone(&context.regions), Extent::host(wish.address, 0));
         let mut memory = Self { regions, key, extent, loan: None, allocation: None, locked: false };
         match (wish.len, wish.has(UCP_MEM_MAP_ALLOCATE)) {

@@ -4,8 +4,6 @@
 //! the domain's own, which exists from the first piece of work on, does the rest.
 
 use std::collections::BTreeMap;
-use std::mem::MaybeUninit;
-use std::ptr;
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
@@ -185,14 +183,7 @@ impl Drop for Scheduler {
 
 /// The program's signals are not ours to take.
 fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> Outcome<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. A new thread inherits the mask.
-    let spawned = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = thread::Builder::new().name("selvedge-work".to_owned()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        spawned
-    };
+    let spawned =
+        selvedge_endpoint::with_signals_blocked(|| thread::Builder::new().name("selvedge-work".to_owned()).spawn(body));
     Ok(spawned.map_err(Error::system("starting the thread for triggers"))?)
 }

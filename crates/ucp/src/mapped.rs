@@ -2,7 +2,8 @@
 //!
 //! Each allocation is a sealed memfd, so nothing is left behind and nobody can shrink it under a mapping. One thread
 //! sleeps on an abstract socket with a random name, and hands a descriptor to whoever sends it the allocation's key.
-//! The request carries the socket to answer on, so a borrower whose lender dies hears of it at once.
+//! The request carries the socket to answer on, so a borrower hears at once if the lender dies, unless a child
+//! of that process lives on.
 
 use std::collections::HashMap;
 use std::io::{IoSlice, IoSliceMut};
@@ -21,6 +22,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use selvedge_endpoint::with_signals_blocked;
 
 /// How long a borrower waits for a lender that is stopped. After that it uses messages instead.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -190,15 +192,7 @@ fn receive(socket: &OwnedFd) -> Result<Option<(u64, OwnedFd)>> {
 
 /// Starts a thread that takes none of the program's signals.
 fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let spawned = std::thread::Builder::new().name("selvedge-lender".into()).spawn(body);
-    // SAFETY: as above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    let spawned = with_signals_blocked(|| std::thread::Builder::new().name("selvedge-lender".into()).spawn(body));
     spawned.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::AGAIN))
 }
 
