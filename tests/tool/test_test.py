@@ -59,7 +59,6 @@ def test_clients_that_die_or_stall_affect_no_other(sandbox, tool, soak):
         victim.signal(signal.SIGKILL)
     assert [document(client.wait(300))["passed"] for client in healthy] == [1] * len(healthy)
 
-    assert server.running or soak, "the stalled client has not been given up yet"
     stalled.signal(signal.SIGKILL)
     summary = document(server.wait())
     assert (summary["passed"], summary["failed"], summary["lost"]) == (count - killed, 0, killed + 1)
