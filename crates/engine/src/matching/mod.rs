@@ -59,11 +59,11 @@ impl Filter {
 impl Mask {
     #[inline(always)]
     fn hash(self, seed: u64, link: LinkId, tag: u64) -> u32 {
-        let link = if self.directed { link } else { NONE };
-        let product =
-            u128::from((tag & !self.ignore) ^ seed) * u128::from(0x9e37_79b9_7f4a_7c15 ^ u64::from(link) << 8);
+        let (link, tag) = (if self.directed { link } else { NONE }, tag & !self.ignore);
+        let product = u128::from(tag >> 4 ^ seed) * u128::from(0x9e37_79b9_7f4a_7c15 ^ u64::from(link) << 8);
         let folded = product as u64 ^ (product >> 64) as u64;
-        (folded ^ folded >> 32) as u32
+        // Neighbouring tags get neighbouring buckets, which share cache lines.
+        (folded ^ folded >> 32 ^ tag & 0xF) as u32
     }
 }
 

@@ -27,6 +27,7 @@ const EARLY_END: usize = 4 << 10;
 const SHORT: usize = 512;
 /// The most slots that one call delivers.
 const BATCH: u32 = 64;
+const READ_AHEAD: usize = 4;
 
 /// Positions count in fours. The two low bits of a stamp say what the slot holds.
 const STEP: u32 = 4;
@@ -352,6 +353,8 @@ impl Consumer {
         let mut first = self.first_word();
         while first as u32 ^ self.position < STEP {
             let slot = self.area.slot(self.position);
+            // Without this, a burst is read one cache miss after another.
+            stores::foresee(slot.wrapping_add(READ_AHEAD).cast());
             let head = Self::head(slot, first);
             if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
                 // SAFETY: the payload is in the slot.

@@ -89,6 +89,17 @@ impl Choice {
     }
 }
 
+/// Asks for a line that is about to be read. The address need not be valid.
+#[inline(always)]
+pub fn foresee(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint, which touches nothing and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast())
+    };
+    _ = line;
+}
+
 /// Asks for the lines of a range, so that a later store need not wait for them.
 pub fn claim(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
