@@ -19,7 +19,7 @@ const WORTH_PASSING: [u32; BOUNDS.len() + 1] = [13, 13, 20, 22];
 const SAMPLES: usize = 3;
 /// The bytes until the first trial, and the most laps between trials.
 const FIRST_PERIOD: usize = 2 * SHORT_LAP;
-const LAPS_PER_TRIAL: usize = 32;
+const LAPS_PER_TRIAL: usize = 24;
 
 #[derive(Clone, Copy)]
 struct Choice {
@@ -80,10 +80,11 @@ impl Choice {
         self.timed = (self.timed + 1) % (2 * SAMPLES);
         if self.timed == 0 {
             let [cached, streamed] = self.costs.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
-            self.streams = 10 * cached > WORTH_PASSING[Stores::class(from.len())] * streamed;
-            // The lap before a trial must be a small part of the time in which the cache is passed.
-            self.period =
-                if self.streams { LAPS_PER_TRIAL * lap } else { (2 * self.period).min(LAPS_PER_TRIAL * SHORT_LAP) };
+            let streams = 10 * cached > WORTH_PASSING[Stores::class(from.len())] * streamed;
+            // A new choice is soon checked again. A trial is dearer while the cache is passed, since it takes a lap.
+            let unit = if streams { lap } else { SHORT_LAP };
+            let wish = if std::mem::replace(&mut self.streams, streams) == streams { 2 * self.period } else { 0 };
+            self.period = wish.clamp(unit + FIRST_PERIOD, LAPS_PER_TRIAL * unit);
             self.countdown = self.period;
         }
     }
