@@ -80,6 +80,19 @@ BUGS = [
         "if error == Error::Cancelled { self.end_landing(id, Err(error)); }",
     ),
     Bug(
+        "a request passes a write that a card is still reading",
+        "engine/src/transfer.rs",
+        "if head.kind == frame::READ {",
+        "if true {",
+    ),
+    Bug(
+        "the last fragment of a send is not solicited",
+        "rdma/src/verbs/rc.rs",
+        "if packet.wake || unsolicited",
+        "if packet.wake && packet.lent.is_none() || unsolicited",
+        Check("-p selvedge-rdma --test links solicited"),
+    ),
+    Bug(
         "a wake-up is lost as a ring goes back to the doorbell",
         "transport/src/poll.rs",
         "self.recheck(&cooled);\n        let mut got_room",

@@ -32,7 +32,8 @@ class Host:
         self.holder = holder
         self.address = ""  # on eth0, once it has one
         user = [] if PRIVILEGED else ["--user", "--preserve-credentials"]
-        self._enter = ["nsenter", f"--target={holder.pid}", *user, "--pid", "--mount", "--net", "--uts"]
+        # Without --root, entering would leave a chroot, such as the RDMA guest's.
+        self._enter = ["nsenter", f"--target={holder.pid}", *user, "--root", "--pid", "--mount", "--net", "--uts"]
 
     def spawn(self, *command: Word, env: Environment | None = None) -> Process:
         folder = self._sandbox.folder

@@ -1,6 +1,7 @@
 """The networks that the tests run on."""
 
 import functools
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,12 @@ def fake_library() -> Path:
 def fake_devices(sandbox: Sandbox) -> dict[str, Word]:
     """Gives a program every fake device."""
     return {"SELVEDGE_VERBS_LIBRARY": fake_library(), "FAKE_VERBS_FABRIC": sandbox.folder / "fabric"}
+
+
+def traffic(folder: Path) -> list[dict[str, dict[str, int]]]:
+    """For each worker that has closed, what each path carried to other workers."""
+    workers = [json.loads(file.read_text())["paths"] for file in sorted(folder.glob("*-*.json"))]
+    return [{name: it for name, it in paths.items() if it["frames_sent"] and name != "self"} for paths in workers]
 
 
 @dataclass

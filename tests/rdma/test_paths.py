@@ -1,6 +1,5 @@
 """Closing, meeting and choosing a path, through the C interfaces and MPI."""
 
-import json
 import resource
 
 import pytest
@@ -9,16 +8,10 @@ from faults.cast import KIB, MIB, Cast, deliver, exercise, greet, plain_address
 from harness import LAUNCHERS, OPENMPI, ROOT, staged, wait_until
 from harness.process import PATIENCE
 
-from .networks import CHOICE, PATHS, Network, fake_devices, only_on_fakes
+from .networks import CHOICE, PATHS, Network, fake_devices, only_on_fakes, traffic
 
 HOST, PORT = "10.77.0.1", 5000
 fabric_only = pytest.mark.parametrize("face", ["fabric"])
-
-
-def traffic(folder):
-    """For each worker that has closed, what each path carried to other workers."""
-    workers = [json.loads(file.read_text())["paths"] for file in sorted(folder.glob("*-*.json"))]
-    return [{name: it for name, it in paths.items() if it["frames_sent"] and name != "self"} for paths in workers]
 
 
 def close(*actors):
@@ -110,6 +103,24 @@ def test_a_large_message_is_read_where_the_device_can(sandbox, device, direct):
     close(receiver)
     [[path]] = [paths.values() for paths in traffic(sandbox.folder)]
     assert path["bytes_direct"] == (3 * MIB if direct else 0)
+
+
+@fabric_only
+@pytest.mark.parametrize("path", [path for path in PATHS if path in ("rc", "efa")])
+def test_the_targets_card_moves_a_large_write_and_a_large_read(sandbox, cast, path):
+    cast.configure(stats_dir=sandbox.folder / "target")
+    (sandbox.folder / "target").mkdir()
+    target = cast.actor()
+    cast.configure(stats_dir=sandbox.folder)
+    initiator = cast.actor()
+    source, sink = target.register(3 * MIB), target.register(3 * MIB)
+    initiator.start("read", target, key=source["key"], size=3 * MIB).succeed()
+    initiator.start("write", target, key=sink["key"], size=3 * MIB, tag=79).succeed()
+    assert target.ask("check", region=sink["region"], tag=79)["holds"]
+    close(initiator, target)
+    [ours], [theirs] = traffic(sandbox.folder), traffic(sandbox.folder / "target")
+    assert ours[path]["bytes_sent"] + ours[path]["bytes_received"] < KIB
+    assert theirs[path]["bytes_direct"] == 3 * MIB
 
 
 @only_on_fakes

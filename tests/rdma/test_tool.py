@@ -8,12 +8,20 @@ from gpu.drivers import on_fakes
 from harness import staged
 from harness.process import PATIENCE
 
-from .networks import CHOICE, REAL, Network, fake_devices, only_on_fakes
+from .networks import CHOICE, REAL, Network, fake_devices, only_on_fakes, traffic
 
 SLOW = 20 * PATIENCE
 # The quick part leaves out only sizes that take no other way through the library.
 SUITE = ["test", "--exit-early", "--json", "--timeout", "5min", "--max-size", "4MiB" if CHOICE == "fake" else "300KiB"]
 SOME = [] if CHOICE else ["--only", "default/,tight/"]
+# A path, a device, a kind of memory, and whether the device registers that as a dma-buf.
+CARDS = [
+    ("efa", "fake_efa", "cuda", True),
+    ("efa", "fake_old_efa", "cuda", False),
+    ("rc", "fake_ib", "rocm", True),
+    ("rc", "fake_ib", "ze", True),
+    ("rc", "fake_roce", "cuda", False),
+]
 
 
 def passed(result, path):
@@ -46,11 +54,13 @@ def test_stress_never_stalls(sandbox, network):
 
 
 @only_on_fakes
-@pytest.mark.parametrize("device", ["fake_efa", "fake_old_efa"] if CHOICE else ["fake_efa"])
-def test_efa_carries_device_memory(sandbox, device):
-    env = on_fakes("cuda") | Network(sandbox, "efa").env | {"SELVEDGE_RDMA_DEVICE": device}
-    options = ["--memory", "cuda", "--way", "d2d", *([] if CHOICE else ["--only", "default/"])]
-    assert passed(sandbox.run(staged("tool"), *SUITE, *options, env=env, timeout=SLOW), "efa") > 20
+@pytest.mark.parametrize(("path", "device", "kind", "dma_buf"), CARDS if CHOICE else CARDS[:1])
+def test_a_card_carries_device_memory(sandbox, path, device, kind, dma_buf):
+    env = on_fakes(kind) | Network(sandbox, path).env
+    env |= {"SELVEDGE_RDMA_DEVICE": device, "SELVEDGE_STATS_DIR": sandbox.folder}
+    options = ["--memory", kind, "--way", "d2d", *([] if CHOICE else ["--only", "default/"])]
+    assert passed(sandbox.run(staged("tool"), *SUITE, *options, env=env, timeout=SLOW), path) > 20
+    assert any(paths[path]["bytes_direct"] for paths in traffic(sandbox.folder) if paths) == dma_buf
 
 
 @only_on_fakes

@@ -11,7 +11,8 @@ use crate::matching::{Body, Offer, Summary, TINY};
 use crate::operation::Stage;
 use crate::slab::NONE;
 use crate::stash::Stash;
-use crate::{ACTIVE_HEADER_MAX, Active, Engine, Face, Notice};
+use crate::transfer::Card;
+use crate::{ACTIVE_HEADER_MAX, Active, Engine, Face};
 
 /// Where the pieces of the open frame go.
 pub enum Arriving {
@@ -192,11 +193,7 @@ impl<F: Face> Engine<F> {
             }
             _ if !whole => return Err(Error::Malformed("a short frame came in pieces")),
             frame::ANNOUNCE => return self.on_announce(link, head, part),
-            frame::WRITE_OPEN => {
-                let [len, data] = frame::payload::<[u64; 2]>(part)?;
-                let notice = (head.flags & frame::HAS_DATA != 0).then_some(Notice { context: head.context, data });
-                return self.open_write(link, head, len as usize, notice);
-            }
+            frame::WRITE_OPEN => return self.on_write_open(link, head, part),
             frame::READ => return self.on_read(link, head, part),
             frame::ATOMIC => return self.on_atomic(link, head, part),
             frame::PING => self.on_ping(link, head),
@@ -218,7 +215,10 @@ impl<F: Face> Engine<F> {
     fn on_data(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         let (peer, aborted) = (&mut self.peers[link], head.flags & frame::ABORTED != 0);
         let (arriving, room) = match head.kind {
-            frame::WRITE_DATA => (Arriving::Write, peer.open_write.as_ref().map(|write| write.left())),
+            frame::WRITE_DATA => {
+                let write = peer.open_write.as_ref().filter(|write| write.card == Card::Unused);
+                (Arriving::Write, write.map(|write| write.left()))
+            }
             frame::DATA => {
                 let landing = self.landings.get(head.id).filter(|it| it.summary.link == link && it.way == Way::Stream);
                 (Arriving::Landing(head.id), landing.map(|it| it.len() - it.filled))
@@ -229,11 +229,12 @@ impl<F: Face> Engine<F> {
             }
         };
         match arriving {
+            // An offered write may have ended before its sender gave up.
+            Arriving::Write if aborted && head.len == 0 => peer.open_write = None,
             _ if room.is_none() && peer.closing => return self.open(link, head, Arriving::Skipped, part),
             _ if room.is_none_or(|room| head.len as usize > room) || aborted != (head.len == 0) => {
                 return Err(Error::Malformed("data came that nothing waits for"));
             }
-            Arriving::Write if aborted => peer.open_write = None,
             Arriving::Landing(id) if aborted => {
                 self.end_landing(id, frame::status(head.words).and(Err(Error::Cancelled)))
             }

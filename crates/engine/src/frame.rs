@@ -16,8 +16,9 @@ pub const ANNOUNCE: u8 = 2;
 /// A write in one frame. Words: key and address.
 pub const WRITE: u8 = 3;
 /// Opens a write whose bytes follow as [`WRITE_DATA`]. Words: key and address. Payload: length and notice.
+/// With [`EXPOSED`], the name of the source follows those, and the bytes come only after a [`PULL`].
 pub const WRITE_OPEN: u8 = 4;
-/// Words: key and address. Payload: the length.
+/// Words: key and address. Payload: the length, and with [`EXPOSED`] the name of the target.
 pub const READ: u8 = 5;
 /// Words: key and address. `context` is the operation. Payload: the count, operands, and values to compare.
 pub const ATOMIC: u8 = 6;
@@ -25,7 +26,7 @@ pub const ATOMIC: u8 = 6;
 pub const PING: u8 = 7;
 /// The next bytes of the open write. With [`ABORTED`], no more come.
 pub const WRITE_DATA: u8 = 8;
-/// Asks for an announced message as [`DATA`]. Words: the receiver's id and the length wanted.
+/// Asks for an announced message as [`DATA`], or for an offered write. Words: the receiver's id and the length wanted.
 pub const PULL: u8 = 9;
 /// Invites the sender to help with a direct copy. Words: ticket and target. Payload: the length wanted.
 pub const SHARE: u8 = 10;
@@ -50,7 +51,7 @@ pub const ACK_MATCH: u8 = 0x10;
 pub const ACK: u8 = ACK_ARRIVAL | ACK_MATCH;
 /// On an announcement: more credit would have let the message go at once.
 pub const SHORT_OF_CREDIT: u8 = 0x20;
-/// On an announcement: its `exposed` is valid.
+/// On an announcement, write or read: the peer may reach the buffer. On a read's [`DONE`]: it has filled the buffer.
 pub const EXPOSED: u8 = 0x40;
 pub const SOLICITED: u8 = 0x80;
 /// On an atomic: the old values are wanted.
@@ -90,6 +91,14 @@ pub fn message_head(envelope: Envelope) -> Head {
 /// Reads a payload that must be exactly one `T`.
 pub fn payload<T: FromBytes>(part: &[u8]) -> Result<T> {
     T::read_from_bytes(part).map_err(|_| Error::Malformed("a payload has the wrong length"))
+}
+
+/// Splits the payload of a write or read into a `T` and the name of the buffer, if that is offered.
+pub fn payload_and_offer<T: FromBytes>(head: &Head, part: &[u8]) -> Result<(T, Option<u64>)> {
+    match part.split_last_chunk().filter(|_| head.flags & EXPOSED != 0) {
+        Some((part, name)) => Ok((payload(part)?, Some(u64::from_le_bytes(*name)))),
+        None => Ok((payload(part)?, None)),
+    }
 }
 
 pub fn status_words(status: Result<()>) -> [u64; 2] {

@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
-use selvedge_wire::{LinkId, Outbox, Pulled};
+use selvedge_wire::{LinkId, Outbox, Pulled, Transfer};
 use zerocopy::IntoBytes;
 
 use crate::matching::{Offer, Summary};
@@ -37,11 +37,18 @@ pub enum Way {
     /// In the frames that a pull has asked for.
     Stream,
     /// By a direct copy from what the sender exposed.
-    Direct { from: u64, open: bool },
+    Direct { from: u64, by: Option<Copier> },
     /// By a device's copy from the sender's device.
     Device,
     /// They have come, and a device is storing them.
     Settling,
+}
+
+/// Who makes a direct copy that is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copier {
+    Processors,
+    Card,
 }
 
 pub struct Landing<T> {
@@ -128,8 +135,8 @@ impl<F: Face> Engine<F> {
         let direct = summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct;
         let way = if on_device && target.buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Way::Device
-        } else if direct && target.buffer.contiguous().is_some() {
-            Way::Direct { from: offer.exposed, open: false }
+        } else if direct {
+            Way::Direct { from: offer.exposed, by: None }
         } else {
             Way::Stream
         };
@@ -224,8 +231,12 @@ impl<F: Face> Engine<F> {
         let moved = self.open_direct(out, link);
         let id = self.peers[link].direct.first;
         let Some(landing) = self.landings.get_mut(id) else { return moved };
-        let (Way::Direct { from, .. }, len) = (landing.way, landing.len()) else { unreachable!("it is listed so") };
-        match out.pull(link, &mut landing.target.buffer.run_mut(0)[..len], from) {
+        let (Way::Direct { from, by }, len) = (landing.way, landing.len()) else { unreachable!("it is listed so") };
+        let pulled = match by {
+            Some(Copier::Card) => out.poll_transfer(link, Transfer::Message),
+            _ => out.pull(link, &mut landing.target.buffer.run_mut(0)[..len], from),
+        };
+        match pulled {
             Pulled::Some => return true,
             Pulled::Waiting => {
                 self.restless = true;
@@ -243,13 +254,17 @@ impl<F: Face> Engine<F> {
         loop {
             let id = self.peers[link].direct.first;
             let Some(landing) = self.landings.get_mut(id) else { break };
-            let Way::Direct { from, open: false } = landing.way else { break };
-            let len = landing.len();
-            let Some(ticket) = out.grant(link, len) else {
+            let Way::Direct { from, by: None } = landing.way else { break };
+            let (len, buffer) = (landing.len(), &landing.target.buffer);
+            if buffer.as_extent(len).and_then(|to| out.start_transfer(link, Transfer::Message, to, from)).is_some() {
+                landing.way = Way::Direct { from, by: Some(Copier::Card) };
+                break;
+            }
+            let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len)) else {
                 self.change_way(id, Way::Stream);
                 continue;
             };
-            landing.way = Way::Direct { from, open: true };
+            landing.way = Way::Direct { from, by: Some(Copier::Processors) };
             let to = landing.target.buffer.run_mut(0).as_mut_ptr().expose_provenance() as u64;
             let share = frame::head(frame::SHARE, landing.summary.id, [ticket, to]);
             self.reply(link, share, (len as u64).as_bytes());

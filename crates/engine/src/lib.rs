@@ -26,6 +26,7 @@ mod request;
 mod slab;
 mod stash;
 mod stream;
+mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -356,7 +356,7 @@ impl<F: Face> Engine<F> {
             }
             match operation.stage {
                 _ if operation.moved == operation.wanted => {}
-                Stage::Started if operation.head.kind == frame::WRITE_OPEN => {
+                Stage::Started | Stage::Offered if operation.head.kind == frame::WRITE_OPEN => {
                     self.abort_data(link, frame::WRITE_DATA, 0)
                 }
                 Stage::Streaming(landing) => self.abort_data(link, frame::DATA, landing),

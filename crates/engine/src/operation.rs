@@ -14,6 +14,8 @@ pub enum Stage {
     Queued,
     /// First in the queue, and partly sent.
     Started,
+    /// First in the queue, while the peer reads this write from its buffer. Later requests must not pass it.
+    Offered,
     /// All sent, and waiting for the peer's verdict.
     Sent,
     /// Waiting for a receive to match it.

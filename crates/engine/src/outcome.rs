@@ -30,7 +30,7 @@ impl<F: Face> Engine<F> {
     pub(crate) fn take_operation(&mut self, id: u32) -> Operation<F::Token> {
         let Operation { link, stage, exposed, .. } = self.operations[id];
         let peer = &mut self.peers[link];
-        let queued = matches!(stage, Stage::Queued | Stage::Started);
+        let queued = matches!(stage, Stage::Queued | Stage::Started | Stage::Offered);
         self.operations.unlink(if queued { &mut peer.queue } else { &mut peer.waiting }, id);
         if let Stage::Streaming(_) = stage
             && let Some(at) = peer.streams.iter().position(|stream| matches!(stream, Stream::Message(it) if *it == id))
@@ -74,14 +74,15 @@ impl<F: Face> Engine<F> {
         let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
         let mut result = operation.verdict.unwrap_or(frame::status(head.words));
         match operation.stage {
-            Stage::Sent | Stage::Announced => {}
+            Stage::Sent | Stage::Announced | Stage::Offered => {}
             _ if operation.awaits_verdict() => {
                 operation.verdict = Some(result);
                 return Ok(());
             }
             _ => return Err(UNKNOWN),
         }
-        if result.is_ok() && !operation.sends_buffer() {
+        let placed = head.flags & frame::EXPOSED != 0 && operation.exposed.is_some();
+        if result.is_ok() && !operation.sends_buffer() && !placed {
             if operation.moved + fetched.len() != operation.wanted {
                 return Err(Error::Malformed("a reply has the wrong length"));
             }
@@ -99,9 +100,17 @@ impl<F: Face> Engine<F> {
     pub(crate) fn on_pull(&mut self, link: LinkId, head: &Head) -> Result<()> {
         let [landing, wanted] = head.words;
         let Some(operation) = self.addressee(link, head.id)? else {
-            self.abort_data(link, frame::DATA, landing as u32);
+            // A cancelled write has been aborted already.
+            if wanted > 0 {
+                self.abort_data(link, frame::DATA, landing as u32);
+            }
             return Ok(());
         };
+        if operation.stage == Stage::Offered {
+            operation.stage = Stage::Started;
+            self.mark_dirty(link);
+            return Ok(());
+        }
         if operation.stage != Stage::Announced || !(1..=operation.wanted as u64).contains(&wanted) {
             return Err(UNKNOWN);
         }

@@ -135,7 +135,9 @@ impl<F: Face> Engine<F> {
             head.context = notice.map_or(0, |notice| notice.context);
             prefix = Prefix::new(&[[buffer.len() as u64, notice.map_or(0, |notice| notice.data)].as_bytes()]);
         }
-        self.post(out, link, Operation::new(token, head, prefix, buffer), how)
+        // A buffer that is free on return cannot be offered.
+        let protocol = if how.copy { Protocol::Eager } else { Protocol::Auto };
+        self.post(out, link, Operation { protocol, ..Operation::new(token, head, prefix, buffer) }, how)
     }
 
     /// Reads from a peer's memory.

@@ -90,6 +90,10 @@ impl<F: Face> Engine<F> {
             moved |= self.copy_directly(out, link) | self.help(out, link);
             more = true;
         }
+        if self.peers[link].has_transfers() {
+            moved |= self.advance_transfers(out, link);
+            more = true;
+        }
         let peer = &mut self.peers[link];
         if peer.closing && !more && peer.queue.is_empty() && peer.waiting.is_empty() {
             peer.said_goodbye = out.put(link, &frame::head(frame::GOODBYE, 0, [0; 2]), &[], &[]);
@@ -121,10 +125,7 @@ impl<F: Face> Engine<F> {
                 (false, true) => self.start_request(out, link),
                 (true, false) => self.start_stream(out, link),
                 // Streams and requests take turns, also across calls that find room for one frame.
-                (false, false) => match self.start_either(out, link) {
-                    Step::Idle => self.start_stream(out, link),
-                    step => step,
-                },
+                (false, false) => self.start_either(out, link),
             };
             if step != Step::Moved {
                 return step == Step::Blocked;
@@ -137,7 +138,11 @@ impl<F: Face> Engine<F> {
 
     fn start_either(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
         let streams_turn = self.peers[link].streams_turn;
-        let step = if streams_turn { self.start_stream(out, link) } else { self.start_request(out, link) };
+        let mut start = |stream| if stream { self.start_stream(out, link) } else { self.start_request(out, link) };
+        let step = start(streams_turn);
+        if step == Step::Idle {
+            return start(!streams_turn);
+        }
         self.peers[link].streams_turn ^= step == Step::Moved;
         step
     }
@@ -219,8 +224,12 @@ impl<F: Face> Engine<F> {
         if operation.stage == Stage::Started {
             return self.send_data(out, link, id, frame::head(frame::WRITE_DATA, 0, [0; 2]));
         }
-        if peer.allowance.frames == 0 || operation.fence && !peer.waiting.is_empty() {
+        let fenced = operation.fence && !peer.waiting.is_empty();
+        if peer.allowance.frames == 0 || fenced || operation.stage == Stage::Offered {
             return Step::Idle;
+        }
+        if operation.head.kind != frame::MESSAGE && operation.offer(out, peer) {
+            return self.send_offer(out, link, id);
         }
         let prefix = operation.prefix.bytes();
         match operation.head.kind {
@@ -290,7 +299,7 @@ impl<F: Face> Engine<F> {
 
     fn announce(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, mut flags: u8) -> Step {
         let (peer, operation) = (&mut self.peers[link], &mut self.operations[id]);
-        if operation.exposed.is_none() && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
+        if !operation.offer(out, peer) && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
             operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
         }
         flags |= operation.head.flags & !frame::ACK_MATCH | operation.exposed.map_or(0, |_| frame::EXPOSED);

@@ -5,6 +5,7 @@ use selvedge_memory::{Atomic, Buffer, Lease, RegionCache, Rights};
 use selvedge_wire::{Head, LinkId};
 
 use crate::stream::{Read, Stream};
+use crate::transfer::Card;
 use crate::{ATOMIC_MAX, Access, Engine, Face, Notice, Remote, frame};
 
 /// A write whose bytes are still coming.
@@ -17,6 +18,7 @@ pub struct OpenWrite {
     status: Result<()>,
     /// The target, if it is on a device.
     lease: Option<Lease>,
+    pub card: Card,
 }
 
 fn remote_of(head: &Head) -> Remote {
@@ -34,15 +36,32 @@ impl OpenWrite {
         self.len - self.filled
     }
 
+    pub fn id(&self) -> u32 {
+        self.request.id
+    }
+
+    pub fn remote(&self) -> Remote {
+        remote_of(&self.request)
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        self.status.is_ok()
+    }
+
+    /// Makes its end send a verdict, which alone tells the writer that a card has done with its buffer.
+    pub fn owe_verdict(&mut self) {
+        self.request.flags |= frame::ACK_ARRIVAL;
+    }
+
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
         self.status?;
-        let Remote { key, address } = remote_of(&self.request);
+        let Remote { key, address } = self.remote();
         regions.access(key, address + self.filled as u64, len, Rights::WRITE, with)
     }
 
     fn admit(&mut self, regions: &mut RegionCache) -> Result<()> {
         if self.lend(regions, self.len, |target| target.as_staged().is_some())? {
-            let Remote { key, address } = remote_of(&self.request);
+            let Remote { key, address } = self.remote();
             self.lease = regions.regions().lease(key, address, self.len, Rights::WRITE)?;
         }
         Ok(())
@@ -77,11 +96,23 @@ impl<F: Face> Engine<F> {
         self.end_write(link, head, bytes.len(), None, status);
     }
 
+    pub(crate) fn on_write_open(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let ([len, data], offer) = frame::payload_and_offer::<[u64; 2]>(head, part)?;
+        let notice = (head.flags & frame::HAS_DATA != 0).then_some(Notice { context: head.context, data });
+        self.open_write(link, head, len as usize, notice)?;
+        if let Some(write) = self.peers[link].open_write.as_mut().filter(|_| offer.is_some()) {
+            write.card = offer.into();
+            self.mark_dirty(link);
+        }
+        Ok(())
+    }
+
     pub(crate) fn open_write(&mut self, link: LinkId, head: &Head, len: usize, notice: Option<Notice>) -> Result<()> {
         if self.peers[link].open_write.is_some() {
             return Err(Error::Malformed("a write began before the last one ended"));
         }
-        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status: self.serving(link), lease: None };
+        let (status, card) = (self.serving(link), Card::Unused);
+        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status, lease: None, card };
         // A write of no bytes that carries a notice is a signal, and needs no region.
         if len > 0 || notice.is_none() {
             write.status = write.admit(&mut self.regions);
@@ -137,7 +168,8 @@ impl<F: Face> Engine<F> {
     }
 
     pub(crate) fn on_read(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let (remote, len) = (remote_of(head), frame::payload::<u64>(part)? as usize);
+        let (len, offer) = frame::payload_and_offer::<u64>(head, part)?;
+        let (remote, len) = (remote_of(head), len as usize);
         let short = len <= frame::SHORT_READ;
         let mut fetched = self.take_scratch();
         let status = self.serving(link).and_then(|()| {
@@ -145,7 +177,7 @@ impl<F: Face> Engine<F> {
             self.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
         });
         if status.is_ok() && !short {
-            self.peers[link].streams.push_back(Stream::Read(Box::new(Read::new(head.id, remote, len))));
+            self.peers[link].streams.push_back(Stream::Read(Box::new(Read::new(head.id, remote, len, offer.into()))));
             self.mark_dirty(link);
         } else {
             if status.is_ok() {

@@ -6,6 +6,7 @@ use selvedge_wire::{Head, LinkId, Outbox};
 
 use crate::operation::Stage;
 use crate::pump::{Sending, Step};
+use crate::transfer::Card;
 use crate::{Engine, Face, Remote, frame};
 
 pub enum Stream {
@@ -26,6 +27,9 @@ pub struct Read {
     /// If the region is on a device: the range, which is read ahead, and the open frame's payload.
     lease: Option<Lease>,
     staged: Vec<u8>,
+    pub card: Card,
+    /// The flags of its verdict.
+    flags: u8,
 }
 
 /// Our part in a direct copy that the receiver has opened.
@@ -38,8 +42,17 @@ pub struct Help {
 }
 
 impl Read {
-    pub fn new(id: u32, remote: Remote, len: usize) -> Self {
-        Self { id, remote, len, sent: 0, status: Ok(()), lease: None, staged: Vec::new() }
+    pub fn new(id: u32, remote: Remote, len: usize, card: Card) -> Self {
+        Self { id, remote, len, sent: 0, status: Ok(()), lease: None, staged: Vec::new(), card, flags: 0 }
+    }
+
+    pub fn range(&self) -> (Remote, usize) {
+        (self.remote, self.len)
+    }
+
+    /// Notes that a card has put every byte in the reader's buffer.
+    pub fn note_placed(&mut self) {
+        (self.sent, self.flags) = (self.len, frame::EXPOSED);
     }
 
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
@@ -84,6 +97,7 @@ impl<F: Face> Engine<F> {
                 let Stage::Streaming(landing) = self.operations[id].stage else { unreachable!("it has a stream") };
                 return self.send_data(out, link, id, frame::head(frame::DATA, landing, [0; 2]));
             }
+            Some(Stream::Read(read)) if read.card != Card::Unused => return Step::Idle,
             Some(Stream::Read(read)) if read.status.is_ok() && read.sent < read.len => {
                 match read.begin(out, link, &mut self.regions, self.fragment) {
                     Ok(Some((len, taken))) => self.read_taken(link, taken, len),
@@ -97,7 +111,8 @@ impl<F: Face> Engine<F> {
         match peer.streams.pop_front() {
             Some(Stream::Flushed(head)) => self.reply(link, head, &[]),
             Some(Stream::Read(read)) => {
-                self.reply_done(link, read.id, read.status);
+                let verdict = frame::head(frame::DONE, read.id, frame::status_words(read.status));
+                self.reply(link, Head { flags: read.flags, ..verdict }, &[]);
                 if read.status.is_ok() {
                     self.served(link, read.remote, read.len, Rights::READ, false, None);
                 }

@@ -7,6 +7,8 @@ use std::task::Poll;
 
 use selvedge_error::{Error, Result};
 
+use crate::Extent;
+
 /// A [`Staged`] buffer must be able to have this many bytes fetched at once.
 pub const STAGED_WHOLE: usize = 64 << 10;
 
@@ -40,7 +42,12 @@ pub trait Staged: Send {
         false
     }
 
-    /// Makes [`offer`](Self::offer) and [`pull`](Self::pull) decline, here and in parts made later.
+    /// The memory, if it is one range that a network card may reach.
+    fn extent(&self) -> Option<Extent> {
+        None
+    }
+
+    /// Makes [`offer`](Self::offer), [`pull`](Self::pull) and [`extent`](Self::extent) decline, in later parts too.
     fn forbid_peer_copy(&mut self) {}
 }
 
@@ -178,6 +185,15 @@ impl Buffer {
     pub fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
         // SAFETY: a start that is not null is that of a range, which is writable if the buffer is written.
         (!self.start.is_null()).then(|| unsafe { slice::from_raw_parts_mut(self.start, self.len) })
+    }
+
+    /// The first `len` bytes, if they are one range that a network card may reach.
+    pub fn as_extent(&self, len: usize) -> Option<Extent> {
+        let whole = match self.backing.as_deref() {
+            Some(Backing::Staged(memory)) => memory.extent()?,
+            _ => Extent::host(self.contiguous()?.as_ptr(), self.len),
+        };
+        Some(Extent { len: len.min(whole.len), ..whole })
     }
 
     /// The staged memory behind the buffer, if it is of that kind.

@@ -84,8 +84,9 @@ impl Extent {
         }
     }
 
+    /// The first byte.
     #[inline]
-    pub(crate) fn pointer(self) -> *mut u8 {
+    pub fn pointer(self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.start)
     }
 

@@ -18,9 +18,9 @@ pub use copy::copy;
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use place::{Device, DeviceInfo, Kind, Place};
-pub use region::{Lease, Observer, Region, RegionCache, Regions, Rights};
+pub use region::{Grip, Lease, Observer, Region, RegionCache, Regions, Rights};
 
-/// Nothing that these locks guard is left half changed by a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Takes a lock whose value no panic leaves half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

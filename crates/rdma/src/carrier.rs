@@ -2,21 +2,24 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use selvedge_datagram::{Micros, Recovery};
 use selvedge_error::{Error, Result};
+use selvedge_memory::{Extent, Grip};
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Head, Inbox, Limits, LinkId, Pulled};
+use selvedge_wire::{Head, Inbox, Limits, LinkId, Transfer};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::device::{Abilities, BATCH, Contact, Report};
-use crate::direct::{Loan, Read};
+use crate::direct::{Copying, Loan};
 use crate::framing::{Prefix, Ticket};
 use crate::link::{Link, Shared, Signal};
 use crate::pool::Pool;
 use crate::udp::Udp;
-use crate::verbs::{self, Access};
+use crate::verbs::{self, Access, Domain};
 use crate::{find, place, random, take};
 
 /// Gathered packets leave without waiting for a poll once they hold this many bytes.
@@ -103,7 +106,7 @@ impl Carrier {
         }
         link.theirs = offer.ticket;
         link.writer.packet = link.writer.packet.min(offer.contact.packet as usize);
-        link.peer_serves_reads = offer.contact.reads > 0;
+        (link.peer_reads, link.peer_writes) = (offer.contact.reads > 0, offer.contact.writes > 0);
         self.shared.device.connect(id, &offer.contact)
     }
 
@@ -193,15 +196,21 @@ impl Carrier {
         link.transmit(&mut self.shared, now);
     }
 
-    /// Lets the peer read `bytes`, and nothing else, with the handle that this returns.
-    ///
+    /// The domain, if both ends' devices can make the transfer.
+    fn domain_for(&mut self, id: LinkId, transfer: Transfer) -> Option<Arc<Domain>> {
+        let link = find(&mut self.links, id).filter(|link| !link.is_halted())?;
+        let theirs = if transfer == Transfer::FromRegion { link.peer_writes } else { link.peer_reads };
+        self.abilities.domain.clone().filter(|_| theirs && self.abilities.longest(transfer) > 0)
+    }
+
     /// # Safety
-    /// `bytes` must stay valid until they are concealed, or the link is halted or closed.
-    pub unsafe fn expose(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
-        let domain = self.abilities.domain.clone().filter(|_| self.can_read(id) && !bytes.is_empty())?;
+    /// `memory` must stay valid until it is concealed, or the link is halted or closed.
+    pub unsafe fn offer(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<u64> {
+        let (transfer, access) =
+            if writable { (Transfer::FromRegion, Access::PeerFills) } else { (Transfer::Message, Access::PeerReads) };
+        let domain = self.domain_for(id, transfer).filter(|_| memory.len > 0)?;
         // SAFETY: the caller's promise.
-        let memory = unsafe { domain.register(bytes.as_ptr(), bytes.len(), Access::Expose) };
-        let memory = registered(memory, &mut self.warned)?;
+        let memory = registered(unsafe { domain.register(memory, access) }, &mut self.warned)?;
         let handle = memory.handle();
         find(&mut self.links, id)?.exposed.push(memory);
         Some(handle)
@@ -213,30 +222,36 @@ impl Carrier {
         }
     }
 
-    pub fn can_read(&mut self, id: LinkId) -> bool {
-        self.abilities.read > 0 && self.link(id).is_some_and(|link| link.peer_serves_reads && !link.is_halted())
+    /// # Safety
+    /// `memory` must stay valid until the transfer is over, its grip is ended, or the link is halted or closed.
+    pub unsafe fn start_transfer(
+        &mut self,
+        id: LinkId,
+        transfer: Transfer,
+        memory: Extent,
+        handle: u64,
+    ) -> Option<Weak<dyn Grip>> {
+        let domain = self.domain_for(id, transfer).filter(|_| memory.len > 0)?;
+        let place = &mut find(&mut self.links, id)?.copies[transfer as usize];
+        // The engine has lost interest in an earlier one, whose pieces must not count for this.
+        place.take_if(|copy| copy.in_flight == 0);
+        if place.is_some() {
+            return None;
+        }
+        // SAFETY: the caller's promise.
+        *place = registered(unsafe { Copying::new(&domain, transfer, memory, handle) }, &mut self.warned);
+        place.as_ref().map(Copying::grip)
     }
 
-    /// # Safety
-    /// `to` must stay valid and unused until the read is reported over, or the link is halted or closed.
-    pub unsafe fn pull(&mut self, id: LinkId, to: &mut [u8], handle: u64) -> Pulled {
-        let readable = self.can_read(id);
-        let (Some(link), Some(domain), true) = (find(&mut self.links, id), &self.abilities.domain, readable) else {
-            return Pulled::Failed;
-        };
-        if link.read.is_none() && !to.is_empty() {
-            // SAFETY: the caller's promise.
-            link.read = registered(unsafe { Read::new(domain, to, handle) }, &mut self.warned);
-        }
-        if link.read.take_if(|read| read.is_done()).is_some() {
-            return Pulled::All;
-        }
-        let Some(read) = &mut link.read else { return Pulled::Failed };
-        if let Err(error) = read.advance(id, &mut *self.shared.device, self.abilities.read) {
-            link.broken = Some(error);
-        }
+    pub fn poll_transfer(&mut self, id: LinkId, transfer: Transfer) -> Poll<Option<usize>> {
+        let Some(link) = find(&mut self.links, id) else { return Poll::Ready(None) };
+        let Some(copy) = &mut link.copies[transfer as usize] else { return Poll::Ready(None) };
+        let advanced = copy.advance(id, &mut *self.shared.device, self.abilities.longest(transfer));
+        link.broken = link.broken.or(advanced.err());
+        let outcome = advanced.unwrap_or(Poll::Pending);
+        link.copies[transfer as usize].take_if(|_| outcome.is_ready());
         list(&mut self.listed, link);
-        Pulled::Waiting
+        outcome
     }
 
     /// Delivers what has come and sends what is due. Says whether anything happened.

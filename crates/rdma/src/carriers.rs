@@ -3,13 +3,16 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Weak;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use selvedge_error::{Error, Result};
+use selvedge_memory::{Extent, Grip};
 use selvedge_settings::{Path, Paths, Settings};
-use selvedge_wire::{Head, Inbox, LinkId, Pulled};
+use selvedge_wire::{Head, Inbox, LinkId, Transfer};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use crate::carrier::{Carrier, Offer};
@@ -309,32 +312,38 @@ impl Carriers {
         self.agreed(link).map_or(0, |carrier| unsafe { carrier.extend(link, part) })
     }
 
-    /// Lets the peer [`pull`](Self::pull) these bytes, and no others, with the handle that this returns.
+    /// Lets the peer read or write this memory, and no other, with the handle that this returns.
     ///
     /// # Safety
-    /// `bytes` must stay valid until they are concealed, or the link is left or removed.
-    pub unsafe fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
+    /// `memory` must stay valid until it is concealed, or the link is left or removed.
+    pub unsafe fn offer(&mut self, link: LinkId, memory: Extent, writable: bool) -> Option<u64> {
         // SAFETY: the caller's promise.
-        unsafe { self.agreed(link)?.expose(link, bytes) }
+        unsafe { self.agreed(link)?.offer(link, memory, writable) }
     }
 
-    /// Takes back what [`expose`](Self::expose) allowed.
+    /// Takes back what [`offer`](Self::offer) allowed.
     pub fn conceal(&mut self, link: LinkId, handle: u64) {
         self.agreed(link).into_iter().for_each(|carrier| carrier.conceal(link, handle));
     }
 
-    /// Whether the link's device reads remote memory.
-    pub fn can_pull(&mut self, link: LinkId) -> bool {
-        self.agreed(link).is_some_and(|carrier| carrier.can_read(link))
-    }
-
-    /// Starts or continues the link's one read of exposed memory.
+    /// As [`Outbox::start_transfer`](selvedge_wire::Outbox::start_transfer).
     ///
     /// # Safety
-    /// `to` must stay valid and unused until the read is reported over, or the link is left or removed.
-    pub unsafe fn pull(&mut self, link: LinkId, to: &mut [u8], handle: u64) -> Pulled {
+    /// `memory` must stay valid until the transfer is over, its grip is ended, or the link is left or removed.
+    pub unsafe fn start_transfer(
+        &mut self,
+        link: LinkId,
+        transfer: Transfer,
+        memory: Extent,
+        handle: u64,
+    ) -> Option<Weak<dyn Grip>> {
         // SAFETY: the caller's promise.
-        self.agreed(link).map_or(Pulled::Failed, |carrier| unsafe { carrier.pull(link, to, handle) })
+        unsafe { self.agreed(link)?.start_transfer(link, transfer, memory, handle) }
+    }
+
+    /// Advances a transfer. It is ready with its length, or with nothing if it has failed.
+    pub fn poll_transfer(&mut self, link: LinkId, transfer: Transfer) -> Poll<Option<usize>> {
+        self.agreed(link).map_or(Poll::Ready(None), |carrier| carrier.poll_transfer(link, transfer))
     }
 
     /// Prepares to close a link. The device touches none of its memory from now on, and what may not have arrived

@@ -1,4 +1,4 @@
-//! What a carrier needs from a network: packets out, packets in, and perhaps reads of remote memory.
+//! What a carrier needs from a network: packets out, packets in, and perhaps reads and writes of remote memory.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use selvedge_datagram::Recovery;
 use selvedge_error::{Error, Result};
-use selvedge_wire::LinkId;
+use selvedge_wire::{LinkId, Transfer};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::pool::{Pool, Slot};
@@ -25,10 +25,18 @@ pub(crate) struct Abilities {
     pub packet: usize,
     /// How many sends between two polls leave at once. Later ones are gathered.
     pub burst: u32,
-    /// The longest read of remote memory, or zero.
+    /// The longest read and write of remote memory, or zero.
     pub read: usize,
+    pub write: usize,
     /// Where memory has to be registered, if it has to.
     pub domain: Option<Arc<Domain>>,
+}
+
+impl Abilities {
+    /// The longest piece of a transfer, or zero.
+    pub fn longest(&self, transfer: Transfer) -> usize {
+        if transfer == Transfer::FromRegion { self.write } else { self.read }
+    }
 }
 
 /// How to reach one end of a link. Each path uses the fields that it needs.
@@ -49,7 +57,9 @@ pub(crate) struct Contact {
     pub link_layer: u8,
     /// How many reads this end serves at once.
     pub reads: u8,
-    pub reserved: [u8; 5],
+    /// Whether this end takes writes.
+    pub writes: u8,
+    pub reserved: [u8; 4],
 }
 
 /// Registered memory.
@@ -80,15 +90,15 @@ pub(crate) enum Report<'a> {
     Outcome(LinkId, Outcome),
 }
 
-/// What became of a send or a read.
+/// What became of a send or a copy.
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {
     /// The packet with this sequence number is in the peer's memory.
     Delivered(u32),
     /// The peer had no buffer for the packet with this sequence number.
     Refused(u32),
-    /// A read has succeeded.
-    Read,
+    /// A piece of this transfer has been read or written.
+    Copied(Transfer),
     /// The device cannot serve the link any more.
     Broken(Error),
 }
@@ -102,18 +112,18 @@ pub(crate) trait Device: Send {
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()>;
 
-    /// Stops serving a link, and reports no more about its sends and reads.
+    /// Stops serving a link, and reports no more about its sends and copies.
     fn close(&mut self, link: LinkId, pool: &mut Pool);
 
-    /// How many sends or reads the link may start now. If none, a later poll will find something.
+    /// How many sends or copies the link may start now. If none, a later poll will find something.
     fn room(&self, link: LinkId) -> usize;
 
     /// Transmits up to [`BATCH`] packets for which there is room, and holds their slots while it needs them.
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()>;
 
-    /// Starts a read for which there is room.
-    fn read(&mut self, _link: LinkId, _to: Span, _from: Span) -> Result<()> {
-        Err(Error::Device("this device cannot read remote memory"))
+    /// Starts a piece of a transfer, for which there is room.
+    fn copy(&mut self, _link: LinkId, _: Transfer, _local: Span, _remote: Span) -> Result<()> {
+        Err(Error::Device("this device cannot reach remote memory"))
     }
 
     /// Whether the device will report on the link's packets only after more have been sent.

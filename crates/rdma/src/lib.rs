@@ -2,7 +2,7 @@
 //!
 //! Peers meet over a socket that the caller owns. [`Carriers`] exchanges [`Note`]s through it to agree on a path,
 //! and then carries the link's frames as packets. The four paths share everything but a small device: framing,
-//! ordering, zero-copy sends, direct reads and closing are written once.
+//! ordering, zero-copy sends, transfers and closing are written once.
 
 mod carrier;
 mod carriers;

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use selvedge_datagram::{Header, Micros, NotKept, Receiver, Recovery, Verdict, Watchdog};
 use selvedge_error::{Error, Result};
-use selvedge_wire::{Inbox, LinkId};
+use selvedge_wire::{Inbox, LinkId, Transfer};
 use zerocopy::IntoBytes;
 
 use crate::device::{BATCH, Device, Outcome, Packet};
-use crate::direct::{Loan, Read};
+use crate::direct::{Copying, Loan};
 use crate::framing::{PREFIX_LEN, Prefix, Reader, Ticket, Writer};
 use crate::pool::Pool;
 use crate::verbs::Registration;
@@ -54,8 +54,10 @@ pub(crate) struct Link {
     pub loan: Option<Loan>,
     /// Bytes of an ended loan that the engine does not know are taken.
     pub unreported: usize,
-    pub read: Option<Read>,
-    pub peer_serves_reads: bool,
+    /// By the kind of transfer.
+    pub copies: [Option<Copying>; Transfer::KINDS],
+    pub peer_reads: bool,
+    pub peer_writes: bool,
     pub exposed: Vec<Registration>,
     /// It is on the carrier's list of links to tend.
     pub listed: bool,
@@ -80,8 +82,9 @@ impl Link {
             stable: false,
             loan: None,
             unreported: 0,
-            read: None,
-            peer_serves_reads: false,
+            copies: Default::default(),
+            peer_reads: false,
+            peer_writes: false,
             exposed: Vec::new(),
             listed: false,
             burst: (0, 0),
@@ -111,7 +114,7 @@ impl Link {
         match outcome {
             Outcome::Delivered(sequence) => self.writer.sender.handle_delivery(sequence),
             Outcome::Refused(sequence) => self.writer.sender.handle_refusal(sequence, now()),
-            Outcome::Read => self.read.iter_mut().for_each(|read| read.in_flight -= 1),
+            Outcome::Copied(transfer) => self.copies[transfer as usize].iter_mut().for_each(|it| it.in_flight -= 1),
             Outcome::Broken(error) => self.broken = self.broken.or(Some(error)),
         }
     }
@@ -172,7 +175,7 @@ impl Link {
         }
         let sender = &self.writer.sender;
         let sending = sender.waiting() > 0 || !(sender.is_empty() || shared.device.is_quiet(self.id));
-        if !sending && self.read.as_ref().is_none_or(|read| read.in_flight == 0) {
+        if !sending && self.copies.iter().flatten().all(|copy| copy.in_flight == 0) {
             self.watchdog.reset();
             return self.acknowledgement_due(shared).is_some();
         }
@@ -209,7 +212,7 @@ impl Link {
         shared.device.close(self.id, &mut shared.pool);
         self.spilled = Some(self.copy_unconfirmed(&mut shared.pool));
         self.unreported += self.loan.take().map_or(0, |loan| loan.queued);
-        self.read = None;
+        self.copies = Default::default();
         self.exposed.clear();
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use selvedge_error::{Error, Result};
+use selvedge_memory::Extent;
 
 use crate::device::Span;
 use crate::verbs::{Access, Domain, Registration};
@@ -40,7 +41,7 @@ impl Buffers {
             unsafe {
                 // Before Linux 5.12, a fork would otherwise leave the device with the child's pages.
                 let _ = mm::madvise(start.as_ptr().cast(), len, Advice::LinuxDontFork);
-                buffers.registration = Some(domain.register(start.as_ptr(), len, Access::Fill)?);
+                buffers.registration = Some(domain.register(Extent::host(start.as_ptr(), len), Access::Fill)?);
             }
         }
         Ok(buffers)

@@ -105,7 +105,7 @@ impl Udp {
 
 impl Device for Udp {
     fn abilities(&self) -> Abilities {
-        Abilities { recovery: Recovery::Peer, packet: PACKET_MAX, burst: 1, read: 0, domain: None }
+        Abilities { recovery: Recovery::Peer, packet: PACKET_MAX, burst: 1, read: 0, write: 0, domain: None }
     }
 
     fn open(&mut self, link: LinkId, mut peer: SocketAddr) -> Result<Contact> {

@@ -20,6 +20,7 @@ seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
     Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
     BusyCaller BusyLink LateTaking Landed DirectPull DirectPush DirectFailure
+    CardReceived CardWrote CardRead CardFailure
     Merge SimultaneousConnect Connection Death Cut Disconnect PortClosed Restart FailedByPeer
 }
 

@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use fastrand::Rng;
 use selvedge_error::{Error, Result};
-use selvedge_memory::{STAGED_WHOLE, Staged};
+use selvedge_memory::{Extent, STAGED_WHOLE, Staged};
 
 use crate::memory::Block;
 use crate::scenario::Dice;
@@ -71,6 +71,10 @@ impl Staged for Device {
 
     fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         Box::new(Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty))
+    }
+
+    fn extent(&self) -> Option<Extent> {
+        (!self.faulty).then(|| Extent::host(self.block.start(), self.block.len))
     }
 
     fn offer(&mut self) -> Option<Vec<u8>> {

@@ -122,7 +122,7 @@ impl World {
             );
         }
         for end in self.network.ends.iter().filter(|end| end.state != EndState::Down) {
-            assert!(end.direct.exposes_nothing(), "memory stays exposed after its send");
+            assert!(end.direct.exposes_nothing() && end.card.offers_nothing(), "memory stays exposed after its send");
         }
         for worker in self.workers.iter().filter(|worker| worker.alive) {
             let Usage { unfinished, messages, payload_bytes, .. } = worker.engine.usage();

@@ -15,6 +15,7 @@ macro_rules! trace {
     };
 }
 
+mod card;
 mod channel;
 mod coverage;
 mod device;

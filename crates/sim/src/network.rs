@@ -1,10 +1,13 @@
 //! The links between the engines, as each engine's [`Outbox`].
 
 use std::collections::BTreeMap;
+use std::sync::Weak;
 
 use fastrand::Rng;
-use selvedge_wire::{Head, LinkId, Outbox, Pulled};
+use selvedge_memory::{Extent, Grip};
+use selvedge_wire::{Head, LinkId, Outbox, Pulled, Transfer};
 
+use crate::card::Card;
 use crate::channel::Channel;
 use crate::coverage::{Coverage, Seen};
 use crate::direct::Direct;
@@ -29,6 +32,7 @@ pub struct End {
     pub broken: bool,
     pub outgoing: Channel,
     pub direct: Direct,
+    pub card: Card,
 }
 
 /// A link that an engine has, or has asked for.
@@ -64,8 +68,8 @@ impl Network {
         let first = self.ends.len();
         let ends = if near == far && !connection { &[(near, first)][..] } else { &[(near, first + 1), (far, first)] };
         for &(endpoint, far) in ends {
-            let (broken, outgoing, direct) = Default::default();
-            self.ends.push(End { endpoint, far, state: EndState::Pending, connection, broken, outgoing, direct });
+            let (broken, outgoing, direct, card) = Default::default();
+            self.ends.push(End { endpoint, far, state: EndState::Pending, connection, broken, outgoing, direct, card });
         }
         first
     }
@@ -162,15 +166,52 @@ impl Outbox for Out<'_> {
     }
 
     fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
-        self.network.temper.direct.then(|| self.direct(link).expose(bytes))
+        let Temper { direct, cards, .. } = self.network.temper;
+        (direct && !cards).then(|| self.direct(link).expose(bytes))
+    }
+
+    fn offer(&mut self, link: LinkId, memory: Extent, writable: bool) -> Option<u64> {
+        let (Temper { direct, cards, .. }, end) = (self.network.temper, self.end(link));
+        (direct && cards).then(|| self.network.ends[end].card.offer(memory, writable))
+    }
+
+    fn start_transfer(
+        &mut self,
+        link: LinkId,
+        transfer: Transfer,
+        memory: Extent,
+        name: u64,
+    ) -> Option<Weak<dyn Grip>> {
+        let (Temper { direct_failures, cards, .. }, end) = (self.network.temper, self.end(link));
+        let starts = cards && self.may_copy(end) && !self.network.rng.percent(direct_failures);
+        starts.then(|| self.network.ends[end].card.start(transfer, memory, name))
+    }
+
+    fn poll_transfer(&mut self, link: LinkId, transfer: Transfer) -> Pulled {
+        let end = self.end(link);
+        let (allowed, network) = (self.may_copy(end), &mut *self.network);
+        let (name, far) = (network.ends[end].card.name_in(transfer), network.ends[end].far);
+        let works = allowed && !network.rng.percent(network.temper.direct_failures);
+        let theirs = works.then(|| network.ends[far].card.offered(name, transfer));
+        let pulled = network.ends[end].card.advance(transfer, theirs, network.rng.pick(&[0, network.temper.piece]));
+        match (pulled, transfer) {
+            (Pulled::All, Transfer::Message) => network.coverage.note(Seen::CardReceived),
+            (Pulled::All, Transfer::IntoRegion) => network.coverage.note(Seen::CardWrote),
+            (Pulled::All, Transfer::FromRegion) => network.coverage.note(Seen::CardRead),
+            (Pulled::Failed, _) => network.coverage.note(Seen::CardFailure),
+            _ => {}
+        }
+        pulled
     }
 
     fn conceal(&mut self, link: LinkId, name: u64) {
-        self.direct(link).conceal(name);
+        let end = self.end(link);
+        let End { card, direct, .. } = &mut self.network.ends[end];
+        if self.network.temper.cards { card.conceal(name) } else { direct.conceal(name) }
     }
 
     fn grant(&mut self, link: LinkId, len: usize) -> Option<u64> {
-        let refused = self.network.rng.percent(self.network.temper.direct_failures);
+        let refused = self.network.temper.cards || self.network.rng.percent(self.network.temper.direct_failures);
         (!refused).then(|| self.direct(link).grant(len))
     }
 

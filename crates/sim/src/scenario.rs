@@ -85,6 +85,8 @@ pub struct Temper {
     /// Whether links offer direct copies, and how often in a hundred a step of one fails.
     pub direct: bool,
     pub direct_failures: u8,
+    /// Whether network cards make those copies.
+    pub cards: bool,
 }
 
 #[derive(Debug)]
@@ -149,6 +151,7 @@ impl Scenario {
                 weights.push((action, rng.usize(1..=most)));
             }
         }
+        let local = rng.bool();
         Self {
             endpoints: rng.pick(&[1, 2, 2, 2, 3, 3, 5]),
             steps: rng.usize(steps / 8..=steps),
@@ -160,8 +163,9 @@ impl Scenario {
                 late: rng.percent(30),
                 direct: rng.percent(70),
                 direct_failures: rng.pick(&[0, 0, 15]),
+                cards: !local,
             },
-            limits: Limits { inline, zero_copy, rendezvous, direct, local: rng.bool() },
+            limits: Limits { inline, zero_copy, rendezvous, direct, local },
             fragment: rng.pick(&[None, Some((longest / 16).max(64)), Some(longest / 3)]),
             send_queue: rng.pick(&[1, 2, 16, 1024]),
             payload_budget: rng.pick(&[0, 1000, 300_000, 64 << 20]),

@@ -5,12 +5,15 @@
 //! agreed. If that is TCP, the lane goes and a plain link remains.
 
 use std::net::SocketAddr;
+use std::sync::Weak;
+use std::task::Poll;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_error::{Error, Result};
+use selvedge_memory::{Extent, Grip};
 use selvedge_rdma::{Carriers, Event, Note};
 use selvedge_settings::{Path, Paths};
-use selvedge_wire::{Head, Inbox, LinkId, Pulled};
+use selvedge_wire::{Head, Inbox, LinkId, Pulled, Transfer};
 
 use crate::link::Link;
 use crate::{Links, Traffic};
@@ -104,31 +107,39 @@ impl Links {
         self.on_lane(id, extend).unwrap_or(0)
     }
 
-    pub(crate) fn expose_carried(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
-        // SAFETY: the engine keeps the bytes until the peer has done with them, or it revokes.
-        self.on_lane(id, |carriers, _| unsafe { carriers.expose(id, bytes) })?
+    pub(crate) fn offer_carried(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<u64> {
+        // SAFETY: the engine keeps the memory until the peer has done with it, or it revokes.
+        self.on_lane(id, |carriers, _| unsafe { carriers.offer(id, memory, writable) })?
     }
 
     pub(crate) fn conceal_carried(&mut self, id: LinkId, name: u64) {
         self.on_lane(id, |carriers, _| carriers.conceal(id, name));
     }
 
-    /// The device does the whole copy, so the ticket means nothing.
-    pub(crate) fn grant_carried(&mut self, id: LinkId) -> Option<u64> {
-        self.on_lane(id, |carriers, _| carriers.can_pull(id).then_some(0))?
+    pub(crate) fn start_carried(
+        &mut self,
+        id: LinkId,
+        transfer: Transfer,
+        memory: Extent,
+        name: u64,
+    ) -> Option<Weak<dyn Grip>> {
+        // SAFETY: the engine keeps the memory until the transfer is over, its grip is ended, or it revokes.
+        self.on_lane(id, |carriers, _| unsafe { carriers.start_transfer(id, transfer, memory, name) })?
     }
 
-    pub(crate) fn pull_carried(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
-        let pull = |carriers: &mut Carriers, traffic: &mut Traffic| {
-            // SAFETY: the engine keeps the buffer until the copy is over, or it revokes.
-            let pulled = unsafe { carriers.pull(id, to, from) };
-            if pulled == Pulled::All {
-                traffic.received(false, to.len());
-                traffic.bytes_direct += to.len() as u64;
+    pub(crate) fn advance_carried(&mut self, id: LinkId, transfer: Transfer) -> Pulled {
+        let advance = |carriers: &mut Carriers, traffic: &mut Traffic| {
+            let Poll::Ready(moved) = carriers.poll_transfer(id, transfer) else { return Pulled::Waiting };
+            let Some(len) = moved else { return Pulled::Failed };
+            if transfer == Transfer::FromRegion {
+                traffic.sent(false, len);
+            } else {
+                traffic.received(false, len);
+                traffic.bytes_direct += len as u64;
             }
-            pulled
+            Pulled::All
         };
-        self.on_lane(id, pull).unwrap_or(Pulled::Failed)
+        self.on_lane(id, advance).unwrap_or(Pulled::Failed)
     }
 
     pub(crate) fn revoke_carried(&mut self, id: LinkId) {

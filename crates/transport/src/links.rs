@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use rustix::event::epoll;
 use selvedge_error::{Error, Result};
+use selvedge_memory::{Extent, Grip};
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Head, Identity, Limits, LinkId, Outbox, PortId, Pulled};
+use selvedge_wire::{Head, Identity, Limits, LinkId, Outbox, PortId, Pulled, Transfer};
 
 use crate::carried::Carried;
 use crate::link::Link;
@@ -235,8 +236,20 @@ impl Outbox for Links {
     }
 
     fn expose(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
-        let Some(Link::Shm(_)) = self.table.get(id as usize) else { return self.expose_carried(id, bytes) };
+        let Some(Link::Shm(_)) = self.table.get(id as usize) else { return None };
         Some(bytes.as_ptr().expose_provenance() as u64)
+    }
+
+    fn offer(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<u64> {
+        self.offer_carried(id, memory, writable)
+    }
+
+    fn start_transfer(&mut self, id: LinkId, transfer: Transfer, memory: Extent, name: u64) -> Option<Weak<dyn Grip>> {
+        self.start_carried(id, transfer, memory, name)
+    }
+
+    fn poll_transfer(&mut self, id: LinkId, transfer: Transfer) -> Pulled {
+        self.advance_carried(id, transfer)
     }
 
     fn conceal(&mut self, id: LinkId, name: u64) {
@@ -244,12 +257,12 @@ impl Outbox for Links {
     }
 
     fn grant(&mut self, id: LinkId, len: usize) -> Option<u64> {
-        let Link::Shm(link) = self.table.get_mut(id as usize)? else { return self.grant_carried(id) };
+        let Link::Shm(link) = self.table.get_mut(id as usize)? else { return None };
         link.direct.grant(len)
     }
 
     fn pull(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
-        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return self.pull_carried(id, to, from) };
+        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return Pulled::Failed };
         let pulled = link.direct.pull(to, from);
         if pulled == Pulled::All {
             link.traffic.received(false, to.len());

@@ -1,6 +1,9 @@
 //! The calls between the engine and its links. A link is a reliable, ordered stream of frames to one peer.
 
+use std::sync::Weak;
+
 use selvedge_error::Result;
+use selvedge_memory::{Extent, Grip};
 
 use crate::Head;
 
@@ -35,6 +38,22 @@ pub enum Pulled {
     Failed,
 }
 
+/// A copy by a network card, between our memory and what the peer offered. A link has one of each at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer {
+    /// Reads a message that a receive has matched.
+    Message,
+    /// Reads what the peer writes to a region.
+    IntoRegion,
+    /// Writes what the peer reads from a region.
+    FromRegion,
+}
+
+impl Transfer {
+    /// How many kinds there are.
+    pub const KINDS: usize = 3;
+}
+
 /// The links, as the engine sends on them.
 pub trait Outbox {
     /// Sends a frame that arrives in one piece, or returns false and sends nothing.
@@ -59,7 +78,23 @@ pub trait Outbox {
         None
     }
 
-    /// Undoes [`expose`](Self::expose).
+    /// Lets the peer's network card read `memory`, or write it, and returns the name for its transfer.
+    fn offer(&mut self, _link: LinkId, _memory: Extent, _writable: bool) -> Option<u64> {
+        None
+    }
+
+    /// Starts a transfer between `memory` and what the peer offered as `name`, if the link has a card that can.
+    /// The card uses the memory until the transfer is over, the grip is ended, or the link is revoked or down.
+    fn start_transfer(&mut self, _link: LinkId, _: Transfer, _memory: Extent, _name: u64) -> Option<Weak<dyn Grip>> {
+        None
+    }
+
+    /// Advances a transfer that has started. After [`Pulled::All`] or [`Pulled::Failed`] it is over.
+    fn poll_transfer(&mut self, _link: LinkId, _: Transfer) -> Pulled {
+        Pulled::Failed
+    }
+
+    /// Undoes [`expose`](Self::expose) or [`offer`](Self::offer).
     fn conceal(&mut self, _link: LinkId, _name: u64) {}
 
     /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.

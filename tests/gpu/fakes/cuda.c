@@ -278,7 +278,7 @@ EXPORT int cuIpcCloseMemHandle(void *address) {
     return release(address, MAPPED);
 }
 
-/* Unlike a real dma-buf, this file holds the whole allocation. */
+/* Unlike a real dma-buf, this file holds the whole allocation. Its position says where the range starts. */
 EXPORT int cuMemGetHandleForAddressRange(int *fd, char *start, size_t len, int type, uint64_t flags) {
     ENTER_CONTEXT;
     struct block *block = block_at(start);
@@ -287,6 +287,8 @@ EXPORT int cuMemGetHandleForAddressRange(int *fd, char *start, size_t len, int t
         return INVALID_VALUE;
     if (!len || start + len - page >= block->start + block->len)
         return INVALID_VALUE;
-    *fd = fcntl(block_descriptor(block), F_DUPFD_CLOEXEC, 0);
-    return SUCCESS;
+    char path[64];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", block_descriptor(block));
+    *fd = open(path, O_RDWR | O_CLOEXEC);
+    return lseek(*fd, start - block->start, SEEK_SET) < 0 ? INVALID_VALUE : SUCCESS;
 }

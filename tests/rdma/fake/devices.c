@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -16,7 +17,7 @@ struct controls fake_verbs;
 struct fabric *fabric;
 pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
 
-enum { LID = 7, ROUTABLE_GID = 5 };
+enum { LID = 7, ROUTABLE_GID = 5, CAPS_RDMA_WRITE = 1 << 3 /* older headers lack it */ };
 static size_t pinned;
 
 static struct ibv_device devices[KINDS] = {
@@ -126,8 +127,9 @@ int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *ou
     out->max_sq_wr = out->max_rq_wr = MAX_DEPTH;
     out->max_sq_sge = out->max_rq_sge = MAX_SGE;
     out->inline_buf_size = EFA_INLINE;
-    out->device_caps = kind == EFA ? EFADV_DEVICE_ATTR_CAPS_RDMA_READ | EFADV_DEVICE_ATTR_CAPS_RNR_RETRY : 0;
-    out->max_rdma_size = kind == EFA ? EFA_READ : 0;
+    int newer = EFADV_DEVICE_ATTR_CAPS_RDMA_READ | CAPS_RDMA_WRITE | EFADV_DEVICE_ATTR_CAPS_RNR_RETRY;
+    out->device_caps = kind == EFA ? newer : 0;
+    out->max_rdma_size = kind == EFA ? EFA_COPY : 0;
     return 0;
 }
 
@@ -201,7 +203,9 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint6
         return NULL;
     }
     REQUIRE(len > 0 && ((uintptr_t)start - base) % getpagesize() == 0, "a region and its base line up on pages");
-    REQUIRE(!(access & ~(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ)), "no key lets a peer write");
+    REQUIRE(access == 0 || access == IBV_ACCESS_LOCAL_WRITE || access == IBV_ACCESS_REMOTE_READ ||
+                access == (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE),
+            "a key lets a peer read or write, and remote writes need local ones");
     int index = claim(fabric->regions, sizeof(struct region), MAX_REGIONS);
     struct region *region = &fabric->regions[index];
     region->domain = (struct domain *)pd;
@@ -209,6 +213,7 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint6
     region->start = start;
     region->len = len;
     region->access = access;
+    region->mapped = 0;
     region->key = ++region->generation * MAX_REGIONS + index;
     region->domain->users++;
     pinned += len;
@@ -220,6 +225,27 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint6
     return mr;
 }
 
+/* The fake GPU drivers export files, whose position says where the dma-buf starts. */
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t base, int file, int access)
+{
+    enum kind kind = ((struct domain *)pd)->kind;
+    if (kind != INFINIBAND && kind != EFA) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
+    off_t first = lseek(file, 0, SEEK_CUR) + offset, skip = first % getpagesize();
+    struct stat status;
+    REQUIRE(fstat(file, &status) == 0 && first + len <= status.st_size, "a region lies in its dma-buf");
+    char *start = mmap(NULL, skip + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, first - skip);
+    REQUIRE(start != MAP_FAILED, "a dma-buf can be mapped");
+    struct ibv_mr *mr = ibv_reg_mr_iova(pd, start + skip, len, base, access);
+    if (mr)
+        fabric->regions[mr->lkey % MAX_REGIONS].mapped = skip + len;
+    else
+        munmap(start, skip + len);
+    return mr;
+}
+
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
     LOCKED;
@@ -228,6 +254,8 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     pinned -= region->len;
     fake_verbs.regions--;
     region->key = 0;
+    if (region->mapped)
+        munmap(region->start + region->len - region->mapped, region->mapped);
     region->pid = 0;
     free(mr);
     return 0;
@@ -235,7 +263,7 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 
 char *translate(pid_t pid, struct domain *domain, uint32_t key, uint64_t address, size_t len, int access)
 {
-    key = access & IBV_ACCESS_REMOTE_READ ? ~key : key;
+    key = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) ? ~key : key;
     struct region *region = &fabric->regions[key % MAX_REGIONS];
     bool valid = key && region->key == key && region->pid == pid && region->domain == domain;
     bool inside = address >= region->base && len <= region->len && address - region->base <= region->len - len;

@@ -13,12 +13,12 @@
 #include <stdbool.h>
 
 enum { MAX_PAIRS = 1024, MAX_INTAKES = 256, MAX_REGIONS = 1 << 14, MAX_DEPTH = 4096, MAX_SGE = 2, MAX_INLINE = 96 };
-enum { EFA_MTU = 8928, EFA_INLINE = 32, EFA_READ = 256 << 10, MAX_READS = 2, GRH_LEN = 40 };
+enum { EFA_MTU = 8928, EFA_INLINE = 32, EFA_COPY = 256 << 10, MAX_READS = 2, GRH_LEN = 40 };
 
 /* What a test in the same process may set and read. */
 struct controls {
     _Atomic uint64_t loss_percent, cut, ignore_solicited;
-    _Atomic uint64_t requests, doorbells, signalled, inlined, bytes_in_place, bytes_read, reordered, refused, regions;
+    _Atomic uint64_t requests, doorbells, signalled, inlined, bytes_in_place, bytes_copied, reordered, refused, regions;
 };
 
 enum kind { DOWN, ROCE, INFINIBAND, EFA, OLD_EFA, KINDS };
@@ -34,6 +34,7 @@ struct region {
     char *start;
     size_t len;
     int access;
+    size_t mapped; /* of a dma-buf */
 };
 
 struct receive {

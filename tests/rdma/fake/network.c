@@ -68,24 +68,25 @@ static int deliver(struct pair *pair, struct work *work, struct endpoint *peer, 
     return outcome;
 }
 
-static char *exposed(struct endpoint *peer, const struct work *work)
+static char *exposed(struct endpoint *peer, const struct work *work, int access)
 {
-    return translate(peer->pid, peer->domain, work->remote_key, work->remote_address, work->len,
-                     IBV_ACCESS_REMOTE_READ);
+    return translate(peer->pid, peer->domain, work->remote_key, work->remote_address, work->len, access);
 }
 
-static int fetch(struct work *work, struct endpoint *peer, struct iovec *target)
+static int copy(struct work *work, struct endpoint *peer, struct iovec *local)
 {
+    bool is_read = work->opcode == IBV_WR_RDMA_READ;
+    int access = is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
     struct domain domain;
-    struct iovec source = {exposed(peer, work), work->len};
+    struct iovec remote = {exposed(peer, work, access), work->len};
     if (process_vm_readv(peer->pid, &(struct iovec){&domain, sizeof domain}, 1,
                          &(struct iovec){peer->domain, sizeof domain}, 1, 0) < 0)
         return NO_PEER;
     /* EFA answers only those for whom it has an address handle. */
-    bool allowed = peer->type == IBV_QPT_RC ? peer->access & IBV_ACCESS_REMOTE_READ : domain.addresses;
-    if (allowed && source.iov_base && process_vm_readv(peer->pid, target, 1, &source, 1, 0) == work->len &&
-        exposed(peer, work)) {
-        fake_verbs.bytes_read += work->len;
+    bool allowed = remote.iov_base && (peer->type == IBV_QPT_RC ? peer->access & access : domain.addresses);
+    if (allowed && (is_read ? process_vm_readv : process_vm_writev)(peer->pid, local, 1, &remote, 1, 0) == work->len &&
+        exposed(peer, work, access)) {
+        fake_verbs.bytes_copied += work->len;
         return IBV_WC_SUCCESS;
     }
     int ready = IBV_QPS_RTS;
@@ -110,8 +111,8 @@ static int transfer(struct pair *pair, struct work *work)
         return self->type == IBV_QPT_DRIVER ? LATER : NO_PEER;
     if (!reaches(pair, work, peer))
         return NO_PEER;
-    if (work->opcode == IBV_WR_RDMA_READ)
-        return fetch(work, peer, pieces);
+    if (work->opcode != IBV_WR_SEND)
+        return copy(work, peer, pieces);
     return deliver(pair, work, peer, pieces, work->pieces ? work->pieces : 1);
 }
 

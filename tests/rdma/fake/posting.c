@@ -15,8 +15,8 @@ static struct work *start_work(struct pair *pair, uint64_t id, uint32_t opcode, 
 static void set_pieces(struct pair *pair, struct work *work, const struct ibv_sge *list, size_t count)
 {
     struct endpoint *endpoint = pair->endpoint;
-    bool is_read = work->opcode == IBV_WR_RDMA_READ;
-    REQUIRE(count > 0 && count <= (is_read ? 1 : pair->cap.max_send_sge), "the pieces fit the queue pair");
+    bool is_read = work->opcode == IBV_WR_RDMA_READ, is_copy = work->opcode != IBV_WR_SEND;
+    REQUIRE(count > 0 && count <= (is_copy ? 1 : pair->cap.max_send_sge), "the pieces fit the queue pair");
     for (const struct ibv_sge *piece = list; piece < list + count; work->len += piece++->length) {
         REQUIRE(piece->length > 0, "no piece is empty, which some devices take for 2 GiB");
         if (work->flags & IBV_SEND_INLINE) {
@@ -30,7 +30,7 @@ static void set_pieces(struct pair *pair, struct work *work, const struct ibv_sg
         work->list[work->pieces++] = *piece;
     }
     if (endpoint->type != IBV_QPT_RC)
-        REQUIRE(work->len <= (is_read ? EFA_READ : mtu_of(endpoint->kind)), "a datagram fits the MTU");
+        REQUIRE(work->len <= (is_copy ? EFA_COPY : mtu_of(endpoint->kind)), "a datagram fits the MTU");
 }
 
 static void set_destination(struct pair *pair, struct work *work, struct ibv_ah *ah, uint32_t to, uint32_t qkey)
@@ -65,7 +65,8 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr
     for (; request; request = request->next) {
         struct work *work = start_work(pair, request->wr_id, request->opcode, request->send_flags);
         if (request->opcode != IBV_WR_SEND) {
-            REQUIRE(request->opcode == IBV_WR_RDMA_READ && pair->reads, "the queue pair has the operation");
+            bool has = request->opcode == IBV_WR_RDMA_READ ? pair->reads : request->opcode == IBV_WR_RDMA_WRITE;
+            REQUIRE(has && qp->qp_type == IBV_QPT_RC, "the queue pair has the operation");
             work->remote_key = request->wr.rdma.rkey;
             work->remote_address = request->wr.rdma.remote_addr;
         }
@@ -102,6 +103,13 @@ static void build_read(struct ibv_qp_ex *qp, uint32_t key, uint64_t address)
     work->remote_address = address;
 }
 
+static void build_write(struct ibv_qp_ex *qp, uint32_t key, uint64_t address)
+{
+    struct work *work = build(qp, IBV_QP_EX_WITH_RDMA_WRITE, IBV_WR_RDMA_WRITE);
+    work->remote_key = key;
+    work->remote_address = address;
+}
+
 static struct work *being_built(struct pair *pair)
 {
     REQUIRE(pair->built, "a setter follows an operation");
@@ -130,6 +138,7 @@ void install_builder(struct ibv_qp_ex *qp)
     qp->wr_start = build_start;
     qp->wr_send = build_send;
     qp->wr_rdma_read = build_read;
+    qp->wr_rdma_write = build_write;
     qp->wr_set_sge_list = build_pieces;
     qp->wr_set_ud_addr = build_destination;
     qp->wr_complete = build_complete;

@@ -82,7 +82,9 @@ void complete(struct pair *pair, const struct work *work, enum ibv_wc_status sta
     /* The opcode is left wrong, since a failed completion has none. */
     struct ibv_wc outcome = {.wr_id = work->id, .status = status, .qp_num = qp->qp_num, .opcode = IBV_WC_TSO};
     if (status == IBV_WC_SUCCESS)
-        outcome.opcode = work->opcode == IBV_WR_SEND ? IBV_WC_SEND : IBV_WC_RDMA_READ;
+        outcome.opcode = work->opcode == IBV_WR_SEND        ? IBV_WC_SEND
+                         : work->opcode == IBV_WR_RDMA_READ ? IBV_WC_RDMA_READ
+                                                            : IBV_WC_RDMA_WRITE;
     queue->ring[(queue->head + queue->count++) % queue->public.cqe] =
         (struct completion){outcome, pair, pair->unsignalled};
     pair->unsignalled = 0;
@@ -255,7 +257,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *wanted,
                                   struct efadv_qp_init_attr *efa, uint32_t size)
 {
-    uint64_t offered = IBV_QP_EX_WITH_SEND | (kind_of(context) == EFA ? IBV_QP_EX_WITH_RDMA_READ : 0);
+    uint64_t newer = IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_RDMA_WRITE;
+    uint64_t offered = IBV_QP_EX_WITH_SEND | (kind_of(context) == EFA ? newer : 0);
     REQUIRE(is_efa(kind_of(context)) && !wanted->srq, "SRD is EFA's, and has its own receive queue");
     REQUIRE(wanted->qp_type == IBV_QPT_DRIVER && efa->driver_qp_type == EFADV_QP_DRIVER_TYPE_SRD, "the type is SRD");
     REQUIRE(wanted->comp_mask == (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS), "the mask is right");

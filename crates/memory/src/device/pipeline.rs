@@ -175,14 +175,6 @@ impl Pipeline {
         }
         Poll::Ready(())
     }
-
-    /// The buffer's memory, if it is one range that may be copied straight between devices.
-    fn shareable(&self) -> Option<Extent> {
-        match self.extents[..] {
-            [only] if self.peer_copy => Some(only),
-            _ => None,
-        }
-    }
 }
 
 impl Staged for Pipeline {
@@ -226,11 +218,11 @@ impl Staged for Pipeline {
     }
 
     fn offer(&mut self) -> Option<Vec<u8>> {
-        sharing::offer(self.shareable()?).inspect_err(|error| tracing::debug!("staging a send: {error}")).ok()
+        sharing::offer(self.extent()?).inspect_err(|error| tracing::debug!("staging a send: {error}")).ok()
     }
 
     fn pull(&mut self, offer: &[u8], len: usize) -> bool {
-        let Some(target) = self.shareable().filter(|target| len <= target.len && self.pull.is_none()) else {
+        let Some(target) = self.extent().filter(|target| len <= target.len && self.pull.is_none()) else {
             return false;
         };
         self.fetched.clear();
@@ -238,6 +230,13 @@ impl Staged for Pipeline {
         let pull = unsafe { Pull::start(offer, Extent { len, ..target }) };
         self.pull = pull.inspect_err(|error| tracing::debug!("staging a receive: {error}")).ok();
         self.pull.is_some()
+    }
+
+    fn extent(&self) -> Option<Extent> {
+        match self.extents[..] {
+            [only] if self.peer_copy => Some(only),
+            _ => None,
+        }
     }
 
     fn forbid_peer_copy(&mut self) {

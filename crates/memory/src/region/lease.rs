@@ -5,7 +5,13 @@ use std::sync::{Arc, Mutex, Weak};
 use selvedge_error::{Error, Result};
 
 use super::{Regions, Rights};
-use crate::{Buffer, lock};
+use crate::{Buffer, Extent, lock};
+
+/// A device's hold on a range of a region.
+pub trait Grip: Send + Sync {
+    /// Returns once the device no longer touches the range.
+    fn end(&self);
+}
 
 /// Empty once the region is closed.
 type Held = Mutex<Option<Buffer>>;
@@ -22,22 +28,32 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        end(&self.0);
+        self.0.end();
     }
 }
 
-/// The buffer is dropped under the lock, so whoever comes second also waits for its copies.
-fn end(held: &Held) {
-    *lock(held) = None;
+impl Grip for Held {
+    /// The buffer is dropped under the lock, so whoever comes second also waits for its copies.
+    fn end(&self) {
+        *lock(self) = None;
+    }
 }
 
-/// The leases on one region.
+/// The grips on one region.
 #[derive(Default)]
-pub(super) struct Leases(Mutex<Vec<Weak<Held>>>);
+pub(super) struct Grips(Mutex<Vec<Weak<dyn Grip>>>);
 
-impl Drop for Leases {
+impl Grips {
+    fn add(&self, grip: Weak<dyn Grip>) {
+        let mut grips = lock(&self.0);
+        grips.retain(|grip| grip.strong_count() > 0);
+        grips.push(grip);
+    }
+}
+
+impl Drop for Grips {
     fn drop(&mut self) {
-        lock(&self.0).iter().filter_map(Weak::upgrade).for_each(|held| end(&held));
+        lock(&self.0).iter().filter_map(Weak::upgrade).for_each(|grip| grip.end());
     }
 }
 
@@ -47,15 +63,29 @@ impl Regions {
     pub fn lease(&self, key: u64, address: u64, len: usize, need: Rights) -> Result<Option<Lease>> {
         let table = self.read();
         let found = table.get(&key).ok_or(Error::WrongKey)?;
-        // SAFETY: the buffer is dropped here, or at the latest with the region's leases.
+        // SAFETY: the buffer is dropped here, or at the latest with the region's grips.
         let mut buffer = unsafe { found.lend(address, len, need) }?;
         if buffer.as_staged().is_none() {
             return Ok(None);
         }
         let held = Arc::new(Mutex::new(Some(buffer)));
-        let mut leases = lock(&found.leases.0);
-        leases.retain(|lease| lease.strong_count() > 0);
-        leases.push(Arc::downgrade(&held));
+        found.grips.add(Arc::<Held>::downgrade(&held));
         Ok(Some(Lease(held)))
+    }
+
+    /// Checks key, rights and bounds, and lets `start` give the range to a network card. Says whether it did.
+    pub fn lend_to_card(
+        &self,
+        key: u64,
+        address: u64,
+        len: usize,
+        need: Rights,
+        start: impl FnOnce(Extent) -> Option<Weak<dyn Grip>>,
+    ) -> bool {
+        let table = self.read();
+        let Some(found) = table.get(&key) else { return false };
+        // SAFETY: the buffer is dropped here, and closing the region ends the grip.
+        let extent = unsafe { found.lend(address, len, need) }.ok().and_then(|buffer| buffer.as_extent(len));
+        extent.and_then(start).map(|grip| found.grips.add(grip)).is_some()
     }
 }

@@ -14,7 +14,7 @@ use selvedge_error::{Error, Result};
 
 use crate::{Atomic, Buffer, Extent, lock};
 pub use cache::RegionCache;
-pub use lease::Lease;
+pub use lease::{Grip, Lease};
 
 /// Multiplying by it spreads a key over the high bits.
 const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -99,7 +99,7 @@ struct Registered {
     /// How often caches have looked it up, and whether one has copied it.
     uses: AtomicU32,
     cached: AtomicBool,
-    leases: lease::Leases,
+    grips: lease::Grips,
 }
 
 impl Registered {
@@ -182,8 +182,8 @@ impl Regions {
             Entry::Occupied(_) => Err(Error::KeyInUse),
             Entry::Vacant(slot) => {
                 self.observed.fetch_add(region.observer.is_some().into(), Relaxed);
-                let (uses, cached, leases) = Default::default();
-                slot.insert(Registered { region, bounds, uses, cached, leases });
+                let (uses, cached, grips) = Default::default();
+                slot.insert(Registered { region, bounds, uses, cached, grips });
                 Ok(())
             }
         }

@@ -11,7 +11,7 @@ selvedge_abi_check::constants! {
     CONSTANTS: u32 {
         IBV_TRANSPORT_IB = 0, IBV_PORT_ACTIVE = 4, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1,
         IBV_GID_TYPE_ROCE_V2 = 2,
-        IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_READ = 4,
+        IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,
         IBV_QPT_RC = 2, IBV_QPT_UD = 4, IBV_QPT_DRIVER = 0xff,
         IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
         IBV_QP_STATE = 1, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,
@@ -20,14 +20,17 @@ selvedge_abi_check::constants! {
         IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13, IBV_QP_MIN_RNR_TIMER = 1 << 15, IBV_QP_SQ_PSN = 1 << 16,
         IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_DEST_QPN = 1 << 20,
         IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
-        IBV_QP_EX_WITH_SEND = 1 << 2, IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
-        IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4,
+        IBV_QP_EX_WITH_RDMA_WRITE = 1, IBV_QP_EX_WITH_SEND = 1 << 2, IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
+        IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4,
         IBV_SEND_SIGNALED = 2, IBV_SEND_SOLICITED = 4, IBV_SEND_INLINE = 8,
         IBV_WC_SUCCESS = 0, IBV_WC_LOC_PROT_ERR = 4, IBV_WC_WR_FLUSH_ERR = 5, IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_RETRY_EXC_ERR = 12, IBV_WC_RNR_RETRY_EXC_ERR = 13,
         EFADV_QP_DRIVER_TYPE_SRD = 0, EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1, EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 2,
     }
 }
+
+/// It is newer than the headers that the tests check against.
+pub const EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE: u32 = 1 << 3;
 
 /// Declares C structs. Each field is checked against the header, and what follows a `|` only fills space.
 /// `whole` structs are ours to allocate, so their sizes are checked too; `start` ones end early.
@@ -133,7 +136,8 @@ declare! {
     start ibv_qp_ex {
         context as "qp_base.context": *mut ibv_context | _base: [u64; QP_WORDS - 1], comp_mask: u64, wr_id: u64,
         wr_flags: c_uint | _atomics: [usize; 4],
-        wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)> | _writes: [usize; 2],
+        wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
+        wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)> | _write_with_data: usize,
         wr_send: Option<unsafe extern "C" fn(*mut ibv_qp_ex)> | _sends: [usize; 3],
         wr_set_ud_addr: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_ah, u32, u32)> | _data: [usize; 4],
         wr_set_sge_list: Option<unsafe extern "C" fn(*mut ibv_qp_ex, usize, *const ibv_sge)>,

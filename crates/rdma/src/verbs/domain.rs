@@ -2,11 +2,13 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 use selvedge_error::{Error, Result};
+use selvedge_memory::Extent;
 use selvedge_settings::{Path, Settings};
 use zerocopy::transmute;
 
@@ -79,8 +81,8 @@ pub(crate) enum Access {
     Send,
     /// Our device reads and writes it.
     Fill,
-    /// A peer reads it.
-    Expose,
+    PeerReads,
+    PeerFills,
 }
 
 /// A protection domain on one port.
@@ -118,23 +120,35 @@ impl Domain {
         self.port.context.get()
     }
 
+    /// Registers host memory, or a device's as a dma-buf.
+    ///
     /// # Safety
-    /// The range must stay mapped while the registration lives, and be writable for [`Access::Fill`].
-    pub unsafe fn register(self: &Arc<Self>, start: *const u8, len: usize, access: Access) -> Result<Registration> {
-        let address = start.expose_provenance() as u64;
-        let (base, rights) = match access {
-            Access::Send => (address, 0),
-            Access::Fill => (address, IBV_ACCESS_LOCAL_WRITE),
-            // The peer learns no address of ours, and what it needs fits in one word. Pages must line up.
-            Access::Expose => (address % rustix::param::page_size() as u64, IBV_ACCESS_REMOTE_READ),
-        };
-        let verbs = self.verbs();
-        // SAFETY: the caller's promise. The library has filled the region in.
+    /// The range must stay mapped while the registration lives, and be writable if it is filled.
+    pub unsafe fn register(self: &Arc<Self>, memory: Extent, access: Access) -> Result<Registration> {
+        let rights = match access {
+            Access::Send => 0,
+            Access::Fill => IBV_ACCESS_LOCAL_WRITE,
+            Access::PeerReads => IBV_ACCESS_REMOTE_READ,
+            Access::PeerFills => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+        } as c_int;
+        let (verbs, len, for_peer) =
+            (self.verbs(), memory.len, matches!(access, Access::PeerReads | Access::PeerFills));
+        let dma_buf = (!memory.place.is_host()).then(|| memory.dma_buf()).transpose()?;
+        // A peer learns no address of ours, and what it needs fits in one word. Pages must line up.
+        let in_page = |at: u64| at % rustix::param::page_size() as u64;
+        // SAFETY: the caller's promise. The library has filled the region in, and keeps the dma-buf by itself.
         unsafe {
-            let region = (verbs.ibv_reg_mr_iova)(self.pd(), start, len, base, rights as c_int);
+            let (base, region) = if let Some(dma_buf) = &dma_buf {
+                let library = self.port.libraries.dma_buf.ok_or(Error::Device("dma-buf needs rdma-core 34"))?;
+                let (base, fd) = (in_page(dma_buf.offset), dma_buf.fd.as_raw_fd());
+                (base, (library.ibv_reg_dmabuf_mr)(self.pd(), dma_buf.offset, len, base, fd, rights))
+            } else {
+                let base = if for_peer { in_page(memory.start as u64) } else { memory.start as u64 };
+                (base, (verbs.ibv_reg_mr_iova)(self.pd(), memory.pointer(), len, base, rights))
+            };
             let region = Owned::new(region, verbs.ibv_dereg_mr, "registering memory")?;
             let ibv_mr { lkey, rkey, .. } = *region.get();
-            let key = if access == Access::Expose { rkey } else { lkey };
+            let key = if for_peer { rkey } else { lkey };
             Ok(Registration { _region: region, _domain: self.clone(), base, len, key })
         }
     }
@@ -193,7 +207,7 @@ impl Registration {
         Span { address: self.base + offset as u64, len, key: self.key }
     }
 
-    /// What a peer needs to read exposed memory.
+    /// What a peer needs to reach offered memory.
     pub fn handle(&self) -> u64 {
         u64::from(self.key) << 32 | self.base
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use selvedge_datagram::Recovery;
 use selvedge_error::{Error, Result};
-use selvedge_wire::LinkId;
+use selvedge_wire::{LinkId, Transfer};
 
 use super::abi::*;
 use super::domain::{Domain, Owned, check};
@@ -59,6 +59,7 @@ pub(super) struct Efa {
     free: Vec<u32>,
     packet: usize,
     read: usize,
+    write: usize,
     queues: Queues,
 }
 
@@ -68,7 +69,10 @@ impl Efa {
             return Err(Error::Device("this is not an EFA device"));
         };
         let has = |capability| efa.device_caps & capability != 0;
-        let read = if has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ) { efa.max_rdma_size as usize } else { 0 };
+        let [read, write] = [EFADV_DEVICE_ATTR_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE]
+            .map(|capability| if has(capability) { efa.max_rdma_size as usize } else { 0 });
+        let with = |longest: usize, operation| if longest > 0 { operation } else { 0 };
+        let operations = with(read, IBV_QP_EX_WITH_RDMA_READ) | with(write, IBV_QP_EX_WITH_RDMA_WRITE);
         let (sends, receives) = (depth.min(efa.max_sq_wr as usize), depth.min(efa.max_rq_wr as usize));
         let packet = domain.port.mtu().min(PACKET_MAX);
         let queues = Queues::new(domain, sends, receives, 0, packet)?;
@@ -77,7 +81,7 @@ impl Efa {
             sq_sig_all: 1,
             comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
             pd: domain.pd(),
-            send_ops_flags: (IBV_QP_EX_WITH_SEND | if read > 0 { IBV_QP_EX_WITH_RDMA_READ } else { 0 }).into(),
+            send_ops_flags: (IBV_QP_EX_WITH_SEND | operations).into(),
             ..queues.attributes(IBV_QPT_DRIVER, sends)
         };
         let mut kind = efadv_qp_init_attr { driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD, ..Default::default() };
@@ -91,10 +95,10 @@ impl Efa {
         queues.stock(Intake::Own(&pair))?;
         let (requests, free) = ((0..sends).map(|_| None).collect(), (0..sends as u32).collect());
         let (destinations, hosts) = Default::default();
-        Ok(Self { pair, builder, key, destinations, hosts, requests, free, packet, read, queues })
+        Ok(Self { pair, builder, key, destinations, hosts, requests, free, packet, read, write, queues })
     }
 
-    /// Posts requests with one doorbell. Each is a read if it has a remote span.
+    /// Posts requests with one doorbell. A copy has a remote span.
     fn post(
         &mut self,
         link: LinkId,
@@ -108,9 +112,10 @@ impl Efa {
             for ((work, (list, count), remote), &id) in requests.zip(self.free.iter().rev()) {
                 self.requests[id as usize] = Some(Request { work, link: Some(link), _address: to.address.clone() });
                 ((*builder.0).wr_id, (*builder.0).wr_flags) = (id.into(), IBV_SEND_SIGNALED);
-                match remote {
-                    Some(from) => call!(builder, wr_rdma_read(from.key, from.address)),
-                    None => call!(builder, wr_send()),
+                match (work, remote) {
+                    (Work::Copy(Transfer::FromRegion), Some(at)) => call!(builder, wr_rdma_write(at.key, at.address)),
+                    (_, Some(at)) => call!(builder, wr_rdma_read(at.key, at.address)),
+                    (_, None) => call!(builder, wr_send()),
                 }
                 call!(builder, wr_set_sge_list(count, list.as_ptr()));
                 call!(builder, wr_set_ud_addr(to.address.get(), to.queue, to.key));
@@ -130,16 +135,17 @@ impl Efa {
 
 impl Device for Efa {
     fn abilities(&self) -> Abilities {
-        let domain = Some(self.queues.domain.clone());
-        Abilities { recovery: Recovery::Device, packet: self.packet, burst: 16, read: self.read, domain }
+        let (Self { packet, read, write, .. }, domain) = (self, Some(self.queues.domain.clone()));
+        Abilities { recovery: Recovery::Device, packet: *packet, burst: 16, read: *read, write: *write, domain }
     }
 
     fn open(&mut self, _: LinkId, _: SocketAddr) -> Result<Contact> {
-        let (queue, packet, reads) = (self.pair.number(), self.packet as u32, u8::from(self.read > 0));
-        Ok(Contact { queue, secret: self.key, packet, reads, ..self.queues.domain.contact() })
+        let (queue, packet) = (self.pair.number(), self.packet as u32);
+        let [reads, writes] = [self.read, self.write].map(|longest| u8::from(longest > 0));
+        Ok(Contact { queue, secret: self.key, packet, reads, writes, ..self.queues.domain.contact() })
     }
 
-    /// The address handle also lets the peer read what we expose.
+    /// The address handle also lets the peer reach what we offer.
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
         self.hosts.retain(|_, address| address.strong_count() > 0);
         let address = match self.hosts.get(&contact.gid).and_then(Weak::upgrade) {
@@ -176,8 +182,8 @@ impl Device for Efa {
         Ok(())
     }
 
-    fn read(&mut self, link: LinkId, to: Span, from: Span) -> Result<()> {
-        self.post(link, [(Work::Read, ([to.into(); 2], 1), Some(from))].into_iter())
+    fn copy(&mut self, link: LinkId, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
+        self.post(link, [(Work::Copy(transfer), ([local.into(); 2], 1), Some(remote))].into_iter())
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
@@ -193,7 +199,7 @@ impl Device for Efa {
             find(&mut self.destinations, link).into_iter().for_each(|to| to.posted -= 1);
             let outcome = match (completion.status, work) {
                 (IBV_WC_SUCCESS, Work::Send { sequence, .. }) => Outcome::Delivered(sequence),
-                (IBV_WC_SUCCESS, Work::Read) => Outcome::Read,
+                (IBV_WC_SUCCESS, Work::Copy(transfer)) => Outcome::Copied(transfer),
                 (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => Outcome::Refused(sequence),
                 _ => Outcome::Broken(failure(completion)),
             };

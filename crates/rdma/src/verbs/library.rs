@@ -66,9 +66,17 @@ functions! {
     }
 }
 
+functions! {
+    /// The call that came with rdma-core 34.
+    DmaBufVerbs {
+        ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Libraries {
     pub verbs: Verbs,
+    pub dma_buf: Option<DmaBufVerbs>,
     pub efa: Option<Efadv>,
 }
 
@@ -84,5 +92,6 @@ pub(crate) fn load(settings: &Settings) -> Result<Libraries> {
         tracing::warn!("RDMA devices cannot be used: {error}");
         Error::Device("libibverbs cannot be loaded: install rdma-core 32 or newer")
     })?;
-    Ok(Libraries { verbs, efa: Efadv::load(file("libefa.so.1")).ok() })
+    let dma_buf = DmaBufVerbs::load(file("libibverbs.so.1")).ok();
+    Ok(Libraries { verbs, dma_buf, efa: Efadv::load(file("libefa.so.1")).ok() })
 }

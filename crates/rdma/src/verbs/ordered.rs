@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use selvedge_error::Result;
+use selvedge_wire::Transfer;
 
 use super::abi::*;
 use super::domain::check;
@@ -20,7 +21,7 @@ const SIGNAL_EVERY: usize = 8;
 #[derive(Clone, Copy)]
 pub(super) enum Work {
     Send { slot: Slot, sequence: u32 },
-    Read,
+    Copy(Transfer),
 }
 
 pub(super) struct SendQueue {
@@ -101,10 +102,11 @@ impl SendQueue {
         self.post(first)
     }
 
-    pub fn read(&mut self, to: Span, from: Span) -> Result<()> {
-        let (mut request, mut piece) = (self.request(Work::Read, IBV_WR_RDMA_READ, true), ibv_sge::from(to));
+    pub fn copy(&mut self, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
+        let opcode = if transfer == Transfer::FromRegion { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ };
+        let (mut request, mut piece) = (self.request(Work::Copy(transfer), opcode, true), ibv_sge::from(local));
         (request.sg_list, request.num_sge) = (&raw mut piece, 1);
-        (request.address_or_ah, request.rkey_or_qpn) = (from.address, from.key);
+        (request.address_or_ah, request.rkey_or_qpn) = (remote.address, remote.key);
         self.post(&mut request)
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use selvedge_datagram::Recovery;
 use selvedge_error::{Error, Result};
-use selvedge_wire::LinkId;
+use selvedge_wire::{LinkId, Transfer};
 
 use super::abi::*;
 use super::domain::{Domain, Owned};
@@ -93,8 +93,9 @@ impl Rc {
 impl Device for Rc {
     fn abilities(&self) -> Abilities {
         let domain = &self.queues.domain;
-        let read = if self.reads() > 0 { domain.port.attributes.max_msg_sz as usize } else { 0 };
-        Abilities { recovery: Recovery::Device, packet: PACKET_MAX, burst: 16, read, domain: Some(domain.clone()) }
+        let write = domain.port.attributes.max_msg_sz as usize;
+        let (read, domain) = (if self.reads() > 0 { write } else { 0 }, Some(domain.clone()));
+        Abilities { recovery: Recovery::Device, packet: PACKET_MAX, burst: 16, read, write, domain }
     }
 
     fn open(&mut self, link: LinkId, _: SocketAddr) -> Result<Contact> {
@@ -102,7 +103,7 @@ impl Device for Rc {
         let mut attributes = self.queues.attributes(IBV_QPT_RC, self.depth);
         (attributes.srq, attributes.cap.max_recv_wr, attributes.cap.max_recv_sge) = (self.shared.get(), 0, 0);
         let pair = QueuePair::new(domain, attributes)?;
-        let (port_num, qp_access_flags) = (domain.port.number, IBV_ACCESS_REMOTE_READ);
+        let (port_num, qp_access_flags) = (domain.port.number, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
         let attributes = ibv_qp_attr { port_num, qp_access_flags, ..Default::default() };
         pair.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, attributes)?;
         let contact = Contact {
@@ -111,6 +112,7 @@ impl Device for Rc {
             packet: PACKET_MAX as u32,
             wake_every: self.wake_every() as u16,
             reads: self.reads(),
+            writes: 1,
             ..domain.contact()
         };
         let queue = SendQueue::new(pair, self.depth, link);
@@ -182,10 +184,10 @@ impl Device for Rc {
         })
     }
 
-    fn read(&mut self, link: LinkId, to: Span, from: Span) -> Result<()> {
+    fn copy(&mut self, link: LinkId, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
         let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
         self.posted += 1;
-        connection.queue.read(to, from)
+        connection.queue.copy(transfer, local, remote)
     }
 
     fn is_quiet(&self, link: LinkId) -> bool {
@@ -208,7 +210,7 @@ impl Device for Rc {
                 self.posted -= 1;
                 let outcome = match work {
                     Work::Send { sequence, .. } => Outcome::Delivered(sequence),
-                    Work::Read => Outcome::Read,
+                    Work::Copy(transfer) => Outcome::Copied(transfer),
                 };
                 report(Report::Outcome(link, outcome));
             });

@@ -52,7 +52,8 @@ impl Ud {
 impl Device for Ud {
     fn abilities(&self) -> Abilities {
         let domain = self.queues.domain.clone();
-        Abilities { recovery: Recovery::Peer, packet: domain.port.mtu(), burst: 16, read: 0, domain: Some(domain) }
+        let packet = domain.port.mtu();
+        Abilities { recovery: Recovery::Peer, packet, burst: 16, read: 0, write: 0, domain: Some(domain) }
     }
 
     fn open(&mut self, _: LinkId, _: SocketAddr) -> Result<Contact> {

@@ -68,11 +68,11 @@ fn a_large_message_is_not_copied() {
     let Some(fake) = Fake::lock() else { return };
     let (controls, mut pair) = (fake.controls, Pair::on(Rc, &fake.settings("fake_ib")));
     let (payload, regions): (&[u8], _) = (bytes(1 << 20, 0).leak(), controls.regions.get());
-    [&controls.requests, &controls.bytes_read, &controls.bytes_in_place].iter().for_each(|counter| counter.set(0));
-    let handle = pair.expose(payload).unwrap();
+    [&controls.requests, &controls.bytes_copied, &controls.bytes_in_place].iter().for_each(|counter| counter.set(0));
+    let handle = pair.offer(payload).unwrap();
     assert!(pair.pull(handle, payload.len()).unwrap() == payload);
     pair.a.carriers.conceal(LINK, handle);
-    assert_eq!((controls.requests.get(), controls.bytes_read.get()), (1, payload.len()));
+    assert_eq!((controls.requests.get(), controls.bytes_copied.get()), (1, payload.len()));
     assert_eq!(controls.regions.get(), regions, "a registration outlived its transfer");
     pair.send(payload);
     assert_eq!(controls.bytes_in_place.get(), payload.len());

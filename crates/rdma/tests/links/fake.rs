@@ -18,7 +18,7 @@ pub struct Controls {
     pub signalled: Word,
     pub inlined: Word,
     pub bytes_in_place: Word,
-    pub bytes_read: Word,
+    pub bytes_copied: Word,
     pub reordered: Word,
     pub refused: Word,
     pub regions: Word,

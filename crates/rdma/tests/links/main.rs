@@ -4,13 +4,16 @@ mod costs;
 mod fake;
 mod pair;
 
+use std::task::Poll;
 use std::time::Duration;
 
 use fake::Fake;
 use pair::{LINK, PATIENCE, Pair, bytes, pieces, whole};
 use selvedge_error::Error;
+use selvedge_memory::Extent;
 use selvedge_settings::Path::{self, Efa, Rc, Tcp, Ud, Udp};
 use selvedge_settings::Settings;
+use selvedge_wire::Transfer;
 
 const DEVICES: [(Path, &str); 6] =
     [(Rc, "fake_ib"), (Rc, "fake_roce"), (Ud, "fake_ib"), (Ud, "fake_roce"), (Efa, "fake_efa"), (Efa, "fake_old_efa")];
@@ -58,21 +61,56 @@ fn efa_backs_off_from_a_peer_without_buffers() {
     pair.expect(&payloads);
 }
 
-/// Sends three fragments without a copy to a sleeping peer, and returns once they are in its memory.
-fn send_to_sleeper(settings: Settings) -> Pair {
+/// Sends three fragments without a copy to a sleeping peer, and says whether that wakes it.
+/// With `completion` the sender polls until they have arrived. Without, it never calls again.
+fn wakes_a_sleeper(settings: Settings, completion: bool, within: Duration) -> bool {
     let mut pair = Pair::on(Rc, &Settings { zero_copy_threshold: Some(1), ..settings });
     assert!(pair.b.carriers.arm() && !pair.b.wakes(Duration::ZERO));
     pair.b.stopped = true;
-    pair.send(&bytes(20_001, 0));
-    pair
+    let payload: &[u8] = bytes(20_001, 0).leak();
+    if completion {
+        pair.send(payload);
+    } else {
+        // SAFETY: the payload is never freed.
+        assert_eq!(unsafe { pair.a.carriers.begin(LINK, &pieces(payload.len()), payload, true) }, Some(0));
+    }
+    pair.b.wakes(within)
 }
 
 #[test]
 fn the_last_fragment_wakes_a_peer_that_sleeps_on_solicited_events() {
     let Some(fake) = Fake::lock() else { return };
-    assert!(send_to_sleeper(fake.settings("fake_ib")).b.wakes(PATIENCE));
+    for completion in [true, false] {
+        assert!(wakes_a_sleeper(fake.settings("fake_ib"), completion, Duration::from_secs(30)));
+    }
     fake.controls.ignore_solicited.set(1);
-    assert!(!send_to_sleeper(fake.settings("fake_ib")).b.wakes(Duration::ZERO), "it wakes without the flag too");
+    assert!(!wakes_a_sleeper(fake.settings("fake_ib"), true, Duration::ZERO), "it wakes without the flag too");
+}
+
+#[test]
+fn ending_a_grip_waits_for_its_transfer_and_then_cuts_it_short() {
+    let Some(fake) = Fake::lock() else { return };
+    let source: &[u8] = bytes(3 << 20, 0).leak();
+    for polled in [true, false] {
+        let mut pair = Pair::on(Rc, &fake.settings("fake_ib"));
+        let (handle, mut target) = (pair.offer(source).unwrap(), vec![0; source.len()]);
+        let memory = Extent::host(target.as_mut_ptr(), target.len());
+        // SAFETY: the target outlives the grip.
+        let grip = unsafe { pair.b.carriers.start_transfer(LINK, Transfer::IntoRegion, memory, handle) };
+        let grip = grip.unwrap().upgrade().unwrap();
+        let closing = std::thread::spawn(move || grip.end());
+        while !polled && !closing.is_finished() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let mut outcome = Poll::Pending;
+        pair.until(|pair| {
+            outcome = pair.b.carriers.poll_transfer(LINK, Transfer::IntoRegion);
+            outcome.is_ready()
+        });
+        closing.join().unwrap();
+        assert_eq!(outcome, Poll::Ready(polled.then_some(source.len())));
+        assert_eq!(target == source, polled);
+    }
 }
 
 #[test]
@@ -124,18 +162,21 @@ fn a_silent_path_is_an_error_once_the_peer_is_known_to_run() {
 }
 
 #[test]
-fn a_handle_gives_only_the_exposed_range_and_only_until_it_is_concealed() {
+fn a_handle_gives_only_the_offered_range_and_rights_and_only_until_it_is_concealed() {
     let Some(fake) = Fake::lock() else { return };
     let memory: &[u8] = &bytes(3000, 0).leak()[1000..2000];
     for (path, device) in [(Rc, "fake_ib"), (Efa, "fake_efa")] {
         for (concealed, len) in [(false, 1001), (true, 1000)] {
             let mut pair = Pair::on(path, &fake.settings(device));
-            let handle = pair.expose(memory).unwrap();
+            let handle = pair.offer(memory).unwrap();
             assert_eq!(pair.pull(handle, 1000).as_deref(), Some(memory));
             if concealed {
                 pair.a.carriers.conceal(LINK, handle);
             }
             assert_eq!(pair.pull(handle, len), None);
+        }
+        for (room, writable) in [(999, true), (1000, false)] {
+            assert_eq!(Pair::on(path, &fake.settings(device)).push(memory, room, writable), None);
         }
     }
 }
@@ -210,5 +251,7 @@ fn a_real_device_keeps_the_order_and_wakes_a_sleeper() {
         Pair::on(path, &settings).stream();
         Pair::on(path, &cramped(settings.clone())).stream();
     }
-    assert!(!paths.contains(&Rc) || send_to_sleeper(settings).b.wakes(PATIENCE));
+    for completion in [true, false] {
+        assert!(!paths.contains(&Rc) || wakes_a_sleeper(settings.clone(), completion, PATIENCE));
+    }
 }

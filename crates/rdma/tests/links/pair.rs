@@ -1,13 +1,15 @@
 //! Two ends of a link in one thread, with a queue for their socket.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use selvedge_error::{Error, Result};
+use selvedge_memory::Extent;
 use selvedge_rdma::{Carriers, Event, Note};
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Head, Inbox, LinkId, Pulled, WHOLE_MAX};
+use selvedge_wire::{Head, Inbox, LinkId, Transfer, WHOLE_MAX};
 
 pub const LINK: LinkId = 3;
 /// Only a hang reaches this.
@@ -172,20 +174,36 @@ impl Pair {
         });
     }
 
-    /// Lets `b` read `len` bytes with a handle of `a`.
-    pub fn pull(&mut self, handle: u64, len: usize) -> Option<Vec<u8>> {
-        let (mut to, mut pulled) = (vec![0; len], Pulled::Waiting);
+    /// Has `b` copy between its `memory` and a handle of `a`. Says whether that worked.
+    pub fn transfer(&mut self, transfer: Transfer, memory: &mut [u8], handle: u64) -> bool {
+        let (extent, mut outcome) = (Extent::host(memory.as_mut_ptr(), memory.len()), Poll::Pending);
+        // SAFETY: this returns once the transfer is over.
+        unsafe { self.b.carriers.start_transfer(LINK, transfer, extent, handle) };
         self.until(|pair| {
-            // SAFETY: this returns once the read is over.
-            pulled = unsafe { pair.b.carriers.pull(LINK, &mut to, handle) };
-            pulled != Pulled::Waiting
+            outcome = pair.b.carriers.poll_transfer(LINK, transfer);
+            outcome.is_ready()
         });
-        (pulled == Pulled::All).then_some(to)
+        outcome == Poll::Ready(Some(extent.len))
     }
 
-    pub fn expose(&mut self, bytes: &'static [u8]) -> Option<u64> {
+    pub fn pull(&mut self, handle: u64, len: usize) -> Option<Vec<u8>> {
+        let mut to = vec![0; len];
+        self.transfer(Transfer::Message, &mut to, handle).then_some(to)
+    }
+
+    pub fn offer(&mut self, bytes: &'static [u8]) -> Option<u64> {
         // SAFETY: the bytes are never freed.
-        unsafe { self.a.carriers.expose(LINK, bytes) }
+        unsafe { self.a.carriers.offer(LINK, Extent::host(bytes.as_ptr(), bytes.len()), false) }
+    }
+
+    /// Has `b` write `bytes` to `room` bytes that `a` offers, and returns those.
+    pub fn push(&mut self, bytes: &[u8], room: usize, writable: bool) -> Option<Vec<u8>> {
+        let mut target = vec![0; room];
+        // SAFETY: the target is concealed before it moves.
+        let handle = unsafe { self.a.carriers.offer(LINK, Extent::host(target.as_mut_ptr(), room), writable) }?;
+        let written = self.transfer(Transfer::FromRegion, &mut bytes.to_vec(), handle);
+        self.a.carriers.conceal(LINK, handle);
+        written.then_some(target)
     }
 
     /// Waits for these frames at `b`, and no others.
@@ -194,7 +212,7 @@ impl Pair {
         assert!(std::mem::take(&mut self.b.frames.complete) == payloads, "other frames arrived than were sent");
     }
 
-    /// Streams frames of many sizes, with reads between them if the path has those. Returns the bytes read.
+    /// Streams frames of many sizes, with reads and writes between them if the path has those. Returns the bytes read.
     pub fn stream(&mut self) -> usize {
         const SIZES: [usize; 14] =
             [0, 1, 8, 33, 960, 961, 4032, 4033, 8160, 8161, WHOLE_MAX, 20_001, 70_000, 2_500_001];
@@ -203,9 +221,10 @@ impl Pair {
         let mut read = 0;
         for some in payloads.chunks(14) {
             some.iter().for_each(|payload| self.send(payload));
-            if let Some(handle) = self.expose(source) {
+            if let Some(handle) = self.offer(source) {
                 assert!(self.pull(handle, source.len()).unwrap() == source);
                 self.a.carriers.conceal(LINK, handle);
+                assert!(self.push(source, source.len(), true).unwrap() == source);
                 read += source.len();
             }
         }
