@@ -100,11 +100,6 @@ impl<P> Sender<P> {
         self.entries.is_empty()
     }
 
-    /// The place of the oldest packet that is still kept.
-    pub fn first(&self) -> u32 {
-        self.first
-    }
-
     /// How many packets wait for a transmission.
     pub fn waiting(&self) -> usize {
         self.again + self.entries.len() - self.fresh

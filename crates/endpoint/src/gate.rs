@@ -11,7 +11,7 @@ use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use selvedge_error::{Error, Result};
-use selvedge_transport::Barrier;
+use selvedge_system::Barrier;
 
 use crate::sync::{AtomicBool, AtomicU32, AtomicUsize, Mutex, MutexGuard, compiler_fence, this_thread, yield_now};
 

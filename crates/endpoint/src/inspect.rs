@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use selvedge_engine::{Face, Item};
 use selvedge_error::{Error, Result};
+use selvedge_system::process;
 use selvedge_transport::service::{Service, readable, sleep, until};
-use selvedge_transport::{LocalName, Socket, process};
+use selvedge_transport::{LocalName, Socket};
 use serde_json::{Value, json};
 
 use crate::Stats;

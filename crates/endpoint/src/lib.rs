@@ -19,18 +19,18 @@ mod wait;
 mod worker;
 
 pub use inspect::inspect;
+pub use pace::has_spun_enough;
 pub use selvedge_engine::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, Class, Envelope, Face, How, INJECT_MAX, Level,
     MessageId, NO_LABEL, Notice, Pattern, PeerEvent, Posted, Protocol, QueueId, ReceiveId, Received, Receiving, Remote,
-    Source, Usage,
+    SHORT_READ, Source, Usage,
 };
 pub use selvedge_error::{Error, Result};
 pub use selvedge_memory::*;
 pub use selvedge_settings::{Path, Paths, Settings};
-pub use selvedge_transport::service::with_signals_blocked;
 pub use selvedge_transport::{
     Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, PortOptions, Traffic, direct_copy_allowed,
-    interfaces, limits,
+    interfaces, lending, limits,
 };
 pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
 pub use session::Session;

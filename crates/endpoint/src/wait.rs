@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use selvedge_engine::Face;
 use selvedge_error::{Error, Result};
-use selvedge_transport::process::Descriptor;
+use selvedge_system::process::Descriptor;
 use selvedge_transport::service::{open_event, timespec};
 
 use crate::Worker;

@@ -9,9 +9,10 @@ use selvedge_engine::{Engine, Face};
 use selvedge_error::{Error, Result};
 use selvedge_memory::Regions;
 use selvedge_settings::Settings;
-use selvedge_transport::process::{self, Member, lock};
+use selvedge_system::process::{self, Member};
+use selvedge_system::{lock, random};
 use selvedge_transport::service::{self, Service, Task};
-use selvedge_transport::{Links, Mailbox, Sleep, random};
+use selvedge_transport::{Links, Mailbox, Sleep};
 use selvedge_wire::PortId;
 
 use crate::gate::Gate;
@@ -105,11 +106,6 @@ impl<F: Face> Worker<F> {
     #[inline]
     pub fn block_on<R>(&self, deadline: Option<Instant>, ready: impl FnMut(&mut Session<F>) -> Option<R>) -> Result<R> {
         self.shared.block_on(deadline, ready)
-    }
-
-    /// The settings that it was opened with.
-    pub fn settings(&self) -> &Settings {
-        &self.shared.settings
     }
 }
 

@@ -111,10 +111,10 @@ fn active_messages_bring_header_and_payload(way: Way) {
     for (word, len) in (0..).zip(LENGTHS) {
         let (header, bytes) = (pattern(99, len.min(ACTIVE_HEADER_MAX)), pattern(word, len));
         let sent = near.post(|session, token| {
-            session.send_active(peer, [word], &header, bytes.clone().into(), How::default(), token)
+            session.send_active(peer, word, &header, bytes.clone().into(), How::default(), token)
         });
         let active = far.wait(|session| session.next_active());
-        assert!(active.words == [word] && active.header() == header);
+        assert!(active.word == word && active.header() == header);
         if let Some(id) = active.pending {
             let target = Target::new(len);
             far.enter().receive_claimed(id, target.buffer(), u64::MAX).unwrap();

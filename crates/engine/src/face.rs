@@ -87,8 +87,6 @@ pub struct Received {
     pub tag: u64,
     /// The word that came with the message.
     pub data: Option<u64>,
-    /// Whether the sender asked for the receiver to be woken.
-    pub solicited: bool,
     /// The bytes placed.
     pub len: usize,
     /// The length of the message.
@@ -100,12 +98,12 @@ pub struct Received {
 }
 
 impl Received {
-    pub(crate) const CANCELLED: Self = Self {
+    /// A receive that took no message.
+    pub const CANCELLED: Self = Self {
         result: Err(Error::Cancelled),
         source: None,
         tag: 0,
         data: None,
-        solicited: false,
         len: 0,
         full_len: 0,
         offset: 0,

@@ -53,7 +53,6 @@ pub const ACK: u8 = ACK_ARRIVAL | ACK_MATCH;
 pub const SHORT_OF_CREDIT: u8 = 0x20;
 /// On an announcement, write or read: the peer may reach the buffer. On a read's [`DONE`]: it has filled the buffer.
 pub const EXPOSED: u8 = 0x40;
-pub const SOLICITED: u8 = 0x80;
 /// On an atomic: the old values are wanted.
 pub const FETCH: u8 = 1;
 /// On a credit: the budget for payloads is spent, so messages must be announced.
@@ -82,7 +81,7 @@ pub fn head(kind: u8, id: u32, words: [u64; 2]) -> Head {
 pub fn message_head(envelope: Envelope) -> Head {
     let flag = |set: bool, bit: u8| if set { bit } else { 0 };
     Head {
-        flags: envelope.class as u8 | flag(envelope.data.is_some(), HAS_DATA) | flag(envelope.solicited, SOLICITED),
+        flags: envelope.class as u8 | flag(envelope.data.is_some(), HAS_DATA),
         context: envelope.context,
         ..head(MESSAGE, 0, [envelope.tag, envelope.data.unwrap_or(0)])
     }

@@ -75,7 +75,6 @@ impl Summary {
             source: Some(source),
             tag: self.tag,
             data: (self.flags & frame::HAS_DATA != 0).then_some(self.data),
-            solicited: self.flags & frame::SOLICITED != 0,
             len: self.len.min(room),
             full_len: self.len,
             offset: 0,

@@ -38,6 +38,7 @@ use selvedge_wire::{FRAME_MAX, LinkId};
 
 pub use credit::{BYTE_FLOOR, FRAME_WINDOW_MAX};
 pub use face::{Access, Face, NO_LABEL, PeerEvent, Received, Source};
+pub use frame::SHORT_READ;
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Class, Envelope, How, INJECT_MAX, Level, MessageId, Notice, Pattern,

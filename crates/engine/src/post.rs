@@ -27,11 +27,11 @@ impl<F: Face> Engine<F> {
         &mut self,
         out: &mut impl Outbox,
         peer: PeerId,
-        words: [u64; 1],
+        word: u64,
         header: &[u8],
         bytes: &[u8],
     ) -> bool {
-        self.try_put(out, peer, active_head(words, header), header, bytes, cost(header.len() + bytes.len()))
+        self.try_put(out, peer, active_head(word, header), header, bytes, cost(header.len() + bytes.len()))
     }
 
     /// Sends a short write at once, or returns false and does nothing. Only a flush tells of its failure.
@@ -80,7 +80,7 @@ impl<F: Face> Engine<F> {
         &mut self,
         out: &mut impl Outbox,
         peer: PeerId,
-        words: [u64; 1],
+        word: u64,
         header: &[u8],
         buffer: Buffer,
         how: How,
@@ -89,7 +89,7 @@ impl<F: Face> Engine<F> {
         if header.len() > ACTIVE_HEADER_MAX {
             return Err(Error::TooLarge("the header of an active message is longer than 4096 bytes"));
         }
-        let operation = Operation::new(token, active_head(words, header), Prefix::new(&[header]), buffer);
+        let operation = Operation::new(token, active_head(word, header), Prefix::new(&[header]), buffer);
         self.post_message(out, peer, operation, How { level: how.level.min(Level::Delivery), ..how })
     }
 
@@ -167,23 +167,18 @@ impl<F: Face> Engine<F> {
         token: F::Token,
     ) -> Result<Posted> {
         let AtomicRequest { atomic, count, operand, compare, result } = request;
-        let len = count.saturating_mul(atomic.size());
-        let needs = |wanted: bool| if wanted { len } else { 0 };
-        if !atomic.is_valid() {
-            return Err(Error::Invalid("the atomic operation has no meaning for this datatype"));
-        } else if len > ATOMIC_MAX {
+        if count.saturating_mul(atomic.size()) > ATOMIC_MAX {
             return Err(Error::TooLarge("an atomic may update at most 4096 bytes"));
-        } else if operand.len() != needs(atomic.has_operand())
-            || compare.len() != needs(atomic.has_compare())
-            || result.as_ref().is_some_and(|result| result.len() < len)
-        {
-            return Err(Error::Invalid("the buffers of an atomic do not match its count"));
+        }
+        let len = atomic.check(count, operand, compare)?;
+        if result.as_ref().is_some_and(|result| result.len() < len) {
+            return Err(Error::Invalid("the result of an atomic does not match its count"));
         }
         let link = self.reach(out, peer)?;
         let flags = if result.is_some() { frame::FETCH | frame::ACK_ARRIVAL } else { verdict_flag(how) };
         let head = Head { flags, context: atomic.to_bits(), ..remote_head(frame::ATOMIC, remote) };
         let prefix = Prefix::new(&[(count as u64).as_bytes(), operand, compare]);
-        let wanted = needs(result.is_some());
+        let wanted = if result.is_some() { len } else { 0 };
         let operation = Operation { wanted, ..Operation::new(token, head, prefix, result.unwrap_or_default()) };
         self.post(out, link, operation, how)
     }
@@ -260,7 +255,7 @@ impl<F: Face> Engine<F> {
 }
 
 #[inline(always)]
-fn active_head([word]: [u64; 1], header: &[u8]) -> Head {
+fn active_head(word: u64, header: &[u8]) -> Head {
     Head { flags: frame::ACTIVE, context: header.len() as u16, ..frame::head(frame::MESSAGE, 0, [word, 0]) }
 }
 

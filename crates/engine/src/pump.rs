@@ -328,7 +328,7 @@ impl<F: Face> Engine<F> {
         match operation.buffer.fetch(operation.moved, (operation.wanted - operation.moved).min(self.fragment)) {
             Ok(0) => self.wait_for_device(),
             Ok(len) => {
-                let head = Head { len: len as u32, flags: operation.head.flags & frame::SOLICITED, ..head };
+                let head = Head { len: len as u32, ..head };
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
                 self.took(link, id, taken, len);
                 Step::Moved

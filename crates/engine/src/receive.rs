@@ -282,7 +282,7 @@ impl<F: Face> Engine<F> {
     ) {
         self.hold(summary.link);
         let source = self.peers[summary.link].source();
-        let active = Active { source, words: [summary.tag], len: summary.len, pending, stash, header_len };
+        let active = Active { source, word: summary.tag, len: summary.len, pending, stash, header_len };
         self.budget.held += active.surcharge();
         self.actives.push_back(active);
     }

@@ -18,8 +18,6 @@ pub struct PeerReport<'a> {
     pub port: PortId,
     /// Its address.
     pub address: Address,
-    /// The face's word for it.
-    pub label: u64,
     /// Whether it is up, and if not, why.
     pub state: String,
     /// What was learnt when it was last up.
@@ -91,8 +89,8 @@ impl<F: Face> Engine<F> {
                 State::Down(error) => error.to_string(),
                 State::Merged(other) => format!("the same as peer {other}"),
             };
-            let (id, port, address, label) = (peer.id, peer.port, peer.address, peer.label);
-            PeerReport { id, port, address, label, state, info: peer.info.as_deref() }
+            let (id, port, address) = (peer.id, peer.port, peer.address);
+            PeerReport { id, port, address, state, info: peer.info.as_deref() }
         })
     }
 

@@ -33,15 +33,13 @@ pub struct Envelope {
     pub tag: u64,
     /// A word for the receiver's completion.
     pub data: Option<u64>,
-    /// Whether it should wake a receiver that sleeps on solicited events.
-    pub solicited: bool,
 }
 
 impl Envelope {
     /// For a message without a tag.
     #[inline(always)]
     pub const fn plain() -> Self {
-        Self { class: Class::Plain, context: 0, tag: 0, data: None, solicited: false }
+        Self { class: Class::Plain, context: 0, tag: 0, data: None }
     }
 
     /// For a message with a tag.

@@ -4,8 +4,8 @@ use selvedge_error::{Error, Result};
 
 use crate::{MessageId, Source};
 
-/// The bytes that a face may use just before an active message's payload.
-const HEADROOM: usize = 16;
+/// How an active message's payload is aligned.
+const ALIGNMENT: usize = 16;
 const SMALLEST: usize = 64;
 /// The most that spare stashes may hold. Reusing them spares the allocator and its page faults.
 const SPARE_MAX: usize = 4 << 20;
@@ -74,19 +74,19 @@ pub struct Active {
     /// The sender.
     pub source: Source,
     /// What the sender attached.
-    pub words: [u64; 1],
+    pub word: u64,
     /// The length of the payload, here or at the sender.
     pub len: usize,
     /// Set if the sender still has the payload, which must then be received or discarded.
     pub pending: Option<MessageId>,
-    /// The header, padding, headroom, and the payload.
+    /// The header, padding and the payload.
     pub(crate) stash: Stash,
     pub(crate) header_len: usize,
 }
 
 impl Active {
     /// The bytes that a stash needs beside those of header and payload.
-    pub(crate) const OVERHEAD: usize = 2 * HEADROOM;
+    pub(crate) const OVERHEAD: usize = ALIGNMENT;
 
     /// An announcement costs no byte credit, so a long header counts as this many more messages while it waits.
     #[inline]
@@ -94,11 +94,11 @@ impl Active {
         if self.pending.is_some() { self.header_len / 128 } else { 0 }
     }
 
-    /// Where the payload starts in a stash, aligned as the headroom is.
+    /// Where the payload starts in a stash.
     #[inline]
     pub(crate) fn payload_at(stash: &Stash, header_len: usize) -> usize {
         let start = stash.0.as_ptr().addr();
-        (start + header_len + HEADROOM).next_multiple_of(HEADROOM) - start
+        (start + header_len).next_multiple_of(ALIGNMENT) - start
     }
 
     /// The header.
@@ -112,13 +112,6 @@ impl Active {
     pub fn payload(&self) -> &[u8] {
         let len = if self.pending.is_some() { 0 } else { self.len };
         &self.stash.0[Self::payload_at(&self.stash, self.header_len)..][..len]
-    }
-
-    /// The 16 bytes just before the payload, for the face's own use.
-    #[inline]
-    pub fn headroom_mut(&mut self) -> &mut [u8] {
-        let end = Self::payload_at(&self.stash, self.header_len);
-        &mut self.stash.0[end - HEADROOM..end]
     }
 }
 

@@ -1,17 +1,18 @@
 //! What `fi_getinfo` advertises, and so what the objects must honour.
 
+use selvedge_endpoint::{CONNECT_DATA_MAX, INJECT_MAX, SHORT_READ};
 use selvedge_fabric_abi::*;
 
 /// Our own version, as `prov_version` holds it.
 pub const VERSION: u32 = api_version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")));
 /// The most bytes in an injected message, write or atomic.
-pub const INJECT_SIZE: usize = 4096;
+pub const INJECT_SIZE: usize = INJECT_MAX;
 /// The longest transfer on a reliable endpoint.
 pub const MAX_MSG_SIZE: usize = isize::MAX as usize;
 /// The longest transfer on a datagram endpoint.
 pub const MAX_DGRAM_SIZE: usize = 64 << 10;
 /// The longest read whose bytes a later write cannot change.
-pub const MAX_ORDER_WAR_SIZE: usize = 4096;
+pub const MAX_ORDER_WAR_SIZE: usize = SHORT_READ;
 /// The parts of a local vector. `fi_ubertest` miscounts the bytes of a vector with six.
 pub const IOV_LIMIT: usize = 4;
 /// The parts of a remote vector.
@@ -23,7 +24,7 @@ pub const MR_KEY_SIZE: usize = 8;
 /// The bytes of remote CQ data.
 pub const CQ_DATA_SIZE: usize = 8;
 /// The bytes of data in a connection request, or in its answer.
-pub const CM_DATA_SIZE: usize = 1024;
+pub const CM_DATA_SIZE: usize = CONNECT_DATA_MAX;
 /// The bytes of `err_data` in an error entry.
 pub const MAX_ERR_DATA: usize = CM_DATA_SIZE;
 /// The bytes of an `auth_key`.

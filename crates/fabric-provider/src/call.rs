@@ -2,11 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
 use selvedge_endpoint::Error;
 use selvedge_fabric_abi::*;
+pub use selvedge_system::lock;
 
 /// A positive libfabric error number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,10 +49,6 @@ pub fn posted(body: impl FnOnce() -> Outcome) -> isize {
 /// Runs a control call, which returns zero or a negative error.
 pub fn status(body: impl FnOnce() -> Outcome) -> c_int {
     posted(body) as c_int
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[inline]

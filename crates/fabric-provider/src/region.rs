@@ -1,7 +1,6 @@
 //! Memory regions (`fi_mr(3)`).
 
 use std::ffi::{c_int, c_void};
-use std::hash::{BuildHasher, RandomState};
 use std::mem::offset_of;
 use std::ptr;
 use std::sync::{Arc, Mutex};
@@ -138,7 +137,7 @@ unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> 
         return Ok(requested_key);
     }
     loop {
-        let key = RandomState::new().hash_one(()) >> 1;
+        let key = selvedge_system::random::<u64>()? >> 1;
         match domain.regions.register(key, region.clone()) {
             Err(Error::KeyInUse) => {}
             result => return Ok(result.map(|()| key)?),

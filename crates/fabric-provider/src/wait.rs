@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use selvedge_endpoint::WaitSet;
+use selvedge_endpoint::{WaitSet, has_spun_enough};
 use selvedge_fabric_abi::*;
 
 use crate::call::*;
@@ -15,9 +15,6 @@ use crate::domain::Owner;
 use crate::ledger::Ledger;
 use crate::object::*;
 use crate::sets::SharedWait;
-
-/// How long a blocking call polls before it sleeps.
-const SPIN: Duration = Duration::from_micros(50);
 
 /// Wakes those who wait for something that happens outside any worker. Listen first, then look.
 #[derive(Default)]
@@ -125,7 +122,7 @@ impl Waiting {
             if found.is_some() || deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(found);
             }
-            if now - awake_since >= SPIN {
+            if has_spun_enough(awake_since) {
                 let spare = lock(&self.spare).pop();
                 let sleeper = spare.map_or_else(Sleeper::new, Ok)?;
                 sleeper.set.clear();

@@ -75,7 +75,7 @@ pub unsafe extern "C" fn get(provider: *const fi_provider, name: *const c_char, 
         let stored = match kind {
             FI_PARAM_INT => number(&value).map(|number| out.cast::<c_int>().write(number)),
             FI_PARAM_SIZE_T => number(&value).map(|number| out.cast::<usize>().write(number)),
-            FI_PARAM_BOOL => switch(&value).map(|on| out.cast::<c_int>().write(on.into())),
+            FI_PARAM_BOOL => selvedge_settings::parse_switch(&value).map(|on| out.cast::<c_int>().write(on.into())),
             _ => Some(raw).map(|raw| out.cast::<*mut c_char>().write(raw)),
         };
         stored.map_or(-FI_EINVAL, |()| 0)
@@ -85,14 +85,6 @@ pub unsafe extern "C" fn get(provider: *const fi_provider, name: *const c_char, 
 fn number<T: TryFrom<i128>>(text: &str) -> Option<T> {
     let text = text.trim();
     text.strip_prefix("0x").map_or(text.parse(), |digits| i128::from_str_radix(digits, 16)).ok()?.try_into().ok()
-}
-
-fn switch(text: &str) -> Option<bool> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "1" | "on" | "true" | "yes" => Some(true),
-        "0" | "off" | "false" | "no" => Some(false),
-        _ => None,
-    }
 }
 
 /// `fi_getparams`. An entry without a name ends the array.

@@ -57,12 +57,6 @@ impl Extent {
         }
     }
 
-    /// The whole device allocation that holds the range. Host memory has none.
-    pub fn allocation(self) -> Option<Self> {
-        let Place::Device(device) = self.place else { return None };
-        self.locate(device).ok().map(|Allocation { start, len, .. }| Self { start, len, ..self })
-    }
-
     /// Exports a range of device memory.
     pub fn dma_buf(self) -> Result<DmaBuf> {
         let Place::Device(device) = self.place else { return Err(Error::Invalid("host memory has no dma-buf")) };

@@ -9,8 +9,6 @@ mod extent;
 mod place;
 mod region;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
 pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
@@ -19,8 +17,3 @@ pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{Grip, Lease, Observer, Region, RegionCache, Regions, Rights};
-
-/// Takes a lock whose value no panic leaves half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

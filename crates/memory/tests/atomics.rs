@@ -1,12 +1,15 @@
 //! Every operation on every datatype, against arithmetic on wide numbers.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use selvedge_memory::{Atomic, AtomicOp, AtomicOp::*, Datatype, Datatype::*, Extent, Region, Regions, Rights};
+use selvedge_memory::{
+    Atomic, AtomicOp, AtomicOp::*, Datatype, Datatype::*, Extent, Region, RegionCache, Regions, Rights,
+};
 
 /// Memory under key 0, cut in two segments at `cut`.
 struct Target {
-    regions: Regions,
+    regions: Arc<Regions>,
     words: Box<[AtomicU64; 16]>,
 }
 
@@ -15,11 +18,15 @@ impl Target {
         let words = Box::new([const { AtomicU64::new(0) }; 16]);
         let start = words.as_ptr().cast::<u8>();
         let memory = vec![Extent::host(start, cut), Extent::host(start.wrapping_add(cut), 128 - cut)];
-        let regions = Regions::default();
+        let regions = Arc::new(Regions::default());
         // SAFETY: the words live as long as the table.
         unsafe { regions.register(0, Region { memory, rights: Rights::READ | Rights::WRITE, ..Region::default() }) }
             .unwrap();
         Self { regions, words }
+    }
+
+    fn cache(&self) -> RegionCache {
+        RegionCache::new(self.regions.clone())
     }
 
     /// What the elements at `at` become. Checks that their old value is fetched and that nothing else changes.
@@ -29,7 +36,7 @@ impl Target {
         let operand = if atomic.has_operand() { operand } else { &[] };
         let compare = if atomic.has_compare() { compare } else { &[] };
         let (count, mut fetched) = (old.len() / atomic.size(), vec![9]);
-        self.regions.atomic(0, at as u64, atomic, count, operand, compare, Some(&mut fetched)).unwrap();
+        self.cache().atomic(0, at as u64, atomic, count, operand, compare, Some(&mut fetched)).unwrap();
         assert_eq!(fetched, [&[9], old].concat(), "{atomic:?}");
         let mut all: Vec<u8> = self.words.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect();
         let new = all.drain(at..at + old.len()).collect();
@@ -217,10 +224,13 @@ fn racing_additions_lose_nothing() {
     for (datatype, at) in [(U64, 0), (U64, 3), (U16, 2), (U128, 16)] {
         let (target, atomic) = (Target::new(0), Atomic { op: Sum, datatype });
         let number = |value: u128| value.to_le_bytes()[..atomic.size()].to_vec();
-        let add = || (0..10_000).for_each(|_| target.regions.atomic(0, at, atomic, 1, &number(1), &[], None).unwrap());
+        let add = || {
+            let mut cache = target.cache();
+            (0..10_000).for_each(|_| cache.atomic(0, at, atomic, 1, &number(1), &[], None).unwrap());
+        };
         std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(add))));
         let mut total = Vec::new();
-        target.regions.atomic(0, at, Atomic { op: Read, datatype }, 1, &[], &[], Some(&mut total)).unwrap();
+        target.cache().atomic(0, at, Atomic { op: Read, datatype }, 1, &[], &[], Some(&mut total)).unwrap();
         assert_eq!(total, number(30_000), "{datatype:?} at {at}");
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_long};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::task::Poll;
 
 use libloading::Library;
@@ -91,7 +91,6 @@ fn every_device_knows_its_own_memory() {
             let memory = fake.memory(position, &pattern(1000));
             let inner = Extent::of(memory.as_ptr().wrapping_add(10), 20);
             assert_eq!(inner.place, Place::Device(fake.device(position)));
-            assert_eq!(inner.allocation(), Some(memory.extent()));
             assert_eq!(contents(&memory), pattern(1000));
         }
         assert_eq!(Place::of(numbers.as_ptr().cast()), Place::Host);
@@ -221,15 +220,16 @@ fn a_pull_is_one_copy_and_checks_its_offer() {
 fn racing_atomics_on_a_device_lose_nothing() {
     on_each_fake(|fake| {
         let memory = fake.memory(1, &[0; 16]);
-        let regions = Regions::default();
+        let regions = Arc::new(Regions::default());
         let region =
             Region { memory: vec![memory.extent()], rights: Rights::READ | Rights::WRITE, ..Region::default() };
         // SAFETY: the table is dropped before the memory.
         unsafe { regions.register(0, region) }.unwrap();
         let add_often = || {
             let (sum, mut fetched) = (Atomic { op: AtomicOp::Sum, datatype: Datatype::U64 }, Vec::new());
+            let mut cache = RegionCache::new(regions.clone());
             for _ in 0..300 {
-                regions.atomic(0, 8, sum, 1, &1u64.to_ne_bytes(), &[], Some(&mut fetched)).unwrap();
+                cache.atomic(0, 8, sum, 1, &1u64.to_ne_bytes(), &[], Some(&mut fetched)).unwrap();
             }
             fetched
         };

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
 
 use selvedge_error::Error;
-use selvedge_memory::{Atomic, AtomicOp, Datatype, Extent, Region, Regions, Rights};
+use selvedge_memory::{Atomic, AtomicOp, Datatype, Extent, Region, RegionCache, Regions, Rights};
 
 const KEY: u64 = 7;
 const ADD: Atomic = Atomic { op: AtomicOp::Sum, datatype: Datatype::U32 };
@@ -61,8 +61,9 @@ fn a_region_may_be_the_whole_address_space() {
 
 #[test]
 fn a_bad_atomic_changes_nothing() {
-    let regions = table(&[leaked(8)], 0, Rights::READ | Rights::WRITE);
-    let run = |atomic, count, operand, compare| regions.atomic(KEY, 0, atomic, count, operand, compare, None);
+    let regions = Arc::new(table(&[leaked(8)], 0, Rights::READ | Rights::WRITE));
+    let mut cache = RegionCache::new(regions.clone());
+    let mut run = |atomic, count, operand, compare| cache.atomic(KEY, 0, atomic, count, operand, compare, None);
     let meaningless = Atomic { op: AtomicOp::BitOr, datatype: Datatype::F32 };
     let swap = Atomic { op: AtomicOp::SwapIfEqual, ..ADD };
     for result in [run(meaningless, 1, &[1; 4], &[]), run(ADD, 2, &[1; 4], &[]), run(swap, 1, &[1; 4], &[1; 3])] {
@@ -78,7 +79,8 @@ fn an_atomic_needs_read_to_fetch_and_write_to_change() {
     let allowed = |rights, op, fetches: bool| {
         let (atomic, mut fetched) = (Atomic { op, ..ADD }, Vec::new());
         let operand: &[u8] = if atomic.has_operand() { &[1; 4] } else { &[] };
-        table(&[leaked(4)], 0, rights).atomic(KEY, 0, atomic, 1, operand, &[], fetches.then_some(&mut fetched)).is_ok()
+        let mut cache = RegionCache::new(table(&[leaked(4)], 0, rights).into());
+        cache.atomic(KEY, 0, atomic, 1, operand, &[], fetches.then_some(&mut fetched)).is_ok()
     };
     assert!(allowed(Rights::WRITE, AtomicOp::Sum, false) && allowed(Rights::READ, AtomicOp::Read, true));
     assert!(!allowed(Rights::WRITE, AtomicOp::Sum, true) && !allowed(Rights::WRITE, AtomicOp::Read, true));

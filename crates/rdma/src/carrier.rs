@@ -10,7 +10,8 @@ use selvedge_datagram::{Micros, Recovery};
 use selvedge_error::{Error, Result};
 use selvedge_memory::{Extent, Grip};
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Head, Inbox, Limits, LinkId, Transfer};
+use selvedge_system::random;
+use selvedge_wire::{Head, INLINE_MAX, Inbox, Limits, LinkId, Transfer};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::device::{Abilities, BATCH, Contact, Report};
@@ -20,7 +21,7 @@ use crate::link::{Link, Shared, Signal};
 use crate::pool::Pool;
 use crate::udp::Udp;
 use crate::verbs::{self, Access, Domain};
-use crate::{find, place, random, take};
+use crate::{find, place, take};
 
 /// Gathered packets leave without waiting for a poll once they hold this many bytes.
 const GATHER: usize = 56 << 10;
@@ -36,7 +37,7 @@ pub fn limits(settings: &Settings, path: Path) -> Limits {
         _ => usize::MAX,
     };
     Limits {
-        inline: settings.inline_limit,
+        inline: settings.inline_limit.min(INLINE_MAX),
         zero_copy: registered(settings.zero_copy_threshold),
         rendezvous: settings.rendezvous_threshold.unwrap_or(WORTH_REGISTERING),
         direct: registered(settings.direct_threshold),
@@ -93,7 +94,7 @@ impl Carrier {
     }
 
     pub fn open(&mut self, id: LinkId, peer: SocketAddr) -> Result<Offer> {
-        let ticket = Ticket { link: id.into(), secret: random()?.into() };
+        let ticket = Ticket { link: id.into(), secret: random()? };
         let contact = self.shared.device.open(id, peer)?;
         place(&mut self.links, id, Link::new(ticket, self.shared.recovery, contact.packet as usize, self.timeout));
         Ok(Offer { contact, ticket })

@@ -7,7 +7,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use selvedge_error::Result;
-use selvedge_memory::{Extent, Grip, lock};
+use selvedge_memory::{Extent, Grip};
+use selvedge_system::lock;
 use selvedge_wire::{LinkId, Transfer};
 
 use crate::device::{Device, Span};

@@ -37,10 +37,3 @@ fn find<T>(table: &mut [Option<T>], index: u32) -> Option<&mut T> {
 fn take<T>(table: &mut [Option<T>], index: u32) -> Option<T> {
     table.get_mut(index as usize)?.take()
 }
-
-fn random() -> selvedge_error::Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
-        .map_err(selvedge_error::Error::system("getting random bytes"))?;
-    Ok(u64::from_ne_bytes(bytes))
-}

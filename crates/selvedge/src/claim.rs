@@ -73,13 +73,13 @@ impl Endpoint {
     pub fn send_active<B: Source>(&self, to: Peer, id: u64, header: &[u8], payload: B) -> Operation<'_, B> {
         Operation::start(self, payload, |payload: &mut B| {
             let (mut session, to) = self.enter_for(to)?;
-            if payload.host().is_some_and(|bytes| session.try_send_active(to, [id], header, bytes)) {
+            if payload.host().is_some_and(|bytes| session.try_send_active(to, id, header, bytes)) {
                 return Ok(State::Done);
             }
             // SAFETY: the operation keeps the payload until the engine reports its token.
             let lent = unsafe { lend(payload) }?;
             let how = Options::new().how(Level::Inject);
-            Ok(State::posting(&mut session, |session, token| session.send_active(to, [id], header, lent, how, token)))
+            Ok(State::posting(&mut session, |session, token| session.send_active(to, id, header, lent, how, token)))
         })
     }
 
@@ -128,7 +128,7 @@ impl<'a> Active<'a> {
 
     /// The number that the sender gave.
     pub fn id(&self) -> u64 {
-        self.message().words[0]
+        self.message().word
     }
 
     /// The header that the sender gave.

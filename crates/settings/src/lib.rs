@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use log::redirect_log;
 pub use path::{Path, Paths};
 pub use tracing::level_filters::LevelFilter;
-pub use value::{format_duration, format_size, parse_duration, parse_size};
+pub use value::{format_duration, format_size, parse_duration, parse_size, parse_switch};
 
 use table::{ROWS, Row};
 

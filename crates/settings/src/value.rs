@@ -81,9 +81,14 @@ pub(crate) fn is_any(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
+/// Reads `on`, `off` and their usual synonyms, in any letter case.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    let on = is_any(text.trim(), &["on", "1", "yes", "y", "true"]);
+    (on || is_any(text.trim(), &["off", "0", "no", "n", "false"])).then_some(on)
+}
+
 pub(crate) fn switch(text: &str) -> Parsed<bool> {
-    let on = is_any(text, &["on", "1", "yes", "y", "true"]);
-    (on || is_any(text, &["off", "0", "no", "n", "false"])).then_some(on).ok_or_else(|| "expected on or off".to_owned())
+    parse_switch(text).ok_or_else(|| "expected on or off".to_owned())
 }
 
 pub(crate) fn show_switch(on: bool) -> String {

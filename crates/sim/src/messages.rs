@@ -75,7 +75,6 @@ impl World {
             context: if rng.percent(self.scenario.mistakes) { QUEUES as u16 } else { rng.percent(15).into() },
             tag: (number as u64) << TAG_BITS | rng.u64(..6),
             data: rng.bool().then(|| rng.u64(..)),
-            solicited: rng.percent(10),
         };
         let header_len = rng.pick(&[0, 8, 31, 4096]).min(self.scenario.longest);
         let (header, bytes) = (active.then(|| text(rng, header_len)), text(rng, len));
@@ -87,10 +86,10 @@ impl World {
         let posted = match header {
             None if tries && engine.try_send(&mut out, peer, envelope, bytes) => Ok(Posted::Done),
             None => engine.send(&mut out, peer, envelope, buffer, how, token),
-            Some(header) if tries && engine.try_send_active(&mut out, peer, [envelope.tag], header, bytes) => {
+            Some(header) if tries && engine.try_send_active(&mut out, peer, envelope.tag, header, bytes) => {
                 Ok(Posted::Done)
             }
-            Some(header) => engine.send_active(&mut out, peer, [envelope.tag], header, buffer, how, token),
+            Some(header) => engine.send_active(&mut out, peer, envelope.tag, header, buffer, how, token),
         };
         trace!(
             self,

@@ -173,12 +173,11 @@ impl World {
             return true;
         }
         let (expected, active) = (owner.matching.actives.pop_front(), owner.engine.next_active());
-        let found = active.as_ref().map(|active| (active.words[0] >> TAG_BITS) as usize);
+        let found = active.as_ref().map(|active| (active.word >> TAG_BITS) as usize);
         assert_eq!(found, expected, "active messages came out of order");
-        let (Some(number), Some(mut active)) = (expected, active) else { return false };
+        let (Some(number), Some(active)) = (expected, active) else { return false };
         let message = &mut self.messages[number];
         assert_eq!((active.len, active.pending.is_some()), (message.bytes.len(), message.announced));
-        active.headroom_mut().fill(0);
         match active.pending {
             Some(id) => owner.matching.claimed.push((number, id)),
             None => message.fate = Fate::Received,
@@ -195,7 +194,7 @@ impl World {
         assert_eq!(source, Some((self.endpoints[endpoint].port, link)), "message {number} has the wrong source");
         assert_eq!((received.tag, received.full_len), (envelope.tag, bytes.len()), "message {number}");
         if header.is_none() {
-            assert_eq!((received.data, received.solicited), (envelope.data, envelope.solicited), "message {number}");
+            assert_eq!(received.data, envelope.data, "message {number}");
         }
     }
 

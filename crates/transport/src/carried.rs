@@ -16,19 +16,13 @@ use selvedge_settings::{Path, Paths};
 use selvedge_wire::{Head, Inbox, LinkId, Pulled, Transfer};
 
 use crate::link::Link;
+use crate::tcp::Lane;
 use crate::{Links, Traffic};
 
 /// Stands for all carriers in the worker's `epoll`.
 pub const TOKEN: LinkId = LinkId::MAX;
 /// Sockets that only wait for a hang-up are looked at in one of this many polls.
 const SOCKETS_EVERY: u64 = 256;
-
-/// What a TCP link has while something else carries its frames.
-pub struct Lane {
-    /// The path that is agreed, or expected.
-    pub path: Path,
-    pub traffic: Traffic,
-}
 
 /// A worker's carriers. It exists from the first link that needs it.
 pub struct Carried {

@@ -2,7 +2,6 @@
 //!
 //! The service thread makes links and hands them to a worker's [`Links`], whose owner then drives them alone.
 
-mod barrier;
 mod carried;
 mod interfaces;
 mod limits;
@@ -15,14 +14,12 @@ mod mailbox;
 mod meet;
 mod poll;
 mod ports;
-pub mod process;
 pub mod service;
 mod shm;
 mod socket;
 mod sync;
 mod tcp;
 
-pub use barrier::Barrier;
 pub use interfaces::{Interface, interfaces};
 pub use limits::limits;
 pub use link::Traffic;
@@ -30,5 +27,5 @@ pub use links::{Event, Links};
 pub use mailbox::Mailbox;
 pub use meet::{Binding, CONNECT_DATA_MAX, ConnectRequest, Listener, Meeting, PortOptions};
 pub use poll::Sleep;
-pub use shm::direct_copy_allowed;
-pub use socket::{LocalName, Socket, random};
+pub use shm::{direct_copy_allowed, lending};
+pub use socket::{LocalName, Socket};

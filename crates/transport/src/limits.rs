@@ -1,7 +1,7 @@
 //! The sizes at which each path changes protocol.
 
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::Limits;
+use selvedge_wire::{INLINE_MAX, Limits};
 
 const NEVER: usize = usize::MAX;
 
@@ -17,7 +17,7 @@ pub fn limits(settings: &Settings, path: Path) -> Limits {
     };
     let unless_never = |default, set: Option<usize>| if default == NEVER { NEVER } else { set.unwrap_or(default) };
     Limits {
-        inline: settings.inline_limit.min(4096),
+        inline: settings.inline_limit.min(INLINE_MAX),
         zero_copy: unless_never(zero_copy, settings.zero_copy_threshold),
         rendezvous: settings.rendezvous_threshold.unwrap_or(rendezvous),
         direct: unless_never(direct, settings.direct_threshold),

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, epoll};
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
+use selvedge_system::process::Descriptor;
 use selvedge_wire::{Identity, LinkId};
 
 use crate::Meeting;
 use crate::meet::Host;
-use crate::process::{Descriptor, lock};
 use crate::service::timespec;
 use crate::shm::{BELLS, CHORES, Doorbell, SOCKETS};
 

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_error::Error;
+use selvedge_system::Barrier;
 use selvedge_wire::{Inbox, LinkId};
 
 use crate::link::Link;
 use crate::service::timespec;
 use crate::shm::{BELLS, CHORES, SOCKETS};
 use crate::tcp::{Round, Scratch};
-use crate::{Barrier, Links, carried};
+use crate::{Links, carried};
 
 const HOT_MAX: usize = 16;
 /// A ring is polled directly once it has rung this often without our sleeping.

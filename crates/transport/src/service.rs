@@ -17,9 +17,8 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use selvedge_error::{Error, Result};
-
-use crate::Barrier;
-use crate::process::{self, Descriptor, lock};
+use selvedge_system::process::{self, Descriptor};
+use selvedge_system::{Barrier, lock, spawn_without_signals};
 
 type Job = Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>;
 
@@ -72,9 +71,7 @@ impl Service {
         let spare = Mutex::new(open_event().ok());
         let service: &Self =
             Box::leak(Box::new(Self { epoll, nudge, spare, ready: Mutex::default(), last_id: 0.into() }));
-        let thread = std::thread::Builder::new().name("selvedge".into());
-        with_signals_blocked(|| thread.spawn(|| service.run()))
-            .map_err(Error::system("starting the service thread"))?;
+        spawn_without_signals("selvedge", || service.run())?;
         Ok(service)
     }
 
@@ -197,19 +194,6 @@ pub fn open_event() -> rustix::io::Result<Descriptor> {
 /// A timeout for a system call, cut to what every kernel takes.
 pub fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs().min(1 << 20) as _, tv_nsec: duration.subsec_nanos().into() }
-}
-
-/// Calls `with` while this thread takes no signals. A thread that it starts takes none for good.
-pub fn with_signals_blocked<R>(with: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let result = with();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        result
-    }
 }
 
 fn set_alarm(at: Instant) {

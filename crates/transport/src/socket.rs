@@ -11,10 +11,8 @@ use rustix::io::{self, Errno};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryMessage, SendAncillaryMessage, SocketAddrUnix, SocketFlags, sockopt,
 };
-use selvedge_error::{Error, Result};
-use zerocopy::{FromBytes, IntoBytes};
+use selvedge_system::process::Descriptor;
 
-use crate::process::Descriptor;
 use crate::service::{readable, sleep, timespec, writable};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -203,19 +201,11 @@ impl Socket {
     }
 }
 
-/// A value from the kernel's generator.
-pub fn random<T: FromBytes + IntoBytes>() -> Result<T> {
-    let mut value = T::new_zeroed();
-    io::retry_on_intr(|| rustix::rand::getrandom(value.as_mut_bytes(), rustix::rand::GetRandomFlags::empty()))
-        .map_err(Error::system("getting random bytes"))?;
-    Ok(value)
-}
-
 #[cfg(test)]
 impl Socket {
     /// Two local sockets that are connected.
     pub(crate) fn pair() -> [Self; 2] {
-        let name = LocalName::new(format_args!("test/{:x}", random::<u64>().unwrap()));
+        let name = LocalName::new(format_args!("test/{:x}", selvedge_system::random::<u64>().unwrap()));
         let listener = Self::listen_local(&name).unwrap();
         [Self::connect_local(&name).unwrap(), listener.accept().unwrap()]
     }

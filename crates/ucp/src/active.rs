@@ -159,7 +159,7 @@ impl Worker {
     /// Handles one message, and gives it back if it only needs recycling.
     #[inline(always)]
     pub fn handle_active(&self, active: Active) -> Option<Active> {
-        let (word, data) = (Word(active.words[0]), active.payload().as_ptr());
+        let (word, data) = (Word(active.word), active.payload().as_ptr());
         let usual = !word.has(Word::STREAM | Word::REPLY)
             && active.pending.is_none()
             && data.addr() & (self.handlers.alignment - 1) == 0;
@@ -177,7 +177,7 @@ impl Worker {
 
     #[inline(never)]
     fn deliver(&self, mut parcel: Parcel) {
-        let word = Word(parcel.active.words[0]);
+        let word = Word(parcel.active.word);
         let needs_endpoint = word.has(Word::STREAM | Word::REPLY);
         let ep = if needs_endpoint { self.endpoint_for(&parcel.active, word) } else { None };
         match &ep {
@@ -282,7 +282,7 @@ pub fn transmit(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Par
         && param.may_finish()
         && let Some(bytes) = data.bytes(param)
         && let Ok(mut session) = worker.engine.enter()
-        && session.try_send_active(ep.peer_id, [word.0], header, bytes)
+        && session.try_send_active(ep.peer_id, word.0, header, bytes)
     {
         return Ok(Reply::DONE);
     }
@@ -299,13 +299,13 @@ fn transmit_any(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Par
     let buffer = data.source(param)?;
     if wish != Protocol::Rendezvous
         && let Some(bytes) = buffer.contiguous()
-        && worker.engine.enter()?.try_send_active(ep.peer_id, [word.0], header, bytes)
+        && worker.engine.enter()?.try_send_active(ep.peer_id, word.0, header, bytes)
     {
         return worker.finished(param);
     }
     let how = How { protocol: wish, ..queued() };
     worker.post(param, |session, request| {
-        let posted = session.send_active(ep.peer_id, [word.0], header, buffer, how, request)?;
+        let posted = session.send_active(ep.peer_id, word.0, header, buffer, how, request)?;
         if let Posted::Pending = posted {
             ep.peer.note_posted(worker);
             if wish == Protocol::Eager {

@@ -63,6 +63,10 @@ impl Config {
         let value = value.trim();
         // Of "intra:8k,inter:64k", the last counts.
         let threshold = || value.rsplit(':').next().unwrap_or(value).to_owned();
+        if name == "NET_DEVICES" && value.contains(':') && !value.starts_with('^') {
+            let port = selection(value).1.find(|name| name.contains(':')).unwrap_or(value);
+            self.settings.set_alias("RDMA_DEVICE", "UCX_NET_DEVICES", port)?;
+        }
         let (ours, alias, value) = match name {
             _ if value.is_empty() => return Ok(false),
             "TLS" => ("TRANSPORTS", "UCX_TLS", transports(value).to_string()),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
-use selvedge_endpoint::{How, INJECT_MAX};
+use selvedge_endpoint::{How, SHORT_READ};
 use selvedge_error::Error;
 use selvedge_ucp_abi::*;
 
@@ -97,7 +97,7 @@ impl Peer {
     pub fn order_access(self: &Rc<Self>, worker: &Worker, reads: usize) -> How {
         self.note_access(worker);
         let (fence, long_read) = (self.unconfirmed.barrier.take(), &self.unconfirmed.long_read);
-        long_read.update(|earlier| earlier && !fence || reads > INJECT_MAX);
+        long_read.update(|earlier| earlier && !fence || reads > SHORT_READ);
         How { fence, ..queued() }
     }
 

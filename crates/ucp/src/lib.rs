@@ -20,7 +20,6 @@ mod endpoint;
 mod fault;
 mod flush;
 mod listener;
-mod mapped;
 mod memory;
 mod operation;
 mod packed;

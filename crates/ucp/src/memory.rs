@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use rustix::mm::{mlock, munlock};
+use selvedge_endpoint::lending::{Loan, Pages, Spot};
 use selvedge_error::Error;
 use selvedge_memory::{DeviceMemory, Extent, Region, Regions, Rights};
 use selvedge_settings::Path;
@@ -13,7 +14,6 @@ use selvedge_ucp_abi::*;
 use crate::context::Context;
 use crate::export::{Out, Record};
 use crate::fault::{Result, Status, invalid, unsupported};
-use crate::mapped::{self, Loan, Pages, Spot};
 use crate::place::{self, Hint};
 
 const ALL_RIGHTS: u32 = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_WRITE;
@@ -85,7 +85,7 @@ impl Memory {
     /// # Safety
     /// Memory to register must be valid until the handle is dropped, and nothing may use a fixed address.
     pub unsafe fn map(context: &Context, wish: &Wish) -> Result<Self> {
-        let key = mapped::secret().map_err(Error::system("make a key"))?;
+        let key = selvedge_system::random::<u64>()?.max(1);
         let (regions, extent) = (Arc::clone(&context.regions), Extent::host(wish.address, 0));
         let mut memory = Self { regions, key, extent, loan: None, allocation: None, locked: false };
         match (wish.len, wish.has(UCP_MEM_MAP_ALLOCATE)) {

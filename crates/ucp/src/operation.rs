@@ -6,11 +6,12 @@ use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
 use selvedge_endpoint::{How, Posted, Receiving};
+use selvedge_memory::Buffer;
 use selvedge_ucp_abi::*;
 
-use crate::datatype::BYTES;
+use crate::datatype::{BYTES, Data};
 use crate::export::Reply;
-use crate::fault::{Fault, Result, Status, status_of};
+use crate::fault::{Fault, Result, Status, status_of, unsupported};
 use crate::progress::Session;
 use crate::request::{Kind, Request};
 use crate::worker::Worker;
@@ -123,6 +124,19 @@ impl Worker {
             }
             Err(error) => Err(request.abandon(self, error.into())),
         }
+    }
+
+    /// The request and the buffer for a receive of any datatype.
+    pub fn begin_receive(&self, data: Data, param: Param, kind: Kind) -> Result<(Request, Buffer)> {
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return Err(unsupported("receives do not support UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
+        }
+        let (buffer, unpacking) = data.target(param)?;
+        let request = self.begin(param, kind)?;
+        if let Some(unpacking) = unpacking {
+            unpacking.attach(request);
+        }
+        Ok((request, buffer))
     }
 
     /// Lets `start` hand a receive that has begun to the engine.

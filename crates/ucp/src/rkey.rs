@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use selvedge_endpoint::lending::{self, Loan, Pages};
 use selvedge_endpoint::{PeerId, Remote};
 use selvedge_settings::Path;
 use selvedge_ucp_abi::*;
@@ -9,7 +10,6 @@ use selvedge_ucp_abi::*;
 use crate::endpoint::Endpoint;
 use crate::export::{Out, Record};
 use crate::fault::{Fault, Result, Status, invalid, unsupported};
-use crate::mapped::{self, Loan, Pages};
 use crate::memory::Memory;
 use crate::packed::{self, Form};
 
@@ -37,7 +37,7 @@ impl Rkey {
         let worker = ep.worker();
         let mapped = (lender != 0 && worker.settings.transports.contains(Path::Shm)).then(|| {
             let refused = |error: &_| tracing::debug!("a peer's memory is not mapped, and goes by messages: {error}");
-            mapped::borrow(lender, key, len as usize).inspect_err(refused).ok()
+            lending::borrow(lender, key, len as usize).inspect_err(refused).ok()
         });
         let rkey = Self { key, start, len, mapped: mapped.flatten(), peer: ep.peer_id };
         if rkey.mapped.is_some() {

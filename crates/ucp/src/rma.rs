@@ -104,6 +104,14 @@ impl Write {
     }
 }
 
+/// # Safety
+/// A `start` that is not null must hold `count` entries.
+unsafe fn array<'a, T>(start: Option<*const T>, count: usize) -> Result<&'a [T]> {
+    let start = start.filter(|start| !start.is_null()).ok_or(invalid("an array of the list is missing"))?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(start, count) })
+}
+
 /// Writes each element of a local list to its place in a remote one.
 #[cold]
 fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
@@ -117,16 +125,17 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
     // SAFETY: the field is a remote list.
     let remote = remote.and_then(|remote| unsafe { Record::new(remote) });
     let remote = remote.ok_or(invalid("a list needs a remote list with as many elements"))?;
-    fn array<'a, T>(start: Option<*const T>, count: usize) -> Result<&'a [T]> {
-        let start = start.filter(|start| !start.is_null()).ok_or(invalid("an array of the list is missing"))?;
-        // SAFETY: each array of a list has an entry for each element.
-        Ok(unsafe { std::slice::from_raw_parts(start, count) })
-    }
-    let starts = array(given!(local.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS), count)?;
-    let lengths = array(given!(local.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS), count)?;
-    let addresses = array(given!(remote.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS), count)?;
-    let rkeys = array(given!(remote.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS), count)?;
-    if lengths != array(given!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS), count)? {
+    let starts = given!(local.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS);
+    let lengths = given!(local.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS);
+    let addresses = given!(remote.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS);
+    let rkeys = given!(remote.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS);
+    let remote_lengths = given!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS);
+    // SAFETY: each array of a list has an entry for each element.
+    let (starts, lengths, addresses, rkeys, remote_lengths) = unsafe {
+        let (starts, lengths) = (array(starts, count)?, array(lengths, count)?);
+        (starts, lengths, array(addresses, count)?, array(rkeys, count)?, array(remote_lengths, count)?)
+    };
+    if lengths != remote_lengths {
         return Err(invalid("the lengths of the local and the remote list differ"));
     }
 

@@ -7,9 +7,9 @@ use selvedge_ucp_abi::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::export::{Out, Reply};
-use crate::fault::{Result, unsupported};
+use crate::fault::Result;
 use crate::operation::{Param, queued};
-use crate::request::{Kind, Request};
+use crate::request::Kind;
 use crate::worker::Worker;
 
 #[inline(always)]
@@ -93,21 +93,6 @@ pub fn receive_probed(worker: &Worker, data: Data, message: u64, param: Param) -
     let _held = worker.hold();
     let (request, buffer) = worker.begin_receive(data, param, Kind::Tag)?;
     worker.post_receive(param, Kind::Tag, request, |session| session.receive_claimed(message, buffer, request))
-}
-
-impl Worker {
-    /// The request and the buffer for a receive of any datatype.
-    pub fn begin_receive(&self, data: Data, param: Param, kind: Kind) -> Result<(Request, Buffer)> {
-        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            return Err(unsupported("receives do not support UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
-        }
-        let (buffer, unpacking) = data.target(param)?;
-        let request = self.begin(param, kind)?;
-        if let Some(unpacking) = unpacking {
-            unpacking.attach(request);
-        }
-        Ok((request, buffer))
-    }
 }
 
 exports! {

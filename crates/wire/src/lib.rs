@@ -8,7 +8,7 @@ mod link;
 mod peer;
 
 pub use address::{ADDRESS_LEN, Address, Identity, Incarnation};
-pub use head::{FRAME_MAX, HEAD_LEN, Head, WHOLE_MAX};
+pub use head::{FRAME_MAX, HEAD_LEN, Head, INLINE_MAX, WHOLE_MAX};
 pub use link::{Inbox, Limits, LinkId, Outbox, Pulled, Transfer};
 pub use peer::{PeerId, PeerInfo, PortId};
 

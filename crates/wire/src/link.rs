@@ -13,7 +13,7 @@ pub type LinkId = u32;
 /// The sizes at which a link changes protocol.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    /// Payloads up to this size go in one piece. It is at most 4096.
+    /// Payloads up to this size go in one piece. It is at most [`INLINE_MAX`](crate::INLINE_MAX).
     pub inline: usize,
     /// Payloads from this size up go from the user's memory without a copy, on paths that can do that.
     pub zero_copy: usize,
@@ -55,6 +55,10 @@ impl Transfer {
 }
 
 /// The links, as the engine sends on them.
+///
+/// A link may let a device or a peer use memory after the call that names it. So the engine, their only caller, keeps
+/// a begun frame's bytes valid until they are taken, exposed or offered memory until it is concealed, and the memory of
+/// a copy or transfer until that is over. Revoking the link, or hearing that it is down, ends all of these.
 pub trait Outbox {
     /// Sends a frame that arrives in one piece, or returns false and sends nothing.
     /// The payload is `first` and then `second`: `head.len` bytes, at most [`WHOLE_MAX`](crate::WHOLE_MAX).

@@ -125,7 +125,7 @@ int block_descriptor(struct block *block) {
     if (block->fd < 0) {
         block->fd = memfd_create("fake-gpu", MFD_CLOEXEC);
         REQUIRE(block->fd >= 0, "no descriptor for an allocation");
-        REQUIRE(write(block->fd, block->bytes, block->len) == (ssize_t)block->len, "no room to share an allocation");
+        REQUIRE(pwrite(block->fd, block->bytes, block->len, 0) == (ssize_t)block->len, "no room to share an allocation");
         free(block->bytes);
         block->bytes = map_file(block->fd, block->len);
     }

@@ -38,7 +38,7 @@ fn check(serial: bool, other: fn(&Gate<Counter>)) {
             let gate = Arc::new(unsafe { Gate::new(Counter::new(0), serial) });
             call(&gate);
             let entry = gate.enter().unwrap();
-            assert_eq!(entry.is_locked(), !selvedge_transport::Barrier::Threads.works(), "the pass was not earned");
+            assert_eq!(entry.is_locked(), !selvedge_system::Barrier::Threads.works(), "the pass was not earned");
             count(entry, false);
 
             let shared = gate.clone();

@@ -75,7 +75,7 @@ impl<'a, F: Face> Session<'a, F> {
 
     /// Leaves, and wakes sleepers only if progress has found something.
     #[inline(always)]
-    pub fn leave_quietly(self) {
+    pub(crate) fn leave_quietly(self) {
         let mut this = ManuallyDrop::new(self);
         let stirred = this.stirred;
         // SAFETY: it is not dropped.

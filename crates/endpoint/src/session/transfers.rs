@@ -43,9 +43,9 @@ impl<F: Face> Session<'_, F> {
 
     /// As [`try_send`](Self::try_send), for an active message.
     #[inline(always)]
-    pub fn try_send_active(&mut self, peer: PeerId, words: [u64; 1], header: &[u8], bytes: &[u8]) -> bool {
+    pub fn try_send_active(&mut self, peer: PeerId, word: u64, header: &[u8], bytes: &[u8]) -> bool {
         let State { engine, links, .. } = &mut *self.entry;
-        engine.try_send_active(links, peer, words, header, bytes)
+        engine.try_send_active(links, peer, word, header, bytes)
     }
 
     /// Sends a message that the peer's face hands to a handler. The header is copied.
@@ -53,13 +53,13 @@ impl<F: Face> Session<'_, F> {
     pub fn send_active(
         &mut self,
         peer: PeerId,
-        words: [u64; 1],
+        word: u64,
         header: &[u8],
         buffer: Buffer,
         how: How,
         token: F::Token,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.send_active(links, peer, words, header, buffer, how, token))
+        self.post(|engine, links| engine.send_active(links, peer, word, header, buffer, how, token))
     }
 
     /// As [`try_send`](Self::try_send), for a write. Only a flush tells of its failure.

@@ -65,6 +65,10 @@ impl AddressVector {
             return refuse(FI_EADDRNOTAVAIL, "a peer's address needs a host and a port");
         }
         let index = self.addresses.insert(address)?;
+        // Another process may have removed the entry that had this index.
+        if self.addresses.is_named() {
+            self.forget(index)?;
+        }
         label.map_or(Ok(()), |label| self.addresses.set_label(index, label)).map(|()| index)
     }
 

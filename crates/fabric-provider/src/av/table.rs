@@ -19,6 +19,8 @@ pub struct Table {
     labels: HashMap<usize, fi_addr_t>,
     /// From the digest of an address to its index. It is made when a stranger first has to be looked up.
     reverse: Option<HashMap<u64, usize>>,
+    /// Whether two entries may have one address, of which `reverse` knows only one.
+    has_twins: bool,
 }
 
 impl Table {
@@ -54,22 +56,26 @@ impl Table {
                 before.map(|before| digest(reverse, &before)).filter(|key| reverse.get(key) == Some(&index))
             {
                 reverse.remove(&key);
+                if self.has_twins {
+                    self.reverse = None;
+                    return;
+                }
             }
             if let Some(address) = address {
-                reverse.insert(digest(reverse, &address), index);
+                self.has_twins |= reverse.insert(digest(reverse, &address), index).is_some();
             }
         }
     }
 
-    fn find(&mut self, peer: &PeerInfo) -> Option<usize> {
+    fn find(&mut self, mut names: impl Iterator<Item = Address>) -> Option<usize> {
         let reverse = self.reverse.get_or_insert_with(|| {
             let mut reverse = HashMap::new();
             for (index, address) in self.entries.iter().enumerate() {
                 reverse.extend(address.map(|address| (digest(&reverse, &address), index)));
             }
+            self.has_twins = reverse.len() + self.holes.len() < self.entries.len();
             reverse
         });
-        let mut names = std::iter::once(peer.address).chain(peer.aliases.iter().copied().map(Address::plain));
         names.find_map(|name| reverse.get(&digest(reverse, &name)).copied())
     }
 }
@@ -107,6 +113,10 @@ impl Addresses {
         table.labels.get(&index).copied().unwrap_or(unlabelled)
     }
 
+    pub fn is_named(&self) -> bool {
+        self.named.is_some()
+    }
+
     pub fn get(&self, index: usize) -> Option<Address> {
         self.current().get(index)
     }
@@ -120,7 +130,8 @@ impl Addresses {
     /// What completions call a peer, if it has an entry.
     pub fn label_of(&self, peer: &PeerInfo) -> Option<fi_addr_t> {
         let mut table = self.current();
-        table.find(peer).map(|index| self.label(&table, index))
+        let names = std::iter::once(peer.address).chain(peer.aliases.iter().copied().map(Address::plain));
+        table.find(names).map(|index| self.label(&table, index))
     }
 
     pub fn set_label(&self, index: usize, label: fi_addr_t) -> Outcome {
@@ -152,4 +163,23 @@ impl Addresses {
 
 pub fn unknown_address<T>() -> Outcome<T> {
     refuse(FI_EINVAL, "the address vector has no such entry")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_found_while_any_of_its_entries_stands() {
+        let address = Address::plain(([10, 0, 0, 1], 7).into());
+        for (removed, looked_early) in [(0, false), (0, true), (1, false), (1, true)] {
+            let mut table = Table::default();
+            table.set(0, Some(address));
+            assert!(!looked_early || table.find([address].into_iter()) == Some(0));
+            table.set(1, Some(address));
+            assert!(table.find([address].into_iter()).is_some());
+            table.set(removed, None);
+            assert_eq!(table.find([address].into_iter()), Some(1 - removed));
+        }
+    }
 }

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
 
-use selvedge_endpoint::Error;
 use selvedge_fabric_abi::*;
+use selvedge_system::spawn_without_signals;
 
 use crate::call::*;
 use crate::counter::Tally;
@@ -152,7 +152,7 @@ impl Scheduler {
             return Ok(starter.waker.clone());
         }
         let lines = self.lines.clone();
-        let thread = spawn_without_signals(move || {
+        let thread = spawn_without_signals("selvedge-work", move || {
             let waker = Waker::from(Arc::new(Unpark(thread::current())));
             loop {
                 match &mut *lock(&lines) {
@@ -179,11 +179,4 @@ impl Drop for Scheduler {
             inherited => std::mem::forget(inherited),
         }
     }
-}
-
-/// The program's signals are not ours to take.
-fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> Outcome<JoinHandle<()>> {
-    let spawned =
-        selvedge_endpoint::with_signals_blocked(|| thread::Builder::new().name("selvedge-work".to_owned()).spawn(body));
-    Ok(spawned.map_err(Error::system("starting the thread for triggers"))?)
 }

@@ -201,7 +201,8 @@ impl Endpoint {
         let transmits = !shared && !matches!(self.role, Role::Receive(_));
         let quick = transmits && tx_lane != LaneId::NONE && counted & FI_SEND == 0 && locator != Locator::Driver;
         let receives = self.role != Role::Transmit && setup.shared_rx.is_none();
-        let forbidden = std::env::var("FI_HMEM_DISABLE_P2P").is_ok_and(|it| ["1", "on", "yes", "true"].contains(&&*it));
+        let forbidden =
+            std::env::var("FI_HMEM_DISABLE_P2P").is_ok_and(|it| selvedge_settings::parse_switch(&it) == Some(true));
         let peer_copy = setup.peer_to_peer != FI_HMEM_P2P_DISABLED && !forbidden;
         let channel = Channel {
             owner: owner.clone(),

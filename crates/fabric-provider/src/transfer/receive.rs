@@ -174,18 +174,7 @@ impl Receive {
             return settle(session, token, &receiving);
         }
         session.discard(id, 0);
-        let (tag, result) = (self.pattern.tag, Ok(()));
-        let nothing = Received {
-            result,
-            source: None,
-            tag,
-            data: None,
-            solicited: false,
-            len: 0,
-            full_len: 0,
-            offset: 0,
-            last: true,
-        };
+        let nothing = Received { result: Ok(()), tag: self.pattern.tag, ..Received::CANCELLED };
         session.face().received(token.with(mark::UNCOUNTED), &nothing);
         Ok(())
     }

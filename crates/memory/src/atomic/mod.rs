@@ -209,7 +209,7 @@ impl Atomic {
 
     /// Checks a request, and returns the bytes in its target.
     #[inline]
-    pub(crate) fn check(self, count: usize, operand: &[u8], compare: &[u8]) -> Result<usize> {
+    pub fn check(self, count: usize, operand: &[u8], compare: &[u8]) -> Result<usize> {
         if !self.is_valid() {
             return Err(Error::Invalid("the atomic operation has no meaning for this datatype"));
         }

@@ -4,9 +4,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
 
 use super::{Atomic, AtomicOp, Datatype};
-use crate::{Buffer, lock};
+use crate::Buffer;
 
 const LARGEST_ELEMENT: usize = 32;
 

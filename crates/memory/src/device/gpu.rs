@@ -5,10 +5,10 @@ use std::sync::Mutex;
 use std::task::Poll;
 
 use selvedge_error::Result;
+use selvedge_system::lock;
 
 use crate::Device;
 use crate::driver::{self, Context, Direction, Event};
-use crate::lock;
 
 /// The most that one staged copy moves.
 pub(super) const CHUNK: usize = 256 << 10;

@@ -9,11 +9,11 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Poll;
 
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::gpu::{Flight, Gpu};
 use crate::driver::{self, Direction, Export, Handle};
-use crate::lock;
 use crate::{Extent, Place};
 
 /// A mapping keeps its allocation alive even after the owner frees it, so only this many are kept.

@@ -4,22 +4,19 @@
 //! Whoever closes a copied region marks every cache stale, makes all threads pass a barrier, and waits for the flags.
 //! So either the worker sees the mark, or the closer sees the flag.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
-use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
-use rustix::thread::{MembarrierCommand, membarrier};
 use selvedge_error::{Error, Result};
+use selvedge_system::{Barrier, lock};
 
 use super::{Bounds, Regions, Rights};
-use crate::{Atomic, Buffer, Extent, lock};
+use crate::{Atomic, Buffer, Extent};
 
 const ENTRIES: usize = 8;
 /// A barrier costs microseconds, so a region that serves one transfer and closes is never copied.
 const USES_BEFORE_COPYING: u32 = 64;
-
-static HAS_BARRIER: LazyLock<bool> = LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
 
 /// What a cache shares with those who close regions.
 #[derive(Default)]
@@ -32,10 +29,7 @@ pub(super) struct Flags {
 /// Returns once no cache uses a copy that it made before. The caller holds the table's write lock, so none makes more.
 pub(super) fn revoke(caches: &[Arc<Flags>]) {
     caches.iter().for_each(|flags| flags.stale.store(true, SeqCst));
-    if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-        // A filter installed since registration. No processor keeps a store to itself for this long.
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    Barrier::Threads.raise();
     for flags in caches {
         while flags.in_use.load(Acquire) {
             std::thread::yield_now();
@@ -70,7 +64,7 @@ struct Entry {
     memory: Extent,
 }
 
-/// [`Regions::access`] and [`Regions::atomic`] for one owner, made cheap.
+/// [`Regions::access`] for one owner, made cheap.
 pub struct RegionCache {
     regions: Arc<Regions>,
     flags: Arc<Flags>,
@@ -112,7 +106,7 @@ impl RegionCache {
         self.access_table(key, address, len, need, with)
     }
 
-    /// As [`Regions::atomic`].
+    /// Applies `atomic` to `count` elements, and appends the values that they had to `fetched`.
     #[expect(clippy::too_many_arguments, reason = "they are the fields of one request")]
     #[inline]
     pub fn atomic(
@@ -151,7 +145,7 @@ impl RegionCache {
             found.uses.store(uses + 1, Relaxed);
         } else if let [memory] = found.region.memory[..]
             && memory.place.is_host()
-            && *HAS_BARRIER
+            && Barrier::Threads.works()
         {
             found.cached.store(true, Relaxed);
             self.entries[slot(key)] = Some(Entry { key, bounds: found.bounds, memory });

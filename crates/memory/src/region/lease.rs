@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
 
 use super::{Regions, Rights};
-use crate::{Buffer, Extent, lock};
+use crate::{Buffer, Extent};
 
 /// A device's hold on a range of a region.
 pub trait Grip: Send + Sync {

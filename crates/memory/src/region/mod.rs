@@ -11,8 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
 
-use crate::{Atomic, Buffer, Extent, lock};
+use crate::{Buffer, Extent};
 pub use cache::RegionCache;
 pub use lease::{Grip, Lease};
 
@@ -223,23 +224,6 @@ impl Regions {
         // SAFETY: the buffer is dropped before the lock, without which the region cannot be deregistered.
         let mut buffer = unsafe { table.get(&key).ok_or(Error::WrongKey)?.lend(address, len, need) }?;
         Ok(with(&mut buffer))
-    }
-
-    /// Applies `atomic` to `count` elements, and appends the values that they had to `fetched`.
-    #[expect(clippy::too_many_arguments, reason = "they are the fields of one request")]
-    pub fn atomic(
-        &self,
-        key: u64,
-        address: u64,
-        atomic: Atomic,
-        count: usize,
-        operand: &[u8],
-        compare: &[u8],
-        fetched: Option<&mut Vec<u8>>,
-    ) -> Result<()> {
-        let len = atomic.check(count, operand, compare)?;
-        let need = atomic.rights(fetched.is_some());
-        self.access(key, address, len, need, |target| atomic.apply(target, operand, compare, fetched))?
     }
 
     /// Tells the region's observer of one finished remote operation.

@@ -99,7 +99,8 @@ impl SendQueue {
                 link = &raw mut (*request).next;
             }
         }
-        self.post(first)
+        // SAFETY: the chain lies in this frame, and its slots are held.
+        unsafe { self.post(first) }
     }
 
     pub fn copy(&mut self, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
@@ -107,13 +108,16 @@ impl SendQueue {
         let (mut request, mut piece) = (self.request(Work::Copy(transfer), opcode, true), ibv_sge::from(local));
         (request.sg_list, request.num_sge) = (&raw mut piece, 1);
         (request.address_or_ah, request.rkey_or_qpn) = (remote.address, remote.key);
-        self.post(&mut request)
+        // SAFETY: the request has its one piece, whose transfer keeps it registered.
+        unsafe { self.post(&mut request) }
     }
 
+    /// # Safety
+    /// The chain must be complete, and its memory held until it completes.
     #[inline]
-    fn post(&mut self, first: *mut ibv_send_wr) -> Result<()> {
+    unsafe fn post(&mut self, first: *mut ibv_send_wr) -> Result<()> {
         let (pair, mut refused) = (self.pair.get(), null_mut());
-        // SAFETY: the chain is complete, and its memory is held until it completes. Every provider has this call.
+        // SAFETY: the caller's promise. Every provider has this call.
         let code = unsafe { (*(*pair).context).post_send.unwrap_unchecked()(pair, first, &mut refused) };
         check(code, "posting a send")
     }

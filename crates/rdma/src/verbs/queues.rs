@@ -229,7 +229,7 @@ impl QueuePair {
     /// Takes a datagram queue pair from reset to ready, and returns its key.
     pub fn start_datagrams(&self, domain: &Domain, rnr_retry: Option<u8>) -> Result<u32> {
         // Keys with the top bit set are for privileged users.
-        let qkey = crate::random()? as u32 >> 1;
+        let qkey = selvedge_system::random::<u32>()? >> 1;
         let (port_num, mask) = (domain.port.number, rnr_retry.map_or(0, |_| IBV_QP_RNR_RETRY));
         let attributes = ibv_qp_attr { qkey, port_num, rnr_retry: rnr_retry.unwrap_or(0), ..Default::default() };
         self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, attributes)?;

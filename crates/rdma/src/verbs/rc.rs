@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use selvedge_datagram::Recovery;
 use selvedge_error::{Error, Result};
+use selvedge_system::random;
 use selvedge_wire::{LinkId, Transfer};
 
 use super::abi::*;
@@ -14,7 +15,7 @@ use super::ordered::{SendQueue, Work};
 use super::queues::{Intake, QueuePair, Queues, failure};
 use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Report, Span};
 use crate::pool::Pool;
-use crate::{find, place, random, take};
+use crate::{find, place, take};
 
 const LONGEST_SEND_QUEUE: usize = 128;
 /// The most requests of all links together. A queue pair in error completes every one.
@@ -108,7 +109,7 @@ impl Device for Rc {
         pair.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, attributes)?;
         let contact = Contact {
             queue: pair.number(),
-            secret: random()? as u32 & 0xff_ffff,
+            secret: random::<u32>()? & 0xff_ffff,
             packet: PACKET_MAX as u32,
             wake_every: self.wake_every() as u16,
             reads: self.reads(),

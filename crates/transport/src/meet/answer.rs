@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use selvedge_error::Error;
 use selvedge_settings::Paths;
+use selvedge_system::random;
 use selvedge_wire::{Address, Identity};
 
 use super::binding::Sockets;
@@ -18,7 +19,7 @@ use super::{Local, Meeting};
 use crate::mailbox::{Mail, Mailbox, Outcome};
 use crate::service::{Service, Task, readable, sleep, until};
 use crate::shm::Memory;
-use crate::{Socket, random, tcp};
+use crate::{Socket, tcp};
 
 /// The most unfinished handshakes on one socket. Beyond that, callers wait in the kernel.
 const UNFINISHED_MAX: usize = 64;

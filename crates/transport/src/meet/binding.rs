@@ -6,11 +6,12 @@ use std::sync::Arc;
 use rustix::io::{self, Errno};
 use selvedge_error::{Error, Result};
 use selvedge_settings::{Path, Settings};
+use selvedge_system::{Barrier, random};
 use selvedge_wire::{Address, Incarnation};
 
 use super::greeting::Greeting;
 use super::host::Host;
-use crate::{Barrier, Interface, LocalName, Socket, interfaces, random};
+use crate::{Interface, LocalName, Socket, interfaces};
 
 /// How a port listens.
 #[derive(Clone, Debug, Default)]

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use selvedge_error::Error;
 use selvedge_settings::Path;
+use selvedge_system::random;
 use selvedge_wire::{Address, Identity};
 
 use super::greeting::{Greeting, Prover, Refusal, Step, Stop};
@@ -18,7 +19,7 @@ use super::{Local, Meeting};
 use crate::mailbox::{Mailbox, Outcome};
 use crate::service::{sleep, until};
 use crate::shm::Memory;
-use crate::{LocalName, Socket, random, tcp};
+use crate::{LocalName, Socket, tcp};
 
 /// Once another host has said no, the remaining addresses get this long to answer.
 const GRACE: Duration = Duration::from_secs(1);
@@ -207,7 +208,7 @@ impl Call {
             return Ok(Outcome::Linked(peer));
         };
         let prover = Prover::new(self.address.incarnation(), &host.key, &hello, &challenge);
-        let slots = host.settings.ring_slots.clamp(2, 1 << 16).next_power_of_two();
+        let slots = host.settings.ring_slots.clamp(2, crate::shm::SLOTS_MAX).next_power_of_two();
         let (memory, file) = local.then(|| Memory::create(slots)).transpose()?.unzip();
         let mut commit = host.greeting(Step::Commit);
         (commit.bell, commit.ring_slots) = (mailbox.next_bell(), slots as u64);

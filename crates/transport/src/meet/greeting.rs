@@ -5,12 +5,12 @@ use std::os::fd::BorrowedFd;
 use hmac::{Hmac, Mac};
 use rustix::io::Errno;
 use selvedge_error::Error;
+use selvedge_system::process::Descriptor;
 use selvedge_wire::{ADDRESS_LEN, Incarnation, VERSION};
 use sha2::Sha256;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Socket;
-use crate::process::Descriptor;
 
 /// The most bytes that may come with a connection's request, acceptance or rejection.
 pub const CONNECT_DATA_MAX: usize = 1024;

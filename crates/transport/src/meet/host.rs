@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use selvedge_settings::{Path, Paths, Settings};
+use selvedge_system::lock;
 use selvedge_wire::{Address, Identity, Incarnation};
 
 use super::greeting::{Greeting, Step};
-use crate::process::lock;
 
 pub struct Host {
     pub settings: Settings,

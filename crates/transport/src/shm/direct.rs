@@ -3,6 +3,7 @@
 //! The receiver claims chunks from the front and the sender from the back, in one shared word. So each keeps to its
 //! own half of buffers that are used again, and finds it in its own cache.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::*;
 use std::time::Duration;
@@ -65,7 +66,7 @@ fn chunk_len(len: usize) -> usize {
     len.div_ceil(2 * len.div_ceil(2 * CHUNK_MAX).max(1)).max(1).next_multiple_of(PAGE)
 }
 
-fn chunk(len: usize, index: usize) -> std::ops::Range<usize> {
+fn chunk(len: usize, index: usize) -> Range<usize> {
     (index * chunk_len(len)).min(len)..((index + 1) * chunk_len(len)).min(len)
 }
 
@@ -128,7 +129,9 @@ impl Direct {
             && let Ok(state) = self.words().1.update(claim)
         {
             let range = chunk(to.len(), state.front);
-            let result = transfer(libc::process_vm_readv, self.pid, to[range.clone()].as_mut_ptr(), range, from);
+            // SAFETY: the chunk lies in the slice.
+            let result =
+                unsafe { transfer(libc::process_vm_readv, self.pid, to[range.clone()].as_mut_ptr(), range, from) };
             // The sender may have taken its buffer back while we read it.
             fence(SeqCst);
             (self.failed, copied) = (result.is_err() || self.is_revoked(), true);
@@ -153,7 +156,9 @@ impl Direct {
         let free = |state: State| u64::from(state.ticket) == ticket && state.front < state.back;
         let state = outgoing.update(|it| free(it).then(|| State { back: it.back - 1, pushing: true, ..it })).ok()?;
         let range = chunk(from.len(), state.back - 1);
-        let result = transfer(libc::process_vm_writev, self.pid, from[range.clone()].as_ptr().cast_mut(), range, to);
+        // SAFETY: the chunk lies in the slice.
+        let result =
+            unsafe { transfer(libc::process_vm_writev, self.pid, from[range.clone()].as_ptr().cast_mut(), range, to) };
         // A chunk that failed is left to the receiver.
         _ = outgoing.update(|it| Some(State { back: it.back + usize::from(result.is_err()), pushing: false, ..it }));
         self.may_write = keeps_working(result);
@@ -179,11 +184,14 @@ type Call = unsafe extern "C" fn(
     libc::c_ulong,
 ) -> isize;
 
-/// Copies between `range.len()` bytes at `local`, which the caller has borrowed, and that range of the peer's buffer.
-fn transfer(call: Call, pid: libc::pid_t, local: *mut u8, range: std::ops::Range<usize>, remote: u64) -> Result<()> {
+/// Copies between `local` and that range of the peer's buffer.
+///
+/// # Safety
+/// `local` must be valid for `range.len()` bytes, and writable if `call` reads the peer.
+unsafe fn transfer(call: Call, pid: libc::pid_t, local: *mut u8, range: Range<usize>, remote: u64) -> Result<()> {
     let local = libc::iovec { iov_base: local.cast(), iov_len: range.len() };
     let remote = libc::iovec { iov_base: (remote as usize).wrapping_add(range.start) as _, iov_len: range.len() };
-    // SAFETY: the kernel checks both ranges, and touches no other memory of ours.
+    // SAFETY: the caller's promise. The kernel checks the peer's range.
     match unsafe { call(pid, &local, 1, &remote, 1, 0) } {
         -1 => Err(Error::system("copying directly")(std::io::Error::last_os_error())),
         copied if copied as usize == range.len() => Ok(()),
@@ -200,13 +208,9 @@ fn keeps_working(result: Result<()>) -> bool {
 /// Whether the kernel lets sibling processes copy directly, and if not, why.
 pub fn direct_copy_allowed() -> Result<()> {
     let (source, mut target) = (1u8, 0u8);
-    transfer(
-        libc::process_vm_readv,
-        std::process::id() as _,
-        &mut target,
-        0..1,
-        (&raw const source).expose_provenance() as u64,
-    )?;
+    let source = (&raw const source).expose_provenance() as u64;
+    // SAFETY: the target is one byte of ours.
+    unsafe { transfer(libc::process_vm_readv, std::process::id() as _, &mut target, 0..1, source) }?;
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (scope.trim(), rustix::process::geteuid().is_root()) {
         ("3", _) | ("1" | "2", false) => Err(Error::Invalid("kernel.yama.ptrace_scope forbids it")),

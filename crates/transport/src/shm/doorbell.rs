@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::*;
 
 use selvedge_error::Result;
+use selvedge_system::process::Descriptor;
 
 use super::PAGE;
 use super::mapping::Mapping;
-use crate::process::Descriptor;
 use crate::sync::{AtomicU32, AtomicU64};
 
 /// The bits that stand for rings. Several rings may share one.

@@ -1,12 +1,20 @@
 //! Shared memory that has no name and cannot shrink, so there is nothing to clean up and no `SIGBUS`.
 
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use selvedge_error::{Error, Result};
+use selvedge_system::process::{self, Descriptor};
 
-use crate::process::{self, Descriptor};
+/// A file of `len` zero bytes, whose length nobody can change.
+pub fn sealed_file(name: &str, len: usize) -> rustix::io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
 
 pub struct Mapping {
     start: NonNull<u8>,
@@ -22,11 +30,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed memory, and the descriptor with which a peer maps it.
     pub fn create(name: &str, len: usize) -> Result<(Self, Descriptor)> {
-        let failed = Error::system("making shared memory");
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = Descriptor::open(|| fs::memfd_create(name, flags)).map_err(&failed)?;
-        fs::ftruncate(&file, len as u64).map_err(&failed)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(&failed)?;
+        let file = Descriptor::open(|| sealed_file(name, len)).map_err(Error::system("making shared memory"))?;
         Ok((Self::open(&file, len)?, file))
     }
 

@@ -6,6 +6,7 @@
 mod direct;
 mod doorbell;
 mod lap;
+pub mod lending;
 mod mapping;
 mod ring;
 mod stores;
@@ -14,14 +15,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 use selvedge_error::{Error, Result};
+use selvedge_system::process::Descriptor;
 use selvedge_wire::{Head, Inbox, LinkId};
 
 pub use direct::{allow_ptrace, direct_copy_allowed};
 pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
 use mapping::Mapping;
+pub use ring::SLOTS_MAX;
 use ring::{Consumer, Producer};
 
-use crate::process::Descriptor;
 use crate::sync::AtomicU32;
 use crate::{Socket, Traffic};
 
@@ -52,7 +54,7 @@ impl Memory {
     }
 
     pub fn open(file: &Descriptor, slots: usize) -> Result<Self> {
-        if !slots.is_power_of_two() || slots > ring::SLOTS_MAX {
+        if !slots.is_power_of_two() || slots > SLOTS_MAX {
             return Err(Error::Malformed("a ring has an impossible size"));
         }
         Ok(Self { mapping: Mapping::open(file, Self::len(slots))?, slots })

@@ -12,11 +12,11 @@ use std::task::Poll;
 
 use api::*;
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::library::{Opaque, check, pointer, reason, text};
 use super::{Allocation, Context, Direction, Driver, Event, Export, Handle, Loaded};
-use crate::lock;
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
 
 /// Exported allocations by address. HSA gives them no identity, so we do, and hear from it when each is freed.

@@ -8,6 +8,7 @@ use std::task::Poll;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use selvedge_error::{Error, Result};
+use selvedge_system::lock;
 use zerocopy::FromZeros;
 
 use super::api::*;
@@ -15,7 +16,6 @@ use super::{Ze, ZeDevice, ZeDriver, enumerate};
 use crate::DmaBuf;
 use crate::driver::library::{Opaque, check, pointer};
 use crate::driver::{self, Allocation, Context, Direction, Event, Export, Handle};
-use crate::lock;
 
 const EVENTS_IN_POOL: u32 = 64;
 const ALIGNMENT: usize = 64;

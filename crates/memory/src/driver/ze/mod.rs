@@ -8,11 +8,11 @@ use std::sync::{Mutex, OnceLock};
 
 use api::*;
 use selvedge_error::Result;
+use selvedge_system::lock;
 use zerocopy::FromZeros;
 
 use super::library::{Opaque, pointer, reason, text};
 use super::{Allocation, Context, Driver, Loaded};
-use crate::lock;
 use crate::{Device, DeviceInfo, Kind};
 
 /// A device's number holds its driver's index above this many bits of its own.

@@ -1,11 +1,14 @@
 //! A fence that one thread pays for on behalf of others, so that their fast paths need none.
 
+#[cfg(not(loom))]
+use std::sync::atomic::fence;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+#[cfg(loom)]
+use loom::sync::atomic::fence;
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::process;
-use crate::sync::fence;
 
 /// Whom a fence reaches.
 #[derive(Clone, Copy)]

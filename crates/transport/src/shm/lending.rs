@@ -10,11 +10,10 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
+use rustix::fs::{self, Mode, SealFlags};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -22,20 +21,16 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use selvedge_endpoint::with_signals_blocked;
+use selvedge_system::{lock, random, spawn_without_signals};
+
+use super::mapping::sealed_file;
 
 /// How long a borrower waits for a lender that is stopped. After that it uses messages instead.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// A number that nobody can guess, and that is not zero.
-pub fn secret() -> Result<u64> {
-    let mut bytes = [0; 8];
-    retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
-    Ok(u64::from_ne_bytes(bytes).max(1))
-}
-
 /// Readable and writable pages, unmapped on drop.
 pub struct Pages {
+    /// The first byte.
     pub start: NonNull<u8>,
     len: usize,
 }
@@ -88,22 +83,23 @@ impl Lender {
     /// This process's lender. A child has none of its parent's threads, and starts its own.
     fn running() -> Result<Arc<Self>> {
         static RUNNING: Mutex<Option<Arc<Lender>>> = Mutex::new(None);
-        let mut running = RUNNING.lock();
+        let mut running = lock(&RUNNING);
         if let Some(lender) = running.as_ref().filter(|lender| lender.process == std::process::id()) {
             return Ok(Arc::clone(lender));
         }
-        let lender = Arc::new(Self { process: std::process::id(), name: secret()?, files: Mutex::default() });
+        let name = random::<u64>().map_err(|_| Errno::AGAIN)?.max(1);
+        let lender = Arc::new(Self { process: std::process::id(), name, files: Mutex::default() });
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
         net::bind(&socket, &socket_name(lender.name)?)?;
         let serving = Arc::clone(&lender);
-        spawn_without_signals(move || serving.serve(&socket))?;
+        spawn_without_signals("selvedge-lender", move || serving.serve(&socket)).map_err(|_| Errno::AGAIN)?;
         Ok(Arc::clone(running.insert(lender)))
     }
 
     fn serve(&self, socket: &OwnedFd) {
         while let Ok(request) = receive(socket) {
             if let Some((key, answer_to)) = request
-                && let Some(file) = self.files.lock().get(&key)
+                && let Some(file) = lock(&self.files).get(&key)
             {
                 let _ = send(&answer_to, key, file.as_fd(), SendFlags::DONTWAIT);
             }
@@ -122,12 +118,10 @@ impl Loan {
     /// Makes a file of `len` zero bytes, and offers it to the holders of `key`.
     pub fn new(key: u64, len: usize) -> Result<Self> {
         let lender = Lender::running()?;
-        let file = Arc::new(fs::memfd_create("selvedge-memory", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-        fs::ftruncate(&file, len as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = Arc::new(sealed_file("selvedge-memory", len)?);
         // Or the user's other processes could simply open it under /proc.
         fs::fchmod(&file, Mode::empty())?;
-        lender.files.lock().insert(key, Arc::clone(&file));
+        lock(&lender.files).insert(key, Arc::clone(&file));
         Ok(Self { lender, key, file })
     }
 
@@ -140,7 +134,7 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         if self.lender.process == std::process::id() {
-            self.lender.files.lock().remove(&self.key);
+            lock(&self.lender.files).remove(&self.key);
         }
     }
 }
@@ -188,12 +182,6 @@ fn receive(socket: &OwnedFd) -> Result<Option<(u64, OwnedFd)>> {
         _ => None,
     });
     Ok(file.filter(|_| whole).map(|file| (u64::from_le_bytes(key), file)))
-}
-
-/// Starts a thread that takes none of the program's signals.
-fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let spawned = with_signals_blocked(|| std::thread::Builder::new().name("selvedge-lender".into()).spawn(body));
-    spawned.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::AGAIN))
 }
 
 #[cfg(test)]

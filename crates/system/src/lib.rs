@@ -1,0 +1,40 @@
+//! What Selvedge needs of its process: forks, barriers, threads and random numbers.
+
+mod barrier;
+pub mod process;
+
+use std::mem::MaybeUninit;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{Builder, JoinHandle};
+
+use selvedge_error::{Error, Result};
+use zerocopy::{FromBytes, IntoBytes};
+
+pub use barrier::Barrier;
+
+/// Locks a mutex whose data stays sound if a holder panics.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A value from the kernel's generator.
+pub fn random<T: FromBytes + IntoBytes>() -> Result<T> {
+    let mut value = T::new_zeroed();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(value.as_mut_bytes(), rustix::rand::GetRandomFlags::empty()))
+        .map_err(Error::system("getting random bytes"))?;
+    Ok(value)
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read.
+    let spawned = unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned
+    };
+    spawned.map_err(Error::system("starting a thread"))
+}
