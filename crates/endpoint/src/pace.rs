@@ -9,11 +9,21 @@ const PATIENCE: Duration = Duration::from_micros(50);
 const SHARED: Duration = Duration::from_micros(4);
 /// The clock is read once in this many empty polls.
 const POLLS_PER_LOOK: u32 = 64;
+/// A thread whose polls are far apart still yields once in this many looks, since they may just be slow.
+const LOOKS_PER_YIELD: u32 = 16;
+
+/// A thread's run of empty polls. It is the thread's, so that an idle worker does not slow a busy one beside it.
+#[derive(Clone, Copy)]
+struct Run {
+    start: Option<Instant>,
+    last_look: Option<Instant>,
+    /// The looks since the run began or the last yield.
+    looks: u32,
+    patience: Duration,
+}
 
 thread_local! {
-    /// When any worker on this thread was last seen to work, and how long it spins after that.
-    /// They are the thread's, so that an idle worker does not slow a busy one beside it.
-    static RUN: Cell<(Option<Instant>, Duration)> = const { Cell::new((None, PATIENCE)) };
+    static RUN: Cell<Run> = const { Cell::new(Run { start: None, last_look: None, looks: 0, patience: PATIENCE }) };
 }
 
 #[derive(Default)]
@@ -29,31 +39,35 @@ impl Pace {
     pub fn idle(&mut self) -> bool {
         let due = self.countdown == 0;
         self.countdown = self.countdown.wrapping_sub(1);
-        due && self.look()
+        due && self.look(Instant::now())
     }
 
     #[cold]
-    fn look(&mut self) -> bool {
-        let (now, (last_work, patience)) = (Instant::now(), RUN.get());
-        let last_work = last_work.filter(|_| !std::mem::take(&mut self.worked)).unwrap_or(now);
-        RUN.set((Some(last_work), patience));
-        let spent = now - last_work >= patience;
-        self.countdown =
-            if spent { 0 } else { POLLS_PER_LOOK * patience.as_micros() as u32 / PATIENCE.as_micros() as u32 };
-        spent
+    fn look(&mut self, now: Instant) -> bool {
+        let Run { start, last_look, looks, patience } = RUN.get();
+        self.countdown = POLLS_PER_LOOK * patience.as_micros() as u32 / PATIENCE.as_micros() as u32;
+        let start = start.filter(|_| !std::mem::take(&mut self.worked));
+        let looks = start.map_or(0, |_| looks + 1);
+        RUN.set(Run { start: start.or(Some(now)), last_look: Some(now), looks, patience });
+        // A caller that yields between its polls is not spinning, and a second yield would only delay it.
+        let spinning = last_look.is_some_and(|last| now - last < SHARED * (self.countdown + 1));
+        start.is_some_and(|start| now - start >= patience) && (spinning || looks >= LOOKS_PER_YIELD)
     }
 }
 
-/// Yields the core. Patience halves if somebody took it, and grows back if nobody did.
+/// Yields the core. Patience halves if somebody took it. If nobody did, it grows back and a new run starts.
 #[cold]
 pub fn give_way() {
-    let (start, (last_work, patience)) = (Instant::now(), RUN.get());
+    let (before, run) = (Instant::now(), RUN.get());
     std::thread::yield_now();
-    let patience = match start.elapsed() > SHARED {
-        true => patience / 2,
-        false => (patience + patience / 4 + Duration::from_nanos(100)).min(PATIENCE),
-    };
-    RUN.set((last_work, patience));
+    let now = Instant::now();
+    RUN.set(match now - before > SHARED {
+        true => Run { last_look: Some(now), looks: 0, patience: run.patience / 2, ..run },
+        false => {
+            let patience = (run.patience + run.patience / 4 + Duration::from_nanos(100)).min(PATIENCE);
+            Run { start: Some(now), last_look: Some(now), looks: 0, patience }
+        }
+    });
 }
 
 /// Whether a thread that has polled in vain since `since` should sleep.

@@ -55,6 +55,8 @@ pub const SHORT_OF_CREDIT: u8 = 0x20;
 pub const EXPOSED: u8 = 0x40;
 /// On an atomic: the old values are wanted.
 pub const FETCH: u8 = 1;
+/// On a verdict: every earlier request is served, and none has failed unheard. So a flush would add nothing.
+pub const FLUSHES: u8 = 1;
 /// On a credit: the budget for payloads is spent, so messages must be announced.
 pub const SPENT: u8 = 1;
 /// On data: the source could not be read.

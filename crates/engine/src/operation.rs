@@ -71,6 +71,8 @@ pub struct Operation<T> {
     /// The bytes of the buffer that have moved, and how many must.
     pub moved: usize,
     pub wanted: usize,
+    /// How many requests had been sent when it had.
+    pub requests: u64,
     pub fence: bool,
     pub protocol: Protocol,
     pub exposed: Option<u64>,
@@ -92,6 +94,7 @@ impl<T> Operation<T> {
             stage: Stage::Queued,
             prefix_left: 0,
             moved: 0,
+            requests: 0,
             fence: false,
             protocol: Protocol::Auto,
             exposed: None,

@@ -19,6 +19,7 @@ impl<F: Face> Engine<F> {
         }
         let peer = &mut self.peers[operation.link];
         if std::mem::replace(&mut operation.stage, Stage::Sent) == Stage::Started {
+            operation.requests = peer.allowance.requests();
             self.operations.unlink(&mut peer.queue, id);
             self.operations.push(&mut peer.waiting, id);
         } else {
@@ -89,9 +90,9 @@ impl<F: Face> Engine<F> {
             operation.buffer.write(operation.moved, fetched);
             result = operation.buffer.settle_now();
         }
-        if operation.head.kind == frame::PING {
-            let covered = operation.head.words[0];
-            self.peers[link].flushed = covered;
+        if operation.head.kind == frame::PING || head.flags & frame::FLUSHES != 0 {
+            let covered = operation.requests;
+            self.peers[link].flushed = self.peers[link].flushed.max(covered);
         }
         self.finish(head.id, result);
         Ok(())

@@ -70,7 +70,7 @@ pub struct Peer {
     pub sending: Sending,
     pub streams_turn: bool,
     pub help: Option<Help>,
-    /// The number of requests sent when the last flush was, if that flush has ended.
+    /// How many requests the peer is known to have served, with no failure that nobody was told of.
     pub flushed: u64,
 
     pub arriving: Arriving,

@@ -183,14 +183,19 @@ impl<F: Face> Engine<F> {
         self.post(out, link, operation, how)
     }
 
+    /// Whether a flush would succeed at once.
+    #[inline]
+    pub fn is_flushed(&self, peer: PeerId) -> bool {
+        self.peers.link_of(peer).map(|link| &self.peers[link]).is_ok_and(|peer| {
+            let served = peer.queue.is_empty() && peer.allowance.requests() == peer.flushed;
+            served && matches!(peer.state, State::Idle | State::Up)
+        })
+    }
+
     /// Ends when the peer has served every earlier request, with the first failure that nobody else was told of.
     /// It does not wait for messages to be matched.
     pub fn flush_peer(&mut self, out: &mut impl Outbox, peer: PeerId, token: F::Token) -> Result<Posted> {
-        let known = &self.peers[self.peers.link_of(peer)?];
-        if matches!(known.state, State::Idle | State::Up)
-            && known.queue.is_empty()
-            && known.allowance.requests() == known.flushed
-        {
+        if self.is_flushed(peer) {
             return Ok(Posted::Done);
         }
         let link = self.reach(out, peer)?;

@@ -241,9 +241,6 @@ impl<F: Face> Engine<F> {
             _ => peer.allowance.spend(0),
         }
         operation.stage = Stage::Started;
-        if operation.head.kind == frame::PING {
-            operation.head.words[0] = peer.allowance.requests();
-        }
         if operation.head.kind != frame::WRITE_OPEN || operation.wanted == 0 {
             self.all_sent(id);
         }
@@ -282,6 +279,7 @@ impl<F: Face> Engine<F> {
         let head = Head { id, len: len as u32, ..operation.head };
         match operation.buffer.contiguous().filter(|_| len <= self.peers[link].limits.inline) {
             Some(bytes) if out.put(link, &head, prefix, bytes) => {
+                self.peers[link].allowance.spend(cost);
                 operation.stage = Stage::Started;
                 self.all_sent(id);
             }
@@ -289,11 +287,11 @@ impl<F: Face> Engine<F> {
             None => {
                 operation.prefix_left = prefix.len();
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
+                self.peers[link].allowance.spend(cost);
                 self.operations[id].stage = Stage::Started;
                 self.took(link, id, taken, len);
             }
         }
-        self.peers[link].allowance.spend(cost);
         Step::Moved
     }
 

@@ -247,7 +247,10 @@ impl<F: Face> Engine<F> {
     pub(crate) fn give_verdict(&mut self, link: LinkId, request: &Head, status: Result<()>, fetched: &[u8]) {
         if request.flags & frame::ACK != 0 {
             let fetched = if status.is_ok() { fetched } else { &[] };
-            self.reply(link, frame::head(frame::DONE, request.id, frame::status_words(status)), fetched);
+            let peer = &self.peers[link];
+            let flags = if peer.unreported.is_none() && peer.streams.is_empty() { frame::FLUSHES } else { 0 };
+            let verdict = frame::head(frame::DONE, request.id, frame::status_words(status));
+            self.reply(link, Head { flags, ..verdict }, fetched);
         } else if let Err(error) = status {
             self.note_unreported(link, error);
         }

@@ -117,6 +117,16 @@ impl Peer {
         worker.post_internal(|session, request| session.flush(self.id, request), then);
     }
 
+    /// Confirms everything if that needs no word from the peer, and says whether it did.
+    fn confirm_at_once(&self, worker: &Worker) -> bool {
+        let flushed = self.unconfirmed.eager.borrow().is_empty()
+            && worker.engine.enter().is_ok_and(|session| session.is_flushed(self.id));
+        if flushed {
+            self.confirm(self.unconfirmed.posted.get());
+        }
+        flushed
+    }
+
     fn said_goodbye(&self, worker: &Worker) -> bool {
         let failure = self.failure.get().or_else(|| worker.engine.enter().ok()?.peer_error(self.id));
         failure == Some(Error::PeerClosed)
@@ -137,7 +147,7 @@ impl Worker {
     fn unconfirmed_peers(&self) -> Vec<Rc<Peer>> {
         let mut listed = self.peers.listed.borrow_mut();
         listed.retain(|peer| {
-            peer.unconfirmed.listed.set(!peer.unconfirmed.is_empty());
+            peer.unconfirmed.listed.set(!(peer.unconfirmed.is_empty() || peer.confirm_at_once(self)));
             peer.unconfirmed.listed.get()
         });
         listed.clone()
@@ -159,6 +169,9 @@ pub fn flush_endpoint(ep: &Endpoint, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     fence(SeqCst);
+    if ep.peer.confirm_at_once(worker) {
+        return worker.finished(param);
+    }
     let request = worker.begin(param, Kind::Plain)?;
     Ok(Group::run(worker, param, request, |group| ep.peer.flush(worker, group, false)))
 }

@@ -102,6 +102,12 @@ impl<F: Face> Session<'_, F> {
         self.post(|engine, links| engine.atomic(links, peer, remote, request, how, token))
     }
 
+    /// Whether a flush would succeed at once.
+    #[inline]
+    pub fn is_flushed(&self, peer: PeerId) -> bool {
+        self.entry.engine.is_flushed(peer)
+    }
+
     /// Ends when the peer has served every earlier request, with the first failure that nobody else was told of.
     /// It does not wait for messages to be matched.
     #[inline]
