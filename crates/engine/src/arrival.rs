@@ -83,11 +83,11 @@ impl<F: Face> Inbox for Engine<F> {
             Arriving::Skipped => {}
             &mut Arriving::Landing(id) => {
                 let landing = &mut self.landings[id];
-                landing.target.buffer.write(landing.filled, part);
+                landing.target.buffer.write_piece(landing.filled, part, landing.summary.len);
             }
             &mut Arriving::Read(id) => {
                 let operation = &mut self.operations[id];
-                operation.buffer.write(operation.moved, part);
+                operation.buffer.write_piece(operation.moved, part, operation.wanted);
             }
             Arriving::Write => self.fill_write(link, part),
             Arriving::Stash(filling) => filling.fill(part),

@@ -234,7 +234,13 @@ impl Buffer {
 
     /// Stores `bytes` at `offset`, and drops those that do not fit.
     #[inline]
-    pub fn write(&mut self, mut offset: usize, bytes: &[u8]) {
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.write_piece(offset, bytes, 0);
+    }
+
+    /// As [`write`](Self::write), for one piece of a transfer of `whole` bytes.
+    #[inline]
+    pub fn write_piece(&mut self, mut offset: usize, bytes: &[u8], whole: usize) {
         let mut bytes = &bytes[..bytes.len().min(self.len.saturating_sub(offset))];
         while !bytes.is_empty() {
             if let Some(memory) = self.as_staged() {
@@ -242,7 +248,7 @@ impl Buffer {
             }
             let run = self.run_mut(offset);
             let (now, later) = bytes.split_at(bytes.len().min(run.len()));
-            crate::copy(run, now);
+            crate::copy::copy_piece(run, now, whole);
             (offset, bytes) = (offset + now.len(), later);
         }
     }

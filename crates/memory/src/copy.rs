@@ -1,4 +1,35 @@
-//! The copy of the fast path.
+//! The copies that move payloads, each chosen from the processor's features.
+
+use std::sync::LazyLock;
+
+/// From this size up, a loop of our own may beat the C library's copy.
+const LONG: usize = 2048;
+
+struct Processor {
+    has_vectors: bool,
+    /// The C library makes long copies with `rep movsb`, which AMD's processors run at half the speed of a vector loop
+    /// when the target is not in their own cache.
+    prefers_vectors: bool,
+    /// A message this long would push out of the last cache both its own start and everything else.
+    uncached_from: usize,
+}
+
+static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    let (has_vectors, amd) =
+        (is_x86_feature_detected!("avx"), std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth");
+    #[cfg(not(target_arch = "x86_64"))]
+    let (has_vectors, amd) = (false, false);
+    // The figure may be that of all chiplets together, of which a core reaches one.
+    let last_cache = cache_size(libc::_SC_LEVEL3_CACHE_SIZE).unwrap_or(usize::MAX).clamp(8 << 20, 32 << 20);
+    Processor { has_vectors, prefers_vectors: has_vectors && amd, uncached_from: last_cache / 2 }
+});
+
+/// The bytes in the cache that `sysconf` knows by `name`.
+pub fn cache_size(name: libc::c_int) -> Option<usize> {
+    // SAFETY: it only reads a figure, which is zero or negative if unknown.
+    usize::try_from(unsafe { libc::sysconf(name) }).ok().filter(|&size| size > 0)
+}
 
 /// Copies `from` to the start of `to`, without a call for up to 32 bytes.
 ///
@@ -19,7 +50,59 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
         0 => {}
         4..8 => both_ends::<4>(to, from),
         17..=32 => both_ends::<16>(to, from),
-        _ => to.copy_from_slice(from),
+        _ => copy_longer(to, from),
+    }
+}
+
+#[inline(never)]
+fn copy_longer(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() >= LONG && PROCESSOR.prefers_vectors {
+        // SAFETY: the processor has the feature.
+        return unsafe { by_vectors::<false>(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+/// As [`copy`], but past the cache where the processor can. A release store after it publishes the bytes.
+pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() >= 64 && PROCESSOR.has_vectors {
+        // SAFETY: the processor has the feature.
+        return unsafe { by_vectors::<true>(&mut to[..from.len()], from) };
+    }
+    copy(to, from);
+}
+
+/// Copies one piece of a transfer of `whole` bytes.
+#[inline]
+pub(crate) fn copy_piece(to: &mut [u8], from: &[u8], whole: usize) {
+    if from.len() >= LONG && whole >= PROCESSOR.uncached_from { copy_past_cache(to, from) } else { copy(to, from) }
+}
+
+/// Copies whole lines of the target with aligned stores. The slices are equally long, and at least a line.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+fn by_vectors<const PAST_CACHE: bool>(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    let skipped = to.as_ptr().addr().wrapping_neg() % 64;
+    let ((head, to), (first, from)) = (to.split_at_mut(skipped), from.split_at(skipped));
+    let ((lines, tail), (sources, last)) = (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
+    head.copy_from_slice(first);
+    for (line, source) in lines.iter_mut().zip(sources) {
+        let (line, source) = (line.as_mut_ptr().cast::<__m256i>(), source.as_ptr().cast::<__m256i>());
+        // SAFETY: both halves lie in their arrays, and the target is aligned. A fence follows streaming stores.
+        // The others are volatile, or the compiler would turn the loop back into a call of the C library.
+        unsafe {
+            for (half, value) in [0, 1].map(|half| (line.add(half), _mm256_loadu_si256(source.add(half)))) {
+                if PAST_CACHE { _mm256_stream_si256(half, value) } else { half.write_volatile(value) }
+            }
+        }
+    }
+    tail.copy_from_slice(last);
+    if PAST_CACHE {
+        _mm_sfence();
     }
 }
 
@@ -33,6 +116,19 @@ mod tests {
             super::copy(&mut to, &from[..len]);
             assert_eq!(to[..len], from[..len]);
             assert!(to[len..].iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn long_copies_are_exact_at_every_alignment() {
+        let from: Vec<u8> = (0..5000u32).map(|at| (at % 251) as u8 + 1).collect();
+        for copy in [super::copy, super::copy_past_cache] {
+            for (skip, len) in (0..130).flat_map(|skip| [63, 64, 127, 2048, 4099].map(|len| (skip, len))) {
+                let (mut to, from) = (vec![0; 5000], &from[skip * 7 % 64..][..len]);
+                copy(&mut to[skip..], from);
+                assert_eq!(&to[skip..][..len], from);
+                assert!(to[..skip].iter().chain(&to[skip + len..]).all(|&byte| byte == 0));
+            }
         }
     }
 }

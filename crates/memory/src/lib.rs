@@ -12,7 +12,7 @@ mod region;
 pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
 pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
-pub use copy::copy;
+pub use copy::{cache_size, copy, copy_past_cache};
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use place::{Device, DeviceInfo, Kind, Place};

@@ -258,17 +258,12 @@ impl Outbox for Links {
 
     fn grant(&mut self, id: LinkId, len: usize) -> Option<u64> {
         let Link::Shm(link) = self.table.get_mut(id as usize)? else { return None };
-        link.direct.grant(len)
+        link.grant(len, self.settings.direct_threshold.is_none())
     }
 
     fn pull(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
         let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return Pulled::Failed };
-        let pulled = link.direct.pull(to, from);
-        if pulled == Pulled::All {
-            link.traffic.received(false, to.len());
-            link.traffic.bytes_direct += to.len() as u64;
-        }
-        pulled
+        link.pull(to, from)
     }
 
     fn push(&mut self, id: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {

@@ -76,7 +76,7 @@ pub struct Direct {
     incoming: NonNull<Claim>,
     revoked: NonNull<AtomicU32>,
     pid: libc::pid_t,
-    may_read: bool,
+    pub may_read: bool,
     may_write: bool,
     ticket: u16,
     open: bool,

@@ -3,6 +3,7 @@
 //! A pair shares one sealed `memfd` with a ring for each direction, and keeps one Unix socket. The socket wakes a
 //! sleeper, and its hang-up is the death notice. Each worker also has a doorbell that all its local peers map.
 
+mod contest;
 mod direct;
 mod doorbell;
 mod lap;
@@ -12,12 +13,14 @@ mod ring;
 mod stores;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use rustix::io::Errno;
 use selvedge_error::{Error, Result};
 use selvedge_system::process::Descriptor;
-use selvedge_wire::{Head, Inbox, LinkId};
+use selvedge_wire::{Head, Inbox, LinkId, Pulled};
 
+use contest::{Contest, Way};
 pub use direct::{allow_ptrace, direct_copy_allowed};
 pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
 use mapping::Mapping;
@@ -87,6 +90,9 @@ pub struct ShmLink {
     piece: usize,
     /// How far the peer's ring had come at our last long frame.
     last_heard: u32,
+    /// How far our ring had come at the last delivery.
+    last_said: u32,
+    contest: Contest,
     /// The peer's nap that we have ended already.
     woken: u32,
     their_bell: u8,
@@ -121,6 +127,8 @@ impl ShmLink {
             bell: terms.our_bell,
             piece: 0,
             last_heard: 0,
+            last_said: 0,
+            contest: Contest::default(),
             woken: 0,
             their_bell: terms.their_bell,
             doorbell,
@@ -204,7 +212,10 @@ impl ShmLink {
     /// Delivers what has arrived, up to a limit. As a call of its own, it keeps an empty poll short.
     #[inline(never)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox) -> Result<()> {
-        self.consumer.deliver(link, inbox, &mut self.traffic)?;
+        // In a conversation the next slot is empty, and a look at it may cost a cache miss before we can answer.
+        let answer = self.producer.has_sent_one_since(&mut self.last_said);
+        self.consumer.deliver(link, inbox, &mut self.traffic, answer)?;
+        self.contest.note_received(self.traffic.bytes_received - self.traffic.bytes_direct);
         if self.consumer.may_owe_bell() {
             self.ring_for_room();
         }
@@ -231,6 +242,25 @@ impl ShmLink {
     /// Empties the socket of wake-ups, and says whether the peer has hung up.
     pub fn check_socket(&self) -> bool {
         !matches!(self.socket.receive(&mut [0; 256]), Ok(1..) | Err(Errno::AGAIN | Errno::INTR))
+    }
+
+    /// Opens a direct copy, unless that is denied, or `timed` and slower than a stream.
+    pub fn grant(&mut self, len: usize, timed: bool) -> Option<u64> {
+        let streamed = self.traffic.bytes_received - self.traffic.bytes_direct;
+        if timed && self.direct.may_read && self.contest.start(len, streamed, Instant::now()) == Way::Stream {
+            return None;
+        }
+        self.direct.grant(len)
+    }
+
+    pub fn pull(&mut self, to: &mut [u8], from: u64) -> Pulled {
+        let pulled = self.direct.pull(to, from);
+        if pulled == Pulled::All {
+            self.traffic.received(false, to.len());
+            self.traffic.bytes_direct += to.len() as u64;
+            self.contest.end_direct(Instant::now());
+        }
+        pulled
     }
 
     pub fn revoke(&mut self) {

@@ -27,7 +27,9 @@ const EARLY_END: usize = 4 << 10;
 const SHORT: usize = 512;
 /// The most slots that one call delivers.
 const BATCH: u32 = 64;
-const READ_AHEAD: usize = 4;
+/// In a burst, both ends ask for slots this far ahead. The consumer stays short of those that the producer has claimed.
+const READ_AHEAD: usize = 2;
+const WRITE_AHEAD: u32 = 8;
 
 /// Positions count in fours. The two low bits of a stamp say what the slot holds.
 const STEP: u32 = 4;
@@ -176,7 +178,7 @@ impl Producer {
     pub fn prepare(&self, len: usize, piece: usize) {
         let free = (self.data_limit.wrapping_sub(self.data) as usize)
             .min(self.lap.len.saturating_sub(self.data as usize % DATA));
-        if !self.stores.would_stream(piece, self.lap.len) {
+        if !self.lap.crowded && !self.stores.would_stream(piece, self.lap.len) {
             stores::claim(self.area.data(self.data), len.min(free).min(PIECE_MAX));
         }
     }
@@ -200,6 +202,9 @@ impl Producer {
     /// Sends `part`, of at most [`PIECE_MAX`] bytes, as the first piece of a frame, or without a head as the next.
     /// Returns its length.
     pub fn put_piece(&mut self, head: Option<&Head>, part: &[u8]) -> Option<usize> {
+        if self.lap.crowded && head.is_some() {
+            self.start_over_if_crowded();
+        }
         self.make_room(part.len()).then(|| {
             self.put_data(
                 head.unwrap_or(&Head::default()),
@@ -240,6 +245,14 @@ impl Producer {
             (*slot).first.store(first, Release);
         }
         self.position = position.wrapping_add(STEP);
+        // Without this, the stores of a burst wait for their lines one after another.
+        stores::claim(self.area.slot(position.wrapping_add(WRITE_AHEAD * STEP)).cast(), LINE);
+    }
+
+    /// Whether exactly one slot has been filled since `mark`, which then moves here.
+    #[inline(always)]
+    pub fn has_sent_one_since(&self, mark: &mut u32) -> bool {
+        self.position.wrapping_sub(std::mem::replace(mark, self.position)) == STEP
     }
 
     /// Whether a slot and `len` bytes are free.
@@ -277,6 +290,13 @@ impl Producer {
             self.data = self.data.wrapping_add(DATA as u32) & !(DATA as u32 - 1);
             self.data_limit = self.data.wrapping_add(DATA as u32);
         }
+    }
+
+    /// Keeps a crowded ring to its first lines, and finds out now and then whether it still is.
+    #[cold]
+    fn start_over_if_crowded(&mut self) {
+        self.start_over_if_empty();
+        self.lap.note_restart();
     }
 
     /// Checked after each slot. The consumer's barrier orders the slot before this load.
@@ -346,10 +366,10 @@ impl Consumer {
         if sound { Ok(()) } else { Err(Error::Malformed("the ring is corrupted")) }
     }
 
-    /// Delivers a batch of slots.
+    /// Delivers a batch of slots, or just `one`.
     #[inline(always)]
-    pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic) -> Result<()> {
-        let end = self.position.wrapping_add(BATCH * STEP);
+    pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, one: bool) -> Result<()> {
+        let end = self.position.wrapping_add(if one { STEP } else { BATCH * STEP });
         let mut first = self.first_word();
         while first as u32 ^ self.position < STEP {
             let slot = self.area.slot(self.position);

@@ -55,7 +55,7 @@ impl Stores {
         choice.streams && choice.countdown > lap + SHORT_LAP && len >= SHORTEST
     }
 
-    /// Copies `from` to `to`, which is as long and starts on a line. A release store after it publishes the bytes.
+    /// Copies `from` to `to`, which is as long. A release store after it publishes the bytes.
     #[inline]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8], lap: usize) {
         let streams = self.would_stream(from.len(), lap);
@@ -102,6 +102,7 @@ pub fn foresee(line: *const u8) {
 }
 
 /// Asks for the lines of a range, so that a later store need not wait for them.
+#[inline(always)]
 pub fn claim(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in (0..len).step_by(64) {
@@ -115,35 +116,7 @@ pub fn claim(start: *const u8, len: usize) {
 
 #[inline]
 fn store(streams: bool, to: &mut [u8], from: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    if streams && is_x86_feature_detected!("avx") {
-        // SAFETY: the processor has the feature.
-        return unsafe { stream(to, from) };
-    }
-    _ = streams;
-    to.copy_from_slice(from);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-fn stream(to: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-
-    assert!(to.len() == from.len() && to.as_ptr().addr().is_multiple_of(64));
-    let ((lines, rest), (sources, last)) = (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
-    for (line, source) in lines.iter_mut().zip(sources) {
-        for half in [0, 32] {
-            // SAFETY: both halves lie in their arrays, and the target is aligned. A fence follows.
-            unsafe {
-                _mm256_stream_si256(
-                    line.as_mut_ptr().add(half).cast(),
-                    _mm256_loadu_si256(source.as_ptr().add(half).cast()),
-                )
-            };
-        }
-    }
-    rest.copy_from_slice(last);
-    _mm_sfence();
+    if streams { selvedge_memory::copy_past_cache(to, from) } else { selvedge_memory::copy(to, from) }
 }
 
 #[cfg(test)]
