@@ -9,8 +9,10 @@ const PATIENCE: Duration = Duration::from_micros(50);
 const SHARED: Duration = Duration::from_micros(4);
 /// The clock is read once in this many empty polls.
 const POLLS_PER_LOOK: u32 = 64;
+/// Callers poll a few times between their own yields. This many looks in quick succession show that one is spinning.
+const SPINNING: u32 = 4;
 /// A thread whose polls are far apart still yields once in this many looks, since they may just be slow.
-const LOOKS_PER_YIELD: u32 = 16;
+const LOOKS_PER_YIELD: u32 = 32;
 
 /// A thread's run of empty polls. It is the thread's, so that an idle worker does not slow a busy one beside it.
 #[derive(Clone, Copy)]
@@ -19,11 +21,13 @@ struct Run {
     last_look: Option<Instant>,
     /// The looks since the run began or the last yield.
     looks: u32,
+    /// The latest looks that came soon after the one before.
+    close_looks: u32,
     patience: Duration,
 }
 
 thread_local! {
-    static RUN: Cell<Run> = const { Cell::new(Run { start: None, last_look: None, looks: 0, patience: PATIENCE }) };
+    static RUN: Cell<Run> = const { Cell::new(Run { start: None, last_look: None, looks: 0, close_looks: 0, patience: PATIENCE }) };
 }
 
 #[derive(Default)]
@@ -44,14 +48,15 @@ impl Pace {
 
     #[cold]
     fn look(&mut self, now: Instant) -> bool {
-        let Run { start, last_look, looks, patience } = RUN.get();
+        let Run { start, last_look, looks, close_looks, patience } = RUN.get();
         self.countdown = POLLS_PER_LOOK * patience.as_micros() as u32 / PATIENCE.as_micros() as u32;
         let start = start.filter(|_| !std::mem::take(&mut self.worked));
         let looks = start.map_or(0, |_| looks + 1);
-        RUN.set(Run { start: start.or(Some(now)), last_look: Some(now), looks, patience });
         // A caller that yields between its polls is not spinning, and a second yield would only delay it.
-        let spinning = last_look.is_some_and(|last| now - last < SHARED * (self.countdown + 1));
-        start.is_some_and(|start| now - start >= patience) && (spinning || looks >= LOOKS_PER_YIELD)
+        let close = last_look.is_some_and(|last| now - last < SHARED * (self.countdown + 1));
+        let close_looks = if close { close_looks.saturating_add(1) } else { 0 };
+        RUN.set(Run { start: start.or(Some(now)), last_look: Some(now), looks, close_looks, patience });
+        start.is_some_and(|start| now - start >= patience) && (close_looks >= SPINNING || looks >= LOOKS_PER_YIELD)
     }
 }
 
@@ -65,7 +70,7 @@ pub fn give_way() {
         true => Run { last_look: Some(now), looks: 0, patience: run.patience / 2, ..run },
         false => {
             let patience = (run.patience + run.patience / 4 + Duration::from_nanos(100)).min(PATIENCE);
-            Run { start: Some(now), last_look: Some(now), looks: 0, patience }
+            Run { start: Some(now), last_look: Some(now), looks: 0, patience, ..run }
         }
     });
 }

@@ -125,7 +125,7 @@ impl<F: Face> Engine<F> {
     pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<bool> {
         let (peer, [tag, data]) = (&mut self.peers[link], head.words);
         let matcher = self.matchers.get_mut((peer.matchers | u32::from(head.flags & frame::TAGGED)) as usize)?;
-        let index = matcher.posted.find(&self.receives, self.seed, link, tag)?;
+        let index = matcher.posted.find(&self.receives, link, tag)?;
         let receive = self.receives.get_mut(index).filter(|receive| receive.pool == NONE)?;
         let (token, room) = (receive.token, receive.buffer.contiguous_mut()?.get_mut(..bytes.len())?);
         selvedge_memory::copy(room, bytes);
@@ -140,7 +140,7 @@ impl<F: Face> Engine<F> {
     #[inline]
     pub(crate) fn match_message(&mut self, matcher: u32, message: &Summary) -> Option<Target<F::Token>> {
         let posted = &mut self.matchers[matcher as usize].posted;
-        let index = posted.find(&self.receives, self.seed, message.link, message.tag)?;
+        let index = posted.find(&self.receives, message.link, message.tag)?;
         let Receive { token, pool, .. } = self.receives[index];
         if pool == NONE {
             return Some(Target { token, buffer: posted.remove(&mut self.receives, index).buffer, pool, offset: 0 });

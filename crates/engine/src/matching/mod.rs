@@ -57,13 +57,11 @@ impl Filter {
 }
 
 impl Mask {
+    /// What [`Chains`](chains::Chains) files a message under.
     #[inline(always)]
-    fn hash(self, seed: u64, link: LinkId, tag: u64) -> u32 {
-        let (link, tag) = (if self.directed { link } else { NONE }, tag & !self.ignore);
-        let product = u128::from(tag >> 4 ^ seed) * u128::from(0x9e37_79b9_7f4a_7c15 ^ u64::from(link) << 8);
-        let folded = product as u64 ^ (product >> 64) as u64;
-        // Neighbouring tags get neighbouring buckets, which share cache lines.
-        (folded ^ folded >> 32 ^ tag & 0xF) as u32
+    fn key(self, link: LinkId, tag: u64) -> u64 {
+        let link = if self.directed { link } else { NONE };
+        (tag & !self.ignore).wrapping_add(u64::from(link).wrapping_mul(0x9e37_79b9_7f4a_7c15))
     }
 }
 

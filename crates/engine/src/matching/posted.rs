@@ -17,19 +17,19 @@ pub struct Posted {
 impl Posted {
     /// The oldest receive that takes the message.
     #[inline(always)]
-    pub fn find<T>(&mut self, receives: &Slab<Receive<T>>, seed: u64, link: LinkId, tag: u64) -> Option<u32> {
+    pub fn find<T>(&mut self, receives: &Slab<Receive<T>>, link: LinkId, tag: u64) -> Option<u32> {
         let oldest = receives.get(self.order.first)?;
-        if oldest.filter.matches(link, tag) { Some(self.order.first) } else { self.search(receives, seed, link, tag) }
+        if oldest.filter.matches(link, tag) { Some(self.order.first) } else { self.search(receives, link, tag) }
     }
 
     #[inline(never)]
-    fn search<T>(&mut self, receives: &Slab<Receive<T>>, seed: u64, link: LinkId, tag: u64) -> Option<u32> {
+    fn search<T>(&mut self, receives: &Slab<Receive<T>>, link: LinkId, tag: u64) -> Option<u32> {
         if self.order.len <= SHORT {
             return receives.walk(self.order).find(|(_, it)| it.filter.matches(link, tag)).map(|(index, _)| index);
         }
         let mut best = None;
         for (mask, _) in &self.masks {
-            let found = self.chains.find(mask.hash(seed, link, tag), |index| receives[index].filter.matches(link, tag));
+            let found = self.chains.find(mask.key(link, tag), |index| receives[index].filter.matches(link, tag));
             if found.is_some_and(|new| best.is_none_or(|old| receives[new].sequence < receives[old].sequence)) {
                 best = found;
             }
@@ -44,7 +44,7 @@ impl Posted {
                 return Some(index);
             }
             let mask = filter.mask();
-            self.chains.advance(index, mask.hash(seed, filter.from, filter.tag));
+            self.chains.advance(index, mask.key(filter.from, filter.tag));
             match self.masks.iter_mut().find(|(known, _)| *known == mask) {
                 Some((_, count)) => *count += 1,
                 None => self.masks.push((mask, 1)),

@@ -53,7 +53,7 @@ proptest! {
                 Step::Message { tag, link } => {
                     let at = posted.iter().position(|(_, filter)| filter.matches(link, tag));
                     let expected = at.map(|at| posted.remove(at).0);
-                    prop_assert_eq!(matcher.posted.find(&receives, seed, link, tag), expected);
+                    prop_assert_eq!(matcher.posted.find(&receives, link, tag), expected);
                     if let Some(index) = expected {
                         matcher.posted.remove(&mut receives, index);
                     } else {

@@ -40,8 +40,10 @@ impl Unexpected {
                 self.tables.insert(0, (mask, Chains::default()));
             }
         }
+        // Peers choose these tags, and must not be able to make them collide.
+        let key = |link, tag| mask.key(link, tag ^ seed);
         let chains = &mut self.tables[0].1;
-        if let Some(index) = chains.find(mask.hash(seed, filter.from, filter.tag), |index| takes(&kept[index])) {
+        if let Some(index) = chains.find(key(filter.from, filter.tag), |index| takes(&kept[index])) {
             return Some(index);
         }
         loop {
@@ -50,7 +52,7 @@ impl Unexpected {
             if takes(message) {
                 return Some(index);
             }
-            chains.advance(index, mask.hash(seed, message.summary.link, message.summary.tag));
+            chains.advance(index, key(message.summary.link, message.summary.tag));
         }
     }
 
