@@ -374,7 +374,9 @@ impl Consumer {
         while first as u32 ^ self.position < STEP {
             let slot = self.area.slot(self.position);
             // Without this, a burst is read one cache miss after another.
-            stores::foresee(slot.wrapping_add(READ_AHEAD).cast());
+            if !one {
+                stores::foresee(slot.wrapping_add(READ_AHEAD).cast());
+            }
             let head = Self::head(slot, first);
             if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
                 // SAFETY: the payload is in the slot.
