@@ -41,7 +41,7 @@ BUGS = [
         "a pending request is dropped when the link is busy",
         "engine/src/pump.rs",
         "Some(_) => return Step::Blocked,",
-        "Some(_) => return { self.take_operation(id); Step::Blocked },",
+        "Some(_) => return { self.drop_operation(id); Step::Blocked },",
     ),
     Bug(
         "a later send overtakes a pending one",

@@ -5,7 +5,7 @@
 
 #include "endpoint.h"
 
-enum { FEW = 10, MANY = 100000, STEPS = 500000, IDLE_PEERS = 250, ROUNDS = 100000, ADDRESSES = 1000000 };
+enum { FEW = 10, MANY = 100000, STEPS = 500000, IDLE_PEERS = 250, ROUNDS = 100000, BATCHES = 20, ADDRESSES = 1000000 };
 
 /*
  * Nanoseconds for a send and a receive while `depth` receives, or `depth` unexpected messages, wait with other tags.
@@ -55,6 +55,17 @@ static void chat(struct endpoint *own, int socket, int side)
 	ping_pong(own, meet(own, socket), side, 300);
 }
 
+/* The host moves the cores about, which only ever slows a batch. */
+static double best_latency(struct endpoint *own, fi_addr_t peer, int side)
+{
+	double best = 1;
+	for (int batch = 0; batch < BATCHES; batch++) {
+		double latency = ping_pong(own, peer, side, ROUNDS);
+		best = latency < best ? latency : best;
+	}
+	return best;
+}
+
 /* A third process holds the idle peers. It links each to both ends of the ping-pong. */
 static void idle(void)
 {
@@ -75,13 +86,11 @@ static void idle(void)
 	int side = split();
 	struct endpoint own = open_endpoint(FI_THREAD_DOMAIN);
 	fi_addr_t peer = meet(&own, pair[side]);
-	ping_pong(&own, peer, side, ROUNDS);
-	double alone = ping_pong(&own, peer, side, ROUNDS), resident = resident_bytes();
+	double alone = best_latency(&own, peer, side), resident = resident_bytes();
 	for (int i = 0; i < IDLE_PEERS; i++)
 		chat(&own, to_crowd[side][0], 0);
 	meet(&own, pair[side]); /* waits without spinning */
-	ping_pong(&own, peer, side, ROUNDS);
-	double crowded = ping_pong(&own, peer, side, ROUNDS);
+	double crowded = best_latency(&own, peer, side);
 	if (side)
 		return;
 	printf("alone %g\ncrowded %g\n", alone * 1e6, crowded * 1e6);

@@ -7,6 +7,7 @@ use std::process::Command;
 fn main() {
     cc::Build::new().file("src/variadic.c").warnings_into_errors(true).compile("variadic");
     println!("cargo::rerun-if-changed=src/variadic.c");
+    println!("cargo::rerun-if-changed=rare.ld");
 
     // The nodes are empty: the names in `exports.rs` carry their own versions.
     let script = PathBuf::from(variable("OUT_DIR")).join("versions.map");
@@ -20,6 +21,7 @@ fn main() {
         &format!("-B{}/lib/rustlib/{}/bin/gcc-ld", sysroot.trim(), variable("HOST")),
         "-fuse-ld=lld",
         &format!("-Wl,--version-script={}", script.display()),
+        &format!("-Wl,--script={}/rare.ld", variable("CARGO_MANIFEST_DIR")),
         "-Wl,-soname,libfabric.so.1",
         // Callers unload the library while its service thread lives.
         "-Wl,-z,nodelete",

@@ -20,7 +20,6 @@ const TICK: Duration = Duration::from_millis(10);
 const BRISK_TICK: Duration = Duration::from_millis(1);
 /// Ticks stay brisk for this long after something was urgent, so that a run of bursts needs no wake-up for each.
 const BRISK_FOR: Duration = Duration::from_millis(20);
-const CHORES: Duration = Duration::from_millis(100);
 /// How long to wait for a caller to leave. If it has not, its next entry finds the way in by the mutex.
 const PATIENCE: Duration = Duration::from_micros(50);
 /// The most rounds of progress before other tasks get their turn.
@@ -49,7 +48,7 @@ pub async fn stand_in<F: Face>(shared: Arc<Shared<F>>) {
 /// Returns when the worker needs progress that its owner does not make.
 async fn watch<F: Face>(shared: &Shared<F>) {
     let (mailbox, start) = (&shared.mailbox, Instant::now());
-    let (mut last_poll, mut last_look, mut last_chores, mut brisk_until) = (start, start, start, start);
+    let (mut last_poll, mut last_look, mut brisk_until) = (start, start, start);
     let mut urgent_since = None;
     loop {
         let now = Instant::now();
@@ -69,9 +68,6 @@ async fn watch<F: Face>(shared: &Shared<F>) {
         if now - last_look >= TICK {
             last_look = now;
             mailbox.check_sockets();
-        }
-        if now - last_chores >= CHORES {
-            last_chores = now;
             mailbox.ask_for_chores();
         }
         pause(Some(now + if brisk || urgent_since.is_some() { BRISK_TICK } else { TICK })).await;

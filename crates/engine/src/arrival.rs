@@ -63,15 +63,25 @@ impl Filling {
 impl<F: Face> Inbox for Engine<F> {
     #[inline(always)]
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        self.frame_or_pause(link, head, part).map(drop)
+    }
+
+    /// It pauses when the last receive is used up. The caller is about to post more, which spares keeping messages.
+    #[inline(always)]
+    fn frame_or_pause(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<bool> {
         let [_, sort, ..]: [u32; 8] = zerocopy::transmute!(*head);
         let harmless = u32::from(!(frame::ACTIVE | frame::ACK)) << 8;
         // It is a message for the first context, and asks for no answer.
         let usual = sort & !harmless == frame::MESSAGE.into() && head.len as usize == part.len();
-        if usual && let Some(hungry) = self.deliver_at_once(link, head, part) {
-            return if hungry { self.note_hunger(link) } else { Ok(()) };
+        if usual && let Some((hungry, used_up)) = self.deliver_at_once(link, head, part) {
+            return if hungry { self.note_hunger(link).map(|()| used_up) } else { Ok(used_up) };
         }
         std::hint::cold_path();
-        self.dispatch(link, &{ *head }, part)
+        let active = sort as u16 == u16::from_le_bytes([frame::MESSAGE, frame::ACTIVE]);
+        if active && head.len as usize == part.len() && self.take_active(link, head.context, head.words[0], part)? {
+            return Ok(false);
+        }
+        self.dispatch(link, &{ *head }, part).map(|()| false)
     }
 
     fn more(&mut self, link: LinkId, part: &[u8]) -> Result<()> {
@@ -171,6 +181,23 @@ impl<F: Face> Engine<F> {
         let peer = &mut self.peers[link];
         (peer.arriving, peer.arriving_left) = (arriving, head.len as usize);
         self.more(link, part)
+    }
+
+    /// Queues a whole active message that asks for no answer, unless something about it is unusual.
+    #[inline(never)]
+    fn take_active(&mut self, link: LinkId, header_len: u16, word: u64, part: &[u8]) -> Result<bool> {
+        let (peer, header_len) = (&self.peers[link], usize::from(header_len));
+        if peer.closing || peer.arriving_left > 0 || part.len() > ACTIVE_HEADER_MAX || header_len > part.len() {
+            return Ok(false);
+        }
+        self.charge(link, cost(part.len()))?;
+        let mut stash = self.stashes.take(part.len() + Active::OVERHEAD)?;
+        let ((header, payload), at) = (part.split_at(header_len), Active::payload_at(&stash, header_len));
+        selvedge_memory::copy(&mut stash.0, header);
+        selvedge_memory::copy(&mut stash.0[at..], payload);
+        let summary = Summary { tag: word, data: 0, len: payload.len(), link, epoch: 0, id: 0, flags: 0 };
+        self.queue_active(&summary, stash, header_len, None);
+        Ok(true)
     }
 
     #[inline(never)]

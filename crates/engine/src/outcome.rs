@@ -27,8 +27,9 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Takes an operation out of every list.
-    pub(crate) fn take_operation(&mut self, id: u32) -> Operation<F::Token> {
+    /// Takes an operation out of every list, and drops it. That waits for a device's copies.
+    #[inline]
+    pub(crate) fn drop_operation(&mut self, id: u32) {
         let Operation { link, stage, exposed, .. } = self.operations[id];
         let peer = &mut self.peers[link];
         let queued = matches!(stage, Stage::Queued | Stage::Started | Stage::Offered);
@@ -48,14 +49,13 @@ impl<F: Face> Engine<F> {
         if unblocks || exposed.is_some() {
             self.mark_dirty(link);
         }
-        self.operations.remove(id)
+        self.operations.discard(id);
     }
 
     /// Gives an operation its one outcome.
     pub(crate) fn finish(&mut self, id: u32, result: Result<()>) {
-        let Operation { token, buffer, .. } = self.take_operation(id);
-        // Dropping the buffer waits for a device's copies.
-        drop(buffer);
+        let token = self.operations[id].token;
+        self.drop_operation(id);
         if id == self.posting {
             self.posted = Some(result);
         } else if let Some(token) = token {

@@ -204,6 +204,7 @@ impl<F: Face> Engine<F> {
         self.post(out, link, Operation::new(token, head, Prefix::EMPTY, Buffer::default()), how)
     }
 
+    #[inline(always)]
     fn post(
         &mut self,
         out: &mut impl Outbox,
@@ -227,8 +228,21 @@ impl<F: Face> Engine<F> {
         (operation.link, operation.fence, operation.sequence) = (link, how.fence, self.next_sequence());
         let id = self.operations.append(&mut self.peers[link].queue, operation);
 
+        self.start(out, id, refusable, borrowed, done_on_return)
+    }
+
+    /// Sends what it can of an operation that has just joined its queue.
+    #[inline(never)]
+    fn start(
+        &mut self,
+        out: &mut impl Outbox,
+        id: u32,
+        refusable: bool,
+        borrowed: bool,
+        done_on_return: bool,
+    ) -> Result<Posted> {
         self.posting = id;
-        self.pump(out, link);
+        self.pump(out, self.operations[id].link);
         self.posting = NONE;
         if let Some(result) = self.posted.take() {
             return result.map(|()| Posted::Done);
@@ -242,7 +256,7 @@ impl<F: Face> Engine<F> {
                 (false, false) => Ok(()),
             };
             if let Err(error) = kept {
-                self.take_operation(id);
+                self.drop_operation(id);
                 return if error == Error::Busy { self.refuse() } else { Err(error) };
             }
         }

@@ -78,8 +78,27 @@ impl<F: Face> Engine<F> {
         Ok(Filter { tag, ignore, from: from.map_or(Ok(NONE), |peer| self.peers.link_of(peer))? })
     }
 
+    /// Gives a kept message to a receive, if it is tiny, fits, and needs no answer.
+    #[inline(always)]
+    fn receive_tiny(&mut self, index: u32, buffer: &mut Buffer) -> Option<Received> {
+        let Kept { summary, body: Body::Tiny(bytes), .. } = &self.kept[index] else { return None };
+        let room = buffer.contiguous_mut()?.get_mut(..summary.len).filter(|_| summary.flags & frame::ACK == 0)?;
+        selvedge_memory::copy(room, &bytes[..summary.len]);
+        let (link, peer) = (summary.link, &mut self.peers[summary.link]);
+        let received = summary.received(peer.source(), summary.len);
+        peer.held -= 1;
+        self.budget.held -= 1;
+        self.unmatch(index);
+        self.kept.discard(index);
+        self.drop_reference(link);
+        Some(received)
+    }
+
     #[inline(never)]
-    fn receive_kept(&mut self, out: &mut impl Outbox, index: u32, target: Target<F::Token>) -> Result<Receiving> {
+    fn receive_kept(&mut self, out: &mut impl Outbox, index: u32, mut target: Target<F::Token>) -> Result<Receiving> {
+        if let Some(received) = self.receive_tiny(index, &mut target.buffer) {
+            return Ok(Receiving::Done(received));
+        }
         self.landings.reserve()?;
         let link = self.kept[index].summary.link;
         let received = self.take_into(index, target);
@@ -120,9 +139,9 @@ impl<F: Face> Engine<F> {
     }
 
     /// Completes a receive with a whole message that asks for no answer, if that is all there is to do.
-    /// Returns whether its sender is short of credit now.
+    /// Returns whether its sender is short of credit now, and whether no receive is left.
     #[inline(always)]
-    pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<bool> {
+    pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<(bool, bool)> {
         let (peer, [tag, data]) = (&mut self.peers[link], head.words);
         let matcher = self.matchers.get_mut((peer.matchers | u32::from(head.flags & frame::TAGGED)) as usize)?;
         let index = matcher.posted.find(&self.receives, link, tag)?;
@@ -133,7 +152,7 @@ impl<F: Face> Engine<F> {
         let hungry = peer.intake.charge(cost(bytes.len()));
         let summary = Summary { tag, data, len: bytes.len(), link, epoch: 0, id: 0, flags: head.flags };
         self.face.received(token, &summary.received(peer.source(), bytes.len()));
-        Some(hungry)
+        Some((hungry, matcher.posted.order.is_empty()))
     }
 
     /// Takes the oldest receive, or a piece of it, that matches a message.
@@ -153,7 +172,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Keeps a message in the slot that was reserved. Without a matcher it counts as claimed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep(&mut self, matcher: u32, mut summary: Summary, body: Body) -> MessageId {
         let announced = matches!(body, Body::Announced(_));
         if !announced && summary.flags & frame::ACK_ARRIVAL != 0 {
@@ -190,7 +209,7 @@ impl<F: Face> Engine<F> {
         kept
     }
 
-    #[inline]
+    #[inline(always)]
     fn unmatch(&mut self, index: u32) {
         let matcher = std::mem::replace(&mut self.kept[index].matcher, NONE);
         if let Some(matcher) = self.matchers.get_mut(matcher as usize) {
@@ -273,6 +292,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn queue_active(
         &mut self,
         summary: &Summary,
@@ -295,12 +315,12 @@ impl<F: Face> Engine<F> {
         peer.held -= 1;
         peer.lent += 1;
         self.budget.held -= 1 + active.surcharge();
-        active.source = peer.source();
+        active.source.label = peer.label;
         Some(active)
     }
 
     /// Returns an active message's memory to the budget. A pending payload stays to be received or discarded.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, active: Active) {
         self.stashes.give_back(active.stash);
         self.peers[active.source.peer.index].lent -= 1;

@@ -107,6 +107,14 @@ impl<T> Slab<T> {
         slot.value.take().expect("the slot is in use")
     }
 
+    /// As [`remove`](Self::remove), but drops the value where it lies, which spares copying a large one.
+    #[inline(always)]
+    pub fn discard(&mut self, index: u32) {
+        let slot = &mut self.slots[index as usize];
+        assert!(slot.value.is_some(), "the slot is in use");
+        (slot.value, slot.next) = (None, std::mem::replace(&mut self.free, index));
+    }
+
     #[inline(always)]
     pub fn get(&self, index: u32) -> Option<&T> {
         self.slots.get(index as usize)?.value.as_ref()

@@ -33,7 +33,7 @@ fn class_of(len: usize) -> (usize, usize) {
 }
 
 impl Stashes {
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<Stash> {
         let (class, size) = class_of(len);
         let stash = match self.spare.get_mut(class).and_then(Vec::pop) {
@@ -47,7 +47,7 @@ impl Stashes {
         Ok(stash)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give_back(&mut self, stash: Stash) {
         let (class, size) = class_of(stash.0.len());
         self.held -= size;

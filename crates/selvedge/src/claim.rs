@@ -154,7 +154,7 @@ impl<'a> Active<'a> {
             lent.settle_now()?;
             let result = if payload.len() > lent.len() { Err(Error::Truncated) } else { Ok(()) };
             let header = Header { from: self.from, tag: 0, data: None, len: payload.len() };
-            Ok(State::Ended(Ended { result, header: Some(header) }))
+            Ok(State::ended(&mut self.endpoint.enter()?, Ended { result, header: Some(header) }))
         })
     }
 

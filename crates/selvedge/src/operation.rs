@@ -44,11 +44,13 @@ pub struct Operation<'a, T: Outcome> {
     state: State,
 }
 
+/// A message's header stays in its slot, so that an operation is cheap to move.
 #[derive(Clone, Copy)]
 pub(crate) enum State {
     /// It has succeeded with nothing more to tell, or its outcome has been taken.
     Done,
-    Ended(Ended),
+    Failed(Error),
+    /// It has a slot, which may hold its outcome already.
     Pending(Pending),
 }
 
@@ -66,22 +68,29 @@ impl State {
         let state = match post(session, token) {
             Ok(Posted::Pending) => return Self::Pending(Pending { token, receive: None }),
             Ok(Posted::Done) => Self::Done,
-            Err(error) => Self::Ended(Err(error).into()),
+            Err(error) => Self::Failed(error),
         };
         session.face().slots.close(token);
         state
     }
 
+    /// For an operation that ended without the engine.
+    pub fn ended(session: &mut Session, ended: Ended) -> Self {
+        let token = session.face().slots.open(None);
+        session.face().slots.end(token, ended);
+        Self::Pending(Pending { token, receive: None })
+    }
+
     /// Takes the engine's answer to a receive with `token`.
     #[inline]
     pub fn receiving(session: &mut Session, token: usize, answer: Result<Receiving>) -> Self {
-        let ended = match answer {
+        let face = session.face();
+        match answer {
             Ok(Receiving::Pending(id)) => return Self::Pending(Pending { token, receive: Some(id) }),
-            Ok(Receiving::Done(message)) => session.face().describe(&message),
-            Err(error) => Err(error).into(),
-        };
-        session.face().slots.close(token);
-        Self::Ended(ended)
+            Ok(Receiving::Done(message)) => face.slots.end(token, face.describe(&message)),
+            Err(error) => face.slots.end(token, Err(error).into()),
+        }
+        Self::Pending(Pending { token, receive: None })
     }
 }
 
@@ -130,13 +139,13 @@ impl Pending {
 
 impl<'a, T: Outcome> Operation<'a, T> {
     /// `start` may lend the buffer to the engine only for an operation whose state it returns.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(
         endpoint: &'a Endpoint,
         mut buffer: T::Buffer,
         start: impl FnOnce(&mut T::Buffer) -> Result<State>,
     ) -> Self {
-        let state = start(&mut buffer).unwrap_or_else(|error| State::Ended(Err(error).into()));
+        let state = start(&mut buffer).unwrap_or_else(State::Failed);
         Self { waiter: Waiter::new(endpoint), buffer: Some(buffer), state }
     }
 
@@ -148,14 +157,14 @@ impl<'a, T: Outcome> Operation<'a, T> {
     }
 
     /// Blocks this thread until the operation ends.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> std::result::Result<T, Failure<T::Buffer>> {
         // Rising and finishing leave nothing to drop, and looking for something would cost a tenth of a small receive.
         let mut this = ManuallyDrop::new(self);
         this.waiter.rise();
         match this.state {
             State::Done => this.finish(Ok(Ok(()).into())),
-            State::Ended(ended) => this.finish(Ok(ended)),
+            State::Failed(error) => this.finish(Ok(Err(error).into())),
             State::Pending(pending) => {
                 let waited = this.waiter.block(|session| pending.collect(session));
                 this.finish(waited)
@@ -167,10 +176,13 @@ impl<'a, T: Outcome> Operation<'a, T> {
     pub fn is_done(&mut self, limit: Duration) -> bool {
         let State::Pending(pending) = self.state else { return true };
         let worker = &self.waiter.endpoint.shared.worker;
-        let waited = worker.block_on(Instant::now().checked_add(limit), |session| pending.collect(session));
-        if let Ok(ended) = waited {
-            self.state = State::Ended(ended);
-        }
+        let waited = worker.block_on(Instant::now().checked_add(limit), |session| {
+            match session.face().slots[pending.token].stage {
+                Stage::Ended => Some(self.state),
+                _ => pending.collect(session).and_then(|ended| ended.result.err()).map(State::Failed),
+            }
+        });
+        self.state = waited.unwrap_or(self.state);
         !matches!(waited, Err(Error::TimedOut))
     }
 
@@ -179,7 +191,7 @@ impl<'a, T: Outcome> Operation<'a, T> {
     pub fn cancel(&mut self) -> bool {
         let State::Pending(pending) = self.state else { return false };
         let ended = self.waiter.endpoint.enter().ok().and_then(|mut it| pending.cancel(&mut it, Error::Cancelled));
-        ended.map(|ended| self.state = State::Ended(ended)).is_some()
+        ended.map(|_| self.state = State::Failed(Error::Cancelled)).is_some()
     }
 
     #[inline(always)]
@@ -215,7 +227,7 @@ impl<T: Outcome> Future for Operation<'_, T> {
         let task = context.waker();
         let waited = match self.state {
             State::Done => Ok(Ok(()).into()),
-            State::Ended(ended) => Ok(ended),
+            State::Failed(error) => Ok(Err(error).into()),
             State::Pending(pending) => {
                 ready!(
                     self.waiter.poll(context, Interest::Operation, |session| pending.collect_or_watch(session, task))
@@ -237,6 +249,6 @@ impl<T: Outcome> Drop for Operation<'_, T> {
 
 impl<T: Outcome> fmt::Debug for Operation<'_, T> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.debug_struct("Operation").field("pending", &matches!(self.state, State::Pending(_))).finish_non_exhaustive()
+        out.debug_struct("Operation").field("collected", &matches!(self.state, State::Done)).finish_non_exhaustive()
     }
 }

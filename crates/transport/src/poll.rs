@@ -21,6 +21,8 @@ use crate::{Links, carried};
 const HOT_MAX: usize = 16;
 /// A ring is polled directly once it has rung this often without our sleeping.
 const RINGS_TO_HEAT: u32 = 8;
+/// A ring that has been idle for this long goes back to the doorbell.
+const COOL_AFTER: Duration = Duration::from_millis(15);
 const CHORES_EVERY: Duration = Duration::from_millis(100);
 /// While one socket is hot, the others are looked at in one of this many polls.
 const OTHERS_EVERY: u64 = 8;
@@ -49,6 +51,7 @@ pub(crate) struct Rings {
     /// Counts our naps, and says whether the doorbell shows one.
     naps: u32,
     napping: bool,
+    last_cooling: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -344,17 +347,21 @@ impl Links {
 
     fn do_chores(&mut self) {
         let now = Instant::now();
+        // The only busy ring costs nothing to poll, and a barrier would.
+        if self.rings.hot.len() > 1 && self.rings.last_cooling.is_none_or(|last| now - last >= COOL_AFTER) {
+            self.rings.last_cooling = Some(now);
+            let cooled = self.cool(false);
+            if !cooled.is_empty() {
+                Barrier::Processes.raise();
+                self.recheck(&cooled);
+            }
+        }
         if now < self.next_chores {
             return;
         }
         (self.next_chores, self.chores_done) = (now + CHORES_EVERY, true);
         for id in self.unacknowledged().collect::<Vec<_>>() {
             self.check_socket(id);
-        }
-        let cooled = self.cool(false);
-        if !cooled.is_empty() {
-            Barrier::Processes.raise();
-            self.recheck(&cooled);
         }
         for id in self.rings.by_bell.concat() {
             if let Link::Shm(link) = &self.table[id as usize]
@@ -383,7 +390,7 @@ impl Links {
             return Sleep::No;
         }
         self.sockets.empty_polls = 0;
-        if !self.arm_carried() {
+        if self.carried.is_some() && !self.arm_carried() {
             return Sleep::No;
         }
         let cooled = self.cool(true);

@@ -131,6 +131,12 @@ pub trait Inbox {
     /// A frame has arrived, with all its payload or the first piece.
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()>;
 
+    /// As [`frame`](Self::frame). True means that later frames had better wait for the next poll, if they can.
+    #[inline(always)]
+    fn frame_or_pause(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<bool> {
+        self.frame(link, head, part).map(|()| false)
+    }
+
     /// The next piece of the open frame has arrived.
     fn more(&mut self, link: LinkId, part: &[u8]) -> Result<()>;
 

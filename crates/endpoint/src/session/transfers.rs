@@ -173,7 +173,7 @@ impl<F: Face> Session<'_, F> {
     }
 
     /// Returns an active message's memory to the budget. A pending payload stays to be received or discarded.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, active: Active) {
         self.entry.engine.recycle(active);
     }

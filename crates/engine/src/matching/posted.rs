@@ -18,8 +18,16 @@ impl Posted {
     /// The oldest receive that takes the message.
     #[inline(always)]
     pub fn find<T>(&mut self, receives: &Slab<Receive<T>>, link: LinkId, tag: u64) -> Option<u32> {
-        let oldest = receives.get(self.order.first)?;
-        if oldest.filter.matches(link, tag) { Some(self.order.first) } else { self.search(receives, link, tag) }
+        if self.chains.len == 0 && receives.get(self.order.first)?.filter.matches(link, tag) {
+            return Some(self.order.first);
+        }
+        if let [(mask, _)] = self.masks[..]
+            && let Some(index) =
+                self.chains.find(mask.key(link, tag), |index| receives[index].filter.matches(link, tag))
+        {
+            return Some(index);
+        }
+        self.search(receives, link, tag)
     }
 
     #[inline(never)]
@@ -37,9 +45,8 @@ impl Posted {
         if best.is_some() {
             return best;
         }
-        loop {
-            let index = receives.after(&self.order, self.chains.frontier);
-            let filter = receives.get(index)?.filter;
+        let rest = List { first: receives.after(&self.order, self.chains.frontier), ..self.order };
+        for (index, Receive { filter, .. }) in receives.walk(rest) {
             if filter.matches(link, tag) {
                 return Some(index);
             }
@@ -50,6 +57,7 @@ impl Posted {
                 None => self.masks.push((mask, 1)),
             }
         }
+        None
     }
 
     #[inline(always)]
@@ -60,16 +68,18 @@ impl Posted {
         receives.extract(&mut self.order, index)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn unhash<T>(&mut self, receives: &Slab<Receive<T>>, index: u32) {
-        let mask = receives[index].filter.mask();
-        if self.chains.remove(index, receives.before(index))
-            && let Some(at) = self.masks.iter().position(|(known, _)| *known == mask)
-        {
-            self.masks[at].1 -= 1;
-            if self.masks[at].1 == 0 {
-                self.masks.swap_remove(at);
-            }
+        if !self.chains.remove(index, receives.before(index)) {
+            return;
+        }
+        let at = match self.masks[..] {
+            [_] => 0,
+            _ => self.masks.iter().position(|(mask, _)| *mask == receives[index].filter.mask()).unwrap_or(0),
+        };
+        self.masks[at].1 -= 1;
+        if self.masks[at].1 == 0 {
+            self.masks.swap_remove(at);
         }
     }
 

@@ -378,16 +378,17 @@ impl Consumer {
                 stores::foresee(slot.wrapping_add(READ_AHEAD).cast());
             }
             let head = Self::head(slot, first);
-            if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
+            let pause = if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
                 // SAFETY: the payload is in the slot.
                 let part = unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) };
                 traffic.received(true, part.len());
-                inbox.frame(link, &head, part)?;
+                let pause = inbox.frame_or_pause(link, &head, part)?;
                 self.position = self.position.wrapping_add(STEP);
+                pause
             } else {
-                self.deliver_piece(link, inbox, traffic, first)?;
-            }
-            if self.position == end {
+                self.deliver_piece(link, inbox, traffic, first)?
+            };
+            if pause || self.position == end {
                 break;
             }
             first = self.first_word();
@@ -404,16 +405,25 @@ impl Consumer {
     }
 
     #[inline(never)]
-    fn deliver_piece(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, first: u64) -> Result<()> {
+    fn deliver_piece(
+        &mut self,
+        link: LinkId,
+        inbox: &mut impl Inbox,
+        traffic: &mut Traffic,
+        first: u64,
+    ) -> Result<bool> {
         let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
         let part = self.piece(slot, form)?;
         traffic.received(form == FIRST_PIECE, part.len());
-        if form == FIRST_PIECE { inbox.frame(link, &Self::head(slot, first), part) } else { inbox.more(link, part) }?;
+        let pause = match form {
+            FIRST_PIECE => inbox.frame_or_pause(link, &Self::head(slot, first), part)?,
+            _ => inbox.more(link, part).map(|()| false)?,
+        };
         self.position = self.position.wrapping_add(STEP);
         if part.len() > SHORT {
             self.give_room();
         }
-        Ok(())
+        Ok(pause)
     }
 
     /// The payload that a slot points to. It is valid until room is given.
