@@ -84,13 +84,17 @@ pub(crate) fn copy_piece(to: &mut [u8], from: &[u8], whole: usize) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 fn by_vectors<const PAST_CACHE: bool>(to: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    /// The processor's own read-ahead stops at the end of each page.
+    const READ_AHEAD: usize = 1024;
 
     let skipped = to.as_ptr().addr().wrapping_neg() % 64;
     let ((head, to), (first, from)) = (to.split_at_mut(skipped), from.split_at(skipped));
     let ((lines, tail), (sources, last)) = (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
     head.copy_from_slice(first);
     for (line, source) in lines.iter_mut().zip(sources) {
+        _mm_prefetch::<_MM_HINT_T0>(source.as_ptr().wrapping_add(READ_AHEAD).cast());
         let (line, source) = (line.as_mut_ptr().cast::<__m256i>(), source.as_ptr().cast::<__m256i>());
         // SAFETY: both halves lie in their arrays, and the target is aligned. A fence follows streaming stores.
         // The others are volatile, or the compiler would turn the loop back into a call of the C library.
