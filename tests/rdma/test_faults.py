@@ -2,7 +2,7 @@
 
 import pytest
 
-from faults import test_comings, test_deaths, test_homes, test_running_out, test_strangers, test_waiting
+from faults import test_comings, test_deaths, test_homes, test_running_out, test_steady, test_strangers, test_waiting
 
 from .networks import CHOICE
 
@@ -32,5 +32,5 @@ def applies(name, test):
     return name.startswith("test_") and wanted and not names_its_paths
 
 
-for module in (test_comings, test_deaths, test_homes, test_running_out, test_strangers, test_waiting):
+for module in (test_comings, test_deaths, test_homes, test_running_out, test_steady, test_strangers, test_waiting):
     globals().update({name: test for name, test in vars(module).items() if applies(name, test)})

@@ -27,6 +27,7 @@ fn on_each_path(test: impl Fn(Endpoint, Peer, Endpoint, Peer)) {
         left.send(to_right, ()).wait().unwrap();
         let to_left = right.recv(()).wait().unwrap().header.from;
         assert_eq!(left.path(to_right), Some(path));
+        assert!(path != Path::Tcp || left.peer_addr(to_right) == Some(right.socket_addr()));
         test(left, to_right, right, to_left);
     }
 }
@@ -252,4 +253,12 @@ fn bad_input_is_refused() {
     ];
     assert!(errors.iter().all(|error| matches!(error, Error::Invalid(_))), "{errors:?}");
     assert!(Endpoint::builder().set("transport", "tcp").unwrap_err().to_string().contains("SELVEDGE_TRANSPORTS"));
+}
+
+#[test]
+fn the_longest_network_timeout_means_for_ever() {
+    let [left, right] =
+        [(); 2].map(|()| builder(Path::Tcp).network_timeout(Duration::MAX).listen("127.0.0.1:0").unwrap());
+    left.send(left.connect(right.address()).unwrap(), "hello").wait().unwrap();
+    assert_eq!(right.recv(vec![0; 5]).wait().unwrap().bytes(), b"hello");
 }

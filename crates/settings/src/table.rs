@@ -61,7 +61,7 @@ pub(crate) const ROWS: &[Row] = &[
     row!("RENDEZVOUS_THRESHOLD", rendezvous_threshold, threshold, show_threshold,
         "The size from which a message stays with its sender until a receive matches it."),
     row!("DIRECT_THRESHOLD", direct_threshold, threshold, show_threshold,
-        "The size from which a transfer copies directly instead of streaming."),
+        "The size from which a transfer copies directly instead of streaming. With `auto`, local peers time both."),
     row!("FRAGMENT_SIZE", fragment_size, fragment_size, show_threshold,
         "The most payload in one frame, at least 64."),
     row!("SEND_QUEUE", send_queue, |text| size_in(text, 1..=1 << 24), |count| count.to_string(),

@@ -127,7 +127,7 @@ impl ShmLink {
             bell: terms.our_bell,
             piece: 0,
             last_heard: 0,
-            last_said: 0,
+            last_said: ring::FIRST_POSITION,
             contest: Contest::default(),
             woken: 0,
             their_bell: terms.their_bell,

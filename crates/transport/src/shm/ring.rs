@@ -33,6 +33,8 @@ const WRITE_AHEAD: u32 = 8;
 
 /// Positions count in fours. The two low bits of a stamp say what the slot holds.
 const STEP: u32 = 4;
+/// Position zero is skipped, since zeroed memory would pass for its stamp.
+pub const FIRST_POSITION: u32 = STEP;
 const WHOLE_INLINE: u32 = 0;
 const FIRST_PIECE: u32 = 1;
 const LATER_PIECE: u32 = 2;
@@ -126,11 +128,10 @@ impl Producer {
     pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize) -> Self {
         // SAFETY: the caller's promise.
         let area = unsafe { Area::new(control, start, slots) };
-        // Position zero is skipped, since zeroed memory would pass for its stamp.
-        let limit = STEP + slots as u32 * STEP;
+        let limit = FIRST_POSITION + slots as u32 * STEP;
         Self {
             area,
-            position: STEP,
+            position: FIRST_POSITION,
             limit,
             data: 0,
             data_limit: DATA as u32,
@@ -340,7 +341,7 @@ impl Consumer {
     /// As [`Area::new`].
     pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize, fenced: bool) -> Self {
         // SAFETY: the caller's promise.
-        Self { area: unsafe { Area::new(control, start, slots) }, position: STEP, data: 0, fenced }
+        Self { area: unsafe { Area::new(control, start, slots) }, position: FIRST_POSITION, data: 0, fenced }
     }
 
     #[inline(always)]
