@@ -113,6 +113,7 @@ def test_the_targets_card_moves_a_large_write_and_a_large_read(sandbox, cast, pa
     target = cast.actor()
     cast.configure(stats_dir=sandbox.folder)
     initiator = cast.actor()
+    greet(initiator, target)  # a request that outruns the agreement on a path is answered with frames
     source, sink = target.register(3 * MIB), target.register(3 * MIB)
     initiator.start("read", target, key=source["key"], size=3 * MIB).succeed()
     initiator.start("write", target, key=sink["key"], size=3 * MIB, tag=79).succeed()
