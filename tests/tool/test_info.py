@@ -32,3 +32,18 @@ def test_info_explains_mistakes_and_hides_the_key(sandbox, tool):
 def test_help_has_examples(sandbox, tool, command):
     text = sandbox.run(tool, command, "--help").stdout
     assert "--json" in text and f"selvedge {command}" in text.partition("Examples:")[2]
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({}, "rendezvous, copied directly or streamed, as is faster"),
+        ({"SELVEDGE_DIRECT_THRESHOLD": "1m"}, "rendezvous, copied directly"),
+        ({"SELVEDGE_DIRECT_COPY": "off"}, "rendezvous, streamed"),
+    ],
+)
+def test_info_says_how_long_local_messages_move(sandbox, tool, env, expected):
+    info = document(sandbox.run(tool, "info", "--json", env=env))
+    if not info["direct_copy"]["available"] and "SELVEDGE_DIRECT_COPY" not in env:
+        pytest.skip("the kernel denies direct copy")
+    assert by_name(info["transports"])["shm"]["protocols"][-1]["name"] == expected

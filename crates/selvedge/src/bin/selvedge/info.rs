@@ -122,7 +122,8 @@ fn transport(settings: &Settings, path: Path, direct_copy: bool) -> Transport {
     if path == Path::Shm && !direct_copy {
         limits.direct = usize::MAX;
     }
-    let protocols = if detail.is_ok() { protocols(limits) } else { Vec::new() };
+    let timed = path == Path::Shm && settings.direct_threshold.is_none();
+    let protocols = if detail.is_ok() { protocols(limits, timed) } else { Vec::new() };
     Transport { feature: Feature::new(path.name(), detail), protocols }
 }
 
@@ -136,8 +137,10 @@ fn rdma_port(settings: &Settings, path: Path) -> Result<String, String> {
     Ok(format!("on {}:{}", port.name, port.port))
 }
 
-fn protocols(Limits { inline, zero_copy, rendezvous, direct, .. }: Limits) -> Vec<Protocol> {
+/// With `timed`, a receiver chooses between a direct copy and a stream by their speed.
+fn protocols(Limits { inline, zero_copy, rendezvous, direct, .. }: Limits, timed: bool) -> Vec<Protocol> {
     let name = |size| match size {
+        _ if size >= rendezvous && size >= direct && timed => "rendezvous, copied directly or streamed, as is faster",
         _ if size >= rendezvous && size >= direct => "rendezvous, copied directly",
         _ if size >= rendezvous => "rendezvous, streamed",
         _ if size <= inline => "inline",
