@@ -25,6 +25,9 @@ pub const DATA: usize = 4 << 20;
 /// Short payloads start over when they get this far and the ring is empty, so the rest stays unmapped.
 const EARLY_END: usize = 4 << 10;
 const SHORT: usize = 512;
+/// How far a processor reads ahead grows with the run that it has read, up to about a page.
+const GAP_PER_BYTE: usize = 3;
+const GAP_MAX: usize = 4 << 10;
 /// The most slots that one call delivers.
 const BATCH: u32 = 64;
 /// In a burst, both ends ask for slots this far ahead. The consumer stays short of those that the producer has claimed.
@@ -176,11 +179,17 @@ impl Producer {
     }
 
     /// Takes the lines for another `len` bytes in pieces of `piece`, as far as the consumer is done with them.
-    pub fn prepare(&self, len: usize, piece: usize) {
+    /// They lie past a gap, because the consumer's processor reads beyond the last payload and would take them back.
+    pub fn prepare(&mut self, len: usize, piece: usize) {
+        if self.lap.crowded {
+            return;
+        }
         let free = (self.data_limit.wrapping_sub(self.data) as usize)
             .min(self.lap.len.saturating_sub(self.data as usize % DATA));
-        if !self.lap.crowded && !self.stores.would_stream(piece, self.lap.len) {
-            stores::claim(self.area.data(self.data), len.min(free).min(PIECE_MAX));
+        let gap = (GAP_PER_BYTE * len).next_multiple_of(LINE).min(GAP_MAX).min(free);
+        self.data = self.data.wrapping_add(gap as u32);
+        if !self.stores.would_stream(piece, self.lap.len) {
+            stores::claim(self.area.data(self.data), len.min(free - gap).min(PIECE_MAX));
         }
     }
 
@@ -287,7 +296,7 @@ impl Producer {
     #[cold]
     fn start_over_if_empty(&mut self) {
         self.look_at_consumer();
-        if self.data_limit.wrapping_sub(self.data) == DATA as u32 {
+        if self.limit.wrapping_sub(self.position) == self.area.mask + STEP {
             self.data = self.data.wrapping_add(DATA as u32) & !(DATA as u32 - 1);
             self.data_limit = self.data.wrapping_add(DATA as u32);
         }
