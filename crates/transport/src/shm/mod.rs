@@ -163,7 +163,7 @@ impl ShmLink {
     /// Pieces are short enough that the peer copies one out while we copy the next in.
     pub fn begin(&mut self, head: &Head, part: &[u8], fragment: Option<usize>) -> Option<usize> {
         self.piece =
-            fragment.unwrap_or((head.len as usize / 4).next_multiple_of(PAGE).max(2 * PAGE)).clamp(1, ring::PIECE_MAX);
+            fragment.unwrap_or((head.len as usize / 4).next_multiple_of(PAGE).max(PAGE)).clamp(1, ring::PIECE_MAX);
         let taken = self.producer.put_piece(Some(head), &part[..part.len().min(self.piece)])?;
         self.traffic.sent(true, taken);
         self.published();

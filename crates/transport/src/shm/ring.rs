@@ -380,7 +380,7 @@ impl Consumer {
     #[inline(always)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, one: bool) -> Result<()> {
         let end = self.position.wrapping_add(if one { STEP } else { BATCH * STEP });
-        let mut first = self.first_word();
+        let (mut first, mut in_burst) = (self.first_word(), false);
         while first as u32 ^ self.position < STEP {
             let slot = self.area.slot(self.position);
             // Without this, a burst is read one cache miss after another.
@@ -389,6 +389,9 @@ impl Consumer {
             }
             let head = Self::head(slot, first);
             let pause = if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
+                if in_burst {
+                    self.take_line(first);
+                }
                 // SAFETY: the payload is in the slot.
                 let part = unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) };
                 traffic.received(true, part.len());
@@ -401,10 +404,18 @@ impl Consumer {
             if pause || self.position == end {
                 break;
             }
-            first = self.first_word();
+            (first, in_burst) = (self.first_word(), true);
         }
         self.give_room();
         Ok(())
+    }
+
+    /// Takes the slot out of the producer's cache, by writing its `first` word again. The producer can fetch many
+    /// lines at once, but regains those that it still shares one after another.
+    #[inline(always)]
+    fn take_line(&self, first: u64) {
+        // SAFETY: the slot is in the ring, and ours until room is given.
+        unsafe { (*self.area.slot(self.position)).first.store(first, Relaxed) }
     }
 
     #[inline(always)]
