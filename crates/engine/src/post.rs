@@ -2,7 +2,7 @@
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
-use selvedge_wire::{Head, LinkId, Outbox, PeerId};
+use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox, PeerId};
 use zerocopy::IntoBytes;
 
 use crate::credit::cost;
@@ -15,10 +15,28 @@ use crate::{
 };
 
 impl<F: Face> Engine<F> {
-    /// Sends a short message at once, or returns false and does nothing.
+    /// Sends a message at once, or returns false and does nothing.
     #[inline(always)]
     pub fn try_send(&mut self, out: &mut impl Outbox, peer: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
-        self.try_put(out, peer, frame::message_head(envelope), bytes, &[], cost(bytes.len()))
+        let head = frame::message_head(envelope);
+        self.try_put(out, peer, head, bytes, &[], cost(bytes.len())) || {
+            std::hint::cold_path();
+            self.try_put_in_pieces(out, peer, head, bytes)
+        }
+    }
+
+    /// Spares an eager message that is too long to go inline the cost of an operation.
+    #[inline(never)]
+    fn try_put_in_pieces(&mut self, out: &mut impl Outbox, id: PeerId, head: Head, bytes: &[u8]) -> bool {
+        let Some(peer) = self.peers.named(id).filter(|peer| peer.clear_below > 0) else { return false };
+        let len = bytes.len();
+        let sent = (peer.clear_below..peer.limits.rendezvous.min(FRAME_MAX)).contains(&len)
+            && peer.allowance.covers(cost(len))
+            && out.put_in_pieces(id.index, &Head { len: len as u32, ..head }, bytes);
+        if sent {
+            peer.allowance.spend(cost(len));
+        }
+        sent
     }
 
     /// Sends a short active message at once, or returns false and does nothing.

@@ -48,6 +48,12 @@ impl Channel {
         self.push(Frame { head: *head, bytes, whole: true });
     }
 
+    pub fn put_in_pieces(&mut self, head: &Head, bytes: &[u8]) {
+        assert!(bytes.len() == head.len as usize && bytes.len() <= FRAME_MAX, "a frame has the wrong length");
+        self.held += bytes.len();
+        self.push(Frame { head: *head, bytes: bytes.to_vec(), whole: false });
+    }
+
     pub fn begin(&mut self, head: &Head) {
         assert!(head.len as usize <= FRAME_MAX, "a frame is too long");
         self.push(Frame { head: *head, bytes: Vec::new(), whole: false });

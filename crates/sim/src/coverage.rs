@@ -19,7 +19,7 @@ macro_rules! seen {
 seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
     Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
-    BusyCaller BusyLink LateTaking Landed DirectPull DirectPush DirectFailure
+    BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
     CardReceived CardWrote CardRead CardFailure
     Merge SimultaneousConnect Connection Death Cut Disconnect PortClosed Restart FailedByPeer
 }

@@ -136,6 +136,14 @@ impl Outbox for Out<'_> {
         self.channel(link).map(|channel| channel.put(head, [first, second].concat())).is_some()
     }
 
+    fn put_in_pieces(&mut self, link: LinkId, head: &Head, payload: &[u8]) -> bool {
+        let sent = self.channel(link).map(|channel| channel.put_in_pieces(head, payload)).is_some();
+        if sent {
+            self.network.coverage.note(Seen::PutInPieces);
+        }
+        sent
+    }
+
     fn begin(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
         self.channel(link)?.begin(head);
         Some(self.extend(link, part))

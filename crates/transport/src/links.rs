@@ -194,6 +194,11 @@ impl Outbox for Links {
         }
     }
 
+    fn put_in_pieces(&mut self, id: LinkId, head: &Head, payload: &[u8]) -> bool {
+        let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return false };
+        link.put_in_pieces(head, payload, self.settings.fragment_size)
+    }
+
     fn begin(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
         let taken = match self.table.get_mut(id as usize)? {
             Link::Shm(link) => return link.begin(head, part, self.settings.fragment_size),

@@ -64,6 +64,11 @@ pub trait Outbox {
     /// The payload is `first` and then `second`: `head.len` bytes, at most [`WHOLE_MAX`](crate::WHOLE_MAX).
     fn put(&mut self, link: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool;
 
+    /// Sends a frame that may arrive in pieces, if the link can copy all of it now. False means that it sent nothing.
+    fn put_in_pieces(&mut self, _link: LinkId, _head: &Head, _payload: &[u8]) -> bool {
+        false
+    }
+
     /// Starts a frame that may arrive in pieces, and says how many bytes of `part` it took. `None` means busy.
     /// Until `head.len` bytes are taken, the engine calls only [`extend`](Self::extend) on this link.
     fn begin(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Option<usize>;

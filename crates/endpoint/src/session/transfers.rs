@@ -21,7 +21,7 @@ impl<F: Face> Session<'_, F> {
         posted
     }
 
-    /// Sends a short message at once. False means that nothing happened, and [`send`](Self::send) must do it.
+    /// Sends a message at once. False means that nothing happened, and [`send`](Self::send) must do it.
     #[inline(always)]
     pub fn try_send(&mut self, peer: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
         let State { engine, links, .. } = &mut *self.entry;

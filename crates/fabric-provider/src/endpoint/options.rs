@@ -38,9 +38,9 @@ impl Sizes {
         if inject { most.min(self.0[4 + family as usize]) } else { most }
     }
 
-    /// The most bytes that any message may have, injected or not.
-    pub(super) fn least_inject(&self) -> usize {
-        self.limit(Family::Message, true).min(self.limit(Family::Tagged, true))
+    /// The most bytes that a message may have, tagged or not.
+    pub fn message_limit(&self, inject: bool) -> usize {
+        self.limit(Family::Message, inject).min(self.limit(Family::Tagged, inject)).min(isize::MAX as usize)
     }
 
     fn option(&mut self, name: c_int) -> &mut usize {

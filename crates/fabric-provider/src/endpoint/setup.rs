@@ -218,7 +218,7 @@ impl Endpoint {
             context_bits: place.map_or(0, |(_, bits)| bits),
             directed: [FI_DIRECTED_RECV, FI_DIRECTED_RECV | FI_TAGGED_DIRECTED_RECV]
                 .map(|caps| self.has(caps) && !connected),
-            quick_send_below: if quick { setup.sizes.least_inject() + 1 } else { 0 },
+            quick_send_below: [false, true].map(|inject| if quick { setup.sizes.message_limit(inject) + 1 } else { 0 }),
             quick_receive: receives && locator != Locator::Driver,
             transmits,
             receives,

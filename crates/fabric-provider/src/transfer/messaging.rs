@@ -79,7 +79,7 @@ unsafe fn send_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags
     transmit(handle, channel, decode_send(channel, class, message, flags)?)
 }
 
-/// Writes a short message from host memory to its link, if that is all there is to do.
+/// Writes a message from host memory to its link, if that is all there is to do.
 #[inline(always)]
 unsafe fn send_quickly(
     handle: &Handle,
@@ -89,14 +89,14 @@ unsafe fn send_quickly(
     context: *mut c_void,
     flags: Flags,
 ) -> Option<()> {
-    let channel = handle.endpoint.enabled().filter(|channel| len < channel.quick_send_below)?;
+    let channel = handle.endpoint.enabled()?;
     let (flags, demands) = match flags {
         // Nobody hears when an inject ends, so its level means nothing.
-        Flags::Inject => (0, handle.tx_flags() & FI_FENCE),
+        Flags::Inject => (FI_INJECT, handle.tx_flags() & FI_FENCE),
         _ => (flags.to_transmit(handle, channel), flags.to_transmit(handle, channel) & DEMANDING),
     };
     let bytes = match start.is_null() {
-        _ if demands != 0 => return None,
+        _ if demands != 0 || len >= channel.quick_send_below[usize::from(flags & FI_INJECT != 0)] => return None,
         true => (len == 0).then_some(&[][..])?,
         false => slice::from_raw_parts(start.cast(), len),
     };

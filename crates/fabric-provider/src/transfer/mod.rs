@@ -56,8 +56,8 @@ pub struct Channel {
     pub context_bits: u32,
     /// Whether plain receives, and tagged ones, heed their address.
     pub directed: [bool; 2],
-    /// The length from which a send leaves the fast path. Zero if all do.
-    pub quick_send_below: usize,
+    /// The length from which a send, and an inject, leaves the fast path. Zero if all do.
+    pub quick_send_below: [usize; 2],
     pub quick_receive: bool,
     pub transmits: bool,
     pub receives: bool,

@@ -160,10 +160,22 @@ impl ShmLink {
         }
     }
 
-    /// Pieces are short enough that the peer copies one out while we copy the next in.
+    pub fn put_in_pieces(&mut self, head: &Head, payload: &[u8], fragment: Option<usize>) -> bool {
+        let piece = piece_size(payload.len(), fragment);
+        if !self.producer.reserve(payload.len(), piece) {
+            return false;
+        }
+        for (number, part) in payload.chunks(piece).enumerate() {
+            self.producer.put_reserved((number == 0).then_some(head), part);
+            self.published();
+        }
+        self.traffic.sent(true, payload.len());
+        self.prepare_if_answering(payload.len(), piece.min(payload.len()));
+        true
+    }
+
     pub fn begin(&mut self, head: &Head, part: &[u8], fragment: Option<usize>) -> Option<usize> {
-        self.piece =
-            fragment.unwrap_or((head.len as usize / 4).next_multiple_of(PAGE).max(PAGE)).clamp(1, ring::PIECE_MAX);
+        self.piece = piece_size(head.len as usize, fragment);
         let taken = self.producer.put_piece(Some(head), &part[..part.len().min(self.piece)])?;
         self.traffic.sent(true, taken);
         self.published();
@@ -266,6 +278,11 @@ impl ShmLink {
     pub fn revoke(&mut self) {
         self.direct.revoke(&self.socket);
     }
+}
+
+/// Pieces are short enough that the peer copies one out while we copy the next in.
+fn piece_size(len: usize, fragment: Option<usize>) -> usize {
+    fragment.unwrap_or((len / 4).next_multiple_of(PAGE).max(2 * PAGE)).clamp(1, ring::PIECE_MAX)
 }
 
 impl AsFd for ShmLink {

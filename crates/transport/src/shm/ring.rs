@@ -216,14 +216,33 @@ impl Producer {
             self.start_over_if_crowded();
         }
         self.make_room(part.len()).then(|| {
-            self.put_data(
-                head.unwrap_or(&Head::default()),
-                if head.is_some() { FIRST_PIECE } else { LATER_PIECE },
-                part,
-                &[],
-            );
+            self.put_reserved(head, part);
             part.len()
         })
+    }
+
+    /// Whether a whole frame of `len` bytes, in pieces of `piece`, has room in a row.
+    #[inline]
+    pub fn reserve(&mut self, len: usize, piece: usize) -> bool {
+        if !(1..=PIECE_MAX).contains(&len) {
+            return false;
+        }
+        if self.lap.crowded {
+            self.start_over_if_crowded();
+        }
+        let pieces = len.div_ceil(piece);
+        let has_slots = |it: &Self| (it.limit.wrapping_sub(it.position) / STEP) as usize >= pieces;
+        if !has_slots(self) {
+            self.look_at_consumer();
+        }
+        has_slots(self) && self.make_room(len + (pieces - 1) * LINE)
+    }
+
+    /// As [`put_piece`](Self::put_piece), for a piece that is known to have room.
+    #[inline(never)]
+    pub fn put_reserved(&mut self, head: Option<&Head>, part: &[u8]) {
+        let form = if head.is_some() { FIRST_PIECE } else { LATER_PIECE };
+        self.put_data(head.unwrap_or(&Head::default()), form, part, &[]);
     }
 
     #[inline(always)]
@@ -399,7 +418,7 @@ impl Consumer {
                 self.position = self.position.wrapping_add(STEP);
                 pause
             } else {
-                self.deliver_piece(link, inbox, traffic, first)?
+                self.deliver_piece(link, inbox, traffic, first, one)?
             };
             if pause || self.position == end {
                 break;
@@ -432,9 +451,14 @@ impl Consumer {
         inbox: &mut impl Inbox,
         traffic: &mut Traffic,
         first: u64,
+        awaited: bool,
     ) -> Result<bool> {
         let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
         let part = self.piece(slot, form)?;
+        if awaited {
+            // The lines come while the message is matched.
+            part.chunks(LINE).take(SHORT / LINE).for_each(|line| stores::foresee(line.as_ptr()));
+        }
         traffic.received(form == FIRST_PIECE, part.len());
         let pause = match form {
             FIRST_PIECE => inbox.frame_or_pause(link, &Self::head(slot, first), part)?,
