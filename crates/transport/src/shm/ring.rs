@@ -456,8 +456,8 @@ impl Consumer {
         let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
         let part = self.piece(slot, form)?;
         if awaited {
-            // The lines come while the message is matched.
-            part.chunks(LINE).take(SHORT / LINE).for_each(|line| stores::foresee(line.as_ptr()));
+            // They come while the message is matched. More would get in the way of the processor's own read-ahead.
+            part.chunks(LINE).take(2).for_each(|line| stores::foresee(line.as_ptr()));
         }
         traffic.received(form == FIRST_PIECE, part.len());
         let pause = match form {
