@@ -307,6 +307,12 @@ impl<F: Face> Engine<F> {
         self.actives.push_back(active);
     }
 
+    /// Whether an active message waits.
+    #[inline(always)]
+    pub fn has_active(&self) -> bool {
+        !self.actives.is_empty()
+    }
+
     /// The oldest active message. Give it back with [`recycle`](Self::recycle).
     #[inline(always)]
     pub fn next_active(&mut self) -> Option<Active> {

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use selvedge_endpoint::{Active, Face, PeerEvent, PeerId, Received};
+use selvedge_endpoint::{Face, PeerEvent, PeerId, Received};
 use selvedge_error::Error;
 use selvedge_ucp_abi::*;
 
@@ -67,9 +67,8 @@ impl Worker {
         if session.face().backlog | self.wakeup.was_knocked() {
             return self.attend(session);
         }
-        if let Some(active) = session.next_active() {
-            drop(session);
-            return self.handle_run(active);
+        if session.has_active() {
+            return self.handle_run(session);
         }
         if session.face().ended.is_empty() {
             if !moved {
@@ -82,25 +81,26 @@ impl Worker {
         ended.complete(self)
     }
 
-    /// Handles `active` and some that follow it, and then completes what has ended.
+    /// Handles some active messages, and then completes what has ended.
     #[inline(never)]
-    fn handle_run(&self, mut active: Active) -> u32 {
+    fn handle_run<'a>(&'a self, mut session: Session<'a>) -> u32 {
         let mut count = 0;
-        loop {
+        while count < RUN
+            && !session.face().backlog
+            && let Some(active) = session.next_active()
+        {
+            drop(session);
             let spent = self.handle_active(active);
             count += 1;
-            let Ok(mut session) = self.engine.enter() else { return count };
+            let Ok(again) = self.engine.enter() else { return count };
+            session = again;
             if let Some(spent) = spent {
                 session.recycle(spent);
             }
-            let may_go_on = count < RUN && !session.face().backlog;
-            let Some(next) = may_go_on.then(|| session.next_active()).flatten() else {
-                let ended = session.face().ended.take();
-                drop(session);
-                return count + ended.complete(self);
-            };
-            active = next;
         }
+        let ended = session.face().ended.take();
+        drop(session);
+        count + ended.complete(self)
     }
 
     /// Runs every kind of callback. A peer's failure comes after all that it delivered.

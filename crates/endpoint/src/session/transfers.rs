@@ -166,6 +166,12 @@ impl<F: Face> Session<'_, F> {
         self.entry.engine.discard(id, code);
     }
 
+    /// Whether an active message waits.
+    #[inline(always)]
+    pub fn has_active(&self) -> bool {
+        self.entry.engine.has_active()
+    }
+
     /// The oldest active message. Give it back with [`recycle`](Self::recycle).
     #[inline(always)]
     pub fn next_active(&mut self) -> Option<Active> {

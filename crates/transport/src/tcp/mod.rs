@@ -3,6 +3,7 @@
 //! Each frame is padded to whole cache lines, and a long payload starts on one. The kernel's copy is up to three
 //! times slower on some processors when source and target lie a few bytes apart within a page.
 
+mod cork;
 mod health;
 mod reader;
 #[cfg(test)]
@@ -43,6 +44,7 @@ pub struct Lane {
 pub struct TcpLink {
     socket: Socket,
     writer: writer::Writer,
+    cork: cork::Cork,
     reader: reader::Reader,
     pub traffic: Traffic,
     /// Set while UDP or RDMA carries the frames.
@@ -72,6 +74,7 @@ impl TcpLink {
         Self {
             socket,
             writer: writer::Writer::new(zero_copy),
+            cork: cork::Cork::default(),
             reader: reader::Reader::default(),
             traffic: Traffic::default(),
             lane: None,
@@ -100,6 +103,9 @@ impl TcpLink {
     }
 
     pub fn extend(&mut self, part: &[u8], round: Round) -> usize {
+        if self.writer.writes_in_place(part) && !self.is_blocked() {
+            self.cork.note_write(&self.socket, round.number);
+        }
         let taken = self.writer.extend(&self.socket, part);
         self.traffic.sent(false, taken);
         if self.writer.is_between_frames() {
@@ -117,12 +123,14 @@ impl TcpLink {
 
     /// Writes what is held, and says whether the kernel took any.
     pub fn flush(&mut self) -> bool {
-        self.writer.flush(&self.socket)
+        let any = self.writer.flush(&self.socket);
+        self.cork.pull(&self.socket);
+        any
     }
 
-    /// Whether bytes are held here.
+    /// Whether bytes wait for a [`flush`](Self::flush).
     pub fn holds_bytes(&self) -> bool {
-        self.writer.holds_bytes()
+        self.writer.holds_bytes() || self.cork.is_in()
     }
 
     /// Whether the kernel refused the last write. `epoll` tells when that changes, and [`got_room`](Self::got_room) us.

@@ -1,7 +1,10 @@
 //! However a stream is cut, the reader finds the frames that the writer was given, and junk does it no harm.
 
+use std::net::TcpStream;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rustix::net::sockopt::tcp_cork;
 use selvedge_error::{Error, Result};
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 
@@ -92,6 +95,22 @@ fn fill(frames: Vec<(u32, usize)>) -> Frames {
 
 fn cuts() -> impl Strategy<Value = Vec<usize>> {
     (prop::collection::vec(1..100usize, 0..6), 1000..30_000usize).prop_map(|(short, long)| [short, vec![long]].concat())
+}
+
+#[test]
+fn only_a_long_burst_is_corked_and_a_flush_ends_that() {
+    let listener = Socket::listen(([127, 0, 0, 1], 0).into()).unwrap();
+    let _far = TcpStream::connect(listener.ends().0).unwrap();
+    let mut link = TcpLink::new(std::iter::repeat_with(|| listener.accept()).flatten().next().unwrap(), 1000);
+    let send = |link: &mut TcpLink, number| {
+        let head = Head { kind: 1, len: 1000, ..Head::default() };
+        assert_eq!(link.begin(&head, &[0; 1000], Round { number, corked: false }), Some(1000));
+        assert_eq!(link.holds_bytes(), tcp_cork(&*link).unwrap(), "a cork must ask for a flush");
+        link.holds_bytes()
+    };
+    assert_eq!([0, 0, 1, 1, 1, 1].map(|round| send(&mut link, round)), [false, false, false, false, true, true]);
+    link.flush();
+    assert!(!tcp_cork(&link).unwrap() && !send(&mut link, 2));
 }
 
 proptest! {

@@ -33,6 +33,10 @@ impl Writer {
         !self.held.is_empty()
     }
 
+    pub fn writes_in_place(&self, part: &[u8]) -> bool {
+        part.len() >= self.zero_copy
+    }
+
     pub fn is_between_frames(&self) -> bool {
         self.left == 0
     }
@@ -83,7 +87,7 @@ impl Writer {
     pub fn extend(&mut self, socket: &Socket, part: &[u8]) -> usize {
         let (taken, padded) = if part.is_empty() || self.failure.is_some() {
             return 0;
-        } else if part.len() >= self.zero_copy {
+        } else if self.writes_in_place(part) {
             let tail = if part.len() == self.left { self.tail } else { 0 };
             let parts = [&self.held[..], part, &ZEROS[..tail]].map(IoSlice::new);
             let (held, offered) = (self.held.len(), self.held.len() + part.len() + tail);
