@@ -33,6 +33,8 @@ const BATCH: u32 = 64;
 /// In a burst, both ends ask for slots this far ahead. The consumer stays short of those that the producer has claimed.
 const READ_AHEAD: usize = 2;
 const WRITE_AHEAD: u32 = 8;
+/// For this many slots after it has had to wait, the consumer spends time on making the producer faster.
+const DRY_SPELL: u32 = 2048;
 
 /// Positions count in fours. The two low bits of a stamp say what the slot holds.
 const STEP: u32 = 4;
@@ -361,6 +363,8 @@ pub struct Consumer {
     area: Area,
     position: u32,
     data: u32,
+    /// The position at which a burst last found the producer behind.
+    ran_dry_at: u32,
     fenced: bool,
 }
 
@@ -369,7 +373,8 @@ impl Consumer {
     /// As [`Area::new`].
     pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize, fenced: bool) -> Self {
         // SAFETY: the caller's promise.
-        Self { area: unsafe { Area::new(control, start, slots) }, position: FIRST_POSITION, data: 0, fenced }
+        let area = unsafe { Area::new(control, start, slots) };
+        Self { area, position: FIRST_POSITION, data: 0, ran_dry_at: 0, fenced }
     }
 
     #[inline(always)]
@@ -399,7 +404,7 @@ impl Consumer {
     #[inline(always)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, one: bool) -> Result<()> {
         let end = self.position.wrapping_add(if one { STEP } else { BATCH * STEP });
-        let (mut first, mut in_burst) = (self.first_word(), false);
+        let (mut first, mut takes_lines) = (self.first_word(), false);
         while first as u32 ^ self.position < STEP {
             let slot = self.area.slot(self.position);
             // Without this, a burst is read one cache miss after another.
@@ -408,7 +413,7 @@ impl Consumer {
             }
             let head = Self::head(slot, first);
             let pause = if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
-                if in_burst {
+                if takes_lines {
                     self.take_line(first);
                 }
                 // SAFETY: the payload is in the slot.
@@ -423,7 +428,10 @@ impl Consumer {
             if pause || self.position == end {
                 break;
             }
-            (first, in_burst) = (self.first_word(), true);
+            (first, takes_lines) = (self.first_word(), self.position.wrapping_sub(self.ran_dry_at) < DRY_SPELL * STEP);
+            if first as u32 ^ self.position >= STEP {
+                self.ran_dry_at = self.position;
+            }
         }
         self.give_room();
         Ok(())
