@@ -115,7 +115,7 @@ BUGS = [
     ),
     Bug(
         "a slot is published before its payload",
-        "transport/src/shm/ring.rs",
+        "transport/src/shm/ring/producer.rs",
         "first.store(first, Release);",
         "first.store(first, Relaxed);",
         LOOM,
