@@ -166,6 +166,7 @@ def main() -> int:
     bugs = [bug for bug in BUGS if all(word in bug.name for word in sys.argv[1:])]
     shutil.rmtree(COPY / "crates", ignore_errors=True)
     shutil.copytree(ROOT / "crates", COPY / "crates", copy_function=shutil.copy)
+    shutil.copytree(ROOT / "tests/rdma/fake", COPY / "tests/rdma/fake", dirs_exist_ok=True)
     for manifest in ROOT.glob("Cargo.*"):
         shutil.copy(manifest, COPY)
     for check in {bug.check for bug in bugs}:
