@@ -131,7 +131,8 @@ def test_a_stopped_peer_is_not_dead_and_stalls_nobody(cast):
 
 @network_only
 @pytest.mark.parametrize("traffic", ["idle", "busy"])
-def test_a_silent_network_is_a_death(cast, traffic, within):
+@pytest.mark.parametrize("cut", ["both ways", "one way"])
+def test_a_silent_network_is_a_death(cast, traffic, cut, within):
     cast.configure(network_timeout="2s")
     near, far, bystander = cast.actor(), cast.actor(cast.sandbox.remote), cast.actor()
     jobs = [near.watch(far), far.watch(near)]
@@ -140,7 +141,10 @@ def test_a_silent_network_is_a_death(cast, traffic, within):
         jobs.append(near.start("write", far, key=far.register(MIB)["key"], size=MIB, count=ENDLESS, window=4))
         jobs[-1].reach(ok=4)
     cast.sandbox.remote.shell(SILENCE)
-    with within(2 + 3):
+    if cut == "both ways":
+        cast.sandbox.shell(f"{SILENCE.replace('policy drop', 'policy accept')}; nft add rule inet cut in iif eth0 drop")
+    # The side that still hears retransmissions counts its silence from the last of them.
+    with within(2 + (1.5 if cut == "both ways" else 6)):
         for job in jobs:
             job.lose_peer()
     greet(near, bystander)
