@@ -39,7 +39,7 @@ impl Sizes {
     }
 
     /// The most bytes that a message may have, tagged or not.
-    pub fn message_limit(&self, inject: bool) -> usize {
+    pub(super) fn message_limit(&self, inject: bool) -> usize {
         self.limit(Family::Message, inject).min(self.limit(Family::Tagged, inject)).min(isize::MAX as usize)
     }
 

@@ -139,11 +139,16 @@ impl Producer {
             self.start_over_if_crowded();
         }
         let pieces = len.div_ceil(piece);
-        let has_slots = |it: &Self| (it.limit.wrapping_sub(it.position) / STEP) as usize >= pieces;
-        if !has_slots(self) {
+        if self.free_slots() < pieces {
             self.look_at_consumer();
         }
-        has_slots(self) && self.make_room(len + (pieces - 1) * LINE)
+        self.free_slots() >= pieces && self.make_room(len + (pieces - 1) * LINE)
+    }
+
+    /// How many slots were free when the consumer was last looked at.
+    #[inline]
+    fn free_slots(&self) -> usize {
+        (self.limit.wrapping_sub(self.position) / STEP) as usize
     }
 
     /// As [`put_piece`](Self::put_piece), for a piece that is known to have room.
@@ -223,7 +228,7 @@ impl Producer {
     #[cold]
     fn start_over_if_empty(&mut self) {
         self.look_at_consumer();
-        if self.limit.wrapping_sub(self.position) == self.area.mask + STEP {
+        if self.free_slots() > (self.area.mask / STEP) as usize {
             self.data = self.data.wrapping_add(DATA as u32) & !(DATA as u32 - 1);
             self.data_limit = self.data.wrapping_add(DATA as u32);
         }
