@@ -1,4 +1,4 @@
-//! Endpoints: creating, failing and closing them.
+//! Endpoints: their state, and how they fail and close.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::CString;
@@ -11,15 +11,14 @@ use selvedge_settings::Path;
 use selvedge_ucp_abi::*;
 
 use crate::active::Word;
-use crate::export::{Out, Record, Reply, entity_name, name_field};
-use crate::fault::{Fault, Result, Status, invalid, status_of, unsupported};
-use crate::listener::{self, Incoming};
+use crate::export::{Record, Reply, entity_name};
+use crate::fault::{Fault, Result, Status, status_of, unsupported};
 use crate::operation::{Group, Param};
 use crate::peer::Peer;
 use crate::progress::Session;
 use crate::request::Kind;
 use crate::stream::Stream;
-use crate::worker::{Worker, unpack_address};
+use crate::worker::Worker;
 
 /// `ucp_ep_t`. Its peer keeps it alive until it is closed.
 pub struct Endpoint {
@@ -170,40 +169,6 @@ pub enum Role {
     Connection,
 }
 
-fn create(worker: &Worker, params: &Record<ucp_ep_params_t>) -> Result<Rc<Endpoint>> {
-    // The call consumes a connection request even if it fails.
-    let incoming = given!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST).map(|request| {
-        // SAFETY: the caller gives back what its connection handler was given.
-        NonNull::new(request).map(|request| unsafe { Box::<Incoming>::from_raw(request.as_ptr().cast()) })
-    });
-    match given!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE) {
-        None | Some(UCP_ERR_HANDLING_MODE_NONE | UCP_ERR_HANDLING_MODE_PEER) => {}
-        Some(UCP_ERR_HANDLING_MODE_FAILOVER) => return Err(unsupported("failover is not supported")),
-        Some(_) => return Err(invalid("`err_mode` is not an error handling mode")),
-    }
-    if params.has(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
-        return Err(unsupported("`local_sockaddr` is not supported"));
-    }
-    let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
-    if let Some(incoming) = incoming {
-        return incoming.ok_or(Fault::Null("conn_request"))?.accept(worker);
-    }
-    if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
-        let to = given!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR).ok_or(invalid("`sockaddr` is required"))?;
-        // SAFETY: the field is a socket address.
-        let to = unsafe { listener::socket_address(to) }?;
-        return listener::connect(worker, to, flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0);
-    }
-    let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-    let missing = invalid("`address`, `conn_request`, or `sockaddr` with the client-server flag is required");
-    // SAFETY: the field is a worker's address.
-    let address = unsafe { unpack_address(address.ok_or(missing)?) }?;
-    let twin = flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && address == worker.address;
-    Endpoint::open(worker, if twin { Role::Twin } else { Role::Worker }, |session| {
-        session.resolve(worker.port, &address)
-    })
-}
-
 pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
@@ -219,46 +184,11 @@ pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
     Ok(Group::run(worker, param, request, |group| peer.flush(worker, group, true)))
 }
 
-/// Fills the caller's list of transports, which has one entry once the peer is up.
-fn list_transports(ep: &Endpoint, info: Option<&PeerInfo>, mut list: ucp_transports_t) -> ucp_transports_t {
-    let info = info.filter(|_| list.num_entries > 0 && !list.entries.is_null());
-    list.num_entries = info.is_some().into();
-    if let Some((transport, device)) = info.map(|info| ep.route(info)) {
-        let entry = ucp_transport_entry_t { transport_name: transport.as_ptr(), device_name: device.as_ptr() };
-        let len = list.entry_size.min(size_of_val(&entry));
-        // SAFETY: the caller's list has room for one entry of its own size.
-        unsafe { list.entries.cast::<u8>().copy_from_nonoverlapping((&raw const entry).cast(), len) };
-    }
-    list
-}
-
 exports! {
-    fn ucp_ep_create(worker: &Worker, params: Record<ucp_ep_params_t>, ep_p: Out<Opaque>) -> Status {
-        let _held = worker.hold();
-        let ep = create(worker, &params)?;
-        ep.configure(&params)?;
-        ep_p.set(ep.handle());
-        Ok(UCS_OK)
-    }
-
     fn ucp_ep_close_nbx(ep: &Endpoint, param: Param) -> Reply {
         close(ep, param)
     }
 
-    fn ucp_ep_query(ep: &Endpoint, attr: Record<ucp_ep_attr_t>) -> Status {
-        let _held = ep.worker().hold();
-        let info = ep.peer_info()?;
-        answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, name_field(&ep.name()));
-        answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, ep.user_data.get().unwrap_or(ptr::null_mut()));
-        if let Some(list) = given!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            answer!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS, list_transports(ep, info.as_ref(), list));
-        }
-        let ends = info.filter(|_| ep.peer.is_connection).map(|info| info.ends);
-        let ends = ends.ok_or(Fault::Call(UCS_ERR_NOT_CONNECTED, "the endpoint is not connected by socket address"));
-        answer!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, listener::stored(ends?.0));
-        answer!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, listener::stored(ends?.1));
-        Ok(UCS_OK)
-    }
 
     fn ucp_ep_evaluate_perf(_ep: Opaque, _param: Opaque, _attr: Opaque) -> Status {
         Err(unsupported("there is no model to estimate times with"))

@@ -14,6 +14,7 @@ mod active;
 mod atomic;
 mod compat;
 mod config;
+mod connect;
 mod context;
 mod datatype;
 mod endpoint;
