@@ -12,7 +12,7 @@ use selvedge_ucp_abi::*;
 
 use crate::active::Word;
 use crate::export::{Record, Reply, entity_name};
-use crate::fault::{Fault, Result, Status, status_of, unsupported};
+use crate::fault::{Fault, Result, Status, status_of};
 use crate::operation::{Group, Param};
 use crate::peer::Peer;
 use crate::progress::Session;
@@ -187,10 +187,5 @@ pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
 exports! {
     fn ucp_ep_close_nbx(ep: &Endpoint, param: Param) -> Reply {
         close(ep, param)
-    }
-
-
-    fn ucp_ep_evaluate_perf(_ep: Opaque, _param: Opaque, _attr: Opaque) -> Status {
-        Err(unsupported("there is no model to estimate times with"))
     }
 }

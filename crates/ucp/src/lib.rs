@@ -18,6 +18,7 @@ mod connect;
 mod context;
 mod datatype;
 mod endpoint;
+mod estimate;
 mod fault;
 mod flush;
 mod listener;
