@@ -1,7 +1,9 @@
-//! What Selvedge needs of its process: forks, barriers, threads and random numbers.
+//! What Selvedge needs of its process: forks, barriers, threads, a clock and random numbers.
 
 mod barrier;
+pub mod clock;
 pub mod process;
+mod singleton;
 
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -11,6 +13,7 @@ use selvedge_error::{Error, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub use barrier::Barrier;
+pub use singleton::Singleton;
 
 /// Locks a mutex whose data stays sound if a holder panics.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -96,6 +96,21 @@ extern "C" fn at_exit() {
     });
 }
 
+/// The library's share of the process's descriptors.
+#[derive(Clone, Copy, Debug)]
+pub struct DescriptorUse {
+    /// How many [`Descriptor`]s are open.
+    pub held: usize,
+    /// How many may be: half of `RLIMIT_NOFILE`. The other half is the program's.
+    pub allowed: usize,
+}
+
+/// How many descriptors we hold, and how many we may. The program can change the limit, so this asks the kernel.
+pub fn descriptor_use() -> DescriptorUse {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    DescriptorUse { held: process().descriptors.len(), allowed: (limit / 2) as usize }
+}
+
 /// A descriptor that the child of a `fork` does not keep. If it did, our death would go unnoticed.
 pub struct Descriptor {
     inner: ManuallyDrop<OwnedFd>,
