@@ -3,14 +3,14 @@
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use selvedge_engine::{Face, Item};
 use selvedge_error::{Error, Result};
-use selvedge_system::process;
-use selvedge_transport::service::{Service, readable, sleep, until};
+use selvedge_system::{Singleton, process};
+use selvedge_transport::service::{Service, Task, readable, sleep, until};
 use selvedge_transport::{LocalName, Socket};
 use serde_json::{Value, json};
 
@@ -27,15 +27,16 @@ fn name(pid: u32, library: usize) -> LocalName {
     LocalName::new(format_args!("inspect/{pid}/{library}"))
 }
 
-/// Starts to answer, unless this process does already.
-pub fn serve(service: &'static Service) {
-    static SERVED_LIFE: AtomicU32 = AtomicU32::new(u32::MAX);
-    if SERVED_LIFE.swap(process::life(), Relaxed) == process::life() {
-        return;
-    }
+/// Answers until the last worker drops the result. A process that cannot be inspected still works.
+pub fn serve(service: &Service) -> Option<Arc<Task>> {
+    static SERVER: Singleton<Task> = Singleton::new();
+    SERVER.get_or_make(|| start_server(service).ok_or(())).ok()
+}
+
+fn start_server(service: &Service) -> Option<Task> {
     let listen = |library| Socket::listen_local(&name(std::process::id(), library)).ok();
-    let Some(listener) = (0..LIBRARIES_MAX).find_map(listen) else { return };
-    service.detach(async move {
+    let listener = (0..LIBRARIES_MAX).find_map(listen)?;
+    Some(service.spawn(async move {
         loop {
             match listener.accept() {
                 Ok(asker) if asker.local_peer().is_ok() => {
@@ -47,7 +48,7 @@ pub fn serve(service: &'static Service) {
                 _ => sleep(Duration::from_millis(100)).await,
             }
         }
-    });
+    }))
 }
 
 /// Asks a live process of the same user, in the same network namespace, about its workers. The answer is JSON:

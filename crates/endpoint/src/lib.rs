@@ -28,6 +28,7 @@ pub use selvedge_engine::{
 pub use selvedge_error::{Error, Result};
 pub use selvedge_memory::*;
 pub use selvedge_settings::{Path, Paths, Settings};
+pub use selvedge_transport::service::Timer;
 pub use selvedge_transport::{
     Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, PortOptions, Traffic, direct_copy_allowed,
     interfaces, lending, limits,

@@ -71,7 +71,6 @@ impl<F: Face> State<F> {
                     self.links.dial_again(link);
                 }
             }
-            Event::Rerouted(link, path, limits) => self.engine.link_rerouted(link, path, limits),
             Event::Down(link, error, data) => self.down(link, error, &data),
         }
     }
@@ -81,8 +80,10 @@ impl<F: Face> State<F> {
         let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
         let link = if meeting.connection { attempt } else { self.make_way(port, attempt, &meeting) };
         let Some(link) = link else { return };
+        let address = meeting.info.address;
         match self.links.install(link, meeting) {
-            Ok((info, limits, data)) => self.engine.link_up(link, info, limits, &data),
+            Ok(Some((info, limits, data))) => self.engine.link_up(link, info, limits, &data),
+            Ok(None) => self.engine.link_opening(link, address),
             Err(error) => self.engine.link_failed(link, error),
         }
     }

@@ -10,7 +10,7 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Regions;
 use selvedge_settings::Settings;
 use selvedge_system::process::{self, Member};
-use selvedge_system::{lock, random};
+use selvedge_system::{lock, random, spawn_without_signals};
 use selvedge_transport::service::{self, Service, Task};
 use selvedge_transport::{Links, Mailbox, Sleep};
 use selvedge_wire::PortId;
@@ -44,7 +44,13 @@ pub struct Shared<F: Face> {
     reported: AtomicBool,
 }
 
-struct Owner<F: Face>(Option<(Arc<Shared<F>>, Task)>);
+struct Owner<F: Face>(Option<(Arc<Shared<F>>, Tasks)>);
+
+/// What the service thread does for a worker.
+struct Tasks {
+    _steward: Task,
+    _inspection: Option<Arc<Task>>,
+}
 
 impl<F: Face> Clone for Worker<F> {
     fn clone(&self) -> Self {
@@ -86,9 +92,9 @@ impl<F: Face> Worker<F> {
             reported: false.into(),
         });
         process::enrol(Arc::downgrade(&shared) as _);
-        inspect::serve(service);
-        let steward = service.spawn(steward::stand_in(shared.clone()));
-        Ok(Self { owner: Arc::new(Owner(Some((shared.clone(), steward)))), shared })
+        let tasks =
+            Tasks { _inspection: inspect::serve(&service), _steward: service.spawn(steward::stand_in(shared.clone())) };
+        Ok(Self { owner: Arc::new(Owner(Some((shared.clone(), tasks)))), shared })
     }
 
     /// Becomes the owner until the session is dropped. It fails in the child of a `fork`, and inside a session.
@@ -186,10 +192,10 @@ impl<F: Face> Shared<F> {
         }
     }
 
-    fn close(&self, steward: Task) {
+    fn close(&self, tasks: Tasks) {
         let ports = self.enter().map(|mut session| session.state().ports());
         self.close_ports(&ports.unwrap_or_default());
-        drop(steward);
+        drop(tasks);
         if let Ok(session) = self.enter() {
             self.report(&session);
         }
@@ -204,14 +210,14 @@ impl<F: Face> Shared<F> {
 
 impl<F: Face> Drop for Owner<F> {
     fn drop(&mut self) {
-        let Some((shared, steward)) = self.0.take() else { return };
+        let Some((shared, tasks)) = self.0.take() else { return };
         if shared.gate.is_abandoned() {
-            std::mem::forget((shared, steward));
+            std::mem::forget((shared, tasks));
         } else if service::is_current() {
             // A waker that the service thread dropped held the last handle, and that thread must not wait.
-            _ = std::thread::Builder::new().spawn(move || shared.close(steward));
+            _ = spawn_without_signals("selvedge-close", move || shared.close(tasks));
         } else {
-            shared.close(steward);
+            shared.close(tasks);
         }
     }
 }

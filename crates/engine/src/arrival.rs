@@ -61,6 +61,10 @@ impl Filling {
 }
 
 impl<F: Face> Inbox for Engine<F> {
+    fn path_agreed(&mut self, link: LinkId, info: selvedge_wire::PeerInfo, limits: selvedge_wire::Limits, data: &[u8]) {
+        self.link_up(link, info, limits, data);
+    }
+
     #[inline(always)]
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         self.frame_or_pause(link, head, part).map(drop)

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use selvedge_error::{Error, Result};
-use selvedge_settings::Path;
 use selvedge_wire::{Address, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
 
 use crate::arrival::Arriving;
@@ -239,16 +238,7 @@ impl<F: Face> Engine<F> {
 
     /// Says that a link works. `data` came with the acceptance of a connection.
     pub fn link_up(&mut self, link: LinkId, info: PeerInfo, limits: Limits, data: &[u8]) {
-        if !self.peers[link].connection {
-            self.unlist(link);
-            let peer = &mut self.peers[link];
-            if peer.identity != info.address.identity() {
-                (peer.identity, peer.address) = (info.address.identity(), info.address);
-            }
-            let sockets = info.aliases.iter().chain(&peer.plain).map(|&socket| Name::Socket(socket));
-            let names = sockets.chain(peer.identity.map(Name::Identity));
-            self.directory.0.extend(names.map(|name| ((peer.port, name), link)));
-        }
+        self.list(link, info.address, &info.aliases);
         tracing::debug!("linked to {:?} by {}", info.address, info.path);
         let matchers = self.matchers_of(self.peers[link].port, 0).unwrap_or(NONE);
         let port_closing = self.check_port(self.peers[link].port).is_err();
@@ -264,12 +254,25 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Says that a link which has taken no frames yet goes by another path than [`link_up`](Self::link_up) said.
-    pub fn link_rerouted(&mut self, link: LinkId, path: Path, limits: Limits) {
+    /// Says that the link to a peer that was admitted is still agreeing on its path. Work waits as it does for a dial.
+    pub fn link_opening(&mut self, link: LinkId, address: Address) {
+        self.list(link, address, &[]);
+        self.set_state(link, State::Dialling);
+    }
+
+    /// Makes the names that a handshake has learnt lead to a peer, in place of those that did.
+    fn list(&mut self, link: LinkId, address: Address, aliases: &[SocketAddr]) {
+        if self.peers[link].connection {
+            return;
+        }
+        self.unlist(link);
         let peer = &mut self.peers[link];
-        peer.info.iter_mut().for_each(|info| info.path = path);
-        peer.limits = limits;
-        peer.refresh();
+        if peer.identity != address.identity() {
+            (peer.identity, peer.address) = (address.identity(), address);
+        }
+        let sockets = aliases.iter().chain(&peer.plain).map(|&socket| Name::Socket(socket));
+        let names = sockets.chain(peer.identity.map(Name::Identity));
+        self.directory.0.extend(names.map(|name| ((peer.port, name), link)));
     }
 
     /// Says that a link has ended or could not be made. The transport touches no buffer of it any more.

@@ -269,6 +269,11 @@ impl Carriers {
         self.peers.get(link as usize)?.as_ref().filter(|peer| peer.meeting.is_none()).map(|peer| peer.path)
     }
 
+    /// The path that the link has, or is trying.
+    pub fn latest_path(&self, link: LinkId) -> Option<Path> {
+        Some(self.peers.get(link as usize)?.as_ref()?.path)
+    }
+
     /// Whether any link is meeting or halted, or has notes to send.
     #[inline]
     pub fn needs_sockets(&self) -> bool {

@@ -4,13 +4,12 @@
 //! the endpoint's bell once when something has happened. The bell wakes a task, which hands the endpoint over again.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use futures_timer::Delay;
+use selvedge_endpoint::Timer;
 
 use crate::ledger::Session;
 use crate::{Endpoint, Error, Result};
@@ -77,7 +76,8 @@ enum Deadline {
 
 struct Asleep {
     ticket: (Interest, u64),
-    timer: Option<Delay>,
+    /// With the waker that it wakes.
+    timer: Option<(Timer, Waker)>,
 }
 
 impl<'a> Waiter<'a> {
@@ -134,10 +134,13 @@ impl<'a> Waiter<'a> {
         drop(replaced);
 
         let Some(deadline) = deadline else { return Poll::Pending };
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() || Pin::new(asleep.timer.get_or_insert_with(|| Delay::new(left))).poll(context).is_ready() {
+        if Instant::now() >= deadline {
             self.rise();
             return Poll::Ready(Err(Error::TimedOut));
+        }
+        let waker = context.waker();
+        if !asleep.timer.as_ref().is_some_and(|(_, known)| known.will_wake(waker)) {
+            asleep.timer = Some((Timer::start(deadline, waker.clone())?, waker.clone()));
         }
         Poll::Pending
     }

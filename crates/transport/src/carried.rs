@@ -1,10 +1,9 @@
 //! Links whose frames go by UDP or RDMA.
 //!
 //! Such a link is a TCP link with a [`Lane`]. Its socket carries only notes, as frames of kind zero, and its hang-up
-//! is still the death notice. The engine is told at once that the link is up, and finds it busy until the path is
-//! agreed. If that is TCP, the lane goes and a plain link remains.
+//! is still the death notice. The engine hears that the link is up when the path is agreed, or when a frame shows that
+//! the peer has agreed. If the path is TCP, the lane goes and a plain link remains.
 
-use std::net::SocketAddr;
 use std::sync::Weak;
 use std::task::Poll;
 
@@ -12,17 +11,48 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_error::{Error, Result};
 use selvedge_memory::{Extent, Grip};
 use selvedge_rdma::{Carriers, Event, Note};
-use selvedge_settings::{Path, Paths};
-use selvedge_wire::{Head, Inbox, LinkId, Pulled, Transfer};
+use selvedge_settings::{Path, Paths, Settings};
+use selvedge_wire::{Head, Inbox, LinkId, PeerInfo, Pulled, Transfer};
 
 use crate::link::Link;
-use crate::tcp::Lane;
-use crate::{Links, Traffic};
+use crate::{Links, Traffic, limits};
 
 /// Stands for all carriers in the worker's `epoll`.
 pub const TOKEN: LinkId = LinkId::MAX;
 /// Sockets that only wait for a hang-up are looked at in one of this many polls.
 const SOCKETS_EVERY: u64 = 256;
+
+/// What a TCP link has while something else carries its frames.
+pub struct Lane {
+    /// The path that is agreed, or on trial.
+    pub path: Path,
+    pub traffic: Traffic,
+    /// What the handshake learnt and brought, until the engine hears of it.
+    unannounced: Option<(PeerInfo, Vec<u8>)>,
+}
+
+impl Lane {
+    /// Tells the engine that the link is up, unless it knows.
+    #[inline]
+    fn announce(&mut self, id: LinkId, settings: &Settings, inbox: &mut impl Inbox) {
+        if self.unannounced.is_some() {
+            announce(&mut self.unannounced, id, self.path, settings, inbox);
+        }
+    }
+}
+
+#[cold]
+fn announce(
+    unannounced: &mut Option<(PeerInfo, Vec<u8>)>,
+    id: LinkId,
+    path: Path,
+    settings: &Settings,
+    inbox: &mut impl Inbox,
+) {
+    if let Some((info, data)) = unannounced.take() {
+        inbox.path_agreed(id, PeerInfo { path, ..info }, limits(settings, path), &data);
+    }
+}
 
 /// A worker's carriers. It exists from the first link that needs it.
 pub struct Carried {
@@ -49,7 +79,7 @@ fn lane(table: &mut [Link], id: LinkId) -> Option<&mut Lane> {
 
 impl Links {
     /// Starts to agree on a path with the peer at the other end of a new socket.
-    pub(crate) fn open_lane(&mut self, id: LinkId, peer: SocketAddr, shared: Paths, path: Path) -> Result<Box<Lane>> {
+    pub(crate) fn open_lane(&mut self, id: LinkId, shared: Paths, info: &PeerInfo, data: &[u8]) -> Result<Box<Lane>> {
         let carried = match &mut self.carried {
             Some(carried) => carried,
             None => {
@@ -59,9 +89,10 @@ impl Links {
                 self.carried.insert(Box::new(Carried { carriers, lanes: 0, closing: Vec::new() }))
             }
         };
-        carried.carriers.meet(id, peer, shared);
+        carried.carriers.meet(id, info.ends.1, shared);
         carried.lanes += 1;
-        Ok(Box::new(Lane { path, traffic: Traffic::default() }))
+        let unannounced = Some((info.clone(), data.to_vec()));
+        Ok(Box::new(Lane { path: info.path, traffic: Traffic::default(), unannounced }))
     }
 
     /// Does something to a link's carrier and counts it, if the link has a lane.
@@ -144,6 +175,10 @@ impl Links {
 
     pub(crate) fn hang_up_carried(&mut self, id: LinkId) {
         self.revoke_carried(id);
+        // The peer is owed a goodbye, which needs a path. The engine hangs up again when it has said that.
+        if lane(&mut self.table, id).is_some_and(|lane| lane.unannounced.is_some()) {
+            return;
+        }
         self.carried.iter_mut().for_each(|carried| carried.closing.push(id));
     }
 
@@ -158,7 +193,8 @@ impl Links {
     #[inline(never)]
     pub(crate) fn poll_carried(&mut self, inbox: &mut impl Inbox) -> bool {
         let Some(carried) = self.carried.as_mut().filter(|carried| carried.lanes > 0) else { return false };
-        carried.carriers.poll(&mut Counting { table: &mut self.table, inbox }) | self.handle_carried_events()
+        let counting = &mut Counting { table: &mut self.table, settings: &self.settings, inbox };
+        carried.carriers.poll(counting) | self.handle_carried_events(inbox)
     }
 
     /// Reads the socket of a link that has a lane, and says whether anything happened.
@@ -166,18 +202,23 @@ impl Links {
     pub(crate) fn deliver_carried(&mut self, id: LinkId, inbox: &mut impl Inbox) -> bool {
         let (Some(carried), Link::Tcp(link)) = (&mut self.carried, &mut self.table[id as usize]) else { return false };
         let carriers = &mut carried.carriers;
-        let mut notes = Notes { carriers, packets: Vec::new(), inbox };
+        // The link is borrowed while its socket is read.
+        let unannounced = link.lane.as_mut().and_then(|lane| lane.unannounced.take());
+        let mut notes = Notes { carriers, packets: Vec::new(), unannounced, settings: &self.settings, inbox };
         let mut result = link.deliver(id, &mut notes, &mut self.sockets.scratch);
-        let packets = notes.packets;
-        let inbox = &mut Counting { table: &mut self.table, inbox };
+        let Notes { packets, unannounced, .. } = notes;
+        if let Some(lane) = &mut link.lane {
+            lane.unannounced = unannounced;
+        }
+        let counting = &mut Counting { table: &mut self.table, settings: &self.settings, inbox };
         for packet in packets {
-            result = carriers.handle_note(id, Note::Packet, &packet, inbox).and(result);
+            result = carriers.handle_note(id, Note::Packet, &packet, counting).and(result);
         }
         if result.is_err() {
-            carriers.drain(inbox);
+            carriers.drain(counting);
         }
         // A goodbye among the last packets says more than the hang-up after it.
-        self.handle_carried_events();
+        self.handle_carried_events(inbox);
         result.unwrap_or_else(|error| {
             if matches!(self.table[id as usize], Link::Tcp(_)) {
                 self.end(id, error);
@@ -186,12 +227,12 @@ impl Links {
         })
     }
 
-    fn handle_carried_events(&mut self) -> bool {
+    fn handle_carried_events(&mut self, inbox: &mut impl Inbox) -> bool {
         let mut any = false;
         while let Some((id, event)) = self.carried.as_mut().and_then(|carried| carried.carriers.next_event()) {
             any = true;
             match event {
-                Event::Up(path) => self.settle(id, path),
+                Event::Up(path) => self.settle(id, path, inbox),
                 Event::Down(error) => self.end(id, error),
             }
         }
@@ -199,17 +240,16 @@ impl Links {
     }
 
     #[cold]
-    fn settle(&mut self, id: LinkId, path: Path) {
+    fn settle(&mut self, id: LinkId, path: Path, inbox: &mut impl Inbox) {
         // A socket that has carried nothing but a few notes has room for the last.
         self.send_notes();
         let (Some(carried), Link::Tcp(link)) = (&mut self.carried, &mut self.table[id as usize]) else { return };
-        let expected = link.lane.as_mut().map(|lane| std::mem::replace(&mut lane.path, path));
+        let Some(lane) = &mut link.lane else { return };
+        lane.path = path;
+        lane.announce(id, &self.settings, inbox);
         if path == Path::Tcp {
             link.lane = None;
             carried.remove(id);
-        }
-        if expected != Some(path) {
-            self.changed.push_back(id);
         }
     }
 
@@ -226,6 +266,12 @@ impl Links {
             any |= taken;
             taken
         });
+        for &id in &used {
+            // The peer sends no frame on a path before it has had our notes about it.
+            if let (Some(lane), Some(path)) = (lane(&mut self.table, id), carried.carriers.latest_path(id)) {
+                lane.path = path;
+            }
+        }
         used.into_iter().for_each(|id| self.sent_on(id));
         any
     }
@@ -262,12 +308,16 @@ impl Links {
 /// Counts what the carriers deliver.
 struct Counting<'a, I> {
     table: &'a mut [Link],
+    settings: &'a Settings,
     inbox: &'a mut I,
 }
 
 impl<I: Inbox> Inbox for Counting<'_, I> {
     fn frame(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        lane(self.table, id).into_iter().for_each(|lane| lane.traffic.received(true, part.len()));
+        if let Some(lane) = lane(self.table, id) {
+            lane.announce(id, self.settings, self.inbox);
+            lane.traffic.received(true, part.len());
+        }
         self.inbox.frame(id, head, part)
     }
 
@@ -286,12 +336,15 @@ struct Notes<'a, I> {
     carriers: &'a mut Carriers,
     /// These are delivered once the socket is no longer borrowed, so that they can be counted.
     packets: Vec<Vec<u8>>,
+    unannounced: Option<(PeerInfo, Vec<u8>)>,
+    settings: &'a Settings,
     inbox: &'a mut I,
 }
 
 impl<I: Inbox> Inbox for Notes<'_, I> {
     fn frame(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         if self.carriers.path(id) == Some(Path::Tcp) {
+            announce(&mut self.unannounced, id, Path::Tcp, self.settings, self.inbox);
             return self.inbox.frame(id, head, part);
         } else if head.kind != 0 || part.len() < head.len as usize {
             return Err(Error::Malformed("a frame came by the wrong path"));

@@ -9,7 +9,7 @@ use rustix::event::epoll;
 use selvedge_error::{Error, Result};
 use selvedge_memory::{Extent, Grip};
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Head, Identity, Limits, LinkId, Outbox, PortId, Pulled, Transfer};
+use selvedge_wire::{Head, Identity, LinkId, Outbox, PortId, Pulled, Transfer};
 
 use crate::carried::Carried;
 use crate::link::Link;
@@ -35,8 +35,6 @@ pub enum Event {
     },
     /// Dialling reached an endpoint that has a link with us. Answer with [`Links::remove`] or [`Links::dial_again`].
     Linked(LinkId, Identity),
-    /// A link that is up, and has taken no frames yet, goes by another path than was expected.
-    Rerouted(LinkId, Path, Limits),
     /// A link has ended, or could not be made. A rejection comes with its data.
     Down(LinkId, Error, Vec<u8>),
 }
@@ -58,7 +56,7 @@ pub struct Links {
     pub(crate) ports: HashMap<PortId, Port>,
     pub(crate) seats: HashMap<LinkId, Seat>,
     pub(crate) settings: Settings,
-    pub(crate) service: &'static Service,
+    pub(crate) service: Service,
     pub(crate) last_serial: u64,
     pub(crate) next_chores: Instant,
     pub(crate) chores_done: bool,

@@ -27,7 +27,7 @@ pub(crate) struct Port {
 impl Links {
     /// Starts to answer a binding's callers.
     pub fn attach(&mut self, port: PortId, Binding { host, sockets }: Binding) {
-        let listening = sockets.make_links(self.service, &host, &self.mailbox);
+        let listening = sockets.make_links(&self.service, &host, &self.mailbox);
         self.ports.insert(port, Port { host, listening });
     }
 
@@ -142,9 +142,6 @@ impl Links {
     fn change_of(&mut self, id: LinkId) -> Option<Event> {
         match &mut self.table[id as usize] {
             Link::Wanted => Some(Event::Wanted(id)),
-            link @ Link::Tcp(_) => {
-                link.traffic().map(|(path, _)| Event::Rerouted(id, path, limits(&self.settings, path)))
-            }
             Link::Ended(error, data) => {
                 let event = Event::Down(id, *error, std::mem::take(data));
                 self.remove(id);
@@ -170,8 +167,9 @@ impl Links {
         }
     }
 
-    /// Makes a meeting the link of a peer that has none. Returns what the engine needs to know.
-    pub fn install(&mut self, id: LinkId, meeting: Meeting) -> Result<(PeerInfo, Limits, Vec<u8>)> {
+    /// Makes a meeting the link of a peer that has none. Returns what the engine needs to know, unless a path is
+    /// still to be agreed. Then the engine hears it from [`Inbox::path_agreed`](selvedge_wire::Inbox::path_agreed).
+    pub fn install(&mut self, id: LinkId, meeting: Meeting) -> Result<Option<(PeerInfo, Limits, Vec<u8>)>> {
         let Meeting { mut info, data, medium, seat, .. } = meeting;
         self.remove(id);
         let (mut link, paths) = match medium {
@@ -193,16 +191,17 @@ impl Links {
             Link::Tcp(link) => {
                 self.mailbox.watch(link.as_fd(), id)?;
                 if info.path != Path::Tcp {
-                    link.lane = Some(self.open_lane(id, info.ends.1, paths, info.path)?);
+                    link.lane = Some(self.open_lane(id, paths, &info, &data)?);
                 }
                 self.sockets.add(id);
                 self.errands = true;
             }
             _ => {}
         }
+        let agreed = !matches!(&link, Link::Tcp(link) if link.lane.is_some());
         self.replace(id, link);
         self.seats.extend(seat.map(|seat| (id, seat)));
         let limits = limits(&self.settings, info.path);
-        Ok((info, limits, data))
+        Ok(agreed.then_some((info, limits, data)))
     }
 }

@@ -1,67 +1,111 @@
 //! The process's one service thread: a small executor that sleeps in `epoll` with every signal blocked.
 //!
+//! It runs while anybody holds a [`Service`] or a [`Task`], so it keeps no process alive that has closed everything.
+//!
 //! Its waits may end early. A task tries its system call, and waits again if that is not ready.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use selvedge_error::{Error, Result};
-use selvedge_system::process::{self, Descriptor};
-use selvedge_system::{Barrier, lock, spawn_without_signals};
+use selvedge_system::process::Descriptor;
+use selvedge_system::{Barrier, Singleton, lock, spawn_without_signals};
 
 type Job = Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>;
 
-/// The thread, and what other threads tell it.
-pub struct Service {
+/// Keeps the thread running.
+#[derive(Clone)]
+pub struct Service(Arc<Thread>);
+
+struct Thread {
+    executor: Arc<Executor>,
+    /// With a channel that the thread closes as it ends.
+    handle: Mutex<Option<(JoinHandle<()>, Receiver<()>)>>,
+}
+
+/// What the thread shares with those who tell it things.
+struct Executor {
     epoll: Descriptor,
     nudge: Descriptor,
     /// Given up for a moment when there are no descriptors, so that a caller can be told so.
     spare: Mutex<Option<Descriptor>>,
-    /// Tasks to run. New ones come with their job.
-    ready: Mutex<Vec<(u64, Option<Arc<Job>>)>>,
+    orders: Mutex<Vec<(u64, Order)>>,
     last_id: AtomicU64,
+    ending: AtomicBool,
+}
+
+/// What to do with a task.
+enum Order {
+    Start(Arc<Job>),
+    Run,
+    End,
 }
 
 /// Dropping it ends the task, and waits if the task is running.
 pub struct Task {
     job: Arc<Job>,
-    waker: Waker,
-    life: u32,
+    id: u64,
+    service: Service,
 }
 
-struct TaskWaker(&'static Service, u64);
+/// Wakes a waker at a time, unless it is dropped first. Dropping it never waits, so the waker may do that.
+pub struct Timer {
+    id: u64,
+    service: Service,
+}
+
+struct TaskWaker(Arc<Executor>, u64);
 
 thread_local! {
+    /// Set on the service thread alone.
+    static EXECUTOR: RefCell<Option<Arc<Executor>>> = const { RefCell::new(None) };
     /// The task that is running, and the earliest time for which it has asked.
-    static RUNNING: Cell<Option<(&'static Service, u64)>> = const { Cell::new(None) };
+    static RUNNING: Cell<Option<u64>> = const { Cell::new(None) };
     static ALARM: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 impl Service {
-    /// The service of this process. It starts at the first call.
-    pub fn get() -> Result<&'static Self> {
-        // A child must not find a lock that another thread held at the fork, so each life has its own.
-        static SERVICES: [Mutex<Option<(u32, &Service)>>; 8] = [const { Mutex::new(None) }; 8];
-        let life = process::life();
-        let mut known = lock(&SERVICES[life as usize % SERVICES.len()]);
-        match *known {
-            Some((born, service)) if born == life => Ok(service),
-            _ => Ok(known.insert((life, Self::start()?)).1),
-        }
+    /// The service of this process. The thread starts if it does not run.
+    pub fn get() -> Result<Self> {
+        static THREAD: Singleton<Thread> = Singleton::new();
+        THREAD.get_or_make(Thread::start).map(Self)
     }
 
-    fn start() -> Result<&'static Self> {
+    /// Runs a task until it ends or the result is dropped.
+    pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) -> Task {
+        let (job, id) = self.0.executor.submit(Box::pin(future));
+        Task { job, id, service: self.clone() }
+    }
+
+    /// Runs a task until it ends, or the thread does.
+    pub fn detach(&self, future: impl Future<Output = ()> + Send + 'static) {
+        self.0.executor.submit(Box::pin(future));
+    }
+
+    /// Calls `with` while one more descriptor is free.
+    pub(crate) fn with_spare_descriptor(&self, with: impl FnOnce()) {
+        let mut spare = lock(&self.0.executor.spare);
+        *spare = None;
+        with();
+        *spare = open_event().ok();
+    }
+}
+
+impl Thread {
+    fn start() -> Result<Self> {
         Barrier::Threads.works();
         Barrier::Processes.works();
         let failed = Error::system("starting the service thread");
@@ -69,65 +113,80 @@ impl Service {
         let nudge = open_event().map_err(&failed)?;
         epoll::add(&epoll, &nudge, EventData::new_u64(0), EventFlags::IN).map_err(&failed)?;
         let spare = Mutex::new(open_event().ok());
-        let service: &Self =
-            Box::leak(Box::new(Self { epoll, nudge, spare, ready: Mutex::default(), last_id: 0.into() }));
-        spawn_without_signals("selvedge", || service.run())?;
-        Ok(service)
+        let (orders, last_id, ending) = Default::default();
+        let executor = Arc::new(Executor { epoll, nudge, spare, orders, last_id, ending });
+        let (running, (alive, ended)) = (executor.clone(), mpsc::channel());
+        let handle = spawn_without_signals("selvedge", move || {
+            running.run();
+            drop(alive);
+        })?;
+        Ok(Self { executor, handle: Mutex::new(Some((handle, ended))) })
     }
+}
 
-    /// Runs a task until it ends or the result is dropped.
-    pub fn spawn(&'static self, future: impl Future<Output = ()> + Send + 'static) -> Task {
-        let (job, id) = self.submit(Box::pin(future));
-        Task { job, waker: Arc::new(TaskWaker(self, id)).into(), life: process::life() }
+impl Drop for Thread {
+    fn drop(&mut self) {
+        let Some((handle, ended)) = lock(&self.handle).take() else { return };
+        if self.executor.is_inherited() {
+            // A child has the handle, but not the thread.
+            return std::mem::forget((handle, ended));
+        }
+        self.executor.ending.store(true, Ordering::SeqCst);
+        self.executor.nudge();
+        // If the program has closed our descriptors, the thread hears nothing.
+        if !is_current() && ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Disconnected) {
+            _ = handle.join();
+        }
     }
+}
 
-    /// Runs a task until it ends.
-    pub fn detach(&'static self, future: impl Future<Output = ()> + Send + 'static) {
-        self.submit(Box::pin(future));
+impl Executor {
+    fn is_inherited(&self) -> bool {
+        self.nudge.is_inherited()
     }
 
     fn submit(&self, future: Pin<Box<dyn Future<Output = ()> + Send>>) -> (Arc<Job>, u64) {
         let (job, id) = (Arc::new(Mutex::new(Some(future))), self.last_id.fetch_add(1, Ordering::Relaxed) + 1);
-        self.schedule(id, Some(job.clone()));
+        self.order(id, Order::Start(job.clone()));
         (job, id)
     }
 
-    fn schedule(&self, id: u64, job: Option<Arc<Job>>) {
-        if self.nudge.is_inherited() {
+    fn order(&self, id: u64, order: Order) {
+        if self.is_inherited() {
             return;
         }
-        let mut ready = lock(&self.ready);
-        ready.push((id, job));
-        let first = ready.len() == 1;
-        drop(ready);
+        let mut orders = lock(&self.orders);
+        orders.push((id, order));
+        let first = orders.len() == 1;
+        drop(orders);
         if first && !is_current() {
-            _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+            self.nudge();
         }
     }
 
-    /// Calls `with` while one more descriptor is free.
-    pub(crate) fn with_spare_descriptor(&self, with: impl FnOnce()) {
-        let mut spare = lock(&self.spare);
-        *spare = None;
-        with();
-        *spare = open_event().ok();
+    fn nudge(&self) {
+        _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
     }
 
-    fn run(&'static self) {
+    fn run(self: Arc<Self>) {
+        EXECUTOR.set(Some(self.clone()));
         let mut tasks = HashMap::<u64, (Arc<Job>, Waker, Option<Instant>)>::new();
         let mut alarms = BTreeSet::<(Instant, u64)>::new();
         let mut due = Vec::new();
-        loop {
+        while !self.ending.load(Ordering::SeqCst) {
             self.wait(&alarms, &mut due);
-            for (id, job) in due.drain(..) {
-                tasks.extend(job.map(|job| (id, (job, Arc::new(TaskWaker(self, id)).into(), None))));
+            for (id, order) in due.drain(..) {
+                if let Order::Start(job) = &order {
+                    tasks.insert(id, (job.clone(), Arc::new(TaskWaker(self.clone(), id)).into(), None));
+                }
                 let Some((job, waker, alarm)) = tasks.get_mut(&id) else { continue };
                 alarm.map(|at| alarms.remove(&(at, id)));
-                RUNNING.set(Some((self, id)));
+                RUNNING.set(Some(id));
                 let mut job = lock(job);
                 let mut poll =
                     || job.as_mut().is_some_and(|it| it.as_mut().poll(&mut Context::from_waker(waker)).is_pending());
-                let pending = catch_unwind(AssertUnwindSafe(&mut poll)).unwrap_or(false);
+                let pending =
+                    !matches!(order, Order::End) && catch_unwind(AssertUnwindSafe(&mut poll)).unwrap_or(false);
                 *alarm = ALARM.take();
                 if pending {
                     alarms.extend(alarm.map(|at| (at, id)));
@@ -138,12 +197,14 @@ impl Service {
                 }
             }
         }
+        // A task that never started may hold a waker, and through it the executor.
+        due.append(&mut lock(&self.orders));
     }
 
     /// Sleeps until some tasks should run, and adds them to `due`. Once warm, it and those who wake it allocate nothing.
-    fn wait(&self, alarms: &BTreeSet<(Instant, u64)>, due: &mut Vec<(u64, Option<Arc<Job>>)>) {
+    fn wait(&self, alarms: &BTreeSet<(Instant, u64)>, due: &mut Vec<(u64, Order)>) {
         let until = alarms.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
-        let timeout = if lock(&self.ready).is_empty() { until } else { Some(Duration::ZERO) };
+        let timeout = if lock(&self.orders).is_empty() { until } else { Some(Duration::ZERO) };
         let mut space = [MaybeUninit::uninit(); 64];
         let events = epoll::wait(&self.epoll, &mut space, timeout.map(timespec).as_ref());
         if matches!(events, Err(rustix::io::Errno::BADF | rustix::io::Errno::INVAL)) {
@@ -154,15 +215,15 @@ impl Service {
         if ids.clone().any(|id| id == 0) {
             _ = rustix::io::read(&self.nudge, &mut [0; 8]);
         }
-        due.append(&mut lock(&self.ready));
+        due.append(&mut lock(&self.orders));
         let rung = alarms.range(..(Instant::now(), u64::MAX)).map(|&(_, id)| id);
-        due.extend(ids.chain(rung).map(|id| (id, None)));
+        due.extend(ids.chain(rung).map(|id| (id, Order::Run)));
     }
 }
 
 impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        self.0.schedule(self.1, None);
+        self.0.order(self.1, Order::Run);
     }
 }
 
@@ -170,14 +231,37 @@ impl Task {
     pub(crate) fn is_finished(&self) -> bool {
         self.job.try_lock().is_ok_and(|job| job.is_none())
     }
+
+    /// Whether it was the parent's, before a `fork`.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.service.0.executor.is_inherited()
+    }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
-        if self.life == process::life() {
+        if !self.is_inherited() {
             *lock(&self.job) = None;
-            self.waker.wake_by_ref();
+            self.service.0.executor.order(self.id, Order::End);
         }
+    }
+}
+
+impl Timer {
+    /// Has the service thread wake `waker` at `at`.
+    pub fn start(at: Instant, waker: Waker) -> Result<Self> {
+        let service = Service::get()?;
+        let (_, id) = service.0.executor.submit(Box::pin(async move {
+            sleep(at.saturating_duration_since(Instant::now())).await;
+            waker.wake();
+        }));
+        Ok(Self { id, service })
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        self.service.0.executor.order(self.id, Order::End);
     }
 }
 
@@ -225,15 +309,15 @@ pub(crate) async fn writable(descriptor: BorrowedFd<'_>) {
 }
 
 async fn watch(descriptor: BorrowedFd<'_>, interest: EventFlags, alarm: Option<Instant>) {
-    struct Watch<'a>(&'static Service, BorrowedFd<'a>);
+    struct Watch<'a>(Arc<Executor>, BorrowedFd<'a>);
     impl Drop for Watch<'_> {
         fn drop(&mut self) {
             _ = epoll::delete(&self.0.epoll, self.1);
         }
     }
-    let (service, id) = RUNNING.get().expect("only tasks wait");
-    let _watch = Watch(service, descriptor);
-    if epoll::add(&service.epoll, descriptor, EventData::new_u64(id), interest | EventFlags::ONESHOT).is_err() {
+    let (executor, id) = EXECUTOR.with_borrow(Clone::clone).zip(RUNNING.get()).expect("only tasks wait");
+    let watch = Watch(executor, descriptor);
+    if epoll::add(&watch.0.epoll, descriptor, EventData::new_u64(id), interest | EventFlags::ONESHOT).is_err() {
         set_alarm(Instant::now() + Duration::from_millis(5));
     }
     pause(alarm).await

@@ -5,7 +5,7 @@ use std::sync::Weak;
 use selvedge_error::Result;
 use selvedge_memory::{Extent, Grip};
 
-use crate::Head;
+use crate::{Head, PeerInfo};
 
 /// Names a link. It is the index of its peer.
 pub type LinkId = u32;
@@ -133,6 +133,9 @@ pub trait Outbox {
 
 /// The engine, as links deliver to it. After an error a link delivers nothing more, and reports the peer down.
 pub trait Inbox {
+    /// A link that was still agreeing on its path is up. This comes before its first frame.
+    fn path_agreed(&mut self, _link: LinkId, _info: PeerInfo, _limits: Limits, _data: &[u8]) {}
+
     /// A frame has arrived, with all its payload or the first piece.
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()>;
 

@@ -40,27 +40,27 @@ pub struct Caller {
 
 impl Sockets {
     /// Answers callers until the tasks are dropped, and gives those that prove the secret to `admit`.
-    pub(super) fn answer<A>(self, service: &'static Service, host: &Arc<Host>, connections: bool, admit: A) -> Vec<Task>
+    pub(super) fn answer<A>(self, service: &Service, host: &Arc<Host>, connections: bool, admit: A) -> Vec<Task>
     where
         A: Fn(Caller) + Clone + Send + Sync + 'static,
     {
         let listeners = [(self.network, false), (self.local, true)].into_iter();
         let start = |(socket, local): (Option<Socket>, bool)| {
             let door = Door { host: host.clone(), local, connections };
-            Some(service.spawn(door.listen(service, socket?, admit.clone())))
+            Some(service.spawn(door.listen(service.clone(), socket?, admit.clone())))
         };
         listeners.filter_map(start).collect()
     }
 
     /// Makes a link with each caller, and posts it to a worker.
-    pub(crate) fn make_links(self, service: &'static Service, host: &Arc<Host>, mailbox: &Arc<Mailbox>) -> Vec<Task> {
-        let (owner, mailbox) = (host.clone(), mailbox.clone());
+    pub(crate) fn make_links(self, service: &Service, host: &Arc<Host>, mailbox: &Arc<Mailbox>) -> Vec<Task> {
+        let (owner, mailbox, spawner) = (host.clone(), mailbox.clone(), service.clone());
         self.answer(service, host, false, move |caller| {
             let (host, mailbox) = (owner.clone(), mailbox.clone());
             let Ok(seat) = host.seat(Identity(caller.commit.greeting.identity)) else {
                 return caller.refuse(Refusal::Linked, &[]);
             };
-            service.detach(async move {
+            spawner.detach(async move {
                 if let Ok(meeting) = caller.welcome(&host, &mailbox, &[]).await {
                     mailbox.post(Mail {
                         host,
@@ -81,12 +81,7 @@ struct Door {
 }
 
 impl Door {
-    async fn listen(
-        self,
-        service: &'static Service,
-        listener: Socket,
-        admit: impl Fn(Caller) + Clone + Send + 'static,
-    ) {
+    async fn listen(self, service: Service, listener: Socket, admit: impl Fn(Caller) + Clone + Send + 'static) {
         let mut unfinished = VecDeque::<(Instant, Task)>::new();
         loop {
             unfinished.retain(|(_, task)| !task.is_finished());

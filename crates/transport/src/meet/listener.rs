@@ -34,7 +34,7 @@ impl Listener {
         let Binding { host, sockets } = Binding::open(settings, &options)?;
         let on_request = Arc::new(on_request);
         let admit = move |caller| on_request(ConnectRequest(Some(Box::new(caller))));
-        Ok(Self { address: host.address.socket_addr(), _tasks: sockets.answer(service, &host, true, admit) })
+        Ok(Self { address: host.address.socket_addr(), _tasks: sockets.answer(&service, &host, true, admit) })
     }
 
     /// An address at which it can be reached.

@@ -15,12 +15,12 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use selvedge_error::{Error, Result};
-use selvedge_settings::Path;
 use selvedge_wire::{HEAD_LEN, Head, Inbox, LinkId};
 
 pub use health::tune;
 pub use reader::Scratch;
 
+use crate::carried::Lane;
 use crate::{Socket, Traffic};
 
 const LINE: usize = 64;
@@ -32,13 +32,6 @@ const ALIGNED: usize = 1024;
 fn padding(len: usize) -> (usize, usize) {
     let before = if len >= ALIGNED { LINE - HEAD_LEN } else { 0 };
     (before, (HEAD_LEN + before + len).wrapping_neg() % LINE)
-}
-
-/// What a TCP link has while something else carries its frames.
-pub struct Lane {
-    /// The path that is agreed, or expected.
-    pub path: Path,
-    pub traffic: Traffic,
 }
 
 pub struct TcpLink {
