@@ -122,9 +122,9 @@ BUGS = [
     ),
     Bug(
         "a direct copy is believed after its sender has revoked",
-        "transport/src/shm/direct.rs",
-        "result.is_err() || self.is_revoked()",
-        "result.is_err()",
+        "transport/src/shm/direct/mod.rs",
+        "fence(SeqCst);\n        if self.is_revoked(from) {",
+        "if false {",
         LOOM,
     ),
     Bug(

@@ -38,8 +38,8 @@ pub enum Way {
     Stream,
     /// By a direct copy from what the sender exposed.
     Direct { from: u64, by: Option<Copier> },
-    /// By a device's copy from the sender's device.
-    Device,
+    /// By a device's copy from the sender's device, which it exposed under a name.
+    Device(u64),
     /// They have come, and a device is storing them.
     Settling,
 }
@@ -133,7 +133,7 @@ impl<F: Face> Engine<F> {
         let on_device = peer.limits.local && !offer.device.is_empty();
         let direct = summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct;
         let way = if on_device && target.buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
-            Way::Device
+            Way::Device(offer.exposed)
         } else if direct {
             Way::Direct { from: offer.exposed, by: None }
         } else {
@@ -174,7 +174,7 @@ impl<F: Face> Engine<F> {
         match way {
             Way::Frame | Way::Stream => self.landings.push(&mut self.peers[link].landings, id),
             Way::Direct { .. } => self.landings.push(&mut self.peers[link].direct, id),
-            Way::Device | Way::Settling => self.landings.push(&mut self.settling, id),
+            Way::Device(_) | Way::Settling => self.landings.push(&mut self.settling, id),
         }
     }
 
@@ -183,7 +183,7 @@ impl<F: Face> Engine<F> {
         match way {
             Way::Frame | Way::Stream => self.landings.unlink(&mut self.peers[link].landings, id),
             Way::Direct { .. } => self.landings.unlink(&mut self.peers[link].direct, id),
-            Way::Device | Way::Settling => self.landings.unlink(&mut self.settling, id),
+            Way::Device(_) | Way::Settling => self.landings.unlink(&mut self.settling, id),
         }
     }
 
@@ -213,10 +213,10 @@ impl<F: Face> Engine<F> {
             let Poll::Ready(result) = self.landings[id].target.buffer.settle() else { continue };
             any = true;
             let Landing { way, summary, .. } = &self.landings[id];
-            match (way, self.lost(summary)) {
+            match (*way, self.lost(summary)) {
                 // The sender may have reused its buffer during the copy.
-                (Way::Device, Some(error)) => self.end_landing(id, Err(error)),
-                (Way::Device, None) if result.is_err() || out.is_revoked(summary.link) => {
+                (Way::Device(_), Some(error)) => self.end_landing(id, Err(error)),
+                (Way::Device(name), None) if result.is_err() || out.is_revoked(summary.link, name) => {
                     self.change_way(id, Way::Stream)
                 }
                 _ => self.end_landing(id, result),

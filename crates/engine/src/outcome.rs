@@ -126,7 +126,8 @@ impl<F: Face> Engine<F> {
     pub(crate) fn on_share(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         let len = frame::payload::<u64>(part)? as usize;
         let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
-        if operation.stage != Stage::Announced || operation.exposed.is_none() || len > operation.wanted {
+        let readable = operation.exposed.and(operation.buffer.contiguous()).is_some();
+        if operation.stage != Stage::Announced || !readable || len > operation.wanted {
             return Err(UNKNOWN);
         }
         self.peers[link].help = Some(Help { id: head.id, ticket: head.words[0], to: head.words[1], len });

@@ -300,9 +300,14 @@ impl<F: Face> Engine<F> {
         if !operation.offer(out, peer) && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
             operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
         }
-        flags |= operation.head.flags & !frame::ACK_MATCH | operation.exposed.map_or(0, |_| frame::EXPOSED);
-        let announcement = Announcement { len: operation.wanted as u64, exposed: operation.exposed.unwrap_or(0) };
         let offer = operation.buffer.as_staged().filter(|_| peer.limits.local).and_then(|memory| memory.offer());
+        if offer.is_some() && operation.exposed.is_none() {
+            // The name leads to no bytes. It lets the receiver ask whether the offer has been revoked.
+            operation.exposed = out.expose(link, &[]);
+        }
+        let readable = operation.exposed.is_some() && !(peer.limits.local && operation.buffer.contiguous().is_none());
+        flags |= operation.head.flags & !frame::ACK_MATCH | if readable { frame::EXPOSED } else { 0 };
+        let announcement = Announcement { len: operation.wanted as u64, exposed: operation.exposed.unwrap_or(0) };
         self.scratch.clear();
         self.scratch.extend_from_slice(operation.prefix.bytes());
         self.scratch.extend(offer.filter(|offer| offer.len() <= frame::OFFER_MAX).into_iter().flatten());

@@ -1,7 +1,7 @@
 //! Serves peers' writes, reads and atomics. Each is checked here for key, bounds and rights.
 
 use selvedge_error::{Error, Result};
-use selvedge_memory::{Atomic, Buffer, Lease, RegionCache, Rights};
+use selvedge_memory::{Atomic, Buffer, Lease, RegionCache, Rights, WORD_MAX};
 use selvedge_wire::{Head, LinkId};
 
 use crate::stream::{Read, Stream};
@@ -18,6 +18,8 @@ pub struct OpenWrite {
     status: Result<()>,
     /// The target, if it is on a device.
     lease: Option<Lease>,
+    /// A write that may be one word is gathered here, and stored whole.
+    word: [u8; WORD_MAX],
     pub card: Card,
 }
 
@@ -27,7 +29,7 @@ fn remote_of(head: &Head) -> Remote {
 
 #[inline]
 fn store(target: &mut Buffer, bytes: &[u8]) -> Result<()> {
-    target.write(0, bytes);
+    target.put(bytes);
     target.settle_now()
 }
 
@@ -68,7 +70,14 @@ impl OpenWrite {
     }
 
     /// A device copies while more bytes arrive, and is waited for after the last.
-    fn fill(&self, regions: &mut RegionCache, bytes: &[u8]) -> Result<()> {
+    fn fill(&mut self, regions: &mut RegionCache, bytes: &[u8]) -> Result<()> {
+        if self.len <= WORD_MAX {
+            self.status?;
+            self.word[self.filled..][..bytes.len()].copy_from_slice(bytes);
+            let (Remote { key, address }, word) = (self.remote(), &self.word[..self.len]);
+            let whole = |target: &mut Buffer| if bytes.len() == self.left() { store(target, word) } else { Ok(()) };
+            return regions.access(key, address, self.len, Rights::WRITE, whole)?;
+        }
         let Some(lease) = &self.lease else { return self.lend(regions, bytes.len(), |target| store(target, bytes))? };
         self.status?;
         lease.with(|target| {
@@ -112,7 +121,7 @@ impl<F: Face> Engine<F> {
             return Err(Error::Malformed("a write began before the last one ended"));
         }
         let (status, card) = (self.serving(link), Card::Unused);
-        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status, lease: None, card };
+        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status, lease: None, word: [0; _], card };
         // A write of no bytes that carries a notice is a signal, and needs no region.
         if len > 0 || notice.is_none() {
             write.status = write.admit(&mut self.regions);
@@ -136,7 +145,8 @@ impl<F: Face> Engine<F> {
         most: usize,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Option<usize> {
-        let write = self.peers[link].open_write.as_ref().filter(|write| write.lease.is_none())?;
+        let write =
+            self.peers[link].open_write.as_ref().filter(|write| write.lease.is_none() && write.len > WORD_MAX)?;
         let placed = write
             .lend(&mut self.regions, most, |target| Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill));
         placed.ok().flatten()

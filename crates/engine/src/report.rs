@@ -127,7 +127,7 @@ impl<F: Face> Engine<F> {
             tag: tag_of(it.summary.flags, it.summary.tag),
             ignore: 0,
             len: it.len(),
-            waits_for: if matches!(it.way, Way::Device | Way::Settling) { "a device" } else { "the sender's bytes" },
+            waits_for: if matches!(it.way, Way::Device(_) | Way::Settling) { "a device" } else { "the sender's bytes" },
             sequence: it.sequence,
         });
         let messages = self.kept.iter().map(move |(_, it)| Item {

@@ -78,7 +78,8 @@ pub struct Segment {
 enum Backing {
     /// Keeps the range in `Buffer::start` alive.
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
-    Vector(Vec<Segment>),
+    /// Each segment with its offset in the buffer. None is empty.
+    Vector(Vec<(usize, Segment)>),
     Staged(Box<dyn Staged>),
 }
 
@@ -146,10 +147,14 @@ impl Buffer {
             // SAFETY: the caller's promise.
             return unsafe { Self::host(only.start, only.len) };
         }
-        let segments: Vec<_> = segments.iter().copied().filter(|segment| segment.len > 0).collect();
-        match segments.iter().map(|segment| segment.len).sum() {
+        let (mut placed, mut len) = (Vec::with_capacity(segments.len()), 0);
+        for &segment in segments.iter().filter(|segment| segment.len > 0) {
+            placed.push((len, segment));
+            len += segment.len;
+        }
+        match len {
             0 => Self::default(),
-            len => Self { start: std::ptr::null_mut(), len, backing: Backing::Vector(segments).boxed() },
+            len => Self { start: std::ptr::null_mut(), len, backing: Backing::Vector(placed).boxed() },
         }
     }
 
@@ -253,6 +258,21 @@ impl Buffer {
         }
     }
 
+    /// As [`write`](Self::write), for memory that its owner may be watching. See [`put`](crate::put).
+    #[inline]
+    pub fn put(&mut self, mut bytes: &[u8]) {
+        if let Some(memory) = self.as_staged() {
+            return memory.store(0, bytes);
+        }
+        let mut offset = 0;
+        while let Some(run) = self.segment_at(offset).filter(|_| !bytes.is_empty()) {
+            let (now, later) = bytes.split_at(bytes.len().min(run.len));
+            // SAFETY: the segment lies in a range that is writable if the buffer is written.
+            unsafe { crate::put(now.as_ptr(), run.start, now.len()) };
+            (offset, bytes) = (offset + now.len(), later);
+        }
+    }
+
     /// Whether everything written has reached the memory.
     #[inline]
     pub fn settle(&mut self) -> Poll<Result<()>> {
@@ -265,10 +285,15 @@ impl Buffer {
         wait_for(|| self.settle())
     }
 
-    /// Appends `len` bytes from `offset` to `out`, waiting for staged ones. It is for short copies.
+    /// Appends `len` bytes from `offset` to `out`, waiting for staged ones. It is for short copies, and loads as
+    /// [`get`](crate::get) does.
     pub fn read_now(&mut self, offset: usize, len: usize, out: &mut Vec<u8>) -> Result<()> {
         out.try_reserve(len).map_err(|_| Error::OutOfMemory)?;
-        self.read_runs(offset, len, |run| out.extend_from_slice(run))
+        // SAFETY: the runs add up to `len` bytes, for which there is room, and each is written before it counts.
+        self.read_runs(offset, len, |run| unsafe {
+            crate::get(run.as_ptr(), out.as_mut_ptr().add(out.len()), run.len());
+            out.set_len(out.len() + run.len());
+        })
     }
 
     /// Fills `out` from `offset`, waiting for staged bytes.
@@ -326,18 +351,13 @@ impl Buffer {
     }
 
     #[inline]
-    fn segment_at(&self, mut offset: usize) -> Option<Segment> {
+    fn segment_at(&self, offset: usize) -> Option<Segment> {
         let rest = |of: Segment, skip| Segment { start: of.start.wrapping_add(skip), len: of.len - skip };
         if !self.start.is_null() {
             return (offset < self.len).then(|| rest(Segment { start: self.start, len: self.len }, offset));
         }
         let Some(Backing::Vector(segments)) = self.backing.as_deref() else { return None };
-        for &segment in segments {
-            if offset < segment.len {
-                return Some(rest(segment, offset));
-            }
-            offset -= segment.len;
-        }
-        None
+        let &(start, segment) = segments.get(segments.partition_point(|(start, it)| start + it.len <= offset))?;
+        Some(rest(segment, offset - start))
     }
 }

@@ -80,6 +80,20 @@ pub(crate) fn copy_piece(to: &mut [u8], from: &[u8], whole: usize) {
     if from.len() >= LONG && whole >= PROCESSOR.uncached_from { copy_past_cache(to, from) } else { copy(to, from) }
 }
 
+/// Copies to an aligned target with one store for each 32 bytes, or says that the processor cannot.
+/// The slices are equally long, and whole lines.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) fn copy_lines(to: &mut [u8], from: &[u8]) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if PROCESSOR.has_vectors {
+        let long = from.len() >= PROCESSOR.uncached_from;
+        // SAFETY: the processor has the feature.
+        unsafe { if long { by_vectors::<true>(to, from) } else { by_vectors::<false>(to, from) } };
+        return true;
+    }
+    false
+}
+
 /// Copies whole lines of the target with aligned stores. The slices are equally long, and at least a line.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]

@@ -8,6 +8,7 @@ mod driver;
 mod extent;
 mod place;
 mod region;
+mod watched;
 
 pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
@@ -17,3 +18,4 @@ pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{Grip, Lease, Observer, Region, RegionCache, Regions, Rights};
+pub use watched::{WORD_MAX, get, put};

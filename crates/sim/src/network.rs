@@ -258,7 +258,7 @@ impl Outbox for Out<'_> {
         true
     }
 
-    fn is_revoked(&mut self, link: LinkId) -> bool {
+    fn is_revoked(&mut self, link: LinkId, _name: u64) -> bool {
         let end = self.end(link);
         !self.may_copy(end)
     }

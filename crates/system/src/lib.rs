@@ -2,6 +2,7 @@
 
 mod barrier;
 pub mod clock;
+pub mod foreign;
 pub mod process;
 mod singleton;
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 use crate::lock;
@@ -31,6 +31,7 @@ struct Process {
 
 static PROCESS: Mutex<Process> = Mutex::new(Process { descriptors: BTreeSet::new(), members: Vec::new() });
 static LIFE: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// Holds the lock across `fork`, so that the child finds every descriptor listed.
@@ -53,6 +54,11 @@ fn process() -> MutexGuard<'static, Process> {
 #[inline]
 pub fn life() -> u32 {
     LIFE.load(Ordering::Relaxed)
+}
+
+/// Whether `exit` has run the program's own handlers, and is closing what is left.
+pub fn is_exiting() -> bool {
+    EXITING.load(Ordering::Relaxed)
 }
 
 /// Lists a worker for as long as it lives.
@@ -89,6 +95,7 @@ extern "C" fn in_child() {
 }
 
 extern "C" fn at_exit() {
+    EXITING.store(true, Ordering::Relaxed);
     _ = std::panic::catch_unwind(|| {
         let members = members();
         members.iter().for_each(|member| member.begin_exit());

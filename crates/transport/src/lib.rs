@@ -3,6 +3,7 @@
 //! The service thread makes links and hands them to a worker's [`Links`], whose owner then drives them alone.
 
 mod carried;
+mod generation;
 mod interfaces;
 mod limits;
 mod link;

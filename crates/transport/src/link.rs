@@ -9,6 +9,10 @@ use crate::service::Task;
 use crate::shm::ShmLink;
 use crate::tcp::TcpLink;
 
+/// Why a link ends when the kernel cannot reach a caller's buffer. A frame is then half done, and cannot be finished.
+pub(crate) const BAD_SOURCE: Error = Error::System("sending from a bad buffer", libc::EFAULT);
+pub(crate) const BAD_TARGET: Error = Error::System("receiving into a bad buffer", libc::EFAULT);
+
 /// What a link or a path has carried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {

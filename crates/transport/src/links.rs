@@ -12,7 +12,8 @@ use selvedge_settings::{Path, Settings};
 use selvedge_wire::{Head, Identity, LinkId, Outbox, PortId, Pulled, Transfer};
 
 use crate::carried::Carried;
-use crate::link::Link;
+use crate::generation::Generation;
+use crate::link::{BAD_SOURCE, Link};
 use crate::mailbox::Mail;
 use crate::meet::Seat;
 use crate::poll::{Rings, Sockets};
@@ -199,6 +200,10 @@ impl Outbox for Links {
 
     fn begin(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Option<usize> {
         let taken = match self.table.get_mut(id as usize)? {
+            Link::Shm(link) if link.direct.is_bad_source(part) => {
+                self.end(id, BAD_SOURCE);
+                None
+            }
             Link::Shm(link) => return link.begin(head, part, self.settings.fragment_size),
             Link::Tcp(link) if link.lane.is_some() => return self.begin_carried(id, head, part),
             Link::Tcp(link) => link.begin(head, part, self.sockets.round),
@@ -211,6 +216,10 @@ impl Outbox for Links {
 
     fn extend(&mut self, id: LinkId, part: &[u8]) -> usize {
         let taken = match self.table.get_mut(id as usize) {
+            Some(Link::Shm(link)) if link.direct.is_bad_source(part) => {
+                self.end(id, BAD_SOURCE);
+                0
+            }
             Some(Link::Shm(link)) => return link.extend(part),
             Some(Link::Tcp(link)) if link.lane.is_some() => return self.extend_carried(id, part),
             Some(Link::Tcp(link)) => link.extend(part, self.sockets.round),
@@ -239,8 +248,11 @@ impl Outbox for Links {
     }
 
     fn expose(&mut self, id: LinkId, bytes: &[u8]) -> Option<u64> {
-        let Some(Link::Shm(_)) = self.table.get(id as usize) else { return None };
-        Some(bytes.as_ptr().expose_provenance() as u64)
+        match self.table.get_mut(id as usize)? {
+            Link::Shm(link) => link.direct.expose(bytes),
+            Link::Loopback(link) => link.generation.name(bytes),
+            _ => None,
+        }
     }
 
     fn offer(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<u64> {
@@ -266,25 +278,30 @@ impl Outbox for Links {
 
     fn pull(&mut self, id: LinkId, to: &mut [u8], from: u64) -> Pulled {
         let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return Pulled::Failed };
-        link.pull(to, from)
+        link.pull(to, from).unwrap_or_else(|error| {
+            self.end(id, error);
+            Pulled::Failed
+        })
     }
 
     fn push(&mut self, id: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
         let Some(Link::Shm(link)) = self.table.get_mut(id as usize) else { return false };
-        link.direct.push(ticket, from, to).is_some()
+        link.push(ticket, from, to)
     }
 
-    fn is_revoked(&mut self, id: LinkId) -> bool {
+    fn is_revoked(&mut self, id: LinkId, name: u64) -> bool {
         match self.table.get(id as usize) {
-            Some(Link::Shm(link)) => link.direct.is_revoked(),
-            Some(Link::Loopback(_)) => false,
+            Some(Link::Shm(link)) => link.direct.is_revoked(name),
+            Some(Link::Loopback(link)) => !Generation::is_current(name, link.generation.number()),
             _ => true,
         }
     }
 
     fn revoke(&mut self, id: LinkId) {
-        if let Some(Link::Shm(link)) = self.table.get_mut(id as usize) {
-            link.revoke();
+        match self.table.get_mut(id as usize) {
+            Some(Link::Shm(link)) => link.revoke(),
+            Some(Link::Loopback(link)) => _ = link.generation.advance(),
+            _ => {}
         }
         self.revoke_carried(id);
     }

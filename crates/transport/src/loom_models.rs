@@ -257,14 +257,14 @@ fn pull_to_the_end(receiver: &mut Side, target: &mut [u8], from: u64) -> Pulled 
 
 #[test]
 fn a_direct_copy_is_whole_when_it_ends_and_lands_nothing_later() {
-    check_copy(|sender, mut receiver, ticket, source, target| {
-        let from = address_of(source);
+    check_copy(|mut sender, mut receiver, ticket, source, target| {
+        let from = sender.links.expose(LINK, source).unwrap();
         let helping = help(sender, ticket, source, address_of(target));
         assert_eq!(pull_to_the_end(&mut receiver, target, from), Pulled::All);
         assert!(*target == [SENT; COPY_LEN]);
         target.fill(REUSED);
-        // The sender's ticket is stale for this one.
-        receiver.links.grant(LINK, COPY_LEN).unwrap();
+        // The sender's ticket is stale for this one, which is refused while the sender has a chunk of the last.
+        receiver.links.grant(LINK, COPY_LEN);
         let _sender = helping.join().unwrap();
         assert!(*target == [REUSED; COPY_LEN]);
     });
@@ -284,7 +284,7 @@ fn nothing_lands_after_the_receiver_revokes() {
 #[test]
 fn nothing_is_believed_after_the_sender_revokes() {
     check_copy(|mut sender, mut receiver, _, source, target| {
-        let from = address_of(source);
+        let from = sender.links.expose(LINK, source).unwrap();
         // Loom reorders only steps that touch one word, and it does not see the source. This word stands for it.
         let source_word = Arc::new(loom::sync::atomic::AtomicBool::new(false));
         let touch_source = move || source_word.swap(true, Relaxed);

@@ -5,6 +5,7 @@ use selvedge_wire::{Head, Inbox, LinkId};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Traffic;
+use crate::generation::Generation;
 
 /// Small enough to stay in the cache between the two copies.
 const CAPACITY: usize = 128 << 10;
@@ -14,6 +15,8 @@ const CAPACITY: usize = 128 << 10;
 pub struct Loopback {
     pieces: Vec<u8>,
     pub traffic: Traffic,
+    /// For the device memory that is offered.
+    pub generation: Generation,
 }
 
 impl Loopback {

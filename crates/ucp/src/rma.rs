@@ -1,7 +1,5 @@
 //! Puts and gets. In memory that is mapped they are plain stores and loads.
 
-use std::ptr;
-
 use selvedge_endpoint::{Posted, Remote};
 use selvedge_memory::Buffer;
 use selvedge_ucp_abi::*;
@@ -15,24 +13,6 @@ use crate::place::Hint;
 use crate::progress::Session;
 use crate::request::{Kind, Request};
 use crate::rkey::Rkey;
-
-/// Copies a word with one load and one store. A second store could undo what a peer did on seeing the first.
-///
-/// # Safety
-/// As [`ptr::copy`].
-#[inline(always)]
-unsafe fn transfer(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match len {
-            8 => to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned()),
-            4 => to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned()),
-            2 => to.cast::<u16>().write_unaligned(from.cast::<u16>().read_unaligned()),
-            1 => to.write(from.read()),
-            _ => ptr::copy(from, to, len),
-        }
-    }
-}
 
 #[inline(always)]
 pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
@@ -52,7 +32,7 @@ pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
 fn put_now(ep: &Endpoint, bytes: &[u8], address: u64, rkey: &Rkey) -> bool {
     if let Some(target) = rkey.direct(ep, address, bytes.len()) {
         // SAFETY: the range is mapped.
-        unsafe { transfer(bytes.as_ptr(), target, bytes.len()) };
+        unsafe { selvedge_memory::put(bytes.as_ptr(), target, bytes.len()) };
         return true;
     }
     let worker = ep.worker();
@@ -165,7 +145,7 @@ pub fn get(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
         && let Some(source) = rkey.and_then(|rkey| rkey.direct(ep, address, len))
     {
         // SAFETY: the caller's buffer, and the range is mapped.
-        unsafe { transfer(source, start, len) };
+        unsafe { selvedge_memory::get(source, start, len) };
         return Ok(Reply::DONE);
     }
     get_any(ep, data, address, rkey, param)
@@ -183,7 +163,7 @@ fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
     let rkey = rkey.ok_or(Fault::Null("rkey"))?;
     if let Some((source, target)) = rkey.direct(ep, address, len).zip(buffer.contiguous_mut()) {
         // SAFETY: the range is mapped.
-        unsafe { transfer(source, target.as_mut_ptr(), len) };
+        unsafe { selvedge_memory::get(source, target.as_mut_ptr(), len) };
         return worker.finished(param);
     }
     let remote = rkey.remote(address, len)?;

@@ -122,11 +122,12 @@ pub trait Outbox {
         false
     }
 
-    /// Ends direct copies both ways for good. When it returns, the peer writes nothing and trusts nothing it reads.
+    /// Ends the direct copies so far, both ways. When it returns, the peer writes nothing more for what was granted,
+    /// and trusts nothing that it reads of what was exposed. What is granted or exposed later works as usual.
     fn revoke(&mut self, _link: LinkId) {}
 
-    /// Whether the peer has revoked, so that it may have reused memory that a device has just copied from.
-    fn is_revoked(&mut self, _link: LinkId) -> bool {
+    /// Whether the peer has revoked `name`, so that it may have reused memory that a device has just copied from.
+    fn is_revoked(&mut self, _link: LinkId, _name: u64) -> bool {
         false
     }
 }

@@ -27,7 +27,6 @@ use mapping::Mapping;
 pub use ring::SLOTS_MAX;
 use ring::{Consumer, Producer};
 
-use crate::sync::AtomicU32;
 use crate::{Socket, Traffic};
 
 const PAGE: usize = 4096;
@@ -36,8 +35,7 @@ const PAGE: usize = 4096;
 #[repr(C)]
 struct Header {
     rings: [ring::Control; 2],
-    claims: [direct::Claim; 2],
-    revoked: AtomicU32,
+    sides: [direct::Side; 2],
 }
 
 /// The memory of a pair, before it is a link.
@@ -111,11 +109,10 @@ impl ShmLink {
         let (producer, consumer, direct) = unsafe {
             let header = mapping.start().cast::<Header>().as_ref();
             let area = |side: usize| mapping.start().add(PAGE + side * ring::footprint(slots).next_multiple_of(PAGE));
-            let pid = terms.pid.filter(|_| terms.direct);
             (
                 Producer::new(&header.rings[ours], area(ours), slots),
                 Consumer::new(&header.rings[theirs], area(theirs), slots, terms.fenced),
-                direct::Direct::new(&header.claims[ours], &header.claims[theirs], &header.revoked, pid),
+                direct::Direct::new(&header.sides[ours], &header.sides[theirs], terms.direct, terms.pid),
             )
         };
         Self {
@@ -262,17 +259,21 @@ impl ShmLink {
         if timed && self.direct.may_read && self.contest.start(len, streamed, Instant::now()) == Way::Stream {
             return None;
         }
-        self.direct.grant(len)
+        self.direct.grant(len, &self.socket)
     }
 
-    pub fn pull(&mut self, to: &mut [u8], from: u64) -> Pulled {
-        let pulled = self.direct.pull(to, from);
+    pub fn pull(&mut self, to: &mut [u8], from: u64) -> Result<Pulled> {
+        let pulled = self.direct.pull(to, from, &self.socket)?;
         if pulled == Pulled::All {
             self.traffic.received(false, to.len());
             self.traffic.bytes_direct += to.len() as u64;
             self.contest.end_direct(Instant::now());
         }
-        pulled
+        Ok(pulled)
+    }
+
+    pub fn push(&mut self, ticket: u64, from: &[u8], to: u64) -> bool {
+        self.direct.push(ticket, from, to, &self.socket).is_some()
     }
 
     pub fn revoke(&mut self) {
@@ -293,6 +294,6 @@ impl AsFd for ShmLink {
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        self.revoke();
+        self.direct.close(&self.socket);
     }
 }
