@@ -12,6 +12,7 @@ ROOT    = $(DESTDIR)$(PREFIX)
 PYTHON := $(CACHE)/python/bin/python
 PYTEST := $(PYTHON) -m pytest
 TOOLS  := $(CACHE)/python/.ready
+WHEELS := $(CACHE)/wheels/.ready
 PEERS  := $(CACHE)/openmpi/.ready $(CACHE)/mpich/.ready $(CACHE)/headers/.ready
 
 export SELVEDGE_TEST_CACHE   := $(CACHE)
@@ -59,7 +60,7 @@ test-rust: $(PEERS) ## Unit, property, conformance and simulator tests
 test-loom: ## Model-check the code that threads and processes share
 	RUSTFLAGS="--cfg loom" cargo test --target-dir $(TARGET)/loom -p selvedge-transport -p selvedge-endpoint --lib loom
 
-test-programs: stage $(TOOLS) $(PEERS) ## C and MPI programs against the staged libraries (ARGS go to pytest)
+test-programs: stage $(TOOLS) $(PEERS) $(WHEELS) ## C, MPI and Python programs against the staged libraries (ARGS go to pytest)
 	$(PYTEST) -n 2 $(ARGS)
 
 lint: $(TOOLS) ## Formatting, clippy, ruff and mypy
@@ -92,6 +93,11 @@ include tests/rdma/rdma.mk
 $(TOOLS): tests/requirements.txt
 	python3 -m venv $(@D)
 	$(PYTHON) -m pip install --quiet --requirement $<
+	@touch $@
+
+$(WHEELS): tests/ai/wheels.txt
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
 	@touch $@
 
 $(CACHE)/%/.ready:

@@ -77,6 +77,15 @@ def test_ucx_tls_chooses_the_path_unless_ours_is_set(run, settings, transport):
     assert run("print_the_transport", **settings).stdout.split() == [transport] * 2
 
 
+@pytest.mark.parametrize("path, linked", [("shm", [0.2e-6, 1 / 11]), ("tcp", [6e-6, 1 / 3])])
+@pytest.mark.parametrize("megabits, seconds", [(1000, 8), (400_000, 1 / 3), (-1, 1 / 3)])
+def test_an_estimate_follows_the_path_and_the_speed_of_the_link(sandbox, run, path, linked, megabits, seconds):
+    interface = "/sys/class/net/eth0"
+    sandbox.shell(f"mount -t tmpfs net /sys/class/net; mkdir {interface}; echo {megabits} > {interface}/speed")
+    estimates = run("print_the_estimates", SELVEDGE_TRANSPORTS=PATHS[path]).stdout.split()
+    assert list(map(float, estimates)) == pytest.approx([6e-6, seconds, *linked], rel=0.001)
+
+
 def test_other_ucx_settings_are_logged_as_unused(run):
     result = run("print_the_transport", UCX_LOG_LEVEL="info", UCX_IB_GID_INDEX=3, UCX_RNDV_THRESH="soon")
     assert "unused settings: UCX_IB_GID_INDEX\n" in result.stderr

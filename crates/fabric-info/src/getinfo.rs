@@ -102,6 +102,8 @@ fn offers(request: &Request, caller: Caller, settings: &Settings) -> Offered<Vec
         Caller::Program(_) => Provider::chosen(
             &hints.prov_name.as_deref().unwrap_or_default().to_string_lossy(),
             &std::env::var("FI_PROVIDER").unwrap_or_default(),
+            // Only a caller that wants the whole list, as NIXL does to find a name it knows, accepts undefined modes.
+            hints.domain.mr_mode < 0,
         )?,
     };
     let name = |provider: Provider| (caller != Caller::Host).then(|| provider.name().to_owned());

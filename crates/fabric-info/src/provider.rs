@@ -34,8 +34,9 @@ impl Provider {
         }
     }
 
-    /// The providers that both the `prov_name` of the hints and `FI_PROVIDER` allow. A borrowed name must be asked for.
-    pub(crate) fn chosen(hint: &str, variable: &str) -> Offered<Vec<Self>> {
+    /// The providers that both the `prov_name` of the hints and `FI_PROVIDER` allow. A borrowed name must be asked for,
+    /// unless the caller surveys all that there is.
+    pub(crate) fn chosen(hint: &str, variable: &str, surveys: bool) -> Offered<Vec<Self>> {
         // The hint is a stack of layers, `core;utility`, each of which `^` may rule out. We are one layer.
         let layers = || hint.split(';').map(str::trim).filter(|layer| !layer.is_empty());
         let fits_hint = |provider: Self| {
@@ -46,8 +47,9 @@ impl Provider {
         let listed = |provider: Self| excluding.unwrap_or(variable).split([',', ';']).any(|name| provider.is(name));
         let fits_variable = |provider| variable.trim().is_empty() || listed(provider) == excluding.is_none();
 
-        let wanted =
-            |provider: Self| provider == Self::Selvedge || listed(provider) || layers().any(|l| provider.is(l));
+        let wanted = |provider: Self| {
+            surveys || provider == Self::Selvedge || listed(provider) || layers().any(|l| provider.is(l))
+        };
         let chosen = Self::ALL.into_iter().filter(|&each| wanted(each) && fits_hint(each) && fits_variable(each));
         Some(chosen.collect::<Vec<_>>()).filter(|chosen| !chosen.is_empty()).ok_or_else(|| {
             Declined(format!("prov_name {hint:?} and FI_PROVIDER={variable:?} allow none of selvedge, tcp and shm"))
@@ -96,7 +98,13 @@ mod tests {
             ("shm", "^verbs", &[Shm]),
         ];
         for (hint, variable, expected) in cases {
-            assert_eq!(Provider::chosen(hint, variable).unwrap_or_default(), expected, "{hint:?} {variable:?}");
+            assert_eq!(Provider::chosen(hint, variable, false).unwrap_or_default(), expected, "{hint:?} {variable:?}");
         }
+    }
+
+    #[test]
+    fn a_survey_sees_every_name_that_is_allowed() {
+        assert_eq!(Provider::chosen("", "", true).unwrap_or_default(), [Selvedge, Tcp, Shm]);
+        assert_eq!(Provider::chosen("^shm", "^selvedge", true).unwrap_or_default(), [Tcp]);
     }
 }

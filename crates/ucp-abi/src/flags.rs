@@ -111,6 +111,7 @@ selvedge_abi_check::constants! {
         UCP_FEATURE_WAKEUP = 1 << 4,
         UCP_FEATURE_STREAM = 1 << 5,
         UCP_FEATURE_AM = 1 << 6,
+        UCP_FEATURE_DEVICE = 1 << 8,
 
         UCP_AM_RECV_ATTR_FIELD_REPLY_EP = 1 << 0,
         UCP_AM_RECV_ATTR_FLAG_DATA = 1 << 16,

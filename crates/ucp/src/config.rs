@@ -1,35 +1,29 @@
-//! UCX's settings, and what they mean here.
+//! Configurations: where UCX's settings are read from, and which of them wins.
 
+use std::collections::BTreeMap;
 use std::io::Write as _;
 
-use selvedge_settings::{PREFIX, Path, Paths, SettingError, Settings};
+use selvedge_settings::{PREFIX, SettingError, Settings};
 use selvedge_ucp_abi::*;
 
+use crate::alias::{self, ALIASES, Alias};
 use crate::export::{Out, Text};
 use crate::fault::{Result, Status, invalid};
 
 /// `ucp_config_t`.
 pub struct Config {
     pub settings: Settings,
+    /// UCX's settings as they were spelled, since callers read them back.
+    given: BTreeMap<String, String>,
 }
 
-/// The names in `UCX_TLS` that stand for whole paths.
-const FAMILIES: &[(&[&str], &[Path])] = &[
-    (&["all"], &Path::ALL),
-    (&["sm", "shm", "mm"], &[Path::Shm]),
-    (&["tcp"], &[Path::Tcp]),
-    (&["rc"], &[Path::Rc]),
-    (&["ud"], &[Path::Ud]),
-    (&["srd"], &[Path::Efa]),
-    (&["ib"], &[Path::Rc, Path::Ud, Path::Efa]),
-];
-
-/// The names of single mechanisms. Asking for one allows its path, but excluding one leaves the path to the others.
-const MECHANISMS: &[(&[&str], &[Path])] = &[
-    (&["posix", "sysv", "xpmem", "cma", "knem"], &[Path::Shm]),
-    (&["rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"], &[Path::Rc]),
-    (&["ud_v", "ud_verbs", "ud_x", "ud_mlx5"], &[Path::Ud]),
-];
+/// One of UCX's settings, for printing.
+pub struct Line<'a> {
+    pub name: &'a str,
+    pub value: String,
+    /// The setting that it stands for, without its prefix.
+    pub ours: Option<&'static str>,
+}
 
 impl Config {
     /// Reads `file`, then `UCX_*`, then `PREFIX_UCX_*`. A later value wins, and `SELVEDGE_*` wins over all.
@@ -42,10 +36,10 @@ impl Config {
         let prefixed =
             variables.clone().filter_map(|(name, value)| Some((name.strip_prefix(prefix?)?.strip_prefix('_')?, value)));
 
-        let mut config = Self { settings: Settings::process().clone() };
+        let mut config = Self { settings: Settings::process().clone(), given: BTreeMap::new() };
         let mut unused = Vec::new();
         for (name, value) in listed.chain(variables.clone()).chain(prefixed) {
-            match name.strip_prefix("UCX_").map(|bare| config.set(bare, value)) {
+            match name.starts_with("UCX_").then(|| config.set(name, value)) {
                 Some(Ok(false)) => unused.push(name),
                 Some(Err(error)) => drop(writeln!(std::io::stderr(), "selvedge: {error}; it is ignored")),
                 Some(Ok(true)) | None => {}
@@ -58,31 +52,33 @@ impl Config {
         config
     }
 
-    /// Applies `UCX_<name>`, and says whether it means anything here.
+    /// The settings that mean something here, and then the others that were given.
+    pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        let used = ALIASES.iter().map(|alias| {
+            let value = alias.show(&self.settings, self.given.get(alias.name).map(String::as_str));
+            Line { name: alias.name, value, ours: Some(alias.ours) }
+        });
+        let unused = self.given.iter().filter(|(name, _)| Alias::named(name).is_none());
+        // Callers take each line for one setting.
+        used.chain(unused.map(|(name, value)| Line { name, value: value.replace('\n', " "), ours: None }))
+    }
+
+    /// Applies one of UCX's settings, and says whether it means anything here.
     fn set(&mut self, name: &str, value: &str) -> std::result::Result<bool, SettingError> {
-        let value = value.trim();
-        // Of "intra:8k,inter:64k", the last counts.
-        let threshold = || value.rsplit(':').next().unwrap_or(value).to_owned();
-        if name == "NET_DEVICES" && value.contains(':') && !value.starts_with('^') {
-            let port = selection(value).1.find(|name| name.contains(':')).unwrap_or(value);
-            self.settings.set_alias("RDMA_DEVICE", "UCX_NET_DEVICES", port)?;
-        }
-        let (ours, alias, value) = match name {
+        let (alias, value) = (Alias::named(name), value.trim());
+        match alias {
             _ if value.is_empty() => return Ok(false),
-            "TLS" => ("TRANSPORTS", "UCX_TLS", transports(value).to_string()),
-            "NET_DEVICES" => ("INTERFACES", "UCX_NET_DEVICES", interfaces(value)),
-            "LOG_LEVEL" => ("LOG_LEVEL", "UCX_LOG_LEVEL", value.to_owned()),
-            "ZCOPY_THRESH" => ("ZERO_COPY_THRESHOLD", "UCX_ZCOPY_THRESH", threshold()),
-            "RNDV_THRESH" => ("RENDEZVOUS_THRESHOLD", "UCX_RNDV_THRESH", threshold()),
-            _ => return Ok(false),
-        };
-        self.settings.set_alias(ours, alias, &value).map(|()| true)
+            Some(alias) => alias.apply(&mut self.settings, value)?,
+            None => alias::check_unused(name, value)?,
+        }
+        self.given.insert(name.to_owned(), value.to_owned());
+        Ok(alias.is_some())
     }
 
     fn modify(&mut self, name: &str, value: &str) -> Result<()> {
         let used = match name.starts_with(PREFIX) {
             true => self.settings.set(name, value).map(|()| true),
-            false => self.set(name, value),
+            false => self.set(&format!("UCX_{name}"), value),
         };
         match used {
             Ok(true) => self.settings.start_logging(),
@@ -94,41 +90,6 @@ impl Config {
         }
         Ok(())
     }
-}
-
-/// Splits a list into whether it starts with `^`, which excludes, and its names.
-fn selection(list: &str) -> (bool, impl Iterator<Item = &str>) {
-    (list.starts_with('^'), list.trim_start_matches('^').split(',').map(str::trim))
-}
-
-/// The paths that `UCX_TLS` allows. Names of device back ends allow none.
-fn transports(list: &str) -> Paths {
-    let (excludes, names) = selection(list);
-    let table = FAMILIES.iter().chain(if excludes { &[] } else { MECHANISMS });
-    let names: Vec<_> = names.map(|name| name.trim_start_matches('\\')).collect();
-    let rows = table.filter(|(spellings, _)| spellings.iter().any(|spelling| names.contains(spelling)));
-    let named: Paths = rows.flat_map(|(_, paths)| paths.iter().copied()).collect();
-    Path::ALL.into_iter().filter(|&path| path == Path::Loopback || named.contains(path) != excludes).collect()
-}
-
-/// The interfaces that `UCX_NET_DEVICES` allows. An RDMA port such as `mlx5_0:1` stands for its device's interfaces.
-fn interfaces(list: &str) -> String {
-    let folder = |path: &str| {
-        let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect::<Vec<_>>()
-    };
-    let (excludes, names) = selection(list);
-    let resolve = |name: &str| match name.split_once(':') {
-        Some((device, _)) => folder(&format!("/sys/class/infiniband/{device}/device/net")),
-        None => vec![name.to_owned()],
-    };
-    let named: Vec<_> = names.flat_map(resolve).collect();
-    if !excludes {
-        return named.join(",");
-    }
-    let all = selvedge_endpoint::interfaces(&Settings::default());
-    let others: Vec<_> = all.into_iter().map(|interface| interface.name).filter(|name| !named.contains(name)).collect();
-    others.join(",")
 }
 
 exports! {
@@ -145,23 +106,5 @@ exports! {
     fn ucp_config_release(config: Box<Config>) {
         drop(config);
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn transport_lists_choose_paths() {
-        for (list, paths) in [
-            ("all", "all"),
-            ("self", "self"),
-            ("sm,self,cuda_copy", "shm"),
-            ("posix, tcp", "shm,tcp"),
-            ("\\rc_verbs,ud:aux", "rc"),
-            ("^ib,sm", "tcp,udp"),
-            ("^cma,cuda", "all"),
-        ] {
-            assert_eq!(super::transports(list).to_string(), paths, "UCX_TLS={list}");
-        }
     }
 }

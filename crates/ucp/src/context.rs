@@ -21,7 +21,8 @@ const FEATURES: u64 = UCP_FEATURE_TAG
     | UCP_FEATURE_AMO64
     | UCP_FEATURE_WAKEUP
     | UCP_FEATURE_STREAM
-    | UCP_FEATURE_AM;
+    | UCP_FEATURE_AM
+    | UCP_FEATURE_DEVICE;
 
 /// `ucp_context_t`. Any thread may use it.
 pub struct Context {
@@ -69,7 +70,7 @@ exports! {
         let features = given!(params.features, UCP_PARAM_FIELD_FEATURES).filter(|&features| features != 0);
         let features = features.ok_or(invalid("`features` is required"))?;
         if features & !FEATURES != 0 {
-            return Err(unsupported("exported memory handles and the device interface are not supported"));
+            return Err(unsupported("exported memory handles and unknown features are not supported"));
         }
         let user_part = UserPart {
             size: given!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),

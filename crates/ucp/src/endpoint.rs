@@ -12,7 +12,7 @@ use selvedge_ucp_abi::*;
 
 use crate::active::Word;
 use crate::export::{Record, Reply, entity_name};
-use crate::fault::{Fault, Result, Status, status_of};
+use crate::fault::{Fault, Result, status_of};
 use crate::operation::{Group, Param};
 use crate::peer::Peer;
 use crate::progress::Session;

@@ -11,12 +11,14 @@
 mod export;
 
 mod active;
+mod alias;
 mod atomic;
 mod compat;
 mod config;
 mod connect;
 mod context;
 mod datatype;
+mod device;
 mod endpoint;
 mod estimate;
 mod fault;
@@ -35,5 +37,6 @@ mod rkey;
 mod rma;
 mod stream;
 mod tag;
+mod ucs;
 mod wakeup;
 mod worker;

@@ -3,10 +3,10 @@
 use std::ptr::NonNull;
 
 use libc::FILE;
-use selvedge_settings::{Path, Settings, format_size, parse_size};
+use selvedge_settings::{PREFIX, Path, Settings, format_size, parse_size};
 use selvedge_ucp_abi::*;
 
-use crate::config::Config;
+use crate::config::{Config, Line};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::export::Text;
@@ -59,11 +59,18 @@ exports! {
         if print_flags & UCS_CONFIG_PRINT_HEADER != 0 {
             stream.line(&format!("#\n# {}\n#", title.map(Text::read).unwrap_or_default()));
         }
-        for entry in config.settings.entries().filter(|_| print_flags & UCS_CONFIG_PRINT_CONFIG != 0) {
-            if print_flags & UCS_CONFIG_PRINT_DOC != 0 {
-                stream.line(&format!("\n# {}", entry.help));
+        let wanted = |flag| print_flags & flag != 0;
+        for Line { name, value, ours } in config.lines().filter(|_| wanted(UCS_CONFIG_PRINT_CONFIG)) {
+            match ours {
+                _ if !wanted(UCS_CONFIG_PRINT_DOC) => {}
+                Some(ours) => stream.line(&format!("\n# Stands for {PREFIX}{ours}.")),
+                None => stream.line("\n# Has no effect."),
             }
-            stream.line(&format!("{}={}", entry.name, entry.value));
+            stream.line(&format!("{name}={value}"));
+        }
+        // Programs parse the plain form, and expect only UCX's names in it.
+        for entry in config.settings.entries().filter(|_| wanted(UCS_CONFIG_PRINT_CONFIG) && wanted(UCS_CONFIG_PRINT_DOC)) {
+            stream.line(&format!("\n# {}\n{}={}", entry.help, entry.name, entry.value));
         }
         Ok(())
     }

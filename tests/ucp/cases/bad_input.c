@@ -1,6 +1,8 @@
 /* Calls that are refused. test_ucp_cases.py checks that each one logs the line that REFUSED prints. */
 #include "support.h"
 
+#include <ucp/api/device/ucp_host.h>
+
 #define REFUSED(call, status, cause)                                                                                  \
     do {                                                                                                              \
         EQUAL(call, status);                                                                                          \
@@ -38,6 +40,8 @@ CASE(required_fields_are_named)
     INVALID(create_ep((ucp_ep_params_t){0}), "`address`, `conn_request`");
     INVALID(create_ep(client), "`sockaddr` is required");
     INVALID(map((ucp_mem_map_params_t){0}), "`length` is required");
+    INVALID(ucp_ep_evaluate_perf(ep, &(ucp_ep_evaluate_perf_param_t){0}, &(ucp_ep_evaluate_perf_attr_t){0}),
+            "`message_size` is required");
     INVALID(ucp_worker_set_am_recv_handler(worker, &(ucp_am_handler_param_t){0}), "`id` is required");
     INVALID(ucp_listener_create(worker, &(ucp_listener_params_t){0}, &listener), "`sockaddr` is required");
     listening.sockaddr = (ucs_sock_addr_t){(struct sockaddr *)&any, 4};
@@ -126,11 +130,22 @@ CASE(what_is_missing_is_unsupported)
     void *packed;
     size_t length;
 
-    /* lacks UCP_FEATURE_EXPORTED_MEMH, UCP_FEATURE_DEVICE */
+    /* lacks UCP_FEATURE_EXPORTED_MEMH */
     context_params.features = UCP_FEATURE_TAG | UCP_FEATURE_EXPORTED_MEMH;
     UNSUPPORTED(ucp_init(&context_params, NULL, &other), "not supported");
-    context_params.features = UCP_FEATURE_TAG | UCP_FEATURE_DEVICE;
-    UNSUPPORTED(ucp_init(&context_params, NULL, &other), "not supported");
+
+    /* lacks ucp_device_local_mem_list_create, ucp_device_remote_mem_list_create, ucp_device_counter_init */
+    ucp_device_local_mem_list_h local;
+    ucp_device_remote_mem_list_h remote;
+    UNSUPPORTED(ucp_device_local_mem_list_create(&(ucp_device_mem_list_params_t){0}, &local), "a GPU starts");
+    UNSUPPORTED(ucp_device_remote_mem_list_create(&(ucp_device_mem_list_params_t){0}, &remote), "a GPU starts");
+    UNSUPPORTED(ucp_device_counter_init(worker, &(ucp_device_counter_params_t){0}, window.local), "a GPU starts");
+
+    /* lacks ucp_device_counter_read, ucp_device_get_mem_list_length, ucp_device_mem_list_release */
+    REFUSED(ucp_device_counter_read(worker, &(ucp_device_counter_params_t){0}, window.local), 0, "a GPU starts");
+    REFUSED(ucp_device_get_mem_list_length(NULL), 0, "a GPU starts");
+    ucp_device_mem_list_release(NULL);
+    puts("a GPU starts");
 
     /* lacks UCP_MEMH_PACK_FLAG_EXPORT, UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER */
     ucp_memh_pack_params_t export = {UCP_MEMH_PACK_PARAM_FIELD_FLAGS, UCP_MEMH_PACK_FLAG_EXPORT};
@@ -141,11 +156,6 @@ CASE(what_is_missing_is_unsupported)
     ucp_ep_params_t failover = {UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, .err_mode = UCP_ERR_HANDLING_MODE_FAILOVER};
     UNSUPPORTED(create_ep(failover), "failover");
     UNSUPPORTED(create_ep((ucp_ep_params_t){UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR}), "`local_sockaddr`");
-
-    /* lacks ucp_ep_evaluate_perf, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME */
-    ucp_ep_evaluate_perf_param_t question = {UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, 8};
-    ucp_ep_evaluate_perf_attr_t answer = {UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME};
-    UNSUPPORTED(ucp_ep_evaluate_perf(ep, &question, &answer), "no model");
 
     /* lacks UCP_DATATYPE_STRIDED */
     ucp_request_param_t param = with_datatype(UCP_DATATYPE_STRIDED);

@@ -95,12 +95,24 @@ CASE(a_configuration_is_modified_and_printed)
     OK(ucp_config_modify(config, "SELVEDGE_RING_SLOTS", "64"));
     OK(ucp_config_modify(config, "IB_GID_INDEX", "3"));
     EQUAL(ucp_config_modify(config, "RNDV_THRESH", "soon"), UCS_ERR_INVALID_PARAM);
+    EQUAL(ucp_config_modify(config, "TCP_TX_SEG_SIZE", "roomy"), UCS_ERR_INVALID_PARAM);
 
     FILE *stream = capture();
-    ucp_config_print(config, stream, "A title", UCS_CONFIG_PRINT_CONFIG | UCS_CONFIG_PRINT_HEADER);
+    ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG);
+    CHECK(captured(stream, "UCX_RNDV_THRESH=intra:3k,inter:4k\n") && captured(stream, "UCX_NET_DEVICES=lo\n"));
+    CHECK(captured(stream, "UCX_ZCOPY_THRESH=inf\n") && captured(stream, "UCX_IB_GID_INDEX=3\n"));
+    /* The test has set SELVEDGE_TRANSPORTS, which wins. */
+    CHECK(captured(stream, shm_allowed() ? "UCX_TLS=self,shm,tcp,cuda," : "UCX_TLS=self,tcp,cuda,"));
+    for (char *line = strtok(text, "\n"); line; line = strtok(NULL, "\n"))
+        CHECK(!strncmp(line, "UCX_", 4) && strchr(line, '=') && !strstr(line, "roomy"));
+
+    stream = capture();
+    unsigned everything = UCS_CONFIG_PRINT_CONFIG | UCS_CONFIG_PRINT_HEADER | UCS_CONFIG_PRINT_DOC;
+    ucp_config_print(config, stream, "A title", everything);
     CHECK(captured(stream, "# A title") && captured(stream, "SELVEDGE_INTERFACES=lo\n"));
     CHECK(captured(stream, "SELVEDGE_RENDEZVOUS_THRESHOLD=4") && captured(stream, "SELVEDGE_RING_SLOTS=64\n"));
     CHECK(captured(stream, "SELVEDGE_ZERO_COPY_THRESHOLD=inf\n"));
+    context_params.features |= UCP_FEATURE_DEVICE;
     OK(ucp_init(&context_params, config, &context));
     ucp_config_release(config);
 }

@@ -1,0 +1,77 @@
+/* ucs_log_dispatch, which is variadic. Its callers have already compared the level with their own setting. */
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#pragma GCC visibility push(hidden)
+
+#define TEXT_MAX 2048
+
+/* The start of ucs_log_component_config_t. */
+struct component {
+    int level;
+    char name[16];
+};
+
+typedef void dispatch(const char *file, unsigned line, const char *function, int level,
+                      const struct component *component, const char *format, ...);
+
+static int is_ours(void *function)
+{
+    Dl_info that, this;
+    return dladdr(function, &that) && dladdr((void *)is_ours, &this) && that.dli_fbase == this.dli_fbase;
+}
+
+/* UCX's own function, if `library` is loaded and has it or depends on it. */
+static dispatch *upstream_in(const char *library)
+{
+    void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    if (!handle)
+        return NULL;
+    void *found = dlsym(handle, "ucs_log_dispatch");
+    dlclose(handle);
+    return found && !is_ours(found) ? (dispatch *)found : NULL;
+}
+
+/* Wheels load libucs privately and under other names, so the library that holds the component is asked first. */
+static dispatch *upstream(const struct component *component)
+{
+    Dl_info holder;
+    dispatch *found = dladdr(component, &holder) ? upstream_in(holder.dli_fname) : NULL;
+    return found ? found : upstream_in("libucs.so.0");
+}
+
+static const char *level_name(int level)
+{
+    static const char *const NAMES[] = {"fatal", "error", "warn", "diag", "info", "debug"};
+    return level >= 0 && level < (int)(sizeof NAMES / sizeof *NAMES) ? NAMES[level] : "trace";
+}
+
+void selvedge_ucs_log(const char *file, unsigned line, const char *function, int level,
+                      const struct component *component, const char *format, ...)
+{
+    int saved = errno;
+    char text[TEXT_MAX] = "";
+    va_list arguments;
+
+    va_start(arguments, format);
+    if (format)
+        vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+
+    /* A loaded libucs has the program's log handlers and UCX_LOG_FILE. */
+    dispatch *theirs = component ? upstream(component) : NULL;
+    if (theirs) {
+        theirs(file, line, function, level, component, "%s", text);
+    } else {
+        const char *slash = file ? strrchr(file, '/') : NULL;
+        fprintf(stderr, "%.16s[%d] %s: %s:%u: %s\n", component ? component->name : "UCX", (int)getpid(),
+                level_name(level), slash ? slash + 1 : file ? file : "", line, text);
+    }
+    errno = saved;
+}

@@ -1,0 +1,68 @@
+"""One NIXL agent: `nixl_pages.py BACKEND target|initiator`. The two leave their metadata in the working folder.
+
+The initiator reads the target's even pages, and writes its own to the target's odd ones.
+"""
+
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import nixl_cu12
+import numpy
+
+PAGES, PAGE = 128, 24 << 10
+backend, role = sys.argv[1:]
+other = "target" if role == "initiator" else "initiator"
+
+
+def contents(owner: str) -> Any:
+    return numpy.random.default_rng(list(owner.encode())).integers(0, 256, (PAGES, PAGE), numpy.uint8)
+
+
+def every_second(base: int, first: int) -> Any:
+    return agent.get_xfer_descs([(base + page * PAGE, PAGE, 0) for page in range(first, PAGES, 2)], "DRAM")
+
+
+def move(operation: str, first: int) -> None:
+    lists = every_second(pool.ctypes.data, first), every_second(far_base, first)
+    handle = agent.initialize_xfer(operation, *lists, other, operation.encode())
+    state = agent.transfer(handle)
+    while state == "PROC":
+        state = agent.check_xfer_state(handle)
+    assert state == "DONE", state
+    if backend == "UCX":
+        assert agent.estimate_xfer_cost(handle)[0] > 0
+    handle.release()
+
+
+agent = nixl_cu12.nixl_agent(role, nixl_cu12.nixl_agent_config(backends=[backend]))
+pool = contents(role)
+region = agent.register_memory([(pool.ctypes.data, pool.size, 0, "")], "DRAM")
+
+Path(f"{role}.new").write_bytes(pickle.dumps((agent.get_agent_metadata(), pool.ctypes.data)))
+os.rename(f"{role}.new", role)
+while not Path(other).exists():
+    time.sleep(0.01)
+metadata, far_base = pickle.loads(Path(other).read_bytes())
+agent.add_remote_agent(metadata)
+
+if role == "initiator":
+    move("READ", 0)
+    move("WRITE", 1)
+else:
+    notices: list[bytes] = []
+    while len(notices) < 2:
+        notices += agent.get_new_notifs().get(other, [])
+        time.sleep(0.001)
+    assert notices == [b"READ", b"WRITE"], notices
+
+assert (pool[0::2] == contents("target")[0::2]).all()
+assert (pool[1::2] == contents("initiator")[1::2]).all()
+print("the pages are right", flush=True)
+sys.stdin.read()  # until the other is done too
+agent.remove_remote_agent(other)
+agent.deregister_memory(region)
+del agent
