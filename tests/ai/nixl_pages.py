@@ -65,4 +65,3 @@ print("the pages are right", flush=True)
 sys.stdin.read()  # until the other is done too
 agent.remove_remote_agent(other)
 agent.deregister_memory(region)
-del agent
