@@ -13,9 +13,10 @@ from .marks import shm_only
 
 
 def test_it_allocates_nothing(cast):
-    result = cast.sandbox.run(compile_on_face(cast.face, HERE / "steady.c"), 6, 3000, env=cast.env)
+    # On TCP, a batch this long also spans the chores that a poll does ten times a second.
+    result = cast.sandbox.run(compile_on_face(cast.face, HERE / "steady.c"), 3, 15000, env=cast.env)
     allocations = [int(line) for line in result.stdout.split()]
-    assert len(allocations) == 6 and min(allocations) == 0
+    assert len(allocations) == 3 and min(allocations) == 0
 
 
 @shm_only

@@ -5,8 +5,14 @@ use std::time::{Duration, Instant};
 const MARKS_MAX: usize = 256;
 
 /// Times at which the engine's sequence had come so far, oldest first.
-#[derive(Default)]
 pub struct Ages(Vec<(u64, Instant)>);
+
+impl Default for Ages {
+    /// Marks are made in the middle of a caller's sends and receives, which allocate nothing.
+    fn default() -> Self {
+        Self(Vec::with_capacity(MARKS_MAX))
+    }
+}
 
 impl Ages {
     pub fn mark(&mut self, sequence: u64) {

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use selvedge_settings::{Path, Settings};
+use selvedge_system::files;
 use selvedge_transport::Traffic;
 use serde_json::{Map, Value, json};
 
@@ -46,7 +47,7 @@ impl Stats {
                 "selvedge[{pid}]: {path}: {} peers, sent {} frames with {} bytes, received {} frames with {} bytes\n",
                 it.peers, it.frames_sent, it.bytes_sent, it.frames_received, it.bytes_received,
             );
-            _ = std::io::stderr().write_all(line.as_bytes());
+            files::say(&line);
         }
         let Some(directory) = &settings.stats_dir else { return };
         // Another library in this process, or a process on another host, may have taken a name.
@@ -57,7 +58,7 @@ impl Stats {
         let written = (0..)
             .map(create)
             .find(|file| !taken(file))
-            .map(|file| file?.write_all(self.to_json().to_string().as_bytes()));
+            .map(|file| files::without_signals(|| file?.write_all(self.to_json().to_string().as_bytes())));
         if let Some(Err(error)) = written {
             tracing::warn!("cannot write statistics in {}: {error}", directory.display());
         }

@@ -103,6 +103,12 @@ impl<F: Face> Worker<F> {
         self.shared.enter()
     }
 
+    /// Whether it belongs to the parent of this process.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.shared.gate.is_abandoned()
+    }
+
     /// Cancels a port's unfinished work, and waits up to the time for closing until what was promised has left.
     pub fn close_port(&self, port: PortId) {
         self.shared.close_ports(&[port]);

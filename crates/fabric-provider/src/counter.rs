@@ -171,7 +171,7 @@ pub unsafe extern "C" fn open(
             return refuse(FI_EINVAL, "a counter takes no flags");
         }
         let counter = Counter {
-            domain: this::<Domain>(domain).clone(),
+            domain: own::<Domain>(domain)?.clone(),
             tally: Arc::default(),
             owners: Chain::default(),
             domain_wide: AtomicBool::new(false),
@@ -200,8 +200,8 @@ unsafe extern "C" fn readerr(counter: *mut fid_cntr) -> u64 {
 }
 
 unsafe fn change(counter: *mut fid_cntr, how: fn(&Tally, u64), value: u64) -> c_int {
-    let counter = this::<Counter>(counter);
     status(|| {
+        let counter = own::<Counter>(counter)?;
         how(&counter.tally, value);
         counter.take_change();
         Ok(())

@@ -237,7 +237,7 @@ pub unsafe extern "C" fn open(
         let queue = CompletionQueue {
             feeds: Chain::default(),
             turn: AtomicUsize::new(0),
-            domain: this::<Domain>(domain).clone(),
+            domain: own::<Domain>(domain)?.clone(),
             waiting: Waiting::new(attr.wait_obj, attr.wait_set)?,
             by_threshold: attr.wait_cond == FI_CQ_COND_THRESHOLD,
             bell: Bell::default(),
@@ -288,8 +288,8 @@ unsafe extern "C" fn sreadfrom<E>(
 }
 
 unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
-    let queue = this::<CompletionQueue>(queue);
     counted(|| {
+        let queue = own::<CompletionQueue>(queue)?;
         required(out.cast::<u8>())?;
         let len = match queue.domain.fabric.api_version {
             version if version < api_version(1, 5) => offset_of!(fi_cq_err_entry, err_data_size),
@@ -321,8 +321,8 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
 
 /// It enters no worker, so it is safe beside a blocked reader under any threading model.
 unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
-    let queue = this::<CompletionQueue>(queue);
     status(|| {
+        let queue = own::<CompletionQueue>(queue)?;
         queue.signalled.store(true, SeqCst);
         queue.signals.fetch_add(1, SeqCst);
         queue.bell.ring();

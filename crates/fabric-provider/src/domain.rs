@@ -157,7 +157,7 @@ pub unsafe extern "C" fn open_with_flags(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (fabric, out) = (this::<Fabric>(fabric), required_mut(out)?);
+        let (fabric, out) = (own::<Fabric>(fabric)?, required_mut(out)?);
         if flags != 0 {
             return refuse(FI_EBADFLAGS, "a domain takes no flags");
         }

@@ -132,7 +132,7 @@ pub unsafe extern "C" fn open(
             return refuse(FI_EINVAL, "the event queue has a flag that is not supported");
         }
         let queue = EventQueue {
-            fabric: this::<Fabric>(fabric).clone(),
+            fabric: own::<Fabric>(fabric)?.clone(),
             events: Mutex::default(),
             waiting: Waiting::new(attr.wait_obj, attr.wait_set)?,
             bell: Bell::default(),
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read(queue: *mut fid_eq, kind: *mut u32, buffer: *mut c_void, len: usize, flags: u64) -> isize {
-    counted(|| this::<EventQueue>(queue).read(kind, buffer, len, flags))
+    counted(|| own::<EventQueue>(queue)?.read(kind, buffer, len, flags))
 }
 
 unsafe extern "C" fn sread(
@@ -155,12 +155,13 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    let queue = this::<EventQueue>(queue);
+    let (head, queue) = (queue, this::<EventQueue>(queue));
     let attempt = || match queue.read(kind, buffer, len, flags) {
         Err(Errno(FI_EAGAIN)) => Ok(None),
         found => found.map(Some),
     };
     counted(|| {
+        own::<EventQueue>(head)?;
         queue.waiting.check_blocking()?;
         queue.waiting.block(timeout, attempt, |sleeper| queue.arm(sleeper))?.ok_or(Errno(FI_EAGAIN))
     })
@@ -169,14 +170,14 @@ unsafe extern "C" fn sread(
 unsafe extern "C" fn write(queue: *mut fid_eq, kind: u32, bytes: *const c_void, len: usize, _flags: u64) -> isize {
     counted(|| {
         let bytes = array(bytes.cast::<u8>(), len, isize::MAX as usize)?;
-        this::<EventQueue>(queue).push(0, Event::Written(kind, bytes.to_vec()));
+        own::<EventQueue>(queue)?.push(0, Event::Written(kind, bytes.to_vec()));
         Ok(len)
     })
 }
 
 unsafe extern "C" fn readerr(queue: *mut fid_eq, out: *mut fi_eq_err_entry, _flags: u64) -> isize {
-    let queue = this::<EventQueue>(queue);
     counted(|| {
+        let queue = own::<EventQueue>(queue)?;
         required(out.cast::<u8>())?;
         let (about, report) = queue.pop_failure().ok_or(Errno(FI_EAGAIN))?;
         let fid: fid_t = ptr::with_exposed_provenance_mut(about);

@@ -3,7 +3,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 
+use selvedge_endpoint::Error;
 use selvedge_fabric_abi::*;
+use selvedge_system::process;
 
 use crate::call::*;
 
@@ -39,6 +41,7 @@ pub fn unshared<T>(object: &Arc<T>) -> Outcome {
 struct Shell<T: Object> {
     head: T::Head,
     body: Arc<T>,
+    life: u32,
 }
 
 /// The start of a head.
@@ -59,13 +62,23 @@ pub fn fid_for<T: Object>(fclass: usize, context: *mut c_void) -> fid {
 
 /// Gives an object to C, until `fi_close`.
 pub fn publish<T: Object>(head: T::Head, body: Arc<T>) -> *mut T::Head {
-    Box::into_raw(Box::new(Shell { head, body })).cast()
+    Box::into_raw(Box::new(Shell { head, body, life: process::watch_life() })).cast()
 }
 
 /// The object on which a call was made. Its table led here, so its type is certain.
 #[inline(always)]
 pub unsafe fn this<'a, T: Object>(head: *mut T::Head) -> &'a Arc<T> {
     &(*head.cast::<Shell<T>>()).body
+}
+
+/// Whether the object was opened before a `fork`. Threads that this process does not have may hold its locks.
+unsafe fn is_inherited<T: Object>(head: *mut T::Head) -> bool {
+    (*head.cast::<Shell<T>>()).life != process::life()
+}
+
+/// As [`this`], for a call that takes a lock outside any worker. It fails if the object is inherited.
+pub unsafe fn own<'a, T: Object>(head: *mut T::Head) -> Outcome<&'a Arc<T>> {
+    if is_inherited::<T>(head) { Err(Error::Forked.into()) } else { Ok(this(head)) }
 }
 
 /// The object behind an argument, if it is of this type.
@@ -75,7 +88,10 @@ pub unsafe fn downcast<'a, T: Object>(object: fid_t) -> Option<&'a Arc<T>> {
 
 /// The object behind an argument, which must be of this type.
 pub unsafe fn expect<'a, T: Object>(object: *mut T::Head) -> Outcome<&'a Arc<T>> {
-    downcast(object.cast()).map_or_else(|| refuse(FI_EINVAL, "an object is null or of the wrong class"), Ok)
+    if downcast::<T>(object.cast()).is_none() {
+        return refuse(FI_EINVAL, "an object is null or of the wrong class");
+    }
+    own(object)
 }
 
 /// Takes an object back from C.
@@ -84,15 +100,18 @@ pub unsafe fn withdraw<T: Object>(object: fid_t) {
 }
 
 unsafe extern "C" fn close<T: Object>(object: fid_t) -> c_int {
+    if is_inherited::<T>(object.cast()) {
+        return 0;
+    }
     status(|| this::<T>(object.cast()).may_close().map(|()| withdraw::<T>(object)))
 }
 
 unsafe extern "C" fn bind<T: Object>(object: fid_t, other: fid_t, flags: u64) -> c_int {
-    status(|| required(other).and_then(|_| this::<T>(object.cast()).bind(other, flags)))
+    status(|| required(other).and_then(|_| own::<T>(object.cast())?.bind(other, flags)))
 }
 
 unsafe extern "C" fn control<T: Object>(object: fid_t, command: c_int, argument: *mut c_void) -> c_int {
-    status(|| this::<T>(object.cast()).control(object, command, argument))
+    status(|| own::<T>(object.cast())?.control(object, command, argument))
 }
 
 declined! {

@@ -75,7 +75,7 @@ pub unsafe extern "C" fn open_wait_set(
         let (attr, out) = (required(attr)?, required_mut(out)?);
         let waiting = Waiting::new(attr.wait_obj, ptr::null_mut())?;
         waiting.check_blocking()?;
-        let fabric = this::<Fabric>(fabric).clone();
+        let fabric = own::<Fabric>(fabric)?.clone();
         let set = SharedWait { _fabric: fabric, waiting, members: Mutex::default(), bell: Bell::default() };
         let head = fid_wait { fid: fid_for::<SharedWait>(FI_CLASS_WAIT, ptr::null_mut()), ops: &OPS };
         *out = publish(head, Arc::new(set));
@@ -84,8 +84,8 @@ pub unsafe extern "C" fn open_wait_set(
 }
 
 unsafe extern "C" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
-    let set = this::<SharedWait>(set);
     status(|| {
+        let set = own::<SharedWait>(set)?;
         let stirred = Cell::new(false);
         let attempt = || Ok((stirred.get() || set.has_news()?).then_some(()));
         let arm = |sleeper: &Sleeper| set.arm(sleeper).inspect(|armed| stirred.set(!armed));
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn open_poll_set(
     static OPS: fi_ops_poll = fi_ops_poll { size: size_of::<fi_ops_poll>(), poll, poll_add, poll_del };
     status(|| {
         let out = required_mut(out)?;
-        let set = PollSet { _domain: this::<Domain>(domain).clone(), members: Mutex::default() };
+        let set = PollSet { _domain: own::<Domain>(domain)?.clone(), members: Mutex::default() };
         *out = publish(fid_poll { fid: fid_for::<PollSet>(FI_CLASS_POLL, ptr::null_mut()), ops: &OPS }, Arc::new(set));
         Ok(())
     })
@@ -139,7 +139,7 @@ pub unsafe extern "C" fn open_poll_set(
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count: c_int) -> c_int {
     counted(|| {
         let room = array(contexts, count as usize, c_int::MAX as usize)?.len();
-        let mut members = lock(&this::<PollSet>(set).members);
+        let mut members = lock(&own::<PollSet>(set)?.members);
         let (mut found, mut seen) = (0, 0);
         while found < room && seen < members.len() {
             let (object, member) = &members[seen];
@@ -161,7 +161,7 @@ unsafe extern "C" fn poll_add(set: *mut fid_poll, object: fid_t, _flags: u64) ->
             Some(counter) => counter.clone(),
             None => expect::<CompletionQueue>(object.cast())?.clone(),
         };
-        let mut members = lock(&this::<PollSet>(set).members);
+        let mut members = lock(&own::<PollSet>(set)?.members);
         members.retain(|(other, _)| *other != object.addr());
         members.push((object.expose_provenance(), member));
         Ok(())
@@ -170,7 +170,7 @@ unsafe extern "C" fn poll_add(set: *mut fid_poll, object: fid_t, _flags: u64) ->
 
 unsafe extern "C" fn poll_del(set: *mut fid_poll, object: fid_t, _flags: u64) -> c_int {
     status(|| {
-        let mut members = lock(&this::<PollSet>(set).members);
+        let mut members = lock(&own::<PollSet>(set)?.members);
         match members.iter().position(|(other, _)| *other == object.addr()) {
             Some(at) => drop(members.remove(at)),
             None => return refuse(FI_EINVAL, "the object is not in the poll set"),

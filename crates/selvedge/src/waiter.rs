@@ -157,6 +157,9 @@ impl<'a> Waiter<'a> {
     #[cold]
     fn leave_the_bell(&mut self) {
         let Some(asleep) = self.asleep.take() else { return };
+        if self.endpoint.shared.worker.is_inherited() {
+            return std::mem::forget(asleep);
+        }
         let Sleepers { bell, ring } = &self.endpoint.shared.sleepers;
         let own = bell.tasks().remove(&asleep.ticket);
         drop(own);

@@ -1,6 +1,5 @@
 //! Settings from environment variables.
 
-use std::io::Write;
 use std::sync::OnceLock;
 
 use crate::{Origin, PREFIX, SettingError, Settings, find, value};
@@ -18,7 +17,7 @@ impl Settings {
         PROCESS.get_or_init(|| {
             let (settings, errors) = Self::from_environment();
             for error in errors {
-                let _ = std::io::stderr().write_all(format!("selvedge: {error}; it is ignored\n").as_bytes());
+                selvedge_system::files::say(&format!("selvedge: {error}; it is ignored\n"));
             }
             settings.start_logging();
             settings

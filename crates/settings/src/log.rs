@@ -1,7 +1,6 @@
 //! A `tracing` subscriber for programs that have none: one line on standard error for each event.
 
 use std::fmt::{Debug, Write as _};
-use std::io::Write as _;
 use std::sync::OnceLock;
 
 use tracing::field::Field;
@@ -46,7 +45,7 @@ impl Subscriber for StandardError {
         });
         if !SINK.get().is_some_and(|sink| sink(level, text.trim_start())) {
             let line = format!("selvedge[{}] {}:{text}\n", std::process::id(), level.as_str().to_ascii_lowercase());
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            selvedge_system::files::say(&line);
         }
     }
 

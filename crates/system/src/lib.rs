@@ -2,23 +2,37 @@
 
 mod barrier;
 pub mod clock;
+pub mod files;
 pub mod foreign;
+mod per_process;
 pub mod process;
+mod segment;
 mod singleton;
 
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{Builder, JoinHandle};
 
 use selvedge_error::{Error, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub use barrier::Barrier;
+pub use per_process::PerProcess;
+pub use segment::Segment;
 pub use singleton::Singleton;
 
 /// Locks a mutex whose data stays sound if a holder panics.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Adds to a list, and now and then drops the entries that are dead. That costs a constant on average.
+pub fn push_weak<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
+    if list.len() == list.capacity() {
+        list.retain(|entry| entry.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(entry);
 }
 
 /// A value from the kernel's generator.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
-use crate::lock;
+use crate::{lock, push_weak};
 
 /// A worker, as the process sees it.
 pub trait Member: Send + Sync {
@@ -44,10 +44,16 @@ thread_local! {
 static AT_EXIT: extern "C" fn() = at_exit;
 
 fn process() -> MutexGuard<'static, Process> {
+    watch_life();
+    lock(&PROCESS)
+}
+
+/// As [`life`], for one who notes it in order to compare later. Forks are counted only from the first such call.
+pub fn watch_life() -> u32 {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers live as long as the process, since our libraries are never unloaded.
     HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
-    lock(&PROCESS)
+    life()
 }
 
 /// How many times `fork` has made this process a child. What was made in an earlier life is not ours.
@@ -64,8 +70,7 @@ pub fn is_exiting() -> bool {
 /// Lists a worker for as long as it lives.
 pub fn enrol(member: Weak<dyn Member>) {
     let members = &mut process().members;
-    members.retain(|member| member.strong_count() > 0);
-    members.push(member);
+    push_weak(members, member);
 }
 
 /// Every worker that lives.

@@ -287,7 +287,7 @@ impl Links {
             carriers.remove(id);
             if let Link::Tcp(link) = &mut self.table[id as usize] {
                 link.draining = true;
-                self.sockets.draining.push(id);
+                self.sockets.drain(id);
             }
         }
         any

@@ -16,7 +16,7 @@ use crate::generation::Generation;
 use crate::link::{BAD_SOURCE, Link};
 use crate::mailbox::Mail;
 use crate::meet::Seat;
-use crate::poll::{Rings, Sockets};
+use crate::poll::{LinkSet, Rings, Sockets};
 use crate::ports::Port;
 use crate::service::Service;
 use crate::{Mailbox, Meeting, Traffic};
@@ -50,7 +50,7 @@ pub struct Links {
     pub(crate) sockets: Sockets,
     pub(crate) carried: Option<Box<Carried>>,
     /// The loopback links that hold frames.
-    pub(crate) loops: Vec<LinkId>,
+    pub(crate) loops: LinkSet,
     /// The links that are wanted or have ended.
     pub(crate) changed: VecDeque<LinkId>,
     pub(crate) mail: VecDeque<Mail>,
@@ -79,7 +79,7 @@ impl Links {
             errands: false,
             sockets: Sockets::default(),
             carried: None,
-            loops: Vec::new(),
+            loops: LinkSet::default(),
             changed: VecDeque::new(),
             mail: VecDeque::new(),
             ports: HashMap::new(),
@@ -164,15 +164,16 @@ impl Links {
     #[inline]
     pub(crate) fn sent_on(&mut self, id: LinkId) {
         match self.table.get_mut(id as usize) {
-            Some(Link::Tcp(link)) if link.holds_bytes() || link.is_blocked() => {
-                if !std::mem::replace(&mut link.listed, true) {
+            Some(Link::Tcp(link)) => {
+                self.sockets.unacknowledged.push(id);
+                if link.holds_bytes() || link.is_blocked() {
                     self.sockets.unflushed.push(id);
-                }
-                if !self.sockets.round.corked {
-                    self.mailbox.hurry();
+                    if !self.sockets.round.corked {
+                        self.mailbox.hurry();
+                    }
                 }
             }
-            Some(Link::Loopback(_)) if !self.loops.contains(&id) => {
+            Some(Link::Loopback(_)) => {
                 self.loops.push(id);
                 self.errands = true;
             }
@@ -239,7 +240,7 @@ impl Outbox for Links {
             Some(Link::Tcp(link)) if link.lane.is_some() => self.hang_up_carried(id),
             Some(Link::Tcp(link)) => {
                 link.draining = true;
-                self.sockets.draining.push(id);
+                self.sockets.drain(id);
             }
             Some(Link::Ended(..)) => {}
             // The peer has its own mapping of a ring, so what is in it has left.

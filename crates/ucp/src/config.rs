@@ -1,7 +1,6 @@
 //! Configurations: where UCX's settings are read from, and which of them wins.
 
 use std::collections::BTreeMap;
-use std::io::Write as _;
 
 use selvedge_settings::{PREFIX, SettingError, Settings};
 use selvedge_ucp_abi::*;
@@ -41,7 +40,7 @@ impl Config {
         for (name, value) in listed.chain(variables.clone()).chain(prefixed) {
             match name.starts_with("UCX_").then(|| config.set(name, value)) {
                 Some(Ok(false)) => unused.push(name),
-                Some(Err(error)) => drop(writeln!(std::io::stderr(), "selvedge: {error}; it is ignored")),
+                Some(Err(error)) => selvedge_system::files::say(&format!("selvedge: {error}; it is ignored\n")),
                 Some(Ok(true)) | None => {}
             }
         }

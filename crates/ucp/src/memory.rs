@@ -1,6 +1,5 @@
 //! Memory handles: registering memory, and allocating it.
 
-use std::os::fd::AsFd;
 use std::ptr;
 use std::sync::Arc;
 
@@ -122,13 +121,25 @@ impl Memory {
             return Ok(());
         }
         // Nobody checks a peer's loads and stores, so only memory with every right is lent.
-        if wish.prot & ALL_RIGHTS == ALL_RIGHTS && context.settings.transports.contains(Path::Shm) {
-            let refused = |error: &_| tracing::warn!("local peers cannot map {} new bytes: {error}", wish.len);
-            self.loan = Loan::new(self.key, wish.len).inspect_err(refused).ok();
-        }
+        let lendable = wish.prot & ALL_RIGHTS == ALL_RIGHTS && context.settings.transports.contains(Path::Shm);
         // SAFETY: the caller's promise.
-        let pages = unsafe { Pages::map(self.loan.as_ref().map(|loan| loan.file.as_fd()), wish.len, spot) };
-        let pages = pages.map_err(Error::system("allocate memory"))?;
+        let pages = match lendable.then(|| unsafe { Loan::new(self.key, wish.len, spot) }) {
+            Some(Ok((loan, pages))) => {
+                self.loan = Some(loan);
+                pages
+            }
+            refused => {
+                // SAFETY: the caller's promise.
+                let pages = unsafe { Pages::private(wish.len, spot) }.map_err(Error::system("allocate memory"))?;
+                if let Some(Err(error)) = refused {
+                    tracing::warn!(
+                        "local peers cannot map {} new bytes, and reach them by messages: {error}",
+                        wish.len
+                    );
+                }
+                pages
+            }
+        };
         (self.extent, self.allocation) = (Extent::host(pages.start.as_ptr(), wish.len), Some(Allocation::Host(pages)));
         Ok(())
     }

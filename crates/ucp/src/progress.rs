@@ -129,6 +129,9 @@ impl Worker {
 
     #[inline(never)]
     fn poll_locked(&self, lock: &ReentrantMutex<()>) -> u32 {
+        if self.engine.is_inherited() {
+            return 0;
+        }
         let held = lock.lock();
         let count = self.poll();
         if count == 0 {

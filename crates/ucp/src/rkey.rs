@@ -36,7 +36,11 @@ impl Rkey {
         let [key, start, len, lender] = std::array::from_fn(|word| u64::from_le_bytes(body.as_chunks().0[word]));
         let worker = ep.worker();
         let mapped = (lender != 0 && worker.settings.transports.contains(Path::Shm)).then(|| {
-            let refused = |error: &_| tracing::debug!("a peer's memory is not mapped, and goes by messages: {error}");
+            let refused = |error: &std::io::Error| match error.raw_os_error() {
+                // The owner is on another host, or has unmapped the memory.
+                Some(libc::ECONNREFUSED | libc::ECONNRESET | libc::ENOKEY) => {}
+                _ => tracing::warn!("a local peer's memory at {start:#x} is not mapped, and goes by messages: {error}"),
+            };
             lending::borrow(lender, key, len as usize).inspect_err(refused).ok()
         });
         let rkey = Self { key, start, len, mapped: mapped.flatten(), peer: ep.peer_id };

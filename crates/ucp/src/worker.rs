@@ -99,7 +99,8 @@ impl Worker {
 
     /// Keeps other threads out until the guard drops.
     pub fn hold(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.lock.as_ref().map(ReentrantMutex::lock)
+        // A thread that the child of a `fork` does not have may hold it.
+        self.lock.as_ref().filter(|_| !self.engine.is_inherited()).map(ReentrantMutex::lock)
     }
 
     /// As [`hold`](Self::hold), for a short body that should pay one branch where there is no lock.

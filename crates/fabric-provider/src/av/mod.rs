@@ -1,5 +1,6 @@
 //! Address vectors (`fi_av(3)`). Maps and tables are alike: an `fi_addr_t` is an index.
 
+mod contents;
 mod named;
 mod table;
 
@@ -141,7 +142,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (domain, attr, out) = (this::<Domain>(domain), required_mut(attr)?, required_mut(out)?);
+        let (domain, attr, out) = (own::<Domain>(domain)?, required_mut(attr)?, required_mut(out)?);
         if attr.r#type > FI_AV_TABLE || !(0..=MAX_CONTEXT_BITS).contains(&attr.rx_ctx_bits) {
             return refuse(FI_EINVAL, "the address vector's type or rx_ctx_bits is out of range");
         }
@@ -185,8 +186,8 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    let vector = this::<AddressVector>(vector);
     counted(|| {
+        let vector = own::<AddressVector>(vector)?;
         array(next.cast::<u8>(), count, c_int::MAX as usize)?;
         let format = vector.addresses.format;
         // The man page asks for pointers to text, and many callers pass the text itself. Only a pointer has a zero
@@ -246,8 +247,8 @@ unsafe extern "C" fn insertsym(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    let vector = this::<AddressVector>(vector);
     counted(|| {
+        let vector = own::<AddressVector>(vector)?;
         let (first, service) = (text(node)?.unwrap_or_default(), text(service)?);
         let fits = nodes.checked_mul(services).is_some_and(|count| count <= c_int::MAX as usize);
         if first.is_empty() || !fits || later_node(first, nodes.saturating_sub(1)).is_none() {
@@ -262,8 +263,8 @@ unsafe extern "C" fn insertsym(
 }
 
 unsafe extern "C" fn remove(vector: *mut fid_av, entries: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
-    let vector = this::<AddressVector>(vector);
     status(|| {
+        let vector = own::<AddressVector>(vector)?;
         if flags != 0 {
             return refuse(FI_EINVAL, "a removal takes no flags");
         }
@@ -278,8 +279,8 @@ unsafe extern "C" fn remove(vector: *mut fid_av, entries: *mut fi_addr_t, count:
 }
 
 unsafe extern "C" fn lookup(vector: *mut fid_av, entry: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
-    let vector = this::<AddressVector>(vector);
     status(|| {
+        let vector = own::<AddressVector>(vector)?;
         let address = vector.addresses.get(split(entry, vector.context_bits).0).map_or_else(unknown_address, Ok)?;
         match copy_out(&vector.addresses.format.encode(&address), out, len) {
             Err(Errno(FI_ETOOSMALL)) => Ok(()),
@@ -306,8 +307,8 @@ unsafe extern "C" fn straddr(
 }
 
 unsafe extern "C" fn set_user_id(vector: *mut fid_av, entry: fi_addr_t, label: fi_addr_t, flags: u64) -> c_int {
-    let vector = this::<AddressVector>(vector);
     status(|| {
+        let vector = own::<AddressVector>(vector)?;
         if flags != 0 || !vector.addresses.by_user_id {
             return refuse(FI_EINVAL, "user ids need an address vector opened with FI_AV_USER_ID, and no flags");
         }

@@ -1,26 +1,28 @@
 //! The file through which processes share a named address vector.
 //!
-//! It holds a count of changes, then one address for each entry, with zeros for a hole. It is read and written, never
-//! mapped, so a full `/dev/shm` is an error and not a signal. Each user holds a shared `flock`: the last removes the
+//! It holds a count of changes and one of entries, then one address for each entry, with zeros for a hole. It is read and
+//! written, never mapped, so a full `/dev/shm` is an error and not a signal. Each user holds a shared `flock`: the last removes the
 //! file, and one that nobody holds was left by a killed process and counts as empty.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::fs::{FlockOperation, fcntl_lock, flock};
 use selvedge_endpoint::{ADDRESS_LEN, Address, Error};
 use selvedge_fabric_abi::*;
 
+use super::contents::Contents;
 use super::table::Table;
 use crate::call::*;
 
-const HEADER_LEN: usize = size_of::<u64>();
+const HEADER_LEN: usize = size_of::<[u64; 2]>();
 
 pub struct NamedFile {
     file: File,
+    contents: Contents,
     path: PathBuf,
     read_only: bool,
     /// The count of changes that our table reflects.
@@ -40,11 +42,13 @@ impl Drop for Exclusive<'_> {
 
 impl Exclusive<'_> {
     pub fn store(self, index: usize, address: Option<Address>) -> Outcome {
-        let NamedFile { file, seen, .. } = self.0;
+        let NamedFile { file, contents, seen, .. } = self.0;
         let bytes = address.map_or([0; ADDRESS_LEN], |address| address.to_bytes());
         let changes = seen.load(Relaxed) + 1;
-        file.write_all_at(&bytes, (HEADER_LEN + index * ADDRESS_LEN) as u64)
-            .and_then(|()| file.write_all_at(&changes.to_ne_bytes(), 0))
+        let header = |[_, entries]: [u64; 2]| [changes, entries.max(index as u64 + 1)].map(u64::to_ne_bytes);
+        contents
+            .write(file, &bytes, HEADER_LEN + index * ADDRESS_LEN)
+            .and_then(|()| contents.write(file, header(self.0.header()?).as_flattened(), 0))
             .map_err(Error::system("writing a named address vector"))?;
         seen.store(changes, Relaxed);
         Ok(())
@@ -66,27 +70,28 @@ impl NamedFile {
             if file.metadata().map_err(&failed)?.uid() != user {
                 return refuse(FI_EACCES, "the named address vector belongs to another user");
             }
-            let named =
-                Self { file, path: path.clone(), read_only, seen: AtomicU64::new(0), opener: std::process::id() };
-            if named.join().map_err(&failed)? {
+            let (contents, seen, opener) = (Contents::IN_FILE, AtomicU64::new(0), std::process::id());
+            let mut named = Self { file, contents, path: path.clone(), read_only, seen, opener };
+            if let Some(contents) = named.join().map_err(&failed)? {
+                named.contents = contents;
                 return Ok(named);
             }
         }
     }
 
-    /// Becomes a user of the file. False means that the last user has just removed it.
-    fn join(&self) -> io::Result<bool> {
+    /// Becomes a user of the file. Nothing means that the last user has just removed it.
+    fn join(&self) -> io::Result<Option<Contents>> {
         let _exclusive = self.exclusive()?;
         if self.file.metadata()?.nlink() == 0 {
-            return Ok(false);
+            return Ok(None);
         }
-        if self.file.try_lock().is_ok() {
-            if self.read_only {
-                return Err(io::Error::from_raw_os_error(libc::ENOENT));
-            }
-            self.file.set_len(0)?;
-        }
-        self.file.lock_shared().map(|()| true)
+        let contents = match self.file.try_lock() {
+            Ok(()) if self.read_only => return Err(io::Error::from_raw_os_error(libc::ENOENT)),
+            Ok(()) => Contents::create(&self.file)?,
+            Err(_) => Contents::open(&self.file)?,
+        };
+        rustix::io::retry_on_intr(|| flock(&self.file, FlockOperation::LockShared))?;
+        Ok(Some(contents))
     }
 
     fn exclusive(&self) -> io::Result<Exclusive<'_>> {
@@ -94,14 +99,15 @@ impl NamedFile {
         Ok(Exclusive(self))
     }
 
-    fn changes(&self) -> io::Result<u64> {
-        let mut header = [0; HEADER_LEN];
-        self.file.read_at(&mut header, 0).map(|_| u64::from_ne_bytes(header))
+    /// The counts of changes and of entries.
+    fn header(&self) -> io::Result<[u64; 2]> {
+        let mut header = [[0; 8]; 2];
+        self.contents.read(&self.file, header.as_flattened_mut(), 0).map(|()| header.map(u64::from_ne_bytes))
     }
 
     /// Brings `table` up to date.
     pub fn load(&self, table: &mut Table) -> io::Result<()> {
-        if self.changes()? == self.seen.load(Relaxed) { Ok(()) } else { self.lock_and_load(table).map(drop) }
+        if self.header()?[0] == self.seen.load(Relaxed) { Ok(()) } else { self.lock_and_load(table).map(drop) }
     }
 
     /// Brings `table` up to date, and keeps it so for one change.
@@ -114,10 +120,10 @@ impl NamedFile {
 
     fn lock_and_load(&self, table: &mut Table) -> io::Result<Exclusive<'_>> {
         let exclusive = self.exclusive()?;
-        let changes = self.changes()?;
+        let [changes, entries] = self.header()?;
         if changes != self.seen.load(Relaxed) {
-            let mut bytes = vec![0; (self.file.metadata()?.len() as usize).saturating_sub(HEADER_LEN)];
-            self.file.read_exact_at(&mut bytes, HEADER_LEN as u64)?;
+            let mut bytes = vec![0; entries as usize * ADDRESS_LEN];
+            self.contents.read(&self.file, &mut bytes, HEADER_LEN)?;
             for (index, stored) in bytes.chunks_exact(ADDRESS_LEN).enumerate() {
                 let address = Address::from_bytes(stored).ok();
                 if index == table.len() || table.get(index) != address {

@@ -244,7 +244,7 @@ unsafe fn open_as(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> Outcome {
-    let (domain, out) = (this::<Domain>(domain), required_mut(out)?);
+    let (domain, out) = (own::<Domain>(domain)?, required_mut(out)?);
     let info = domain.fabric.read_info(info)?;
     let Info { caps, tx, rx, ep, .. } = info;
     let contexts = if role == Role::Scalable { ep.rx_ctx_cnt.max(1) } else { 1 };
@@ -297,7 +297,7 @@ pub unsafe extern "C" fn open_shared_transmit(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (domain, out) = (this::<Domain>(domain).clone(), required_mut(out)?);
+        let (domain, out) = (own::<Domain>(domain)?.clone(), required_mut(out)?);
         let head = fid_stx { fid: fid_for::<SharedTransmit>(FI_CLASS_STX_CTX, context), ops: &OPS };
         *out = publish(head, Arc::new(SharedTransmit { domain }));
         Ok(())
@@ -311,7 +311,7 @@ pub unsafe extern "C" fn open_shared_receive(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (domain, out) = (this::<Domain>(domain), required_mut(out)?);
+        let (domain, out) = (own::<Domain>(domain)?, required_mut(out)?);
         let attr = attr.as_ref().unwrap_or(&domain.info.rx);
         let caps = if attr.caps == 0 { domain.info.caps } else { attr.caps };
         let endpoint = Endpoint::new(domain, Role::SharedReceive, caps, None);

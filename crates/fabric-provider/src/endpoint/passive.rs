@@ -178,7 +178,7 @@ pub unsafe extern "C" fn open_passive(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (fabric, out) = (this::<Fabric>(fabric), required_mut(out)?);
+        let (fabric, out) = (own::<Fabric>(fabric)?, required_mut(out)?);
         let mut info = fabric.read_info(info)?;
         if info.ep.r#type != FI_EP_MSG {
             return refuse(FI_EINVAL, "a passive endpoint is of type FI_EP_MSG");

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use selvedge_error::{Error, Result};
-use selvedge_system::lock;
+use selvedge_system::{PerProcess, lock};
 
 use super::{Atomic, AtomicOp, Datatype};
 use crate::Buffer;
@@ -12,10 +12,10 @@ use crate::Buffer;
 const LARGEST_ELEMENT: usize = 32;
 
 /// For elements that the processor cannot update at once, by address. Regions may overlap, so these are not theirs.
-static STRIPES: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+static STRIPES: PerProcess<[Mutex<()>; 32]> = PerProcess::new();
 
 /// Held from the moment a device's elements are read until they are back.
-static STAGED: Mutex<()> = Mutex::new(());
+static STAGED: PerProcess<Mutex<()>> = PerProcess::new();
 
 /// Element `index` of `bytes`, or nothing if the operation has no such input.
 #[inline]
@@ -125,8 +125,8 @@ fn update_host(target: &mut Buffer, offset: usize, before: &mut [u8], update: im
 }
 
 fn update_locked(target: &mut Buffer, offset: usize, before: &mut [u8], update: &dyn Fn(&mut [u8])) {
-    let stripe = target.run(offset, 1).as_ptr().addr() / LARGEST_ELEMENT % STRIPES.len();
-    let _held = lock(&STRIPES[stripe]);
+    let stripe = target.run(offset, 1).as_ptr().addr() / LARGEST_ELEMENT % STRIPES.get().len();
+    let _held = lock(&STRIPES.get()[stripe]);
     let mut done = 0;
     while done < before.len() {
         let run = target.run(offset + done, before.len() - done);
@@ -148,7 +148,7 @@ fn update_staged(
     update: &dyn Fn(usize, &mut [u8]),
     fetched: Option<&mut Vec<u8>>,
 ) -> Result<()> {
-    let _held = lock(&STAGED);
+    let _held = lock(STAGED.get());
     let mut before = Vec::new();
     target.read_now(0, target.len(), &mut before)?;
     let mut after = before.clone();

@@ -8,4 +8,5 @@ mod sharing;
 pub(crate) use gpu::Gpu;
 pub use memory::DeviceMemory;
 pub(crate) use pipeline::Pipeline;
+pub(crate) use sharing::Sender;
 pub use sharing::release_mappings_of;

@@ -47,6 +47,8 @@ struct Gathering {
 /// The [`Staged`] memory behind a buffer that is at least partly on devices.
 pub(crate) struct Pipeline {
     extents: Vec<Extent>,
+    /// The offset of each extent but the first.
+    offsets: Vec<usize>,
     peer_copy: bool,
     /// Consecutive pieces.
     fetched: VecDeque<Fetched>,
@@ -64,12 +66,35 @@ impl Pipeline {
     /// Each extent lies where it says, is not empty, and stays valid while the pipeline and its parts live.
     pub unsafe fn new(extents: Vec<Extent>) -> Self {
         let (fetched, storing) = Default::default();
-        Self { extents, peer_copy: true, fetched, ready: 0, gathering: None, storing, pull: None, failure: None }
+        let advance = |end: &mut usize, extent: &Extent| {
+            *end += extent.len;
+            Some(*end)
+        };
+        let offsets = extents[..extents.len().saturating_sub(1)].iter().scan(0, advance).collect();
+        Self {
+            extents,
+            offsets,
+            peer_copy: true,
+            fetched,
+            ready: 0,
+            gathering: None,
+            storing,
+            pull: None,
+            failure: None,
+        }
+    }
+
+    /// The pieces that hold `len` bytes from `offset`.
+    fn slice(&self, offset: usize, len: usize) -> impl Iterator<Item = Extent> {
+        let first = self.offsets.partition_point(|&start| start <= offset);
+        let start = first.checked_sub(1).map_or(0, |at| self.offsets[at]);
+        let count = self.offsets.partition_point(|&start| start < offset.saturating_add(len)).max(first) + 1;
+        Extent::slice(&self.extents[first..count.min(self.extents.len())], offset - start, len)
     }
 
     /// The run of one extent that starts at `offset`: all of a host's, or a chunk of a device's.
     fn piece_at(&self, offset: usize) -> Option<Extent> {
-        let piece = Extent::slice(&self.extents, offset, usize::MAX).next()?;
+        let piece = self.slice(offset, usize::MAX).next()?;
         Some(if piece.place.is_host() { piece } else { Extent { len: piece.len.min(CHUNK), ..piece } })
     }
 
@@ -121,7 +146,7 @@ impl Pipeline {
                 let Place::Device(device) = piece.place else {
                     let len = piece.len.min(bytes.len());
                     // SAFETY: the piece is host memory of a buffer that is written.
-                    unsafe { piece.pointer().copy_from(bytes.as_ptr(), len) };
+                    unsafe { crate::put(bytes.as_ptr(), piece.pointer(), len) };
                     return Ok(len);
                 };
                 self.make_room();
@@ -186,7 +211,8 @@ impl Staged for Pipeline {
     }
 
     fn fetched(&self, offset: usize) -> &[u8] {
-        let holder = self.fetched.iter().find(|it| (it.offset..it.end()).contains(&offset) && offset < self.ready);
+        let holder = self.fetched.get(self.fetched.partition_point(|it| it.end() <= offset));
+        let holder = holder.filter(|it| it.offset <= offset && offset < self.ready);
         let Some(Fetched { offset: first, piece, chunk }) = holder else { return &[] };
         let bytes = match chunk {
             Some(chunk) => chunk.slot.bytes(),
@@ -212,7 +238,7 @@ impl Staged for Pipeline {
 
     fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         // SAFETY: the pieces lie in our extents, which are valid for parts too.
-        let mut part = unsafe { Self::new(Extent::slice(&self.extents, offset, len).collect()) };
+        let mut part = unsafe { Self::new(self.slice(offset, len).collect()) };
         part.peer_copy = self.peer_copy;
         Box::new(part)
     }

@@ -4,12 +4,14 @@
 //! receiver maps the allocation, copies from it, and keeps the mapping for next time.
 
 use std::hash::{BuildHasher, RandomState};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Poll;
 
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use selvedge_error::{Error, Result};
-use selvedge_system::lock;
+use selvedge_system::{PerProcess, foreign, lock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::gpu::{Flight, Gpu};
@@ -20,13 +22,15 @@ use crate::{Extent, Place};
 const MAPPINGS_KEPT: usize = 64;
 
 /// The least recently used comes first.
-static MAPPINGS: Mutex<Vec<Arc<Mapping>>> = Mutex::new(Vec::new());
+static MAPPINGS: PerProcess<Mutex<Vec<Arc<Mapping>>>> = PerProcess::new();
 
 /// Tells processes apart, though ids are reused and containers have their own.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Process {
     nonce: u64,
+    /// Where it keeps the nonce.
+    nonce_at: u64,
     pid_namespace: u32,
     pid: u32,
 }
@@ -36,12 +40,32 @@ impl Process {
         static NONCE: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
         static NAMESPACE: LazyLock<u32> =
             LazyLock::new(|| std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino() as u32));
-        Self { nonce: *NONCE, pid_namespace: *NAMESPACE, pid: std::process::id() }
+        let nonce_at = std::ptr::from_ref::<u64>(&NONCE).expose_provenance() as u64;
+        Self { nonce: *NONCE, nonce_at, pid_namespace: *NAMESPACE, pid: std::process::id() }
     }
 
     /// Its id, if that means the same here.
     fn local_pid(self) -> Option<u32> {
         (self.pid_namespace != 0 && self.pid_namespace == Self::this().pid_namespace).then_some(self.pid)
+    }
+}
+
+/// The process that made an offer, for a driver that must take a descriptor from it.
+#[derive(Clone, Copy)]
+pub(crate) struct Sender(Process);
+
+impl Sender {
+    /// Our own copy of its descriptor `number`. The kernel allows this where it allows direct copy.
+    pub fn descriptor(self, number: RawFd) -> Result<OwnedFd> {
+        let pid = self.0.local_pid().and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
+        let pid = pid.ok_or(Error::Device("the sender is in another PID namespace"))?;
+        let failed = Error::system("taking the sender's handle");
+        let process = pidfd_open(pid, PidfdFlags::empty()).map_err(&failed)?;
+        let taken = pidfd_getfd(process, number, PidfdGetfdFlags::empty()).map_err(failed)?;
+        // If the pid names the same program now, it also did a moment ago.
+        let mut found = (!self.0.nonce).to_ne_bytes();
+        foreign::read(self.0.pid, [(&mut found[..], self.0.nonce_at)])?;
+        if found == self.0.nonce.to_ne_bytes() { Ok(taken) } else { Err(Error::Device("the sender has gone")) }
     }
 }
 
@@ -93,7 +117,7 @@ struct Mapping {
 impl Mapping {
     fn get(offer: &Offer, gpu: &'static Gpu) -> Result<Arc<Self>> {
         let origin = offer.origin;
-        let mut kept = lock(&MAPPINGS);
+        let mut kept = lock(MAPPINGS.get());
         kept.retain(|mapping| !origin.replaces(&mapping.origin));
         let mapping = match kept.iter().position(|it| it.origin == origin && it.gpu.device == gpu.device) {
             Some(index) => kept.remove(index),
@@ -101,7 +125,7 @@ impl Mapping {
                 if kept.len() == MAPPINGS_KEPT {
                     kept.remove(0);
                 }
-                let address = gpu.context().import(&offer.handle, origin.len, origin.owner.local_pid())?;
+                let address = gpu.context().import(&offer.handle, origin.len, Sender(origin.owner))?;
                 let mapping = Self { origin, gpu, address };
                 // The length is the peer's word until the driver agrees.
                 let found = driver::of(gpu.device)?.locate(address);
@@ -126,7 +150,9 @@ impl Drop for Mapping {
 /// Closes our mappings of the device memory of process `pid`, so that a peer that has left holds none of it.
 /// One that a copy is using closes when the copy ends.
 pub fn release_mappings_of(pid: u32) {
-    lock(&MAPPINGS).retain(|mapping| mapping.origin.owner.local_pid().is_some_and(|owner| owner != pid));
+    // Some sandboxes give our own pid as that of every peer. Any mapping can be made again.
+    let unknown = pid == std::process::id();
+    lock(MAPPINGS.get()).retain(|it| !unknown && it.origin.owner.local_pid().is_some_and(|owner| owner != pid));
 }
 
 /// A copy from the memory behind an offer. Fields drop in order, so the copy ends before its mapping can close.
@@ -166,7 +192,7 @@ impl Pull {
     pub fn poll(&mut self) -> Poll<Result<()>> {
         let outcome = self.flight.poll();
         if let (Poll::Ready(Err(_)), Some(suspect)) = (outcome, &self.mapping) {
-            lock(&MAPPINGS).retain(|mapping| !Arc::ptr_eq(mapping, suspect));
+            lock(MAPPINGS.get()).retain(|mapping| !Arc::ptr_eq(mapping, suspect));
         }
         outcome
     }

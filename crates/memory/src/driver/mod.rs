@@ -12,6 +12,7 @@ use std::task::Poll;
 
 use selvedge_error::{Error, Result};
 
+use crate::device::Sender;
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
 
 /// One allocation of device memory.
@@ -96,8 +97,8 @@ pub(crate) trait Context: Send + Sync {
 
     fn export(&self, allocation: &Allocation) -> Result<Export>;
 
-    /// Maps another process's allocation of `len` bytes for this device. `pid` is that process, if we can name it.
-    fn import(&self, handle: &Handle, len: usize, pid: Option<u32>) -> Result<usize>;
+    /// Maps another process's allocation of `len` bytes for this device.
+    fn import(&self, handle: &Handle, len: usize, sender: Sender) -> Result<usize>;
 
     /// # Safety
     /// `address` came from [`import`](Self::import), and is not used again.

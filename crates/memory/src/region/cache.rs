@@ -4,12 +4,12 @@
 //! Whoever closes a copied region marks every cache stale, makes all threads pass a barrier, and waits for the flags.
 //! So either the worker sees the mark, or the closer sees the flag.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::sync::{Arc, Weak};
 
 use selvedge_error::{Error, Result};
-use selvedge_system::{Barrier, lock};
+use selvedge_system::{Barrier, lock, push_weak};
 
 use super::{Bounds, Regions, Rights};
 use crate::{Atomic, Buffer, Extent};
@@ -26,11 +26,13 @@ pub(super) struct Flags {
     stale: AtomicBool,
 }
 
+pub(super) type Caches = Vec<Weak<Flags>>;
+
 /// Returns once no cache uses a copy that it made before. The caller holds the table's write lock, so none makes more.
-pub(super) fn revoke(caches: &[Arc<Flags>]) {
-    caches.iter().for_each(|flags| flags.stale.store(true, SeqCst));
+pub(super) fn revoke(caches: &Caches) {
+    caches.iter().filter_map(Weak::upgrade).for_each(|flags| flags.stale.store(true, SeqCst));
     Barrier::Threads.raise();
-    for flags in caches {
+    for flags in caches.iter().filter_map(Weak::upgrade) {
         while flags.in_use.load(Acquire) {
             std::thread::yield_now();
         }
@@ -75,7 +77,7 @@ impl RegionCache {
     /// An empty cache in front of `regions`.
     pub fn new(regions: Arc<Regions>) -> Self {
         let flags = Arc::<Flags>::default();
-        lock(&regions.caches).push(flags.clone());
+        push_weak(&mut lock(&regions.locked.get().caches), Arc::downgrade(&flags));
         Self { regions, flags, entries: [None; ENTRIES] }
     }
 
@@ -159,10 +161,4 @@ impl RegionCache {
 #[inline(always)]
 fn slot(key: u64) -> usize {
     (key.wrapping_mul(super::MIXER) >> (u64::BITS - ENTRIES.ilog2())) as usize
-}
-
-impl Drop for RegionCache {
-    fn drop(&mut self) {
-        lock(&self.regions.caches).retain(|flags| !Arc::ptr_eq(flags, &self.flags));
-    }
 }

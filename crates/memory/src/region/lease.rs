@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use selvedge_error::{Error, Result};
-use selvedge_system::lock;
+use selvedge_system::{lock, push_weak};
 
 use super::{Regions, Rights};
 use crate::{Buffer, Extent};
@@ -46,9 +46,7 @@ pub(super) struct Grips(Mutex<Vec<Weak<dyn Grip>>>);
 
 impl Grips {
     fn add(&self, grip: Weak<dyn Grip>) {
-        let mut grips = lock(&self.0);
-        grips.retain(|grip| grip.strong_count() > 0);
-        grips.push(grip);
+        push_weak(&mut lock(&self.0), grip);
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use selvedge_error::{Error, Result};
-use selvedge_system::lock;
+use selvedge_system::{PerProcess, lock};
 
 use crate::{Buffer, Extent};
 pub use cache::RegionCache;
@@ -150,14 +150,19 @@ impl Hasher for KeyHasher {
 
 type Table = HashMap<u64, Registered, BuildHasherDefault<KeyHasher>>;
 
-/// The regions of a domain, by key.
 #[derive(Default)]
-pub struct Regions {
+struct Locked {
     /// Every access but a cached one holds the read lock, so taking the write lock waits for them.
     table: RwLock<Table>,
+    caches: Mutex<cache::Caches>,
+}
+
+/// The regions of a domain, by key. In the child of a `fork` it starts empty.
+#[derive(Default)]
+pub struct Regions {
+    locked: PerProcess<Locked>,
     /// How many regions have an observer. Most domains have none, and skip a second look-up for each operation.
     observed: AtomicUsize,
-    caches: Mutex<Vec<Arc<cache::Flags>>>,
 }
 
 impl Regions {
@@ -195,7 +200,7 @@ impl Regions {
         let mut table = self.write();
         let Some(removed) = table.remove(&key) else { return };
         if removed.cached.load(Relaxed) {
-            cache::revoke(&lock(&self.caches));
+            cache::revoke(&lock(&self.locked.get().caches));
         }
         drop(table);
         if removed.region.observer.is_some() {
@@ -238,10 +243,10 @@ impl Regions {
 
     #[inline]
     fn read(&self) -> RwLockReadGuard<'_, Table> {
-        self.table.read().unwrap_or_else(PoisonError::into_inner)
+        self.locked.get().table.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, Table> {
-        self.table.write().unwrap_or_else(PoisonError::into_inner)
+        self.locked.get().table.write().unwrap_or_else(PoisonError::into_inner)
     }
 }

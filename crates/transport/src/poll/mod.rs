@@ -1,6 +1,7 @@
 //! Finds the links that have news, and prepares them for sleep.
 
 mod rings;
+mod set;
 mod sockets;
 
 use std::os::fd::AsFd;
@@ -16,11 +17,10 @@ use crate::link::Link;
 use crate::shm::{BELLS, CHORES, SOCKETS};
 use crate::tcp::Round;
 pub(crate) use rings::Rings;
+pub(crate) use set::LinkSet;
 pub(crate) use sockets::Sockets;
 
 const CHORES_EVERY: Duration = Duration::from_millis(100);
-/// How soon to look again at something that no event announces.
-const SOON: Duration = Duration::from_millis(1);
 
 /// Whether a worker may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,10 +116,15 @@ impl Links {
             return;
         }
         (self.next_chores, self.chores_done) = (now + CHORES_EVERY, true);
-        for id in self.unacknowledged().collect::<Vec<_>>() {
-            self.check_socket(id);
+        // This runs on a caller's thread, in the middle of its sends and receives, so it allocates nothing.
+        for at in (0..self.sockets.unacknowledged.len()).rev() {
+            let id = self.sockets.unacknowledged[at];
+            if self.check_socket(id) {
+                self.sockets.unacknowledged.remove(id);
+            }
         }
-        for id in self.rings.by_bell.concat() {
+        for at in (0..self.rings.all.len()).rev() {
+            let id = self.rings.all[at];
             if let Link::Shm(link) = &self.table[id as usize]
                 && let Err(error) = link.consumer.check()
             {
@@ -150,11 +155,11 @@ impl Links {
             return Sleep::No;
         }
         let cooled = self.cool(true);
-        let mut wanting = self.rings.by_bell.concat();
-        wanting.retain(|&id| match &mut self.table[id as usize] {
+        let asks = |&id: &LinkId| match &mut self.table[id as usize] {
             Link::Shm(link) => link.ask_for_room(),
             _ => false,
-        });
+        };
+        let wanting: Vec<_> = self.rings.all.iter().copied().filter(asks).collect();
         if !(cooled.is_empty() && wanting.is_empty()) {
             Barrier::Processes.raise();
         }
@@ -165,7 +170,7 @@ impl Links {
                 got_room |= link.got_room();
             }
         }
-        for &id in &self.sockets.unflushed {
+        for &id in self.sockets.unflushed.iter() {
             if let Link::Tcp(link) = &mut self.table[id as usize]
                 && !std::mem::replace(&mut link.watches_room, true)
             {
@@ -181,10 +186,6 @@ impl Links {
         if !self.mailbox.doorbell.start_nap() || got_room || self.mailbox.check_sockets() {
             return Sleep::No;
         }
-        let checks = self
-            .unacknowledged()
-            .next()
-            .map(|_| self.next_chores.max(Instant::now()) + self.settings.network_timeout / 16);
-        Sleep::Until(if self.sockets.draining.is_empty() { checks } else { Some(Instant::now() + SOON) })
+        Sleep::Until(self.next_socket_check())
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use selvedge_system::Barrier;
 use selvedge_wire::{Inbox, LinkId};
 
+use super::LinkSet;
 use crate::Links;
 use crate::link::Link;
 use crate::shm::BELLS;
@@ -19,20 +20,36 @@ const COOL_AFTER: Duration = Duration::from_millis(15);
 pub(crate) struct Rings {
     /// The rings that are polled directly, each with how far it had come at the last chores.
     pub(super) hot: Vec<(LinkId, u32)>,
-    pub(super) by_bell: Vec<Vec<LinkId>>,
+    pub(super) all: LinkSet,
+    by_bell: Vec<Vec<LinkId>>,
     /// Counts our naps, and says whether the doorbell shows one.
     pub(super) naps: u32,
     pub(super) napping: bool,
     last_cooling: Option<Instant>,
 }
 
+/// Rings that were hot. It needs no allocation.
+#[derive(Default)]
+pub(super) struct Cooled {
+    ids: [LinkId; HOT_MAX],
+    len: usize,
+}
+
+impl Cooled {
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
 impl Rings {
     pub fn add(&mut self, id: LinkId, bell: u8) {
+        self.all.push(id);
         self.by_bell.resize_with(BELLS.into(), Vec::new);
         self.by_bell[usize::from(bell)].push(id);
     }
 
     pub fn remove(&mut self, id: LinkId, bell: u8) {
+        self.all.remove(id);
         self.hot.retain(|&(hot, _)| hot != id);
         self.by_bell[usize::from(bell)].retain(|&other| other != id);
     }
@@ -88,7 +105,7 @@ impl Links {
 
     /// Hands rings over to the doorbell: all of them, or those that have been idle since the last call.
     /// Returns them for [`recheck`](Self::recheck), which must follow a barrier.
-    pub(super) fn cool(&mut self, all: bool) -> Vec<LinkId> {
+    pub(super) fn cool(&mut self, all: bool) -> Cooled {
         let cooled = self.rings.hot.extract_if(.., |(id, progress)| {
             let Link::Shm(link) = &mut self.table[*id as usize] else { return true };
             let cool = std::mem::replace(progress, link.consumer.progress()) == *progress || all;
@@ -98,12 +115,17 @@ impl Links {
             }
             cool
         });
-        cooled.map(|(id, _)| id).collect()
+        let mut list = Cooled::default();
+        for (id, _) in cooled {
+            list.ids[list.len] = id;
+            list.len += 1;
+        }
+        list
     }
 
     /// Rings for the frames that came as their rings cooled.
-    pub(super) fn recheck(&self, cooled: &[LinkId]) {
-        for &id in cooled {
+    pub(super) fn recheck(&self, cooled: &Cooled) {
+        for &id in &cooled.ids[..cooled.len] {
             if let Link::Shm(link) = &self.table[id as usize]
                 && link.consumer.has_frame()
             {

@@ -2,12 +2,13 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventFlags};
 use selvedge_wire::{Inbox, LinkId};
 
-use crate::link::Link;
+use super::LinkSet;
+use crate::link::{BAD_SOURCE, Link};
 use crate::service::timespec;
 use crate::tcp::{Round, Scratch};
 use crate::{Links, carried};
@@ -19,10 +20,12 @@ const HITS_TO_UNWATCH: u32 = 32;
 /// After this many empty polls, sockets are looked at seldom, so as not to slow the rings.
 const SOCKETS_IDLE: u32 = 1024;
 const IDLE_SOCKETS_EVERY: u64 = 32;
+/// How soon to look again at a socket that has just begun to drain, since no event announces its end.
+const SOON: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub(crate) struct Sockets {
-    pub(super) all: Vec<LinkId>,
+    pub(super) all: LinkSet,
     hot: Option<LinkId>,
     /// How often the hot socket has had news.
     hits: u32,
@@ -31,8 +34,12 @@ pub(crate) struct Sockets {
     pub(super) empty_polls: u32,
     pub round: Round,
     /// The links that hold bytes, or found no room.
-    pub unflushed: Vec<LinkId>,
-    pub draining: Vec<LinkId>,
+    pub unflushed: LinkSet,
+    /// The links that have sent since the peer's kernel was last seen to have everything.
+    pub unacknowledged: LinkSet,
+    pub(super) draining: LinkSet,
+    /// When the newest of those began to drain.
+    draining_since: Option<Instant>,
     pub scratch: Scratch,
 }
 
@@ -44,9 +51,15 @@ impl Sockets {
 
     pub fn remove(&mut self, id: LinkId) {
         self.hot.take_if(|hot| *hot == id);
-        for list in [&mut self.all, &mut self.unflushed, &mut self.draining] {
-            list.retain(|&other| other != id);
+        for list in [&mut self.all, &mut self.unflushed, &mut self.unacknowledged, &mut self.draining] {
+            list.remove(id);
         }
+    }
+
+    /// Ends the link once the peer's kernel has everything.
+    pub fn drain(&mut self, id: LinkId) {
+        self.draining.push(id);
+        self.draining_since = Some(Instant::now());
     }
 }
 
@@ -129,14 +142,19 @@ impl Links {
     }
 
     pub(super) fn flush_sockets(&mut self) -> bool {
-        let mut any = false;
-        self.sockets.unflushed.retain(|&id| {
+        let (mut any, mut faulted) = (false, None);
+        self.sockets.unflushed.retain(|id| {
             let Link::Tcp(link) = &mut self.table[id as usize] else { return false };
             any |= link.flush();
-            link.listed = link.holds_bytes() || link.is_blocked();
-            link.listed
+            if link.met_bad_source() {
+                faulted = Some(id);
+            }
+            link.holds_bytes() || link.is_blocked() || link.met_bad_source()
         });
-        any
+        if let Some(id) = faulted {
+            self.end(id, BAD_SOURCE);
+        }
+        any || faulted.is_some()
     }
 
     /// Ends a TCP link if its network is silent. Says whether the peer's kernel has everything.
@@ -148,8 +166,14 @@ impl Links {
         })
     }
 
-    pub(super) fn unacknowledged(&self) -> impl Iterator<Item = LinkId> {
-        let lacks = |&id: &LinkId| matches!(&self.table[id as usize], Link::Tcp(link) if link.is_unacknowledged());
-        self.sockets.all.iter().copied().filter(lacks)
+    /// When a sleeper must look at what the peers' kernels have acknowledged.
+    pub(super) fn next_socket_check(&self) -> Option<Instant> {
+        let Sockets { unacknowledged, draining, draining_since, .. } = &self.sockets;
+        let seldom = self.settings.network_timeout / 16;
+        match draining_since {
+            // A peer that is stopped may keep a socket from draining for any time.
+            Some(since) if !draining.is_empty() => Some(Instant::now() + (since.elapsed() / 2).min(seldom).max(SOON)),
+            _ => (!unacknowledged.is_empty()).then(|| self.next_chores.max(Instant::now()) + seldom),
+        }
     }
 }

@@ -1,24 +1,16 @@
-//! Shared memory that has no name and cannot shrink, so there is nothing to clean up and no `SIGBUS`.
+//! The shared memory of rings and doorbells, which the child of a `fork` does not get.
 
-use std::os::fd::OwnedFd;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm;
 use selvedge_error::{Error, Result};
 use selvedge_system::process::{self, Descriptor};
 
-/// A file of `len` zero bytes, whose length nobody can change.
-pub fn sealed_file(name: &str, len: usize) -> rustix::io::Result<OwnedFd> {
-    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::ftruncate(&file, len as u64)?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
-}
+use super::file::{Pages, SharedFile, Spot};
 
 pub struct Mapping {
-    start: NonNull<u8>,
-    len: usize,
+    pages: ManuallyDrop<Pages>,
     life: u32,
 }
 
@@ -28,38 +20,40 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Zeroed memory, and the descriptor with which a peer maps it.
+    /// Zeroed memory, and the descriptor with which a peer maps it while we do.
     pub fn create(name: &str, len: usize) -> Result<(Self, Descriptor)> {
-        let file = Descriptor::open(|| sealed_file(name, len)).map_err(Error::system("making shared memory"))?;
-        Ok((Self::open(&file, len)?, file))
+        let file = SharedFile::create(name, len).map_err(Error::system("making shared memory"))?;
+        Ok((Self::open(&file.descriptor, len)?, file.descriptor))
     }
 
     pub fn open(file: &Descriptor, len: usize) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || fs::fstat(file).map(|stat| stat.st_size as usize) != Ok(len) {
-            return Err(Error::Malformed("shared memory is unsealed or has the wrong size"));
-        }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks a free range. A child of `fork` never touches it.
-        let start = unsafe {
-            let start = mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, 0);
-            start.inspect(|&start| _ = mm::madvise(start, len, mm::Advice::LinuxDontFork))
+        // SAFETY: the kernel picks a free range.
+        let pages = match unsafe { Pages::shared(file, 0, len, Spot::ANYWHERE) } {
+            // SAFETY: as above. The peer has left, and its socket says so once its frames have been delivered.
+            Err(error) if error.raw_os_error() == Some(libc::EIDRM) => unsafe { Pages::private(len, Spot::ANYWHERE) },
+            pages => pages,
         };
-        let start = NonNull::new(start.map_err(Error::system("mapping shared memory"))?.cast());
-        Ok(Self { start: start.ok_or(Error::OutOfMemory)?, len, life: process::life() })
+        let pages = pages.map_err(|error| match error.raw_os_error() {
+            Some(libc::EPERM) => Error::Malformed("shared memory is unsealed or has the wrong size"),
+            Some(libc::EXDEV) => Error::Unreachable("it has a file-size limit, and is in another IPC namespace"),
+            _ => Error::system("mapping shared memory")(error),
+        })?;
+        // SAFETY: a child of `fork` never touches it.
+        _ = unsafe { mm::madvise(pages.start.as_ptr().cast(), len, mm::Advice::LinuxDontFork) };
+        Ok(Self { pages: ManuallyDrop::new(pages), life: process::life() })
     }
 
     #[inline(always)]
     pub fn start(&self) -> NonNull<u8> {
-        self.start
+        self.pages.start
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.life == process::life() {
-            // SAFETY: the range is ours, and nothing that points into it is used again.
-            _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+            // SAFETY: nothing that points into the pages is used again.
+            unsafe { ManuallyDrop::drop(&mut self.pages) };
         }
     }
 }

@@ -21,6 +21,7 @@ pub use health::tune;
 pub use reader::Scratch;
 
 use crate::carried::Lane;
+use crate::link::BAD_SOURCE;
 use crate::{Socket, Traffic};
 
 const LINE: usize = 64;
@@ -44,14 +45,10 @@ pub struct TcpLink {
     pub lane: Option<Box<Lane>>,
     /// The round of polling in which it last wrote. More sends in that round are a burst, and wait.
     round: u64,
-    /// Whether it is in the list of links to flush.
-    pub listed: bool,
     /// Whether `epoll` reports room for it.
     pub watches_room: bool,
     /// Whether we have hung up, and only wait for the peer's kernel to take the rest.
     pub draining: bool,
-    /// The bytes sent when the peer's kernel was last seen to have them all.
-    acknowledged: u64,
 }
 
 /// Says which sends may wait for company.
@@ -72,10 +69,8 @@ impl TcpLink {
             traffic: Traffic::default(),
             lane: None,
             round: u64::MAX,
-            listed: false,
             watches_room: false,
             draining: false,
-            acknowledged: 0,
         }
     }
 
@@ -145,17 +140,15 @@ impl TcpLink {
         result.map_err(|error| self.writer.failure.filter(|_| error == Error::PeerDied).map_or(error, failure))
     }
 
-    /// Whether the peer's kernel may lack some of what was sent.
-    pub fn is_unacknowledged(&self) -> bool {
-        self.acknowledged != self.traffic.frames_sent + self.traffic.bytes_sent
+    /// Whether the kernel could not read a payload. Unlike other failures, that leaves the socket open.
+    pub fn met_bad_source(&self) -> bool {
+        self.writer.failure == Some(Errno::FAULT)
     }
 
     /// Fails if the peer's kernel has not answered for `timeout`, and says whether it has everything.
     pub fn check(&mut self, timeout: Duration) -> Result<bool> {
         let delivered = !self.holds_bytes() && health::unacknowledged(&self.socket) == 0;
-        if delivered {
-            self.acknowledged = self.traffic.frames_sent + self.traffic.bytes_sent;
-        } else if health::silence(&self.socket) > timeout {
+        if !delivered && health::silence(&self.socket) > timeout {
             return Err(Error::NetworkSilent);
         }
         Ok(delivered)
@@ -171,6 +164,7 @@ impl AsFd for TcpLink {
 fn failure(error: Errno) -> Error {
     match error {
         Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN => Error::NetworkSilent,
+        Errno::FAULT => BAD_SOURCE,
         _ => Error::PeerDied,
     }
 }

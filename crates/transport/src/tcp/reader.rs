@@ -8,6 +8,7 @@ use selvedge_wire::{FRAME_MAX, HEAD_LEN, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::FromBytes;
 
 use super::{LINE, failure, padding};
+use crate::link::BAD_TARGET;
 use crate::{Socket, Traffic};
 
 const SCRATCH: usize = 128 << 10;
@@ -49,6 +50,7 @@ fn received(result: io::Result<usize>) -> Result<Option<usize>> {
         Ok(0) => Err(Error::PeerDied),
         Ok(len) => Ok(Some(len)),
         Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(Errno::FAULT) => Err(BAD_TARGET),
         Err(error) => Err(failure(error)),
     }
 }

@@ -92,6 +92,10 @@ impl Writer {
             let parts = [&self.held[..], part, &ZEROS[..tail]].map(IoSlice::new);
             let (held, offered) = (self.held.len(), self.held.len() + part.len() + tail);
             let beyond = self.wrote(socket.send_parts(&parts, &[]), offered).saturating_sub(held);
+            if self.failure == Some(Errno::FAULT) {
+                // The frames before the bad one were accepted, and still leave.
+                _ = socket.send(&self.held);
+            }
             (beyond.min(part.len()), beyond.saturating_sub(part.len()))
         } else if self.has_room(socket) {
             let part = &part[..part.len().min(GATHER)];

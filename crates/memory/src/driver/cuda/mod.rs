@@ -11,6 +11,7 @@ use selvedge_error::{Error, Result};
 
 use super::library::{Opaque, check, pointer, reason, text};
 use super::{Allocation, Context, Direction, Driver, Event, Export, Handle, Loaded};
+use crate::device::Sender;
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
 
 struct Cuda {
@@ -168,7 +169,7 @@ impl Context for CudaContext {
         Ok(Export { handle: super::handle(&[&reserved]), id: id as u64 })
     }
 
-    fn import(&self, handle: &Handle, _len: usize, _pid: Option<u32>) -> Result<usize> {
+    fn import(&self, handle: &Handle, _len: usize, _: Sender) -> Result<usize> {
         let handle = CUipcMemHandle { reserved: std::array::from_fn(|index| handle[index]) };
         // SAFETY: the pointer is to a local. The driver checks the handle, and refuses it without peer access.
         self.entered(|api| unsafe {

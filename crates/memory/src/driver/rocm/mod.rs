@@ -17,6 +17,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::library::{Opaque, check, pointer, reason, text};
 use super::{Allocation, Context, Direction, Driver, Event, Export, Handle, Loaded};
+use crate::device::Sender;
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
 
 /// Exported allocations by address. HSA gives them no identity, so we do, and hear from it when each is freed.
@@ -211,7 +212,7 @@ impl Context for RocmContext {
         Ok(*lock(&EXPORTS).entry(allocation.start).or_insert(export))
     }
 
-    fn import(&self, handle: &Handle, len: usize, _pid: Option<u32>) -> Result<usize> {
+    fn import(&self, handle: &Handle, len: usize, _: Sender) -> Result<usize> {
         let mut ours = hsa_amd_ipc_memory_t::new_zeroed();
         ours.handle.as_mut_bytes().copy_from_slice(&handle[..size_of::<hsa_amd_ipc_memory_t>()]);
         // SAFETY: the pointers are to locals. The runtime checks the handle, and refuses it without peer access.

@@ -6,7 +6,6 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::task::Poll;
 
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use selvedge_error::{Error, Result};
 use selvedge_system::lock;
 use zerocopy::FromZeros;
@@ -14,6 +13,7 @@ use zerocopy::FromZeros;
 use super::api::*;
 use super::{Ze, ZeDevice, ZeDriver, enumerate};
 use crate::DmaBuf;
+use crate::device::Sender;
 use crate::driver::library::{Opaque, check, pointer};
 use crate::driver::{self, Allocation, Context, Direction, Event, Export, Handle};
 
@@ -78,14 +78,6 @@ fn copy_engine(api: &Api, device: &ZeDevice) -> Result<u32> {
     let copying = (0..).zip(groups).filter(|(_, group)| group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY != 0);
     let best = copying.min_by_key(|(_, group)| group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE);
     best.map(|(ordinal, _)| ordinal).ok_or(Error::Device("the device has no queue that copies"))
-}
-
-/// Our own copy of descriptor `fd` of process `pid`. The kernel allows this where it allows direct copy.
-fn borrow_descriptor(pid: Option<u32>, fd: RawFd) -> Result<OwnedFd> {
-    let pid = pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
-    let pid = pid.ok_or(Error::Device("the sender is in another PID namespace"))?;
-    let failed = Error::system("taking the sender's Level Zero handle");
-    pidfd_getfd(pidfd_open(pid, PidfdFlags::empty()).map_err(&failed)?, fd, PidfdGetfdFlags::empty()).map_err(failed)
 }
 
 impl Context for ZeContext {
@@ -176,12 +168,12 @@ impl Context for ZeContext {
         Ok(Export { handle: driver::handle(&[&data, &self.device.uuid]), id: properties.id })
     }
 
-    fn import(&self, handle: &Handle, _len: usize, pid: Option<u32>) -> Result<usize> {
+    fn import(&self, handle: &Handle, _len: usize, sender: Sender) -> Result<usize> {
         let mut ours = ze_ipc_mem_handle_t { data: std::array::from_fn(|index| handle[index]) };
         self.reach(&handle[ours.data.len()..])?;
         // On Linux a handle starts with a descriptor, which means something only in the process that has it.
         let number = ours.data.first_chunk_mut().expect("a handle is longer than a descriptor");
-        let fd = borrow_descriptor(pid, RawFd::from_ne_bytes(*number))?;
+        let fd = sender.descriptor(RawFd::from_ne_bytes(*number))?;
         *number = fd.as_raw_fd().to_ne_bytes();
         // SAFETY: the pointer is to a local, and the driver checks the handle.
         let mapped: *mut c_void =
