@@ -61,3 +61,35 @@ def test_ipv6_alone(cast, ipv6_hosts):
 @fabric_only
 def test_plain_ipv6_addresses(cast, ipv6_hosts):
     greet(*(cast.actor(host, node=f"fd77::{number}") for number, host in enumerate(ipv6_hosts, 1)))
+
+
+def test_link_local_addresses_alone(cast, hosts):
+    """The first of the caller's links is the wrong one."""
+    cast.sandbox.join(*hosts, "eth1", "10.78.0")
+    for number, host in enumerate(hosts, 1):
+        host.shell("ip address flush dev eth0; ip address flush dev eth1")
+        host.shell(f"ip address add fe80::{number}/64 dev eth1 nodad")
+    hosts[0].shell("ip address add fe80::99/64 dev eth0 nodad")
+    exercise(*map(cast.actor, hosts))
+
+
+@pytest.mark.parametrize("kind", ["veth", "bridge", "alone"])
+def test_more_dead_ends_than_an_address_holds_come_first(cast, hosts, kind):
+    island = cast.sandbox.add_host()
+    nowhere = island.holder.inner_pid
+    for number, host in enumerate(hosts, 1):
+        device = {"veth": "veth", "bridge": "bridge", "alone": f"veth peer name far{number}$i netns {nowhere}"}[kind]
+        prefix = 32 if kind == "alone" else 24
+        host.shell(
+            f"ip address flush dev eth0; for i in $(seq 12); do ip link add x$i type {device};"
+            f"ip address add 10.{number}.$i.1/{prefix} dev x$i; done;"
+            "ip link set group default up"
+        )
+    island.shell("ip link set group default up")
+    cast.sandbox.join(*hosts, "eth1", "10.78.0")
+    greet(*map(cast.actor, hosts))
+
+
+def test_local_peers_meet_although_a_firewall_closes_every_interface(cast):
+    cast.sandbox.shell(f"{SILENCE}; nft add rule inet cut in ip daddr 127.0.0.1 accept")
+    greet(cast.actor(), cast.actor())

@@ -98,8 +98,8 @@ def test_opening_without_descriptors_is_an_error(cast):
 
 
 @pytest.mark.parametrize("poor", ["sender", "receiver"])
-def test_meeting_without_descriptors_is_an_error(cast, poor):
-    cast.configure(network_timeout="10s")
+def test_meeting_without_descriptors_is_an_error_in_the_end(cast, poor):
+    cast.configure(network_timeout="500ms")
     starved, friend = cast.actor(), cast.actor()
     greet(starved, friend)
     outcomes = []

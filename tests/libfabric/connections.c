@@ -120,6 +120,22 @@ CASE(connection_data_goes_both_ways_and_a_receive_may_come_first)
     EQUAL(ntohs(((struct sockaddr_in *)name_of(&listener->fid).bytes)->sin_port), 7000);
 }
 
+CASE(the_server_sees_each_client_under_the_name_that_it_has)
+{
+    struct sockaddr_in seen[2];
+
+    start_listening();
+    for (size_t at = 0; at < COUNT(seen); at++) {
+        struct node *client, *server;
+        size_t len = sizeof *seen;
+
+        connect_pair(&client, &server);
+        OK(fi_getpeer(server->ep, &seen[at], &len));
+        CHECK(seen[at].sin_port && !memcmp(&seen[at], name_of(&client->ep->fid).bytes, sizeof *seen));
+    }
+    CHECK(seen[0].sin_port != seen[1].sin_port);
+}
+
 CASE(a_connection_carries_every_kind_of_transfer)
 {
     struct node *client, *server;

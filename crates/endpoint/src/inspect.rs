@@ -4,13 +4,13 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use selvedge_engine::{Face, Item};
 use selvedge_error::{Error, Result};
 use selvedge_system::{Singleton, process};
-use selvedge_transport::service::{Service, Task, readable, sleep, until};
+use selvedge_transport::service::{Service, Task, readable, sleep, within};
 use selvedge_transport::{LocalName, Socket};
 use serde_json::{Value, json};
 
@@ -42,7 +42,7 @@ fn start_server(service: &Service) -> Option<Task> {
                 Ok(asker) if asker.local_peer().is_ok() => {
                     let workers: Vec<_> = process::members().iter().map(|member| member.describe()).collect();
                     let answer = format!("[{}]", workers.join(","));
-                    until(Instant::now() + PATIENCE, asker.send_all(answer.as_bytes(), &[])).await;
+                    within(PATIENCE, asker.send_all(answer.as_bytes(), &[])).await;
                 }
                 Err(Errno::AGAIN) => readable(listener.as_fd(), None).await,
                 _ => sleep(Duration::from_millis(100)).await,

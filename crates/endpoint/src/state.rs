@@ -5,7 +5,7 @@ use std::task::Waker;
 use selvedge_engine::{Engine, Face};
 use selvedge_error::Error;
 use selvedge_settings::Path;
-use selvedge_transport::{Event, Links, Meeting};
+use selvedge_transport::{Event, Handshake, Links};
 use selvedge_wire::{LinkId, PortId};
 
 use crate::ages::Ages;
@@ -56,14 +56,14 @@ impl<F: Face> State<F> {
     fn dial(&mut self, link: LinkId) {
         let Some(never_answered) = self.engine.dialling(link) else { return self.links.remove(link) };
         let (port, address) = self.engine.dial_target(link);
-        self.links.start_dialling(link, port, address, never_answered);
+        self.links.start_dialling(link, port, address, &[], never_answered);
     }
 
     #[cold]
     fn handle(&mut self, event: Event) {
         match event {
             Event::Wanted(link) => self.dial(link),
-            Event::Met { port, attempt, meeting } => self.met(port, attempt, *meeting),
+            Event::Connected { port, attempt, handshake } => self.connected(port, attempt, *handshake),
             Event::Linked(link, identity) => {
                 if self.engine.dialling(link).is_none() || self.engine.found_linked(link, identity) {
                     self.links.remove(link);
@@ -75,13 +75,13 @@ impl<F: Face> State<F> {
         }
     }
 
-    fn met(&mut self, port: PortId, attempt: Option<LinkId>, meeting: Meeting) {
+    fn connected(&mut self, port: PortId, attempt: Option<LinkId>, handshake: Handshake) {
         attempt.into_iter().for_each(|link| self.links.remove(link));
         let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
-        let link = if meeting.connection { attempt } else { self.make_way(port, attempt, &meeting) };
+        let link = if handshake.connection { attempt } else { self.make_way(port, attempt, &handshake) };
         let Some(link) = link else { return };
-        let address = meeting.info.address;
-        match self.links.install(link, meeting) {
+        let address = handshake.info.address;
+        match self.links.install(link, handshake) {
             Ok(Some((info, limits, data))) => self.engine.link_up(link, info, limits, &data),
             Ok(None) => self.engine.link_opening(link, address),
             Err(error) => self.engine.link_failed(link, error),
@@ -89,19 +89,19 @@ impl<F: Face> State<F> {
     }
 
     /// Finds the peer that a new link belongs to, and ends the link that it had.
-    fn make_way(&mut self, port: PortId, attempt: Option<LinkId>, meeting: &Meeting) -> Option<LinkId> {
-        let admitted = self.engine.admit(port, &meeting.info, attempt);
+    fn make_way(&mut self, port: PortId, attempt: Option<LinkId>, handshake: &Handshake) -> Option<LinkId> {
+        let admitted = self.engine.admit(port, &handshake.info, attempt);
         let link =
             admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()?;
         if !self.engine.is_up(link) {
             return Some(link);
-        } else if meeting.info.path == Path::Loopback {
+        } else if handshake.info.path == Path::Loopback {
             return None;
         }
         self.links.drain(link, &mut self.engine);
         let error = self.links.take_end(link);
         self.down(link, error, &[]);
-        self.engine.admit(port, &meeting.info, None).ok()
+        self.engine.admit(port, &handshake.info, None).ok()
     }
 
     pub fn down(&mut self, link: LinkId, error: Error, data: &[u8]) {

@@ -265,7 +265,7 @@ fn connections_are_accepted_or_rejected_with_data(way: Way) {
     let listener = Listener::open(&way.settings, ([127, 0, 0, 1], 0).into(), None, move |it| _ = requests.send(it));
     let (listener, longest) = (listener.unwrap(), pattern(0, CONNECT_DATA_MAX));
     let call = || {
-        let peer = client.enter().connect(client.port, listener.socket_addr(), &longest).unwrap();
+        let peer = client.enter().connect(client.port, None, listener.socket_addr(), &longest).unwrap();
         let request = incoming.recv_timeout(way.settings.network_timeout).unwrap();
         assert!(request.data() == longest);
         (peer, request)

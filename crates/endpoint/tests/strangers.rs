@@ -14,9 +14,9 @@ fn on_each_path(check: impl Fn(&Settings)) {
 }
 
 /// Why a send to `address` fails.
-fn refusal(caller: &Node, address: &Address) -> &'static str {
+fn refusal(caller: &Node, address: &Address) -> String {
     match caller.outcome(caller.send(caller.peer(address), 0, b"let me in")) {
-        Err(Error::Unreachable(cause)) => cause,
+        Err(error) if error.is_unreachable() => error.to_string(),
         other => panic!("a stranger's send ended with {other:?}"),
     }
 }

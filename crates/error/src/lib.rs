@@ -25,7 +25,16 @@ pub enum Error {
     /// The peer's kernel stopped answering.
     #[error("the network to the peer went silent")]
     NetworkSilent,
-    /// No link could be made.
+    /// Another endpoint answers at the peer's address, so the peer is dead for good.
+    #[error("the peer is unreachable: the endpoint has gone, and another has its port")]
+    PeerReplaced,
+    /// Every address of the peer refuses calls. A firewall does that too, so it may be tried afresh.
+    #[error("the peer is unreachable: nobody listens at its address, or a firewall refuses")]
+    NobodyListens,
+    /// Tries to make a link failed for the whole network time-out, lately for this cause. It may be tried afresh.
+    #[error("the peer is unreachable: {0}")]
+    NoAnswer(&'static str),
+    /// No link can be made, and trying again would not help.
     #[error("the peer is unreachable: {0}")]
     Unreachable(&'static str),
     /// The listener turned a connection down.
@@ -76,7 +85,12 @@ impl Error {
     /// Whether the error tells of a peer that is gone, rather than of one operation.
     pub fn is_peer_failure(self) -> bool {
         use Error::*;
-        matches!(self, PeerDied | PeerClosed | NetworkSilent | Unreachable(_) | Rejected | Malformed(_))
+        self.is_unreachable() || matches!(self, PeerDied | PeerClosed | NetworkSilent | Rejected | Malformed(_))
+    }
+
+    /// Whether no link could be made, for any cause.
+    pub fn is_unreachable(self) -> bool {
+        matches!(self, Self::PeerReplaced | Self::NobodyListens | Self::NoAnswer(_) | Self::Unreachable(_))
     }
 
     /// Converts the failure of a system call that was made in order to do `what`.

@@ -14,7 +14,7 @@ pub fn errno(error: Error) -> c_int {
         Error::PeerDied => FI_ECONNRESET,
         Error::PeerClosed => FI_ENOTCONN,
         Error::NetworkSilent | Error::TimedOut => FI_ETIMEDOUT,
-        Error::Unreachable(_) => FI_EHOSTUNREACH,
+        _ if error.is_unreachable() => FI_EHOSTUNREACH,
         Error::Rejected => FI_ECONNREFUSED,
         Error::Refused(_) => FI_EREMOTEIO,
         Error::Malformed(_) => FI_EPROTO,

@@ -36,7 +36,15 @@ pub struct EventQueue {
 
 impl EventQueue {
     pub fn push(&self, about: usize, event: Event) {
-        lock(&self.events).push_back((about, event));
+        let mut events = lock(&self.events);
+        // While the program stays away, clients may come and go. Sweeping only before it grows keeps that linear.
+        if events.len() == events.capacity() {
+            events.retain(|(_, event)| !matches!(event, Event::Request(offer) if offer.is_abandoned()));
+            let kept = events.len();
+            events.reserve(kept);
+        }
+        events.push_back((about, event));
+        drop(events);
         self.bell.ring();
     }
 

@@ -30,7 +30,7 @@ impl World {
         let worker = shared.filter(|_| self.rng.percent(25)).unwrap_or_else(|| self.start_worker());
         let Worker { engine, queues, .. } = &mut self.workers[worker];
         let port = engine.open_port(&queues.map(Option::unwrap)).unwrap();
-        let address = Address::full(Incarnation(self.rng.u64(..)), seat as u16, &[HOSTS[0].into()]);
+        let address = Address::full(Incarnation(self.rng.u64(..).into()), seat as u16, &[HOSTS[0].into()]);
         trace!(self, "endpoint {} starts in seat {seat} on worker {worker}", self.endpoints.len());
         self.endpoints.push(Endpoint { worker, port, seat, address, life: Life::Open });
     }
@@ -195,7 +195,14 @@ impl World {
         let (Endpoint { worker, port, life, .. }, dialled) = (self.endpoints[near], self.dialler_of(end));
         let Endpoint { seat, address, .. } = self.endpoints[far];
         let ends = (socket(0, self.endpoints[near].seat), socket(0, seat));
-        let info = PeerInfo { address: address.public(), aliases: vec![ends.1], ends, pid: None, path: Path::Tcp };
+        let info = PeerInfo {
+            address: address.public(),
+            aliases: vec![ends.1],
+            candidates: vec![ends.1],
+            ends,
+            pid: None,
+            path: Path::Tcp,
+        };
         let engine = &mut self.workers[worker].engine;
         let link = match dialled {
             Some(link) if connection => link,

@@ -38,8 +38,8 @@ pub fn push_weak<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
 /// A value from the kernel's generator.
 pub fn random<T: FromBytes + IntoBytes>() -> Result<T> {
     let mut value = T::new_zeroed();
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(value.as_mut_bytes(), rustix::rand::GetRandomFlags::empty()))
-        .map_err(Error::system("getting random bytes"))?;
+    getrandom::fill(value.as_mut_bytes())
+        .map_err(|error| Error::System("getting random bytes", error.raw_os_error().unwrap_or(libc::EIO)))?;
     Ok(value)
 }
 

@@ -32,6 +32,11 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// What the handshake learnt, while the engine does not know it.
+    pub fn unannounced(&self) -> Option<&PeerInfo> {
+        self.unannounced.as_ref().map(|(info, _)| info)
+    }
+
     /// Tells the engine that the link is up, unless it knows.
     #[inline]
     fn announce(&mut self, id: LinkId, settings: &Settings, inbox: &mut impl Inbox) {

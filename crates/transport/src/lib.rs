@@ -4,6 +4,7 @@
 
 mod carried;
 mod generation;
+mod handshake;
 mod interfaces;
 mod limits;
 mod link;
@@ -12,7 +13,6 @@ mod links;
 mod loom_models;
 mod loopback;
 mod mailbox;
-mod meet;
 mod poll;
 mod ports;
 pub mod service;
@@ -21,12 +21,12 @@ mod socket;
 mod sync;
 mod tcp;
 
+pub use handshake::{Binding, CONNECT_DATA_MAX, ConnectRequest, Handshake, Listener, PortOptions, check_source};
 pub use interfaces::{Interface, interfaces};
 pub use limits::limits;
 pub use link::Traffic;
 pub use links::{Event, Links};
 pub use mailbox::Mailbox;
-pub use meet::{Binding, CONNECT_DATA_MAX, ConnectRequest, Listener, Meeting, PortOptions};
 pub use poll::Sleep;
 pub use shm::{direct_copy_allowed, lending};
 pub use socket::{LocalName, Socket};

@@ -1,10 +1,13 @@
 //! One link, in each stage of its life.
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use selvedge_error::Error;
 use selvedge_settings::Path;
 
+use crate::handshake::Call;
 use crate::loopback::Loopback;
-use crate::meet::Call;
 use crate::service::Task;
 use crate::shm::ShmLink;
 use crate::tcp::TcpLink;
@@ -72,9 +75,15 @@ pub(crate) enum Link {
 
 pub(crate) struct Dialling {
     pub serial: u64,
-    /// `None` if we are the acceptor of a connection.
-    pub call: Option<Call>,
+    pub role: Role,
     pub _task: Task,
+}
+
+pub(crate) enum Role {
+    /// With how long it has waited in all for the peer to let go of an older link.
+    Dialler(Call, Duration),
+    /// With our end of the connection and the client's.
+    Acceptor((SocketAddr, SocketAddr)),
 }
 
 impl Link {

@@ -13,26 +13,26 @@ use selvedge_wire::{Head, Identity, LinkId, Outbox, PortId, Pulled, Transfer};
 
 use crate::carried::Carried;
 use crate::generation::Generation;
+use crate::handshake::LinkClaim;
 use crate::link::{BAD_SOURCE, Link};
 use crate::mailbox::Mail;
-use crate::meet::Seat;
 use crate::poll::{LinkSet, Rings, Sockets};
 use crate::ports::Port;
 use crate::service::Service;
-use crate::{Mailbox, Meeting, Traffic};
+use crate::{Handshake, Mailbox, Traffic};
 
 /// Something that the worker must tell its engine.
 pub enum Event {
     /// The engine has asked for this link. Answer with [`Links::start_dialling`].
     Wanted(LinkId),
     /// A handshake has ended well. Answer with [`Links::install`].
-    Met {
+    Connected {
         /// Our port.
         port: PortId,
         /// The link for which we dialled or accepted, unless the peer called the port.
         attempt: Option<LinkId>,
         /// The handshake's result.
-        meeting: Box<Meeting>,
+        handshake: Box<Handshake>,
     },
     /// Dialling reached an endpoint that has a link with us. Answer with [`Links::remove`] or [`Links::dial_again`].
     Linked(LinkId, Identity),
@@ -55,7 +55,7 @@ pub struct Links {
     pub(crate) changed: VecDeque<LinkId>,
     pub(crate) mail: VecDeque<Mail>,
     pub(crate) ports: HashMap<PortId, Port>,
-    pub(crate) seats: HashMap<LinkId, Seat>,
+    pub(crate) claims: HashMap<LinkId, LinkClaim>,
     pub(crate) settings: Settings,
     pub(crate) service: Service,
     pub(crate) last_serial: u64,
@@ -83,7 +83,7 @@ impl Links {
             changed: VecDeque::new(),
             mail: VecDeque::new(),
             ports: HashMap::new(),
-            seats: HashMap::new(),
+            claims: HashMap::new(),
             settings: settings.clone(),
             last_serial: 0,
             next_chores: Instant::now(),
@@ -128,7 +128,7 @@ impl Links {
         }
         if let Some((path, traffic)) = old.traffic() {
             self.past[path as usize].add(traffic);
-            self.seats.remove(&id);
+            self.claims.remove(&id);
         }
         old
     }

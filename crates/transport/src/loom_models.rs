@@ -12,11 +12,11 @@ use selvedge_error::Result;
 use selvedge_settings::{Path, Settings};
 use selvedge_wire::{Address, Head, Inbox, LinkId, Outbox, PeerInfo, Pulled};
 
+use crate::handshake::Medium;
 use crate::link::Link;
-use crate::meet::Medium;
 use crate::shm::{Doorbell, Memory, ShmLink, Terms};
 use crate::sync::modelled;
-use crate::{Links, Meeting, Sleep, Socket};
+use crate::{Handshake, Links, Sleep, Socket};
 
 const LINK: LinkId = 0;
 const SLOTS: usize = 2;
@@ -116,10 +116,16 @@ fn pair(fenced: bool) -> [Side; 2] {
         let memory = Memory::open(&file, SLOTS).unwrap();
         let link = ShmLink::new(sockets.next().unwrap(), memory, doorbells.next().unwrap(), terms);
         let end = ([127, 0, 0, 1], 0).into();
-        let info =
-            PeerInfo { address: Address::plain(end), aliases: Vec::new(), ends: (end, end), pid, path: Path::Shm };
+        let info = PeerInfo {
+            address: Address::plain(end),
+            aliases: Vec::new(),
+            candidates: Vec::new(),
+            ends: (end, end),
+            pid,
+            path: Path::Shm,
+        };
         let medium = Medium::Ready(Link::Shm(link));
-        links.install(LINK, Meeting { info, data: Vec::new(), connection: false, medium, seat: None }).unwrap();
+        links.install(LINK, Handshake { info, data: Vec::new(), connection: false, medium, claim: None }).unwrap();
         let mut side = Side { links, inbox: Arrivals { count: 0, witnesses: witnesses.clone() }, sent: 0 };
         side.poll();
         side

@@ -12,8 +12,8 @@ use selvedge_system::lock;
 use selvedge_system::process::Descriptor;
 use selvedge_wire::{Identity, LinkId};
 
-use crate::Meeting;
-use crate::meet::Host;
+use crate::Handshake;
+use crate::handshake::LocalPort;
 use crate::service::timespec;
 use crate::shm::{BELLS, CHORES, Doorbell, SOCKETS};
 
@@ -25,18 +25,18 @@ pub(crate) struct Attempt {
 }
 
 /// How a handshake ended.
-pub(crate) enum Outcome {
-    Met(Box<Meeting>),
+pub(crate) enum Ending {
+    Connected(Box<Handshake>),
     /// The endpoint that answered has a link with us already.
     Linked(Identity),
     Failed(Error, Vec<u8>),
 }
 
 pub(crate) struct Mail {
-    pub host: Arc<Host>,
+    pub local: Arc<LocalPort>,
     /// `None` if the peer called us.
     pub attempt: Option<Attempt>,
-    pub outcome: Outcome,
+    pub ending: Ending,
 }
 
 /// The part of a worker's links that any thread may use. Its descriptor is readable when a socket has news.

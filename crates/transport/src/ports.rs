@@ -3,32 +3,33 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use selvedge_error::{Error, Result};
 use selvedge_settings::{Path, Paths};
 use selvedge_wire::{Address, Limits, LinkId, PeerInfo, PortId};
 
-use crate::link::{Dialling, Link};
-use crate::mailbox::{Attempt, Mail, Outcome};
-use crate::meet::{Call, Host, Medium, dial};
+use crate::handshake::{Call, Connection, LocalPort, Medium, dial};
+use crate::link::{Dialling, Link, Role};
+use crate::mailbox::{Attempt, Ending, Mail};
 use crate::service::{Task, sleep};
 use crate::tcp::TcpLink;
-use crate::{Binding, ConnectRequest, Event, Links, Meeting, limits};
+use crate::{Binding, ConnectRequest, Event, Handshake, Links, limits};
 
-/// How long to wait before dialling a peer again that says it has a link with us which we do not know.
-const LINKED_PAUSE: Duration = Duration::from_millis(5);
+/// How long to wait before dialling a peer again that says it has a link with us which we do not know:
+/// at first, and at most.
+const LINKED_PAUSES: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(200));
 
 pub(crate) struct Port {
-    host: Arc<Host>,
+    local: Arc<LocalPort>,
     listening: Vec<Task>,
 }
 
 impl Links {
     /// Starts to answer a binding's callers.
-    pub fn attach(&mut self, port: PortId, Binding { host, sockets }: Binding) {
-        let listening = sockets.make_links(&self.service, &host, &self.mailbox);
-        self.ports.insert(port, Port { host, listening });
+    pub fn attach(&mut self, port: PortId, Binding { port: local, sockets }: Binding) {
+        let listening = sockets.make_links(&self.service, &local, &self.mailbox);
+        self.ports.insert(port, Port { local, listening });
     }
 
     /// Closes a port's listening sockets.
@@ -43,75 +44,107 @@ impl Links {
 
     /// Every port, with its full address.
     pub fn addresses(&self) -> impl Iterator<Item = (PortId, Address)> {
-        self.ports.iter().map(|(&id, port)| (id, port.host.address))
+        self.ports.iter().map(|(&id, port)| (id, port.local.address))
     }
 
     /// A port's full address.
     pub fn address(&self, port: PortId) -> Option<Address> {
-        self.ports.get(&port).map(|port| port.host.address)
+        self.ports.get(&port).map(|port| port.local.address)
     }
 
-    /// Dials a port's peer. If `patient`, it waits for somebody to listen at a plain address.
-    pub fn start_dialling(&mut self, link: LinkId, port: PortId, address: Address, patient: bool) {
-        self.call(link, port, address, patient && address.is_plain(), None);
+    /// Dials a port's peer. If `patient`, it waits for somebody to listen at a plain address. `known` is the
+    /// [`PeerInfo::candidates`] of an earlier link with the same endpoint, or else empty.
+    pub fn start_dialling(
+        &mut self,
+        link: LinkId,
+        port: PortId,
+        address: Address,
+        known: &[SocketAddr],
+        patient: bool,
+    ) {
+        let Some(local) = self.local_port(link, port) else { return };
+        let mut call = Call { patient: patient && address.is_plain(), ..Call::new(local, address) };
+        if !known.is_empty() {
+            call.candidates = known.to_vec();
+        }
+        self.start_call(link, call, Duration::ZERO, Duration::ZERO);
     }
 
-    /// Dials a listener.
-    pub fn connect(&mut self, link: LinkId, port: PortId, to: SocketAddr, data: &[u8]) {
-        self.call(link, port, Address::plain(to), false, Some(data.to_vec()));
+    /// Dials a listener. `from` has passed [`check_source`](crate::check_source).
+    pub fn connect(&mut self, link: LinkId, port: PortId, from: SocketAddr, to: SocketAddr, data: &[u8]) {
+        let Some(local) = self.local_port(link, port) else { return };
+        let connection = Some(Connection { from, data: data.to_vec() });
+        self.start_call(
+            link,
+            Call { connection, ..Call::new(local, Address::plain(to)) },
+            Duration::ZERO,
+            Duration::ZERO,
+        );
     }
 
-    fn call(&mut self, link: LinkId, port: PortId, address: Address, patient: bool, connection: Option<Vec<u8>>) {
-        let Some(host) = self.ports.get(&port).map(|port| port.host.clone()) else {
-            return self.end(link, Error::Cancelled);
-        };
-        let deadline = Instant::now() + host.settings.network_timeout;
-        self.start_call(link, Call { host, address, patient, connection, deadline }, Duration::ZERO);
+    /// If the port is closed, the link ends.
+    fn local_port(&mut self, link: LinkId, port: PortId) -> Option<Arc<LocalPort>> {
+        let local = self.ports.get(&port).map(|port| port.local.clone());
+        if local.is_none() {
+            self.end(link, Error::Cancelled);
+        }
+        local
     }
 
     /// Answers [`Event::Linked`] when the link that the peer spoke of is not here.
     pub fn dial_again(&mut self, link: LinkId) {
-        let Link::Dialling(dialling) = &mut self.table[link as usize] else { return };
-        match dialling.call.take().filter(|call| Instant::now() < call.deadline) {
-            Some(call) => self.start_call(link, Call { patient: false, ..call }, LINKED_PAUSE),
-            None => self.end(link, Error::Unreachable("it still holds an older link with us")),
+        let Link::Dialling(dialling) = &self.table[link as usize] else { return };
+        // Only the pauses count. The rest of the time, either side may have been stopped.
+        match &dialling.role {
+            &Role::Dialler(ref call, waited) if waited < call.timeout => {
+                let pause = (waited / 4).clamp(LINKED_PAUSES.0, LINKED_PAUSES.1);
+                self.start_call(link, Call { patient: false, ..call.clone() }, pause, waited + pause);
+            }
+            _ => self.end(link, Error::NoAnswer("it still holds an older link with us")),
         }
     }
 
-    fn start_call(&mut self, link: LinkId, call: Call, pause: Duration) {
-        let (mailbox, copy) = (self.mailbox.clone(), call.clone());
-        self.start_attempt(link, call.host.clone(), Some(call), async move {
-            if copy.address.identity() == Some(copy.host.identity) {
-                return Outcome::Met(Box::new(Meeting::with_itself(&copy.host)));
-            }
+    fn start_call(&mut self, link: LinkId, call: Call, pause: Duration, waited: Duration) {
+        let (mailbox, role) = (self.mailbox.clone(), Role::Dialler(call.clone(), waited));
+        self.start_attempt(link, call.port.clone(), role, async move {
             sleep(pause).await;
-            dial(copy, &mailbox).await
+            dial(call, &mailbox).await
         });
     }
 
     /// Accepts a connection.
     pub fn accept(&mut self, link: LinkId, port: PortId, request: ConnectRequest, data: &[u8]) {
-        let Some(host) = self.ports.get(&port).map(|port| port.host.clone()) else {
-            return self.end(link, Error::Cancelled);
-        };
-        let (mailbox, data) = (self.mailbox.clone(), data.to_vec());
-        self.start_attempt(link, host.clone(), None, async move { request.accept(&host, &mailbox, &data).await });
+        let Some(local) = self.local_port(link, port) else { return };
+        let (mailbox, data, role) = (self.mailbox.clone(), data.to_vec(), Role::Acceptor(request.ends()));
+        self.start_attempt(link, local.clone(), role, async move { request.accept(&local, &mailbox, &data).await });
+    }
+
+    /// Our end and the peer's of a link that is not up yet, if they are known.
+    pub fn early_ends(&self, link: LinkId) -> Option<(SocketAddr, SocketAddr)> {
+        match self.table.get(link as usize)? {
+            Link::Dialling(dialling) => match dialling.role {
+                Role::Acceptor(ends) => Some(ends),
+                Role::Dialler(..) => None,
+            },
+            Link::Tcp(link) => Some(link.lane.as_ref()?.unannounced()?.ends),
+            _ => None,
+        }
     }
 
     fn start_attempt(
         &mut self,
         link: LinkId,
-        host: Arc<Host>,
-        call: Option<Call>,
-        work: impl Future<Output = Outcome> + Send + 'static,
+        local: Arc<LocalPort>,
+        role: Role,
+        work: impl Future<Output = Ending> + Send + 'static,
     ) {
         self.last_serial += 1;
         let (serial, mailbox) = (self.last_serial, self.mailbox.clone());
         let task = self.service.spawn(async move {
-            let outcome = work.await;
-            mailbox.post(Mail { host, attempt: Some(Attempt { link, serial }), outcome });
+            let ending = work.await;
+            mailbox.post(Mail { local, attempt: Some(Attempt { link, serial }), ending });
         });
-        self.replace(link, Link::Dialling(Box::new(Dialling { serial, call, _task: task })));
+        self.replace(link, Link::Dialling(Box::new(Dialling { serial, role, _task: task })));
     }
 
     /// Whether there may be an event.
@@ -151,26 +184,26 @@ impl Links {
         }
     }
 
-    fn open_mail(&mut self, Mail { host, attempt, outcome }: Mail) -> Option<Event> {
-        let port = self.ports.iter().find(|(_, port)| Arc::ptr_eq(&port.host, &host)).map(|(&id, _)| id)?;
+    fn open_mail(&mut self, Mail { local, attempt, ending }: Mail) -> Option<Event> {
+        let port = self.ports.iter().find(|(_, port)| Arc::ptr_eq(&port.local, &local)).map(|(&id, _)| id)?;
         let current =
             |it: &Attempt| matches!(&self.table[it.link as usize], Link::Dialling(now) if now.serial == it.serial);
         let attempt = attempt.filter(current).map(|attempt| attempt.link);
-        match outcome {
-            Outcome::Met(meeting) if meeting.connection && attempt.is_none() => None,
-            Outcome::Met(meeting) => Some(Event::Met { port, attempt, meeting }),
-            Outcome::Linked(identity) => Some(Event::Linked(attempt?, identity)),
-            Outcome::Failed(error, data) => {
+        match ending {
+            Ending::Connected(handshake) if handshake.connection && attempt.is_none() => None,
+            Ending::Connected(handshake) => Some(Event::Connected { port, attempt, handshake }),
+            Ending::Linked(identity) => Some(Event::Linked(attempt?, identity)),
+            Ending::Failed(error, data) => {
                 self.replace(attempt?, Link::Ended(error, data));
                 None
             }
         }
     }
 
-    /// Makes a meeting the link of a peer that has none. Returns what the engine needs to know, unless a path is
+    /// Makes a handshake the link of a peer that has none. Returns what the engine needs to know, unless a path is
     /// still to be agreed. Then the engine hears it from [`Inbox::path_agreed`](selvedge_wire::Inbox::path_agreed).
-    pub fn install(&mut self, id: LinkId, meeting: Meeting) -> Result<Option<(PeerInfo, Limits, Vec<u8>)>> {
-        let Meeting { mut info, data, medium, seat, .. } = meeting;
+    pub fn install(&mut self, id: LinkId, handshake: Handshake) -> Result<Option<(PeerInfo, Limits, Vec<u8>)>> {
+        let Handshake { mut info, data, medium, claim, .. } = handshake;
         self.remove(id);
         let (mut link, paths) = match medium {
             Medium::Ready(link) => (link, Paths::default()),
@@ -200,7 +233,7 @@ impl Links {
         }
         let agreed = !matches!(&link, Link::Tcp(link) if link.lane.is_some());
         self.replace(id, link);
-        self.seats.extend(seat.map(|seat| (id, seat)));
+        self.claims.extend(claim.map(|claim| (id, claim)));
         let limits = limits(&self.settings, info.path);
         Ok(agreed.then_some((info, limits, data)))
     }

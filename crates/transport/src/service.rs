@@ -11,7 +11,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use selvedge_error::{Error, Result};
+use selvedge_system::clock::{RunTime, TICK};
 use selvedge_system::process::Descriptor;
 use selvedge_system::{Barrier, Singleton, lock, spawn_without_signals};
 
@@ -44,6 +45,7 @@ struct Executor {
     spare: Mutex<Option<Descriptor>>,
     orders: Mutex<Vec<(u64, Order)>>,
     last_id: AtomicU64,
+    timekeepers: AtomicUsize,
     ending: AtomicBool,
 }
 
@@ -66,6 +68,9 @@ pub struct Timer {
     id: u64,
     service: Service,
 }
+
+/// While a task holds one, the thread reads the [`RunTime`] clock often enough for it to keep time.
+pub(crate) struct Timekeeper(Arc<Executor>);
 
 struct TaskWaker(Arc<Executor>, u64);
 
@@ -113,8 +118,8 @@ impl Thread {
         let nudge = open_event().map_err(&failed)?;
         epoll::add(&epoll, &nudge, EventData::new_u64(0), EventFlags::IN).map_err(&failed)?;
         let spare = Mutex::new(open_event().ok());
-        let (orders, last_id, ending) = Default::default();
-        let executor = Arc::new(Executor { epoll, nudge, spare, orders, last_id, ending });
+        let (orders, last_id, timekeepers, ending) = Default::default();
+        let executor = Arc::new(Executor { epoll, nudge, spare, orders, last_id, timekeepers, ending });
         let (running, (alive, ended)) = (executor.clone(), mpsc::channel());
         let handle = spawn_without_signals("selvedge", move || {
             running.run();
@@ -203,7 +208,11 @@ impl Executor {
 
     /// Sleeps until some tasks should run, and adds them to `due`. Once warm, it and those who wake it allocate nothing.
     fn wait(&self, alarms: &BTreeSet<(Instant, u64)>, due: &mut Vec<(u64, Order)>) {
-        let until = alarms.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
+        let mut until = alarms.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
+        if self.timekeepers.load(Ordering::Relaxed) > 0 {
+            RunTime::now();
+            until = Some(until.map_or(TICK, |until| until.min(TICK)));
+        }
         let timeout = if lock(&self.orders).is_empty() { until } else { Some(Duration::ZERO) };
         let mut space = [MaybeUninit::uninit(); 64];
         let events = epoll::wait(&self.epoll, &mut space, timeout.map(timespec).as_ref());
@@ -265,6 +274,20 @@ impl Drop for Timer {
     }
 }
 
+impl Timekeeper {
+    pub fn start() -> Self {
+        let executor = EXECUTOR.with_borrow(Clone::clone).expect("only tasks keep time");
+        executor.timekeepers.fetch_add(1, Ordering::Relaxed);
+        Self(executor)
+    }
+}
+
+impl Drop for Timekeeper {
+    fn drop(&mut self) {
+        self.0.timekeepers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 /// Whether this is the service thread.
 pub fn is_current() -> bool {
     RUNNING.get().is_some()
@@ -323,16 +346,22 @@ async fn watch(descriptor: BorrowedFd<'_>, interest: EventFlags, alarm: Option<I
     pause(alarm).await
 }
 
-/// The result of `future`, unless `deadline` comes first.
-pub async fn until<T>(deadline: Instant, future: impl Future<Output = T>) -> Option<T> {
-    let mut future = pin!(future);
+/// Whether `deadline` has passed. If not, the task, which must hold a [`Timekeeper`], runs again by then.
+pub(crate) fn has_passed(deadline: RunTime) -> bool {
+    let left = deadline - RunTime::now();
+    if let Some(at) = Instant::now().checked_add(left).filter(|_| !left.is_zero()) {
+        set_alarm(at);
+    }
+    left.is_zero()
+}
+
+/// The result of `future`, unless the process first runs for `limit`.
+pub async fn within<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    let (_time, deadline, mut future) = (Timekeeper::start(), RunTime::now() + limit, pin!(future));
     poll_fn(|context| match future.as_mut().poll(context) {
         Poll::Ready(value) => Poll::Ready(Some(value)),
-        Poll::Pending if Instant::now() >= deadline => Poll::Ready(None),
-        Poll::Pending => {
-            set_alarm(deadline);
-            Poll::Pending
-        }
+        Poll::Pending if has_passed(deadline) => Poll::Ready(None),
+        Poll::Pending => Poll::Pending,
     })
     .await
 }

@@ -16,7 +16,8 @@ use selvedge_system::process::Descriptor;
 use crate::service::{readable, sleep, timespec, writable};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const BACKLOG: i32 = 4096;
+/// As long as the kernel allows: it holds the callers of a process that is stopped.
+const BACKLOG: i32 = i32::MAX;
 /// How soon to try again when the kernel is short of something that no event announces.
 const BUSY_PAUSE: Duration = Duration::from_millis(5);
 
@@ -54,27 +55,36 @@ impl Socket {
         Descriptor::open(|| net::socket_with(family, net::SocketType::STREAM, FLAGS, None)).map(Self)
     }
 
-    fn open_for(address: SocketAddr) -> io::Result<Self> {
+    pub(crate) fn open_for(address: SocketAddr) -> io::Result<Self> {
         Self::open(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })
     }
 
-    pub(crate) fn listen(address: SocketAddr) -> io::Result<Self> {
+    pub(crate) fn open_local() -> io::Result<Self> {
+        Self::open(AddressFamily::UNIX)
+    }
+
+    /// With `reuse`, connections that linger on the port are not in the way.
+    pub(crate) fn bind(address: SocketAddr, reuse: bool) -> io::Result<Self> {
         let socket = Self::open_for(address)?;
-        sockopt::set_socket_reuseaddr(&socket, true)?;
+        sockopt::set_socket_reuseaddr(&socket, reuse)?;
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
-        net::bind(&socket, &address)?;
-        net::listen(&socket, BACKLOG)?;
-        Ok(socket)
+        net::bind(&socket, &address).map(|()| socket)
+    }
+
+    pub(crate) fn bind_local(name: &LocalName) -> io::Result<Self> {
+        let socket = Self::open_local()?;
+        net::bind(&socket, &name.0).map(|()| socket)
+    }
+
+    pub(crate) fn start_listening(self) -> io::Result<Self> {
+        net::listen(&self, BACKLOG).map(|()| self)
     }
 
     /// Listens under a local name.
     pub fn listen_local(name: &LocalName) -> io::Result<Self> {
-        let socket = Self::open(AddressFamily::UNIX)?;
-        net::bind(&socket, &name.0)?;
-        net::listen(&socket, BACKLOG)?;
-        Ok(socket)
+        Self::bind_local(name)?.start_listening()
     }
 
     /// Takes a caller, if there is one.
@@ -84,32 +94,26 @@ impl Socket {
 
     /// Connects to a process of our own user. A full backlog gives `AGAIN`.
     pub fn connect_local(name: &LocalName) -> io::Result<Self> {
-        let socket = Self::open(AddressFamily::UNIX)?;
-        net::connect(&socket, &name.0)?;
-        socket.local_peer().map(|_| socket)
+        let socket = Self::open_local()?;
+        socket.connect_to_name(name).map(|()| socket)
     }
 
-    pub(crate) async fn connect_local_patiently(name: &LocalName) -> io::Result<Self> {
-        loop {
-            match Self::connect_local(name) {
-                Err(Errno::AGAIN | Errno::INTR) => sleep(BUSY_PAUSE).await,
-                result => return result,
-            }
-        }
+    pub(crate) fn connect_to_name(&self, name: &LocalName) -> io::Result<()> {
+        io::retry_on_intr(|| net::connect(self, &name.0))?;
+        self.local_peer().map(drop)
     }
 
-    pub(crate) async fn connect(address: SocketAddr) -> io::Result<Self> {
-        let socket = Self::open_for(address)?;
+    pub(crate) async fn connect(&self, address: SocketAddr) -> io::Result<()> {
         loop {
-            match net::connect(&socket, &address) {
+            match net::connect(self, &address) {
                 Ok(()) | Err(Errno::ISCONN) => break,
-                Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => writable(socket.as_fd()).await,
+                Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => writable(self.as_fd()).await,
                 Err(error) => return Err(error),
             }
         }
         // The kernel may join a socket to itself when nobody listens on a local port.
-        let (ours, theirs) = socket.ends();
-        if ours == theirs { Err(Errno::CONNREFUSED) } else { Ok(socket) }
+        let (ours, theirs) = self.ends();
+        if ours == theirs { Err(Errno::CONNREFUSED) } else { Ok(()) }
     }
 
     /// The process at the other end, if we can see it. It is an error if that is another user's.
@@ -122,8 +126,13 @@ impl Socket {
         if ours { Ok((peer.pid > 0).then_some(peer.pid as u32)) } else { Err(Errno::ACCESS) }
     }
 
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.0.is_inherited()
+    /// Where the other end is, for the log.
+    pub(crate) fn origin(&self) -> String {
+        match self.local_peer() {
+            Ok(Some(pid)) => format!("in process {pid}"),
+            Ok(None) => "on this host".into(),
+            Err(_) => format!("at {}", self.ends().1),
+        }
     }
 
     /// Our address and the peer's.
@@ -194,6 +203,14 @@ impl Socket {
         if message.flags.contains(net::ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(message.bytes) }
     }
 
+    /// Waits for bytes, a hang-up, an error or a caller.
+    pub(crate) async fn until_readable(&self) {
+        let mut watched = [PollFd::new(self, PollFlags::IN)];
+        while !rustix::event::poll(&mut watched, Some(&timespec(Duration::ZERO))).is_ok_and(|ready| ready > 0) {
+            readable(self.as_fd(), None).await;
+        }
+    }
+
     /// Waits up to `timeout` for the peer to hang up, and says whether it has.
     pub(crate) fn has_hung_up(&self, timeout: Duration) -> bool {
         let mut watched = [PollFd::new(self, PollFlags::RDHUP)];
@@ -203,6 +220,10 @@ impl Socket {
 
 #[cfg(test)]
 impl Socket {
+    pub(crate) fn listen(address: SocketAddr) -> io::Result<Self> {
+        Self::bind(address, true)?.start_listening()
+    }
+
     /// Two local sockets that are connected.
     pub(crate) fn pair() -> [Self; 2] {
         let name = LocalName::new(format_args!("test/{:x}", selvedge_system::random::<u64>().unwrap()));

@@ -23,9 +23,6 @@ fn create(worker: &Worker, params: &Record<ucp_ep_params_t>) -> Result<Rc<Endpoi
         Some(UCP_ERR_HANDLING_MODE_FAILOVER) => return Err(unsupported("failover is not supported")),
         Some(_) => return Err(invalid("`err_mode` is not an error handling mode")),
     }
-    if params.has(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
-        return Err(unsupported("`local_sockaddr` is not supported"));
-    }
     let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
     if let Some(incoming) = incoming {
         return incoming.ok_or(Fault::Null("conn_request"))?.accept(worker);
@@ -34,7 +31,10 @@ fn create(worker: &Worker, params: &Record<ucp_ep_params_t>) -> Result<Rc<Endpoi
         let to = given!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR).ok_or(invalid("`sockaddr` is required"))?;
         // SAFETY: the field is a socket address.
         let to = unsafe { listener::socket_address(to) }?;
-        return listener::connect(worker, to, flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0);
+        let from = given!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+        // SAFETY: so is this one.
+        let from = from.map(|from| unsafe { listener::socket_address(from) }).transpose()?;
+        return listener::connect(worker, from, to, flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0);
     }
     let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
     let missing = invalid("`address`, `conn_request`, or `sockaddr` with the client-server flag is required");
@@ -76,7 +76,7 @@ exports! {
         if let Some(list) = given!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             answer!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS, list_transports(ep, info.as_ref(), list));
         }
-        let ends = info.filter(|_| ep.peer.is_connection).map(|info| info.ends);
+        let ends = ep.worker().engine.enter()?.connection_ends(ep.peer_id).filter(|_| ep.peer.is_connection);
         let ends = ends.ok_or(Fault::Call(UCS_ERR_NOT_CONNECTED, "the endpoint is not connected by socket address"));
         answer!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, listener::stored(ends?.0));
         answer!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, listener::stored(ends?.1));

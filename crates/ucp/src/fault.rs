@@ -72,7 +72,7 @@ pub fn status_of(error: Error) -> Status {
         Error::Truncated => UCS_ERR_MESSAGE_TRUNCATED,
         Error::PeerDied | Error::PeerClosed | Error::Malformed(_) => UCS_ERR_CONNECTION_RESET,
         Error::NetworkSilent => UCS_ERR_ENDPOINT_TIMEOUT,
-        Error::Unreachable(_) => UCS_ERR_UNREACHABLE,
+        _ if error.is_unreachable() => UCS_ERR_UNREACHABLE,
         Error::Rejected => UCS_ERR_REJECTED,
         // The code is the peer's word, and must not pass for success or for a pointer.
         Error::Refused(code) => {

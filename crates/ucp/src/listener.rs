@@ -40,9 +40,9 @@ impl Incoming {
     }
 }
 
-pub fn connect(worker: &Worker, to: SocketAddr, with_id: bool) -> Result<Rc<Endpoint>> {
+pub fn connect(worker: &Worker, from: Option<SocketAddr>, to: SocketAddr, with_id: bool) -> Result<Rc<Endpoint>> {
     let data = [GREETING, &if with_id { worker.client_id } else { 0 }.to_le_bytes()].concat();
-    Endpoint::open(worker, Role::Connection, |session| session.connect(worker.port, to, &data))
+    Endpoint::open(worker, Role::Connection, |session| session.connect(worker.port, from, to, &data))
 }
 
 /// `ucp_listener_t`. Its worker keeps it alive until it is destroyed.
@@ -77,7 +77,15 @@ impl Listener {
         let (line, wakeup) = (Arc::clone(&waiting), Arc::clone(&worker.wakeup));
         let on_request = move |request| {
             let incoming = Incoming::new(request);
-            line.lock().extend(incoming);
+            let mut line = line.lock();
+            // While the program stays away, callers may come and go. Sweeping only before it grows keeps that linear.
+            if line.len() == line.capacity() {
+                line.retain(|waiting: &Incoming| !waiting.request.is_abandoned());
+                let kept = line.len();
+                line.reserve(kept);
+            }
+            line.extend(incoming);
+            drop(line);
             wakeup.knock();
         };
         let socket = selvedge_endpoint::Listener::open(&worker.settings, at, None, on_request)?;
@@ -86,7 +94,8 @@ impl Listener {
     }
 
     fn next(&self) -> Option<Incoming> {
-        self.socket.borrow().as_ref().and_then(|_| self.waiting.lock().pop_front())
+        self.socket.borrow().as_ref()?;
+        std::iter::from_fn(|| self.waiting.lock().pop_front()).find(|incoming| !incoming.request.is_abandoned())
     }
 }
 

@@ -5,8 +5,8 @@
 //! | 0 | `0xA0` plus the version |
 //! | 1 | the form (top 2 bits), the number of IPv6 addresses (2 bits), the number of IPv4 addresses (4 bits) |
 //! | 2 to 3 | the port |
-//! | 4 to 11 | the incarnation, the identity or, for a plain address, the IPv6 scope |
-//! | 12 to 55 | IPv4 addresses, then IPv6 addresses, then zeros |
+//! | 4 to 19 | the incarnation, the identity or, for a plain address, the IPv6 scope |
+//! | 20 to 55 | IPv4 addresses, then IPv6 addresses, then zeros |
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
@@ -20,12 +20,12 @@ use crate::VERSION;
 /// The length of every address.
 pub const ADDRESS_LEN: usize = 56;
 const MARK: u8 = 0xA0;
-const HOSTS_AT: usize = 12;
+const HOSTS_AT: usize = 20;
 const SCHEME: &str = "selvedge://";
 
 /// The secret random number of one endpoint. Knowing it is the right to connect.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Incarnation(pub u64);
+pub struct Incarnation(pub u128);
 
 /// The public name of one endpoint: a hash of its incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -61,7 +61,8 @@ impl Address {
         Self::build(Form::Plain, scope.into(), socket.port(), &[ip])
     }
 
-    /// The address of one endpoint, with as many of `hosts` as fit, from the first.
+    /// The address of one endpoint, with as many of `hosts` as fit, from the first. A second IPv6 address gets
+    /// only the room that is left, since it would push out four of IPv4.
     pub fn full(incarnation: Incarnation, port: u16, hosts: &[IpAddr]) -> Self {
         Self::build(Form::Full, incarnation.0, port, hosts)
     }
@@ -69,7 +70,7 @@ impl Address {
     /// The same address without its secret. It reaches a peer that is linked already, or that admits anyone.
     pub fn public(&self) -> Self {
         let Some(identity) = self.identity() else { return *self };
-        Self::build(Form::Public, identity.0, self.port(), &self.hosts().collect::<Vec<_>>())
+        Self::build(Form::Public, identity.0.into(), self.port(), &self.hosts().collect::<Vec<_>>())
     }
 
     /// Reads the stored form.
@@ -107,7 +108,7 @@ impl Address {
         match self.form() {
             Form::Plain => None,
             Form::Full => Some(Incarnation(self.word()).identity()),
-            Form::Public => Some(Identity(self.word())),
+            Form::Public => Some(Identity(self.word() as u64)),
         }
     }
 
@@ -132,9 +133,12 @@ impl Address {
         }
     }
 
-    fn build(form: Form, word: u64, port: u16, hosts: &[IpAddr]) -> Self {
+    fn build(form: Form, word: u128, port: u16, hosts: &[IpAddr]) -> Self {
         let (mut short, mut long) = (Vec::new(), Vec::new());
-        for host in hosts {
+        let first_long = hosts.iter().find(|host| host.is_ipv6());
+        let (early, late): (Vec<&IpAddr>, Vec<_>) =
+            hosts.iter().partition(|host| host.is_ipv4() || Some(*host) == first_long);
+        for host in early.into_iter().chain(late) {
             let room = ADDRESS_LEN - HOSTS_AT - short.len() - long.len();
             match host {
                 IpAddr::V4(ip) if room >= 4 => short.extend(ip.octets()),
@@ -164,8 +168,8 @@ impl Address {
         (usize::from(self.0[1] & 0xF), usize::from(self.0[1] >> 4 & 3))
     }
 
-    fn word(&self) -> u64 {
-        u64::from_le_bytes(std::array::from_fn(|at| self.0[4 + at]))
+    fn word(&self) -> u128 {
+        u128::from_le_bytes(std::array::from_fn(|at| self.0[4 + at]))
     }
 }
 
@@ -221,7 +225,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn addresses_come_back_from_both_forms(secret: u64, port: u16, hosts: Vec<IpAddr>, socket: SocketAddr) {
+        fn addresses_come_back_from_both_forms(secret: u128, port: u16, hosts: Vec<IpAddr>, socket: SocketAddr) {
             let full = Address::full(Incarnation(secret), port, &hosts);
             for address in [full, full.public(), Address::plain(socket)] {
                 prop_assert_eq!(Address::from_bytes(&address.to_bytes()), Ok(address));
@@ -238,13 +242,13 @@ mod tests {
             let mut bytes = [vec![MARK + VERSION, counts], rest].concat();
             bytes.resize(ADDRESS_LEN, 0);
             if let Ok(address) = Address::from_bytes(&bytes) {
-                prop_assert!(address.hosts().count() <= 11);
+                prop_assert!(address.hosts().count() <= 9);
                 prop_assert_eq!(address.socket_addr().port(), address.port());
             }
         }
 
         #[test]
-        fn cut_text_is_refused(secret: u64, cut in 1usize..32) {
+        fn cut_text_is_refused(secret: u128, cut in 1usize..48) {
             let text = Address::full(Incarnation(secret), 7, &[Ipv4Addr::LOCALHOST.into()]).to_string();
             prop_assert!(text[..text.len() - cut].parse::<Address>().is_err());
         }

@@ -13,4 +13,4 @@ pub use link::{Inbox, Limits, LinkId, Outbox, Pulled, Transfer};
 pub use peer::{PeerId, PeerInfo, PortId};
 
 /// The version of addresses, handshakes and frames. Peers must have the same.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;

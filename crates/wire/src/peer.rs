@@ -42,7 +42,11 @@ pub struct PeerInfo {
     pub address: Address,
     /// The plain socket addresses that may stand for this peer, best first. None if it does not listen.
     pub aliases: Vec<SocketAddr>,
-    /// Our end and the peer's end of the socket over which we met. On shm they are nominal.
+    /// Every socket address that it says it listens on, with the one that has worked first. They are where to dial it
+    /// again, since its address holds only some.
+    pub candidates: Vec<SocketAddr>,
+    /// Our end and the peer's end of the socket over which we met. On shm they are nominal, but no two live connections
+    /// have the same client's end.
     pub ends: (SocketAddr, SocketAddr),
     /// The peer's process, if it is local and we can see it.
     pub pid: Option<u32>,

@@ -155,7 +155,6 @@ CASE(what_is_missing_is_unsupported)
     /* lacks UCP_ERR_HANDLING_MODE_FAILOVER, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR */
     ucp_ep_params_t failover = {UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, .err_mode = UCP_ERR_HANDLING_MODE_FAILOVER};
     UNSUPPORTED(create_ep(failover), "failover");
-    UNSUPPORTED(create_ep((ucp_ep_params_t){UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR}), "`local_sockaddr`");
 
     /* lacks UCP_DATATYPE_STRIDED */
     ucp_request_param_t param = with_datatype(UCP_DATATYPE_STRIDED);

@@ -104,6 +104,26 @@ CASE(a_connection_knows_its_client_and_its_ends)
     CHECK(!first || !memcmp(&ends.remote_sockaddr, &request.client_address, sizeof server));
 }
 
+CASE(a_client_chooses_its_address_and_the_server_knows_it_at_once)
+{
+    struct sockaddr_in source = {.sin_family = AF_INET, .sin_port = htons(7001), .sin_addr.s_addr = inet_addr("127.0.0.9")};
+    listen_with(listening());
+    if (first) {
+        ucp_ep_attr_t ends = {.field_mask = UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR};
+        accept_offered();
+        OK(ucp_ep_query(ep, &ends));
+        CHECK(!memcmp(&ends.remote_sockaddr, &source, sizeof source));
+    } else {
+        ucp_ep_params_t params = watched(&failure);
+        params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
+        params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
+        params.sockaddr = (ucs_sock_addr_t){(struct sockaddr *)&server, sizeof server};
+        params.local_sockaddr = (ucs_sock_addr_t){(struct sockaddr *)&source, sizeof source};
+        OK(ucp_ep_create(worker, &params, &ep));
+    }
+    greet();
+}
+
 static void take_endpoint(ucp_ep_h accepted, void *unused)
 {
     ucp_ep_params_t params = watched(&failure);

@@ -1,10 +1,10 @@
 //! A session's calls on ports, queues, peers and connections.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use selvedge_engine::{Face, QueueId, Usage};
 use selvedge_error::{Error, Result};
-use selvedge_transport::{Binding, CONNECT_DATA_MAX, ConnectRequest};
+use selvedge_transport::{Binding, CONNECT_DATA_MAX, ConnectRequest, check_source};
 use selvedge_wire::{Address, Limits, PeerId, PeerInfo, PortId};
 
 use crate::state::State;
@@ -84,9 +84,12 @@ impl<F: Face> Session<'_, F> {
     }
 
     /// Asks a listener for a connection, which is a retained peer of its own. The face hears whether it comes up.
-    pub fn connect(&mut self, port: PortId, to: SocketAddr, data: &[u8]) -> Result<PeerId> {
+    /// `from` is our end, whose address may be the wildcard and whose port may be zero.
+    pub fn connect(&mut self, port: PortId, from: Option<SocketAddr>, to: SocketAddr, data: &[u8]) -> Result<PeerId> {
+        let from = from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        check_source(from, to)?;
         let peer = self.open_connection(port, to, data)?;
-        self.entry.links.connect(peer.index, port, to, data);
+        self.entry.links.connect(peer.index, port, from, to, data);
         Ok(peer)
     }
 
@@ -95,6 +98,12 @@ impl<F: Face> Session<'_, F> {
         let peer = self.open_connection(port, request.ends().1, data)?;
         self.entry.links.accept(peer.index, port, request, data);
         Ok(peer)
+    }
+
+    /// Our end of a connection and the peer's. The server knows them from accepting on, and the client once it is up.
+    pub fn connection_ends(&self, peer: PeerId) -> Option<(SocketAddr, SocketAddr)> {
+        let early = || self.entry.links.early_ends(self.entry.engine.link_of(peer)?);
+        self.peer_info(peer).map(|info| info.ends).or_else(early)
     }
 
     fn open_connection(&mut self, port: PortId, other_end: SocketAddr, data: &[u8]) -> Result<PeerId> {

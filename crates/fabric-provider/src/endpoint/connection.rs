@@ -106,7 +106,10 @@ unsafe extern "C" fn connect(object: *mut fid_ep, to: *const c_void, data: *cons
             _ => port.domain.format.read(to)?,
         };
         let to = to.socket_addr();
-        begin(object, |session, port| Ok((session.connect(port, to, data)?, to)))
+        // An entry that was asked for without a destination has a source all the same, perhaps of the other family.
+        let fits = |from: &SocketAddr| from.port() != 0 || from.is_ipv4() == to.is_ipv4();
+        let from = port.state().name.map(|name| name.socket_addr()).filter(fits);
+        begin(object, |session, port| Ok((session.connect(port, from, to, data)?, to)))
     })
 }
 

@@ -77,6 +77,11 @@ impl Offer {
         &self.data
     }
 
+    /// Whether its client has left before the program has seen it.
+    pub fn is_abandoned(&self) -> bool {
+        self.request.as_ref().is_some_and(ConnectRequest::is_abandoned)
+    }
+
     /// The address of the `fi_info` that the caller gets, and frees.
     pub fn publish(&mut self) -> Outcome<usize> {
         if let Some(info) = self.published {
@@ -127,6 +132,16 @@ impl PassiveEndpoint {
         Ok(state.listener.insert(listener).socket_addr())
     }
 
+    /// Its name, for an endpoint that connects from it. Unless it listens, it lets go of the port.
+    pub fn hand_over_name(&self) -> Outcome<SocketAddr> {
+        let name = self.name()?;
+        if lock(&self.destination).is_none() {
+            let mut state = lock(&self.state);
+            (state.wanted, state.listener) = (name, None);
+        }
+        Ok(name)
+    }
+
     pub fn set_name(&self, name: SocketAddr) -> Outcome {
         if lock(&self.destination).is_some() {
             return refuse(FI_EOPBADSTATE, "a passive endpoint's name is fixed once it listens");
@@ -164,7 +179,7 @@ impl Object for PassiveEndpoint {
 
     unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
         match command {
-            // The service thread takes each request from the kernel at once, so no backlog builds up there.
+            // Requests wait in the event queue, and beyond our share of descriptors in the longest backlog there is.
             FI_BACKLOG => required(argument.cast::<c_int>()).map(drop),
             _ => Err(Errno(FI_ENOSYS)),
         }

@@ -58,7 +58,7 @@ impl Port {
         let mut state = port.state();
         state.name = source.map(Address::plain);
         if let Some(passive) = downcast::<PassiveEndpoint>(port.info.handle) {
-            state.name = Some(Address::plain(passive.name()?));
+            state.name = Some(Address::plain(passive.hand_over_name()?));
         } else if !port.info.handle.is_null() {
             state.request = Some(Request::adopt(port.info.handle)?);
         }

@@ -74,7 +74,7 @@ impl Connection {
             (Phase::Connected, _) => Event::Connection(FI_SHUTDOWN, Vec::new()),
             (Phase::Connecting, Error::Rejected) => Event::Failure(Report::with_data(FI_ECONNREFUSED, data.to_vec())),
             // Clients try again on this number, until their server listens.
-            (Phase::Connecting, Error::Unreachable(_)) => {
+            (Phase::Connecting, _) if error.is_unreachable() => {
                 let mut report = Report::new(error, Some(self.remote));
                 report.err = FI_ECONNREFUSED;
                 Event::Failure(report)

@@ -62,6 +62,13 @@ impl Outbox for Sink {
 /// What a handshake with the endpoint of this number would find.
 pub fn info_of(number: usize) -> PeerInfo {
     let socket = SocketAddr::from((Ipv4Addr::from_bits(0x0A00_0000 + number as u32), 1));
-    let address = Address::full(Incarnation(number as u64), socket.port(), &[socket.ip()]).public();
-    PeerInfo { address, aliases: vec![socket], ends: (socket, socket), pid: None, path: Path::Tcp }
+    let address = Address::full(Incarnation(number as u128), socket.port(), &[socket.ip()]).public();
+    PeerInfo {
+        address,
+        aliases: vec![socket],
+        candidates: vec![socket],
+        ends: (socket, socket),
+        pid: None,
+        path: Path::Tcp,
+    }
 }

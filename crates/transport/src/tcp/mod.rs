@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use selvedge_error::{Error, Result};
 use selvedge_wire::{HEAD_LEN, Head, Inbox, LinkId};
 
-pub use health::tune;
+pub use health::{keep_alive, limit_retransmission, tune};
 pub use reader::Scratch;
 
 use crate::carried::Lane;
@@ -49,6 +49,7 @@ pub struct TcpLink {
     pub watches_room: bool,
     /// Whether we have hung up, and only wait for the peer's kernel to take the rest.
     pub draining: bool,
+    hearing: health::Hearing,
 }
 
 /// Says which sends may wait for company.
@@ -71,6 +72,7 @@ impl TcpLink {
             round: u64::MAX,
             watches_room: false,
             draining: false,
+            hearing: health::Hearing::default(),
         }
     }
 
@@ -148,7 +150,7 @@ impl TcpLink {
     /// Fails if the peer's kernel has not answered for `timeout`, and says whether it has everything.
     pub fn check(&mut self, timeout: Duration) -> Result<bool> {
         let delivered = !self.holds_bytes() && health::unacknowledged(&self.socket) == 0;
-        if !delivered && health::silence(&self.socket) > timeout {
+        if !delivered && self.hearing.is_silent(&self.socket, timeout) {
             return Err(Error::NetworkSilent);
         }
         Ok(delivered)

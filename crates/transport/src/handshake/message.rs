@@ -1,5 +1,7 @@
 //! The messages of the handshake.
 
+use std::mem::offset_of;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use hmac::{Hmac, Mac};
@@ -14,6 +16,8 @@ use crate::Socket;
 
 /// The most bytes that may come with a connection's request, acceptance or rejection.
 pub const CONNECT_DATA_MAX: usize = 1024;
+/// The most IP addresses that a port tells its peers.
+pub const ADDRESSES_MAX: usize = 64;
 const MAGIC: [u8; 8] = *b"SELVEDGE";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,10 +29,44 @@ pub enum Step {
     Refusal,
 }
 
-/// Every message starts with this. Each step fills in what it knows.
+/// An IP address of either family.
+type WireIp = [u8; 16];
+
+/// A socket address, without an IPv6 scope, which means nothing to another host.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Greeting {
+pub struct WireSocket {
+    ip: WireIp,
+    port: u16,
+}
+
+fn to_wire(ip: IpAddr) -> WireIp {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+fn from_wire(ip: WireIp) -> IpAddr {
+    Ipv6Addr::from(ip).to_canonical()
+}
+
+impl From<SocketAddr> for WireSocket {
+    fn from(socket: SocketAddr) -> Self {
+        Self { ip: to_wire(socket.ip()), port: socket.port() }
+    }
+}
+
+impl From<WireSocket> for SocketAddr {
+    fn from(socket: WireSocket) -> Self {
+        Self::new(from_wire(socket.ip), socket.port)
+    }
+}
+
+/// Every message starts with this, and goes on with data and IP addresses. Each step fills in what it knows.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
     magic: [u8; 8],
     version: u8,
     step: u8,
@@ -41,15 +79,22 @@ pub struct Greeting {
     pub identity: u64,
     /// The identity that the dialler wants, or zero.
     pub wanted: u64,
-    pub ring_slots: u64,
+    pub ring_slots: u32,
+    /// The sender's network time-out.
+    pub timeout_s: u32,
+    address_count: u32,
+    /// The dialler's end and the acceptor's, which a local socket cannot tell.
+    pub ends: [WireSocket; 2],
     pub nonce: [u8; 16],
     pub proof: [u8; 32],
     pub address: [u8; ADDRESS_LEN],
 }
 
 pub struct Message {
-    pub greeting: Greeting,
+    pub header: Header,
     pub data: Vec<u8>,
+    /// Every IP address of the sender's port, best first.
+    pub addresses: Vec<IpAddr>,
     pub descriptors: Vec<Descriptor>,
 }
 
@@ -114,11 +159,11 @@ impl Refusal {
 
     /// Tells the other side, if its socket takes that at once.
     pub fn send(self, socket: &Socket, data: &[u8]) {
-        _ = socket.send(&Greeting { refusal: self as u8, ..Greeting::new(Step::Refusal) }.encode(data));
+        _ = socket.send(&Message::new(Header { refusal: self as u8, ..Header::new(Step::Refusal) }, data).encode());
     }
 }
 
-impl Greeting {
+impl Header {
     /// The dialler wants a connection of its own, from a listener.
     pub const CONNECTION: u8 = 1;
     /// The dialler knows the acceptor's incarnation.
@@ -137,14 +182,23 @@ impl Greeting {
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
+}
 
-    fn encode(self, data: &[u8]) -> Vec<u8> {
-        let data = &data[..data.len().min(CONNECT_DATA_MAX)];
-        [Self { data_len: data.len() as u16, ..self }.as_bytes(), data].concat()
+impl Message {
+    /// It takes as much of `data` as may go.
+    pub fn new(header: Header, data: &[u8]) -> Self {
+        let data = data[..data.len().min(CONNECT_DATA_MAX)].to_vec();
+        Self { header, data, addresses: Vec::new(), descriptors: Vec::new() }
     }
 
-    pub async fn send(self, socket: &Socket, data: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<(), Stop> {
-        Ok(socket.send_all(&self.encode(data), descriptors).await?)
+    pub fn encode(&self) -> Vec<u8> {
+        let addresses: Vec<_> = self.addresses.iter().take(ADDRESSES_MAX).copied().map(to_wire).collect();
+        let header = Header { data_len: self.data.len() as u16, address_count: addresses.len() as u32, ..self.header };
+        [header.as_bytes(), &self.data, addresses.as_flattened()].concat()
+    }
+
+    pub async fn send(&self, socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> Result<(), Stop> {
+        Ok(socket.send_all(&self.encode(), descriptors).await?)
     }
 
     /// The length of the message that starts with `bytes`, as far as they tell. Junk is refused at its first byte.
@@ -154,12 +208,16 @@ impl Greeting {
         } else if bytes.get(MAGIC.len()).is_some_and(|&version| version != VERSION) {
             return Err(Refusal::Version);
         }
-        let data_len = Self::read_from_prefix(bytes).map_or(0, |(greeting, _)| usize::from(greeting.data_len));
-        if data_len > CONNECT_DATA_MAX { Err(Refusal::Stranger) } else { Ok(size_of::<Self>() + data_len) }
+        let Ok((header, _)) = Header::read_from_prefix(bytes) else { return Ok(size_of::<Header>()) };
+        let (data_len, addresses) = (usize::from(header.data_len), header.address_count as usize);
+        if data_len > CONNECT_DATA_MAX || addresses > ADDRESSES_MAX {
+            return Err(Refusal::Stranger);
+        }
+        Ok(size_of::<Header>() + data_len + addresses * size_of::<WireIp>())
     }
 
     /// Reads one message, and no byte beyond it.
-    pub async fn receive(socket: &Socket, step: Step) -> Result<Message, Stop> {
+    pub async fn receive(socket: &Socket, step: Step) -> Result<Self, Stop> {
         let (mut bytes, mut filled, mut descriptors) = (Vec::new(), 0, Vec::new());
         loop {
             bytes.resize(Self::expected_len(&bytes[..filled]).map_err(Stop::Refusing)?, 0);
@@ -168,10 +226,12 @@ impl Greeting {
             }
             filled += socket.receive_some(&mut bytes[filled..], &mut descriptors).await?;
         }
-        let (greeting, data) = Self::read_from_prefix(&bytes).map_err(|_| Stop::Refusing(Refusal::Stranger))?;
-        match Refusal::ALL.get(usize::from(greeting.refusal)) {
-            _ if greeting.step == step as u8 => Ok(Message { greeting, data: data.to_vec(), descriptors }),
-            Some(&refusal) if greeting.step == Step::Refusal as u8 => Err(Stop::Refused(refusal, data.to_vec())),
+        let (header, rest) = Header::read_from_prefix(&bytes).map_err(|_| Stop::Refusing(Refusal::Stranger))?;
+        let (data, addresses) = rest.split_at(header.data_len.into());
+        let addresses = addresses.as_chunks().0.iter().copied().map(from_wire).collect();
+        match Refusal::ALL.get(usize::from(header.refusal)) {
+            _ if header.step == step as u8 => Ok(Self { header, data: data.to_vec(), addresses, descriptors }),
+            Some(&refusal) if header.step == Step::Refusal as u8 => Err(Stop::Refused(refusal, data.to_vec())),
             _ => Err(Stop::Refusing(Refusal::Stranger)),
         }
     }
@@ -181,22 +241,24 @@ impl Greeting {
 pub struct Prover(Hmac<Sha256>);
 
 impl Prover {
-    pub fn new(incarnation: Option<Incarnation>, key: &[u8], hello: &Greeting, challenge: &Greeting) -> Self {
-        let secret = [&incarnation.map_or([0; 8], |it| it.0.to_le_bytes()), key, &key.len().to_le_bytes()].concat();
+    pub fn new(incarnation: Option<Incarnation>, key: &[u8], hello: &Header, challenge: &Header) -> Self {
+        let secret = [&incarnation.map_or([0; 16], |it| it.0.to_le_bytes()), key, &key.len().to_le_bytes()].concat();
         let mac = Hmac::new_from_slice(&secret).expect("HMAC takes keys of any length");
         Self(mac.chain_update(hello.as_bytes()).chain_update(challenge.as_bytes()))
     }
 
-    fn over(&self, greeting: &Greeting, data: &[u8]) -> Hmac<Sha256> {
-        self.0.clone().chain_update(Greeting { proof: [0; 32], ..*greeting }.encode(data))
+    fn over(&self, message: &Message) -> Hmac<Sha256> {
+        let mut bytes = message.encode();
+        bytes[offset_of!(Header, proof)..][..size_of_val(&message.header.proof)].fill(0);
+        self.0.clone().chain_update(bytes)
     }
 
-    pub fn sign(&self, greeting: Greeting, data: &[u8]) -> Greeting {
-        Greeting { proof: self.over(&greeting, data).finalize().into_bytes().into(), ..greeting }
+    pub fn sign(&self, mut message: Message) -> Message {
+        message.header.proof = self.over(&message).finalize().into_bytes().into();
+        message
     }
 
     pub fn verify(&self, message: &Message) -> Result<(), Stop> {
-        let verified = self.over(&message.greeting, &message.data).verify_slice(&message.greeting.proof);
-        verified.map_err(|_| Stop::Refusing(Refusal::WrongSecret))
+        self.over(message).verify_slice(&message.header.proof).map_err(|_| Stop::Refusing(Refusal::WrongSecret))
     }
 }

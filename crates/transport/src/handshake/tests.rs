@@ -1,5 +1,6 @@
 //! Whatever bytes a caller sends, the handshake's parser takes one message or refuses.
 
+use std::net::IpAddr;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
@@ -9,7 +10,7 @@ use proptest::test_runner::RngSeed;
 use selvedge_wire::Incarnation;
 use zerocopy::IntoBytes;
 
-use super::greeting::{CONNECT_DATA_MAX, Greeting, Message, Prover, Refusal, Step, Stop};
+use super::message::{ADDRESSES_MAX, CONNECT_DATA_MAX, Header, Message, Prover, Refusal, Step, Stop};
 use crate::Socket;
 
 fn at_once<T>(future: impl Future<Output = T>) -> T {
@@ -23,10 +24,12 @@ fn everything_on(socket: &Socket) -> Vec<u8> {
     bytes[..len].into()
 }
 
-fn encode(greeting: Greeting, data: &[u8]) -> Vec<u8> {
-    let [near, far] = Socket::pair();
-    at_once(greeting.send(&near, data, &[])).unwrap();
-    everything_on(&far)
+fn commit(data: &[u8], addresses: &[IpAddr]) -> Message {
+    Message { addresses: addresses.into(), ..Message::new(Header::new(Step::Commit), data) }
+}
+
+fn addresses(most: usize) -> impl Strategy<Value = Vec<IpAddr>> {
+    prop::collection::vec(any::<IpAddr>().prop_map(|ip| ip.to_canonical()), 0..=most)
 }
 
 /// Parses a stream that ends after `bytes`, and returns what was left unread too.
@@ -34,11 +37,11 @@ fn parse(bytes: &[u8]) -> (Result<Message, Stop>, Vec<u8>) {
     let [near, far] = Socket::pair();
     assert_eq!(near.send(bytes), Ok(bytes.len()));
     drop(near);
-    (at_once(Greeting::receive(&far, Step::Commit)), everything_on(&far))
+    (at_once(Message::receive(&far, Step::Commit)), everything_on(&far))
 }
 
-fn prover(incarnation: u64, key: &[u8]) -> Prover {
-    Prover::new(Some(Incarnation(incarnation)), key, &Greeting::new(Step::Hello), &Greeting::new(Step::Challenge))
+fn prover(incarnation: u128, key: &[u8]) -> Prover {
+    Prover::new(Some(Incarnation(incarnation)), key, &Header::new(Step::Hello), &Header::new(Step::Challenge))
 }
 
 fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
@@ -49,24 +52,28 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_message_is_read_to_its_end_and_no_further(data in bytes(CONNECT_DATA_MAX), frames in bytes(64)) {
-        let sent = prover(1, b"key").sign(Greeting::new(Step::Commit), &data);
-        let (message, rest) = parse(&[encode(sent, &data), frames.clone()].concat());
+    fn a_message_is_read_to_its_end_and_no_further(
+        data in bytes(CONNECT_DATA_MAX),
+        ips in addresses(ADDRESSES_MAX),
+        frames in bytes(64),
+    ) {
+        let sent = prover(1, b"key").sign(commit(&data, &ips));
+        let (message, rest) = parse(&[sent.encode(), frames.clone()].concat());
         let message = message.unwrap();
-        prop_assert_eq!((&message.data, rest), (&data, frames));
+        prop_assert_eq!((&message.data, &message.addresses, rest), (&data, &ips, frames));
         prop_assert!(prover(1, b"key").verify(&message).is_ok());
         prop_assert!(prover(2, b"key").verify(&message).is_err() && prover(1, b"key\0").verify(&message).is_err());
     }
 
     #[test]
-    fn a_cut_message_is_a_broken_socket(data in bytes(64), cut: Index) {
-        let whole = encode(Greeting::new(Step::Commit), &data);
+    fn a_cut_message_is_a_broken_socket(data in bytes(64), ips in addresses(2), cut: Index) {
+        let whole = commit(&data, &ips).encode();
         prop_assert!(matches!(parse(&whole[..cut.index(whole.len())]).0, Err(Stop::Socket(_))));
     }
 
     #[test]
-    fn no_changed_bit_passes(data in bytes(16), at: Index, bit in 0..8) {
-        let mut changed = encode(prover(1, b"").sign(Greeting::new(Step::Commit), &data), &data);
+    fn no_changed_bit_passes(data in bytes(16), ips in addresses(2), at: Index, bit in 0..8) {
+        let mut changed = prover(1, b"").sign(commit(&data, &ips)).encode();
         *at.get_mut(&mut changed) ^= 1u8 << bit;
         changed.extend([0; CONNECT_DATA_MAX]);
         prop_assert!(parse(&changed).0.and_then(|message| prover(1, b"").verify(&message)).is_err());
@@ -74,7 +81,7 @@ proptest! {
 
     #[test]
     fn junk_after_a_sound_start_is_refused_or_bounded(sound in 0..16usize, junk in bytes(2000)) {
-        let stream = [&Greeting::new(Step::Commit).as_bytes()[..sound], &junk].concat();
+        let stream = [&Header::new(Step::Commit).as_bytes()[..sound], &junk].concat();
         match parse(&stream).0 {
             Ok(message) => prop_assert!(message.data.len() <= CONNECT_DATA_MAX && stream.starts_with(b"SELVEDGE")),
             Err(Stop::Refusing(refusal)) => prop_assert!(matches!(refusal, Refusal::Stranger | Refusal::Version)),

@@ -9,8 +9,10 @@ use selvedge_settings::{Path, Settings};
 use selvedge_system::{Barrier, random};
 use selvedge_wire::{Address, Incarnation};
 
-use super::greeting::Greeting;
-use super::host::Host;
+use super::local_port::LocalPort;
+use super::message::Header;
+use super::permits::AllPermits;
+use crate::interfaces::{needs_scope, with_scope};
 use crate::{Interface, LocalName, Socket, interfaces};
 
 /// How a port listens.
@@ -26,7 +28,7 @@ pub struct PortOptions {
 
 /// A port that no worker has yet. Callers wait in the kernel until one has.
 pub struct Binding {
-    pub(crate) host: Arc<Host>,
+    pub(crate) port: Arc<LocalPort>,
     pub(crate) sockets: Sockets,
 }
 
@@ -40,7 +42,7 @@ impl Binding {
     /// Takes a new identity and starts to listen.
     pub fn open(settings: &Settings, options: &PortOptions) -> Result<Self> {
         let all = interfaces::all();
-        let usable = interfaces::allowed(all.clone(), settings);
+        let usable = interfaces::advertised(&all, settings);
         let wish = options.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, 0).into());
         let mut hosts: Vec<_> = usable.iter().map(|interface| interface.ip).collect();
         if !wish.ip().is_unspecified() {
@@ -48,50 +50,54 @@ impl Binding {
         } else if hosts.is_empty() && !settings.interfaces.is_empty() {
             return Err(Error::Invalid("no interface that SELVEDGE_INTERFACES names is up and has an address"));
         }
-        let (sockets, bound) = bind(settings, wish).map_err(Error::system("listening"))?;
+        let (sockets, bound) = bind(settings, with_scope(wish, &all)).map_err(Error::system("listening"))?;
         // A caller that names a family gets its own plain address in that family.
         let named = |ip: &IpAddr| options.listen.is_none_or(|wish| wish.ip().to_canonical().is_ipv4() == ip.is_ipv4());
         hosts.retain(|ip| named(ip) && (bound.is_ipv6() || ip.is_ipv4()));
+        if options.listen.is_some() && usable.iter().any(|it| !it.loopback && !needs_scope(it.ip)) {
+            // Without a scope it is of no use to other programs, so it is the last resort of a plain address.
+            hosts.retain(|&ip| !needs_scope(ip) || ip == wish.ip());
+        }
         if hosts.iter().any(|ip| !ip.is_loopback()) {
             hosts.retain(|ip| !ip.is_loopback());
         } else if hosts.is_empty() {
             let v6 = options.listen.is_some() && bound.is_ipv6();
             hosts.push(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() });
         }
-        let flags = if wish.ip().is_unspecified() { Greeting::EVERYWHERE } else { 0 };
-        Ok(Self { host: new_host(settings, options, bound.port(), &hosts, flags, &all)?, sockets })
+        let flags = if wish.ip().is_unspecified() { Header::EVERYWHERE } else { 0 };
+        Ok(Self { port: new_port(settings, options, bound.port(), &hosts, flags, &all)?, sockets })
     }
 
     /// Takes a new identity that only makes and accepts connections.
     pub fn private(settings: &Settings) -> Result<Self> {
         let all = interfaces::all();
         let ip = all.first().map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip);
-        Ok(Self { host: new_host(settings, &PortOptions::default(), 0, &[ip], 0, &all)?, sockets: Sockets::default() })
+        Ok(Self { port: new_port(settings, &PortOptions::default(), 0, &[ip], 0, &all)?, sockets: Sockets::default() })
     }
 
     /// Its full address.
     pub fn address(&self) -> Address {
-        self.host.address
+        self.port.address
     }
 
     /// Its plain address.
     pub fn socket_addr(&self) -> SocketAddr {
-        self.host.address.socket_addr()
+        self.port.address.socket_addr()
     }
 }
 
-fn new_host(
+fn new_port(
     settings: &Settings,
     options: &PortOptions,
     port: u16,
     hosts: &[IpAddr],
     mut flags: u8,
     all: &[Interface],
-) -> Result<Arc<Host>> {
+) -> Result<Arc<LocalPort>> {
     let incarnation = Incarnation(random()?);
-    flags |= if Barrier::Processes.works() { Greeting::BARRIER } else { 0 };
-    flags |= if settings.direct_copy { Greeting::DIRECT } else { 0 };
-    Ok(Arc::new(Host {
+    flags |= if Barrier::Processes.works() { Header::BARRIER } else { 0 };
+    flags |= if settings.direct_copy { Header::DIRECT } else { 0 };
+    Ok(Arc::new(LocalPort {
         settings: settings.clone(),
         paths: selvedge_rdma::usable_paths(settings),
         incarnation,
@@ -100,8 +106,10 @@ fn new_host(
         key: options.key.as_ref().or(settings.key.as_ref()).cloned().unwrap_or_default(),
         admits_anyone: options.admit_anyone,
         flags,
-        local_ips: all.iter().map(|interface| interface.ip).collect(),
-        seated: Default::default(),
+        ips: hosts.to_vec(),
+        interfaces: all.to_vec(),
+        permits: AllPermits::get(),
+        claimed: Default::default(),
     }))
 }
 
@@ -133,8 +141,10 @@ fn bind(settings: &Settings, wish: SocketAddr) -> io::Result<(Sockets, SocketAdd
 
 /// The TCP port is taken even if only shm is allowed, since it names the local socket and can say no.
 fn bind_at(settings: &Settings, address: SocketAddr) -> io::Result<(Sockets, SocketAddr)> {
-    let network = Socket::listen(address)?;
+    let network = Socket::bind(address, true)?;
     let bound = SocketAddr::new(address.ip(), network.ends().0.port());
     let local = settings.transports.contains(Path::Shm).then(|| Socket::listen_local(&LocalName::beside(bound)));
-    Ok((Sockets { network: Some(network), local: local.transpose()? }, bound))
+    let local = local.transpose()?;
+    // In this order, a caller that gets through by TCP is sure to find the local socket too.
+    Ok((Sockets { network: Some(network.start_listening()?), local }, bound))
 }

@@ -1,0 +1,123 @@
+//! Searches on virtual time, against candidates that follow a script.
+
+use super::*;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const STEP: Duration = Duration::from_millis(5);
+const REPLACED: Failure = Failure::Wrong(Refusal::SomebodyElse);
+
+/// What a candidate does to a try at some moment.
+#[derive(Clone, Copy)]
+enum Does {
+    Answer,
+    Fail(Failure),
+    DropPackets,
+    /// Its kernel takes the call.
+    Hold,
+}
+use Does::*;
+use Standing::*;
+
+/// Runs a search to its end, and says how many seconds that took. The script gets a candidate and the second.
+fn run(standings: &[Standing], patient: bool, script: impl Fn(usize, f64) -> Does) -> (Result<usize, Error>, f64) {
+    let candidate = |&standing| Candidate { address: ([10, 0, 0, 2], 7).into(), own: false, standing };
+    let start = RunTime::default();
+    let mut search = Search::new(&standings.iter().map(candidate).collect::<Vec<_>>(), patient, TIMEOUT, start);
+    let (mut running, mut alarm) = (Vec::<(usize, bool)>::new(), Some(start));
+    for now in (0..200_000).map(|step| start + step * STEP) {
+        let second = (now - start).as_secs_f64();
+        for (at, connected) in std::mem::take(&mut running) {
+            match script(at, second) {
+                Answer => return (Ok(at), second),
+                Fail(failure) => {
+                    search.handle_failure(at, failure, now);
+                    alarm = Some(now);
+                }
+                Hold if !connected => {
+                    search.handle_connected(at, false, now);
+                    running.push((at, true));
+                    alarm = Some(now);
+                }
+                Hold | DropPackets => running.push((at, connected)),
+            }
+        }
+        while alarm.is_some_and(|alarm| alarm <= now) {
+            match search.next(now) {
+                Action::Try(at, _) => {
+                    search.handle_start(at, now);
+                    running.push((at, false));
+                }
+                Action::Wait(until) => alarm = until,
+                Action::GiveUp(error) => return (Err(error), second),
+            }
+        }
+    }
+    panic!("the search hangs")
+}
+
+#[track_caller]
+fn assert_ends(ended: (Result<usize, Error>, f64), result: Result<usize, Error>, seconds: std::ops::Range<f64>) {
+    assert!(ended.0 == result && seconds.contains(&ended.1), "{ended:?}");
+}
+
+#[test]
+fn candidates_are_tried_in_order_and_one_after_another() {
+    assert_ends(run(&[Likely; 3], false, |_, _| Answer), Ok(0), 0.0..0.01);
+    assert_ends(run(&[Likely; 3], false, |at, _| [DropPackets, DropPackets, Answer][at]), Ok(2), 0.1..0.2);
+    assert_ends(run(&[Likely; 2], false, |at, _| [Hold, Answer][at]), Ok(1), 2.0..2.1);
+}
+
+#[test]
+fn a_peer_is_lost_when_every_candidate_has_refused_for_a_second() {
+    let refused = Fail(Failure::Refused);
+    assert_ends(run(&[Likely; 3], false, |_, _| refused), Err(Error::NobodyListens), 1.0..1.5);
+    assert_ends(run(&[Likely], false, |_, now| if now < 0.8 { refused } else { Answer }), Ok(0), 0.8..1.1);
+    let dead_ends = |at: usize, _| [refused, Fail(Failure::NoRoute), DropPackets][at];
+    assert_ends(run(&[Likely, Routed, Guess], false, dead_ends), Err(Error::NobodyListens), 1.0..1.5);
+}
+
+#[test]
+fn a_refusal_proves_nothing_while_another_candidate_is_open() {
+    for outage in [DropPackets, Hold, Fail(Failure::NoRoute), Fail(Failure::CutShort)] {
+        let script = |at: usize, now| [Fail(Failure::Refused), if now < 20.0 { outage } else { Answer }][at];
+        assert_ends(run(&[Likely; 2], false, script), Ok(1), 20.0..22.1);
+    }
+    let bridge = |at: usize, now| [Fail(REPLACED), if now < 5.0 { Fail(Failure::NoRoute) } else { Answer }][at];
+    assert_ends(run(&[Ambiguous, Routed], false, bridge), Ok(1), 5.0..5.6);
+}
+
+#[test]
+fn a_patient_search_waits_out_the_time_out() {
+    assert_ends(run(&[Likely], true, |_, _| Fail(Failure::Refused)), Err(Error::NobodyListens), 30.0..30.3);
+}
+
+#[test]
+fn another_incarnation_is_the_end() {
+    assert_ends(run(&[Likely], false, |_, _| Fail(REPLACED)), Err(Error::PeerReplaced), 0.0..0.01);
+    assert_ends(
+        run(&[Likely; 2], false, |at, _| [Fail(REPLACED), DropPackets][at]),
+        Err(Error::PeerReplaced),
+        1.0..1.5,
+    );
+    let wrong_host = |at: usize, _| [DropPackets, Fail(REPLACED)][at];
+    assert_ends(run(&[Likely; 2], false, wrong_host), Err(Failure::Silent.error()), 30.0..30.3);
+}
+
+#[test]
+fn faults_that_last_end_at_the_time_out_with_their_cause() {
+    for failure in [Failure::NoRoute, Failure::CutShort, Failure::PeerExhausted, Failure::Exhausted(Errno::MFILE)] {
+        assert_ends(run(&[Likely], false, |_, _| Fail(failure)), Err(failure.error()), 30.0..30.3);
+    }
+}
+
+#[test]
+fn a_stopped_peer_is_waited_for_even_if_it_then_hangs_up() {
+    for stopped in [Hold, Fail(Failure::Slow)] {
+        let script = |_, now| match now {
+            ..600.0 => stopped,
+            ..610.0 => Fail(Failure::CutShort),
+            _ => Answer,
+        };
+        assert_ends(run(&[Likely], false, script), Ok(0), 610.0..612.1);
+    }
+}
