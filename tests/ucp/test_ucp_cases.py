@@ -47,7 +47,7 @@ def test_active_messages_resume_at_any_thresholds(run, path, zero_copy, rendezvo
 
 @pytest.mark.parametrize("case", cases_in("bad_input"))
 def test_bad_input_logs_one_line_with_its_cause(run, case):
-    result = run(case, UCX_LOG_LEVEL="error")
+    result = run(case, UCX_LOG_LEVEL="warn")
     causes, lines = result.stdout.splitlines(), result.stderr.splitlines()
     assert causes
     for cause, line in zip(causes, lines, strict=True):

@@ -60,7 +60,7 @@ def test_the_manual_lists_every_function_and_flag():
 
 def test_every_function_is_called_by_a_case():
     called = set(re.findall(r"\b(ucp_\w+)\(", CASES))
-    assert declared_functions() - called == {"ucp_init_version"}  # which the header's ucp_init calls
+    assert declared_functions() <= called
 
 
 def test_what_the_manual_calls_missing_is_what_a_case_sees_refused():

@@ -65,7 +65,7 @@ exports! {
     ) -> Status {
         let settings = config.map_or_else(|| Config::read(None, None).settings, |config| config.settings.clone());
         if api_major_version != UCP_API_MAJOR {
-            return Err(unsupported("the program was built for another major version of UCX"));
+            tracing::warn!("the program was built for UCX {api_major_version}, and this is the interface of UCX 1");
         }
         let features = given!(params.features, UCP_PARAM_FIELD_FEATURES).filter(|&features| features != 0);
         let features = features.ok_or(invalid("`features` is required"))?;

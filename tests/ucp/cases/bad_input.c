@@ -165,3 +165,9 @@ CASE(what_is_missing_is_unsupported)
     param = with_datatype(ucp_dt_make_sgl());
     UNSUPPORTED(finish(ucp_put_nbx(ep, &strided, 1, 0, NULL, &param)), "counts and strides");
 }
+
+CASE(another_major_version_is_only_remarked_on)
+{
+    OK(ucp_init_version(UCP_API_MAJOR + 1, 0, &context_params, NULL, &context));
+    puts("built for UCX 2");
+}
