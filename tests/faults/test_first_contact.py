@@ -10,7 +10,8 @@ from .cast import MIB, PEER_ERRORS, SILENCE, greet
 from .marks import fabric_only, network_only
 
 HOST = "10.77.0.1"
-REJECT = SILENCE.replace("drop", "accept") + "; nft add rule inet cut in iifname {} meta l4proto tcp reject with tcp reset"
+REJECT_ON_ETH0 = f"{SILENCE}; nft add rule inet cut in iifname eth0 meta l4proto tcp reject with tcp reset"
+REJECT_ON_ETH0 += "; nft add rule inet cut in accept"
 
 
 def first_send(sender, receiver):
@@ -37,7 +38,7 @@ def test_a_cable_is_out(cast, side):
 def test_one_interface_refuses_while_the_other_is_slow(cast, trouble):
     remote = cast.sandbox.remote
     cast.sandbox.join(cast.sandbox, remote, "eth1", "10.78.0")
-    remote.shell(REJECT.format("eth0"))
+    remote.shell(REJECT_ON_ETH0)
     far, near = cast.actor(remote), cast.actor()
     receiving = far.start("receive", tag=1)
     if trouble == "stopped":

@@ -86,7 +86,7 @@ pub(crate) const ROWS: &[Row] = &[
     row!("HEADER_BUDGET", header_budget, |text| size_in(text, 1..=1 << 30), |count| count.to_string(),
         "The number of unmatched messages that a receiver keeps. Beyond it, new messages wait."),
     row!("NETWORK_TIMEOUT", network_timeout, network_timeout, format_duration,
-        "How long a peer's host may stay silent, or an address refuse connections, before the peer counts as dead."),
+        "How long a peer's host may stay silent, or tries to reach it may fail, before the peer counts as lost."),
     row!("CLOSE_TIMEOUT", close_timeout, parse_duration, format_duration,
         "How long closing or exiting waits for accepted messages to leave."),
     row!("AUTO_PROGRESS", auto_progress, switch, show_switch,

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use selvedge_settings::Settings;
 
 use crate::Interface;
-use crate::interfaces::{allowed, is_link_local, needs_scope};
+use crate::interfaces::{allowed, is_link_local, needs_scope, with_scope};
 
 /// On how many of our interfaces a link-local address is tried.
 const SCOPES_MAX: usize = 8;
@@ -54,12 +54,12 @@ pub fn arrange(addresses: &[SocketAddr], named: bool, ours: &[Interface], settin
     let is_here = addresses.iter().all(is_own);
     if let Some(&first) = addresses.iter().find(|address| is_own(address)) {
         let standing = if is_here { Standing::Likely } else { Standing::Ambiguous };
-        let address = crate::interfaces::with_scope(first, ours);
+        let address = with_scope(first, ours);
         list.push(Candidate { address, own: true, standing });
     }
     for &address in addresses {
         if needs_scope(address.ip()) {
-            list.extend(on_each_link(address, ours, settings));
+            list.extend(on_each_link(address, address == addresses[0] && !is_here, ours, settings));
         } else if !is_own(&address) {
             let standing = match address.ip() {
                 ip if is_link_local(ip) && address != addresses[0] => Standing::Guess,
@@ -84,13 +84,14 @@ pub fn arrange(addresses: &[SocketAddr], named: bool, ours: &[Interface], settin
 }
 
 /// A link-local address does not say which of our interfaces leads to it, unless it has one of them as its scope.
-fn on_each_link(address: SocketAddr, ours: &[Interface], settings: &Settings) -> Vec<Candidate> {
+/// Unless it is the peer's `best`, it may be that of a card which leads elsewhere.
+fn on_each_link(address: SocketAddr, best: bool, ours: &[Interface], settings: &Settings) -> Vec<Candidate> {
     let SocketAddr::V6(v6) = address else { return Vec::new() };
     let mut links = allowed(ours.iter().filter(|it| needs_scope(it.ip)).cloned().collect(), settings);
     links.dedup_by_key(|it| it.index);
     let told = links.iter().any(|it| it.index == v6.scope_id());
     links.retain(|it| it.ip != address.ip() && (!told || it.index == v6.scope_id()));
-    let standing = if links.len() == 1 { Standing::Likely } else { Standing::Guess };
+    let standing = if best && links.len() == 1 { Standing::Likely } else { Standing::Guess };
     let on = |link: &Interface| SocketAddrV6::new(*v6.ip(), v6.port(), 0, link.index).into();
     links.iter().take(SCOPES_MAX).map(|link| Candidate { address: on(link), own: false, standing }).collect()
 }
@@ -125,6 +126,7 @@ mod tests {
     fn a_link_local_address_is_tried_on_each_link_unless_it_names_one() {
         assert_eq!(arranged(&["[fe80::2]:7"], true), ["[fe80::2%2]:7 Guess", "[fe80::2%4]:7 Guess"]);
         assert_eq!(arranged(&["[fe80::2%4]:7"], false), ["[fe80::2%4]:7 Likely"]);
+        assert_eq!(arranged(&["10.0.0.2:7", "[fe80::2%4]:7"], true), ["10.0.0.2:7 Likely", "[fe80::2%4]:7 Guess"]);
     }
 
     #[test]

@@ -120,7 +120,10 @@ pub(crate) fn with_scope(mut address: SocketAddr, ours: &[Interface]) -> SocketA
 
 pub(crate) fn all() -> Vec<Interface> {
     let addresses = if_addrs::get_if_addrs().unwrap_or_default();
-    let (devices, gateways) = (devices::all().unwrap_or_default(), devices::with_gateways());
+    let devices = devices::all().unwrap_or_default();
+    let outward: HashSet<_> = addresses.iter().filter(|it| !it.is_loopback()).map(|it| it.index).collect();
+    // Routes only decide between interfaces.
+    let gateways = if outward.len() > 1 { devices::with_gateways() } else { HashSet::new() };
     let mut found = Vec::new();
     for address in addresses {
         let (ip, index) = (address.ip(), address.index.unwrap_or(0));

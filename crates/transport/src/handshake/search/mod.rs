@@ -93,7 +93,7 @@ enum Phase {
     /// It may be tried from then on.
     Idle(RunTime),
     Queued,
-    Connecting(RunTime),
+    Connecting,
     Connected {
         since: RunTime,
         local: bool,
@@ -128,17 +128,20 @@ impl Track {
     }
 
     fn has_had_its_chance(&self, now: RunTime) -> bool {
-        self.failure.is_some() || matches!(self.phase, Phase::Connecting(since) if now - since >= REFUSING_FOR)
+        self.failure.is_some() || self.was_tried_a_while_ago(now)
+    }
+
+    fn was_tried_a_while_ago(&self, now: RunTime) -> bool {
+        self.first_tried.is_some_and(|first| now - first >= REFUSING_FOR)
     }
 
     /// Whether the peer may well be behind it, whatever the other candidates say.
     fn is_open(&self, now: RunTime) -> bool {
-        let tried = self.first_tried.is_some_and(|first| now - first >= REFUSING_FOR);
         match self.candidate.standing {
             _ if self.refuses() => false,
             Standing::Likely => true,
             Standing::Routed => self.failure != Some(Failure::NoRoute),
-            Standing::Guess | Standing::Ambiguous => !tried,
+            Standing::Guess | Standing::Ambiguous => !self.was_tried_a_while_ago(now),
         }
     }
 }
@@ -154,6 +157,8 @@ pub struct Search {
     counted: RunTime,
     /// When the next candidate that was never tried may be.
     next_start: RunTime,
+    /// Whether the candidates have had their one fresh start.
+    restarted: bool,
 }
 
 impl Search {
@@ -168,7 +173,16 @@ impl Search {
             turn: FIRST_TURN,
         };
         let tracks = candidates.iter().map(track).collect();
-        Self { tracks, patient, timeout, began: now, spent: Duration::ZERO, counted: now, next_start: now }
+        Self {
+            tracks,
+            patient,
+            timeout,
+            began: now,
+            spent: Duration::ZERO,
+            counted: now,
+            next_start: now,
+            restarted: false,
+        }
     }
 
     /// What to do now. Ask again after each try that it starts, and each change that it is told of.
@@ -200,7 +214,7 @@ impl Search {
     pub fn handle_start(&mut self, at: usize, now: RunTime) {
         self.count(now);
         let track = &mut self.tracks[at];
-        track.phase = Phase::Connecting(now);
+        track.phase = Phase::Connecting;
         if track.first_tried.is_none() {
             track.first_tried = Some(now);
             self.next_start = now + STAGGER;
@@ -217,11 +231,11 @@ impl Search {
         }
     }
 
-    /// The peer has answered one try, and the others are dropped. If it fails after all, they start afresh.
+    /// The peer has answered one try, and the others are dropped.
     pub fn handle_answer(&mut self, at: usize, now: RunTime) {
-        for (_, track) in self.tracks.iter_mut().enumerate().filter(|(other, _)| *other != at) {
-            if track.phase != Phase::Closed {
-                (track.phase, track.failure, track.refusals) = (Phase::Idle(now), None, None);
+        for (other, track) in self.tracks.iter_mut().enumerate() {
+            if other != at && !matches!(track.phase, Phase::Idle(_) | Phase::Closed) {
+                track.phase = Phase::Idle(now);
             }
         }
     }
@@ -233,10 +247,11 @@ impl Search {
         let spare = another_waits && failure == Failure::Slow;
         let track = &mut self.tracks[at];
         let waited = track.connected_since().map_or(Duration::ZERO, |since| now - since);
+        let cut_off = !waited.is_zero() && matches!(failure, Failure::Silent | Failure::HostUnreachable);
         self.spent += match failure {
             Failure::Slow => Duration::ZERO,
             // The kernel has waited out the time-out for us.
-            Failure::Silent | Failure::HostUnreachable => waited,
+            _ if cut_off => waited,
             _ => waited.min(self.timeout / CUT_SHORT_SHARE),
         };
         track.failure = Some(failure).filter(|_| !spare);
@@ -253,6 +268,13 @@ impl Search {
         };
         track.pause = (2 * track.pause).min(LONGEST_PAUSE);
         track.phase = if matches!(failure, Failure::Wrong(_)) { Phase::Closed } else { Phase::Idle(now + pause) };
+        // If one network failed under a call that had got through, that says nothing of the others.
+        let restart = cut_off && !std::mem::replace(&mut self.restarted, true);
+        for (other, track) in self.tracks.iter_mut().enumerate() {
+            if restart && other != at && matches!(track.phase, Phase::Idle(_)) {
+                (track.first_tried, track.failure, track.refusals) = (None, None, None);
+            }
+        }
         if !another_waits {
             self.next_start = now;
             // Those that stood back for a connected one have their turn.
@@ -278,7 +300,7 @@ impl Search {
     /// Why there is no link so far.
     pub fn cause(&self) -> Error {
         let failure = |track: &Track| match track.phase {
-            Phase::Connecting(_) => track.failure.or(Some(Failure::Silent)),
+            Phase::Connecting => track.failure.or(Some(Failure::Silent)),
             _ => track.failure,
         };
         let telling = self.tracks.iter().filter(|track| track.candidate.standing != Standing::Ambiguous);

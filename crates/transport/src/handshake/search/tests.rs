@@ -11,6 +11,8 @@ const REPLACED: Failure = Failure::Wrong(Refusal::SomebodyElse);
 enum Does {
     Answer,
     Fail(Failure),
+    /// It answers, and then the rest of the handshake fails.
+    AnswerAndFail(Failure),
     DropPackets,
     /// Its kernel takes the call.
     Hold,
@@ -29,6 +31,14 @@ fn run(standings: &[Standing], patient: bool, script: impl Fn(usize, f64) -> Doe
         for (at, connected) in std::mem::take(&mut running) {
             match script(at, second) {
                 Answer => return (Ok(at), second),
+                AnswerAndFail(failure) => {
+                    search.handle_connected(at, false, now);
+                    search.handle_answer(at, now);
+                    search.handle_failure(at, failure, now);
+                    running.clear();
+                    alarm = Some(now);
+                    break;
+                }
                 Fail(failure) => {
                     search.handle_failure(at, failure, now);
                     alarm = Some(now);
@@ -108,6 +118,11 @@ fn faults_that_last_end_at_the_time_out_with_their_cause() {
     for failure in [Failure::NoRoute, Failure::CutShort, Failure::PeerExhausted, Failure::Exhausted(Errno::MFILE)] {
         assert_ends(run(&[Likely], false, |_, _| Fail(failure)), Err(failure.error()), 30.0..30.3);
     }
+    let exhausted = Failure::PeerExhausted;
+    for other in [AnswerAndFail(exhausted), DropPackets] {
+        let script = |at: usize, _| [AnswerAndFail(exhausted), other][at];
+        assert_ends(run(&[Likely; 2], false, script), Err(exhausted.error()), 30.0..30.3);
+    }
 }
 
 #[test]
@@ -120,4 +135,15 @@ fn a_stopped_peer_is_waited_for_even_if_it_then_hangs_up() {
         };
         assert_ends(run(&[Likely], false, script), Ok(0), 610.0..612.1);
     }
+}
+
+#[test]
+fn when_a_network_fails_under_a_call_the_others_are_tried_afresh() {
+    let script = |at: usize, now| match (at, now < 100.0) {
+        (0, true) => Hold,
+        (0, false) => Fail(Failure::Silent),
+        (_, true) => Fail(Failure::NoRoute),
+        (_, false) => Answer,
+    };
+    assert_ends(run(&[Likely; 2], false, script), Ok(1), 100.0..100.1);
 }
