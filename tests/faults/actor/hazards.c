@@ -5,6 +5,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -89,18 +90,25 @@ void limit_memory(void)
 void scribble_on_rings(void)
 {
 	char line[512], rights[5];
-	uint32_t *start, *end;
+	uint32_t *starts[16], *start, *end;
+	size_t sizes[16];
 	int spoiled = 0;
 	srand48(number("seed", 0));
 	FILE *maps = fopen("/proc/self/maps", "r");
-	while (fgets(line, sizeof line, maps)) {
+	while (fgets(line, sizeof line, maps) && spoiled < 16) {
 		sscanf(line, "%p-%p %4s", (void **)&start, (void **)&end, rights);
-		if (strcmp(rights, "rw-s") || !strstr(line, "memfd:"))
-			continue;
-		spoiled++;
+		if (!strcmp(rights, "rw-s") && strstr(line, "memfd:")) {
+			starts[spoiled] = start;
+			sizes[spoiled++] = (char *)end - (char *)start;
+		}
+	}
+	/* The service thread unmaps a ring once it finds junk there, so we write through mappings of our own. */
+	for (int at = 0; at < spoiled; at++)
+		starts[at] = mremap(starts[at], 0, sizes[at], MREMAP_MAYMOVE);
+	for (int at = 0; at < spoiled; at++) {
 		/* Small numbers pass more checks than large ones. */
-		for (uint32_t *word = start; word < end; word++)
-			*word = (uint32_t)mrand48() >> lrand48() % 32;
+		for (size_t word = 0; starts[at] != MAP_FAILED && word < sizes[at] / sizeof *start; word++)
+			starts[at][word] = (uint32_t)mrand48() >> lrand48() % 32;
 	}
 	answer("mappings", spoiled);
 	end_answer();

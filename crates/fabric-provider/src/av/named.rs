@@ -122,9 +122,12 @@ impl NamedFile {
         let exclusive = self.exclusive()?;
         let [changes, entries] = self.header()?;
         if changes != self.seen.load(Relaxed) {
-            let mut bytes = vec![0; entries as usize * ADDRESS_LEN];
-            self.contents.read(&self.file, &mut bytes, HEADER_LEN)?;
-            for (index, stored) in bytes.chunks_exact(ADDRESS_LEN).enumerate() {
+            // If each change has added an entry, the entries that we have are still right.
+            let added = (entries as usize).saturating_sub(table.len());
+            let first = if changes.wrapping_sub(self.seen.load(Relaxed)) == added as u64 { table.len() } else { 0 };
+            let mut bytes = vec![0; (entries as usize).saturating_sub(first) * ADDRESS_LEN];
+            self.contents.read(&self.file, &mut bytes, HEADER_LEN + first * ADDRESS_LEN)?;
+            for (index, stored) in (first..).zip(bytes.chunks_exact(ADDRESS_LEN)) {
                 let address = Address::from_bytes(stored).ok();
                 if index == table.len() || table.get(index) != address {
                     table.set(index, address);
