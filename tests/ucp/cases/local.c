@@ -235,7 +235,7 @@ CASE(a_put_stores_no_byte_twice_and_a_word_at_once)
 {
     static const struct {
         int offset, length;
-    } PUTS[] = {{0, 8}, {4, 4}, {2, 2}, {0, 16}, {1, 11}, {0, 24}, {3, 37}, {5, 200}};
+    } PUTS[] = {{0, 8}, {8, 8}, {4, 4}, {2, 2}, {0, 16}, {1, 11}, {0, 24}, {3, 37}, {5, 200}};
     char ones[WATCHED];
     memset(ones, 1, sizeof ones);
     signal(SIGTRAP, collect);
@@ -248,8 +248,14 @@ CASE(a_put_stores_no_byte_twice_and_a_word_at_once)
             memset(stores, 0, sizeof stores);
             steps_with_stores = 0;
             OK(ucp_ep_flush(ep));
+            /* A vector arrives in pieces. */
+            ucp_dt_iov_t halves[] = {{ones, length / 2}, {ones, length - length / 2}};
+            ucp_request_param_t vector = with_datatype(ucp_dt_make_iov());
+            uint64_t to = window.remote + offset;
             toggle_single_steps();
-            ucs_status_t put = ucp_put(ep, ones, length, window.remote + offset, window.key), flush = ucp_ep_flush(ep);
+            ucs_status_t put = offset == 8 ? finish(ucp_put_nbx(ep, halves, 2, to, window.key, &vector))
+                                           : ucp_put(ep, ones, length, to, window.key);
+            ucs_status_t flush = ucp_ep_flush(ep);
             toggle_single_steps();
             CHECK(put == UCS_OK && flush == UCS_OK && (length > 8 || steps_with_stores == 1));
             for (int byte = 0; byte < WATCHED; byte++)
