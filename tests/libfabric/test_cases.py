@@ -9,6 +9,11 @@ from .programs import PATHS, cases, run_case
 LOCAL = ["discovery", "library", "declined"]
 SENDING = ["addresses", "atomics", "bad_input", "connections", "contexts", "messages", "processes", "queues", "rma"]
 SENDING += ["tagged", "threads", "triggers"]
+# The cases that stage a fault, with what each line that they print must say. The others print nothing.
+FAULTS = {
+    "addresses.a_peer_must_know_the_auth_key": "different keys",
+    "connections.connecting_to_nobody_fails": "nobody listens",
+}
 VALGRIND = ["valgrind", "--quiet", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite"]
 # It takes the unused last argument of epoll_pwait for an uninitialised value.
 VALGRIND += ["--show-leak-kinds=definite", "--fair-sched=yes", "--undef-value-errors=no"]
@@ -24,7 +29,9 @@ def test_without_traffic(host, case):
 def test_with_traffic(host, case, path):
     if "ipv6" in case and "::1" not in host.shell("ip address show lo"):
         pytest.skip("this kernel has no IPv6")
-    assert run_case(host, case, env={"SELVEDGE_TRANSPORTS": path}).stderr == ""
+    lines = run_case(host, case, env={"SELVEDGE_TRANSPORTS": path}).stderr.splitlines()
+    assert bool(lines) == (case in FAULTS), lines
+    assert all(FAULTS[case] in line for line in lines), lines
 
 
 @pytest.mark.parametrize(

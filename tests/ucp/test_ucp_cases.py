@@ -12,6 +12,20 @@ SOURCES = sorted((HERE / "cases").glob("*.c"))
 PATHS = {"shm": "shm,tcp", "tcp": "tcp"}
 
 
+# The cases that stage a fault, with what each line that they print must say. The others print nothing.
+FAULTS = {
+    "a_rendezvous_sender_hears_the_handlers_verdict": "which has no handler",
+    "a_port_is_busy_while_it_is_listened_on_and_unreachable_after": "unreachable",
+    "a_death_fails_a_connection": "the peer died",
+    "a_death_fails_every_endpoint_to_that_worker": "the peer died",
+    "an_error_handler_may_close_an_endpoint_that_never_sent": "the peer died",
+    "rights_and_bounds_are_enforced": "lost one write",
+    "a_put_to_a_dead_peers_memory_fails": "the peer died",
+    "a_flush_reports_a_failure_once_unless_its_request_did": "lost one write|a request that was freed",
+    "a_close_fails_when_nobody_receives_what_it_holds": "posted no receive",
+}
+
+
 def cases_in(*files):
     texts = [(HERE / f"cases/{file}.c").read_text() for file in files]
     return [name for text in texts for name in re.findall(r"^CASE\((\w+)\)", text, re.M)]
@@ -25,11 +39,14 @@ def run(sandbox):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
-    "case", cases_in("requests", "tags", "active", "streams", "connections", "rma", "waiting", "queries")
+    "case", cases_in("requests", "tags", "active", "streams", "connections", "rma", "waiting", "queries", "delivery")
 )
 def test_feature(run, case, path):
     result = run(case, SELVEDGE_TRANSPORTS=PATHS[path])
-    assert result.stdout + result.stderr == ""
+    lines = result.stderr.splitlines()
+    assert result.stdout == ""
+    assert bool(lines) == (case in FAULTS), lines
+    assert all(re.match(rf"selvedge\[.+:\d+\] .*({FAULTS[case]})", line) for line in lines), lines
 
 
 @pytest.mark.parametrize("path", PATHS)

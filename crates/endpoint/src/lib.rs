@@ -4,7 +4,7 @@
 //! [`Worker::enter`], does its work through the [`Session`], and hears of outcomes as a [`Face`].
 //!
 //! Operations to one peer start in order. A read or write follows earlier writes. A read of up to 4096 bytes is not
-//! affected by later writes, and a fence waits for everything before it.
+//! affected by later writes, and a fence waits for everything before it that does not wait for a receive.
 
 mod ages;
 mod gate;
@@ -21,14 +21,14 @@ mod worker;
 pub use inspect::inspect;
 pub use pace::has_spun_enough;
 pub use selvedge_engine::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, Class, Envelope, Face, How, INJECT_MAX, Level,
-    MessageId, NO_LABEL, Notice, Pattern, PeerEvent, Posted, Protocol, QueueId, ReceiveId, Received, Receiving, Remote,
-    SHORT_READ, Source, Usage,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, ChannelId, Class, Completion, Envelope, Face,
+    Fetched, GroupId, How, INJECT_MAX, Level, Loss, MessageId, NO_LABEL, Pattern, PeerEvent, Posted, Protocol, QueueId,
+    ReceiveId, Received, Receiving, Remote, SHORT_READ, Source, Usage, Work,
 };
 pub use selvedge_error::{Error, Result};
 pub use selvedge_memory::*;
 pub use selvedge_settings::{Path, Paths, Settings};
-pub use selvedge_transport::service::Timer;
+pub use selvedge_transport::service::{Timer, is_current as is_service_thread};
 pub use selvedge_transport::{
     Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, PortOptions, Traffic, direct_copy_allowed,
     interfaces, lending, limits,

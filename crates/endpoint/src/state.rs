@@ -1,11 +1,13 @@
 //! What a worker's owner has to itself, and one round of its progress.
 
 use std::task::Waker;
+use std::time::Instant;
 
 use selvedge_engine::{Engine, Face};
-use selvedge_error::Error;
+use selvedge_error::{Error, Result};
 use selvedge_settings::Path;
-use selvedge_transport::{Event, Handshake, Links};
+use selvedge_system::clock::{self, RunTime};
+use selvedge_transport::{Event, Handshake, Links, Sleep};
 use selvedge_wire::{LinkId, PortId};
 
 use crate::ages::Ages;
@@ -38,8 +40,22 @@ impl<F: Face> State<F> {
         }
         if self.links.take_chores_done() {
             self.ages.mark(self.engine.sequence());
+            if self.engine.needs_ticks() {
+                self.engine.tick(&mut self.links, RunTime::default().elapsed());
+                any |= !self.engine.needs_ticks();
+            }
         }
         any | self.engine.flush(&mut self.links) | self.links.finish_poll()
+    }
+
+    /// Makes every link wake the worker's descriptor, and says whether and how long the worker may sleep on it.
+    pub fn arm(&mut self) -> Sleep {
+        match self.links.arm() {
+            Sleep::Until(alarm) if self.engine.needs_ticks() => {
+                Sleep::Until(alarm.into_iter().chain([Instant::now() + clock::TICK]).min())
+            }
+            sleep => sleep,
+        }
     }
 
     /// Starts the handshakes that the engine has asked for. It reports no outcome, so it may follow any call.
@@ -116,15 +132,15 @@ impl<F: Face> State<F> {
         self.engine.begin_close(&mut self.links, port);
     }
 
-    /// Drops the links that a closing port still has, and forgets it.
-    pub fn end_close(&mut self, port: PortId) {
+    /// Drops the links that a closing port still has, and forgets it. It fails if that loses what was promised.
+    pub fn end_close(&mut self, port: PortId) -> Result<()> {
         for link in self.engine.links_of(port) {
-            tracing::warn!("closing without waiting longer for {:?}", self.engine.dial_target(link).1);
+            selvedge_settings::fault!("closing without waiting longer for {:?}", self.engine.dial_target(link).1);
             self.links.remove(link);
             self.down(link, Error::Cancelled, &[]);
         }
-        self.engine.end_close(port);
         self.links.detach(port);
+        self.engine.end_close(port)
     }
 
     pub fn ports(&self) -> Vec<PortId> {

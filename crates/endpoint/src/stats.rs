@@ -60,7 +60,7 @@ impl Stats {
             .find(|file| !taken(file))
             .map(|file| files::without_signals(|| file?.write_all(self.to_json().to_string().as_bytes())));
         if let Some(Err(error)) = written {
-            tracing::warn!("cannot write statistics in {}: {error}", directory.display());
+            selvedge_settings::fault!("cannot write statistics in {}: {error}", directory.display());
         }
     }
 }

@@ -86,7 +86,7 @@ fn serve<F: Face>(shared: &Shared<F>) -> Option<Sleep> {
     let idle = (0..ROUNDS).take_while(|&round| round == 0 || !shared.gate.is_wanted()).any(|_| !session.progress());
     let state = session.state();
     state.ages.mark(state.engine.sequence());
-    let sleep = match state.links.arm() {
+    let sleep = match state.arm() {
         _ if !idle => Sleep::No,
         Sleep::Until(_) if state.engine.is_restless() => Sleep::Until(Some(Instant::now() + BRISK_TICK)),
         sleep => sleep,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_engine::{Engine, Face};
 use selvedge_error::{Error, Result};
-use selvedge_memory::Regions;
+use selvedge_memory::{Buffer, Holder, Regions};
 use selvedge_settings::Settings;
 use selvedge_system::process::{self, Member};
 use selvedge_system::{lock, random, spawn_without_signals};
@@ -78,7 +78,7 @@ impl<F: Face> Worker<F> {
     /// As [`Gate::new`].
     unsafe fn open(settings: &Settings, regions: Arc<Regions>, face: F, serial: bool) -> Result<Self> {
         let (service, links) = (Service::get()?, Links::new(settings)?);
-        let (mailbox, engine) = (links.mailbox().clone(), Engine::new(settings, regions, face, random()?));
+        let (mailbox, engine) = (links.mailbox().clone(), Engine::new(settings, regions.clone(), face, random()?));
         let state = State { pace: Default::default(), links, engine, watchers: Vec::new(), ages: Default::default() };
         let shared = Arc::new(Shared {
             // SAFETY: the caller's promise.
@@ -91,6 +91,7 @@ impl<F: Face> Worker<F> {
             exit_deadline: Mutex::default(),
             reported: false.into(),
         });
+        regions.add_holder(Arc::downgrade(&shared) as _);
         process::enrol(Arc::downgrade(&shared) as _);
         let tasks =
             Tasks { _inspection: inspect::serve(&service), _steward: service.spawn(steward::stand_in(shared.clone())) };
@@ -110,8 +111,9 @@ impl<F: Face> Worker<F> {
     }
 
     /// Cancels a port's unfinished work, and waits up to the time for closing until what was promised has left.
-    pub fn close_port(&self, port: PortId) {
-        self.shared.close_ports(&[port]);
+    /// The port is closed even if this fails, which says that some of that was lost.
+    pub fn close_port(&self, port: PortId) -> Result<()> {
+        self.shared.close_ports(&[port])
     }
 
     /// Makes progress until `ready` gives a value. It spins briefly, and then sleeps.
@@ -185,22 +187,25 @@ impl<F: Face> Shared<F> {
         Ok(session)
     }
 
-    fn close_ports(&self, ports: &[PortId]) {
-        let Ok(mut session) = self.enter() else { return };
+    fn close_ports(&self, ports: &[PortId]) -> Result<()> {
+        let mut session = self.enter()?;
         ports.iter().for_each(|&port| session.state().begin_close(port));
         drop(session);
         let deadline = Instant::now().checked_add(self.settings.close_timeout);
         _ = self.block_on(deadline, |session| {
             ports.iter().all(|&port| !session.state().engine.has_links(port)).then_some(())
         });
-        if let Ok(mut session) = self.enter() {
-            ports.iter().for_each(|&port| session.state().end_close(port));
+        let (mut session, mut result) = (self.enter()?, Ok(()));
+        for &port in ports {
+            result = result.and(session.state().end_close(port));
         }
+        result
     }
 
     fn close(&self, tasks: Tasks) {
         let ports = self.enter().map(|mut session| session.state().ports());
-        self.close_ports(&ports.unwrap_or_default());
+        // Each loss has been logged.
+        _ = self.close_ports(&ports.unwrap_or_default());
         drop(tasks);
         if let Ok(session) = self.enter() {
             self.report(&session);
@@ -208,6 +213,7 @@ impl<F: Face> Shared<F> {
     }
 
     fn report(&self, session: &Session<F>) {
+        selvedge_settings::count_faults();
         if (self.settings.stats || self.settings.stats_dir.is_some()) && !self.reported.swap(true, Relaxed) {
             session.stats().publish(&self.settings);
         }
@@ -224,6 +230,17 @@ impl<F: Face> Drop for Owner<F> {
             _ = spawn_without_signals("selvedge-close", move || shared.close(tasks));
         } else {
             shared.close(tasks);
+        }
+    }
+}
+
+impl<F: Face> Holder for Shared<F> {
+    fn abort(&self, doomed: &dyn Fn(&Buffer) -> bool) {
+        while !self.gate.is_abandoned() {
+            if let Some(mut session) = self.visit(VISIT_PATIENCE) {
+                let State { engine, links, .. } = session.state();
+                return engine.abort_buffers(links, doomed);
+            }
         }
     }
 }

@@ -140,8 +140,9 @@ fn remote_access_needs_no_call_at_the_target(way: Way) {
     let (near, far, peer) = way.pair();
     register(&far, 5 << 20);
     for (data, len) in (0..).zip(LENGTHS) {
-        let (remote, bytes, back) = (Remote { key: KEY, address: data }, pattern(data, len), Target::new(len));
-        let notice = Some(Notice { context: 0, data });
+        let (remote, bytes, back) =
+            (Remote { key: KEY, address: data, context: 0 }, pattern(data, len), Target::new(len));
+        let notice = Some(data);
         let write = near.post(|it, token| it.write(peer, remote, bytes.clone().into(), notice, How::default(), token));
         let read = near.post(|it, token| it.read(peer, remote, back.buffer(), How::default(), token));
         assert_eq!((near.outcome(write), near.outcome(read)), (Ok(()), Ok(())));
@@ -157,7 +158,7 @@ fn atomics_apply_in_order_and_a_flush_tells_of_a_refusal(way: Way) {
         near.post(|session, token| {
             let (atomic, result) = (Atomic { op: AtomicOp::Sum, datatype: Datatype::U64 }, result.map(Target::buffer));
             let request = AtomicRequest { atomic, count: 1, operand: &3u64.to_ne_bytes(), compare: &[], result };
-            session.atomic(peer, Remote { key: KEY, address }, request, How::default(), token)
+            session.atomic(peer, Remote { key: KEY, address, context: 0 }, request, How::default(), token)
         })
     };
     let (flush, fetched) = (|| near.outcome(near.post(|session, token| session.flush(peer, token))), Target::new(8));
@@ -249,7 +250,7 @@ fn closing_sends_what_was_promised_and_fails_the_rest(way: Way) {
     let unmatched = far.send_as(back, 0, b"never", level(Level::Match));
     let cancelled = near.send_as(peer, COUNT, b"kept", How { protocol: Protocol::Rendezvous, ..How::default() });
     (0..COUNT).for_each(|tag| _ = near.send_as(peer, tag, &pattern(tag, 2000), How { queue: true, ..inject() }));
-    near.worker.close_port(near.port);
+    near.worker.close_port(near.port).unwrap();
     assert_eq!(near.outcome(cancelled), Err(Error::Cancelled));
     drop(near);
 

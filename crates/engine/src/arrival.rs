@@ -25,6 +25,13 @@ pub enum Arriving {
     Stash(Box<Filling>),
 }
 
+impl Arriving {
+    /// Whether a part of a message has come.
+    pub fn is_message(&self) -> bool {
+        matches!(self, Self::Stash(_))
+    }
+}
+
 /// A message that nobody expects yet. It takes no part in matching until it is whole.
 pub struct Filling {
     summary: Summary,
@@ -211,6 +218,10 @@ impl<F: Face> Engine<F> {
         if len > FRAME_MAX || part.len() > len || self.peers[link].arriving_left > 0 {
             return Err(Error::Malformed("a frame has the wrong length"));
         }
+        let owes = head.kind == frame::ANNOUNCE || head.kind == frame::MESSAGE && head.flags & frame::ACK != 0;
+        if owes && self.owed.find(link, head.id).is_some() {
+            return Err(Error::Malformed("two messages name one operation"));
+        }
         if (frame::MESSAGE..=frame::PING).contains(&head.kind) {
             self.charge(link, if head.kind == frame::MESSAGE { cost(len) } else { 0 })?;
         }
@@ -228,7 +239,10 @@ impl<F: Face> Engine<F> {
             frame::READ => return self.on_read(link, head, part),
             frame::ATOMIC => return self.on_atomic(link, head, part),
             frame::PING => self.on_ping(link, head),
-            frame::PULL => return self.on_pull(link, head),
+            frame::PULL => return self.on_pull(link, head, part),
+            frame::WINDOW => self.on_window(link, head),
+            frame::WITHDRAW => self.on_withdraw(link, head),
+            frame::REFUSED => return self.on_refused(link, head),
             frame::SHARE => return self.on_share(link, head, part),
             frame::DONE => return self.on_done(link, head, part),
             frame::CREDIT => {
@@ -237,7 +251,10 @@ impl<F: Face> Engine<F> {
                     self.mark_dirty(link);
                 }
             }
-            frame::GOODBYE => return Err(Error::PeerClosed),
+            frame::GOODBYE => {
+                self.peers[link].confirm(head.words[0]);
+                return Err(Error::PeerClosed);
+            }
             _ => return Err(Error::Malformed("a frame is of no known kind")),
         }
         Ok(())
@@ -252,7 +269,7 @@ impl<F: Face> Engine<F> {
             }
             frame::DATA => {
                 let landing = self.landings.get(head.id).filter(|it| it.summary.link == link && it.way == Way::Stream);
-                (Arriving::Landing(head.id), landing.map(|it| it.len() - it.filled))
+                (Arriving::Landing(head.id), landing.map(|it| it.window - it.filled))
             }
             _ => {
                 let read = self.operations.get(head.id).filter(|it| it.link == link && it.head.kind == frame::READ);
@@ -369,7 +386,7 @@ impl<F: Face> Engine<F> {
             Ok(matcher) => match self.match_message(matcher, &summary) {
                 Some(target) => {
                     let token = target.token;
-                    if let Some(received) = self.fetch_announced(target, summary, &offer) {
+                    if let Some(received) = self.receive_announced(target, summary, &offer) {
                         self.face.received(token, &received);
                     }
                 }

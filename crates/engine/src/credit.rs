@@ -34,13 +34,15 @@ pub struct Allowance {
     pub bytes: i32,
     /// Whether the peer has said that no more bytes come for now.
     pub spent: bool,
-    /// All frames granted so far, with wrapping.
+    /// Whether the peer has said that no more frames come for now.
+    full: bool,
+    /// All frames granted so far, less the pings sent, with wrapping.
     granted: u64,
 }
 
 impl Default for Allowance {
     fn default() -> Self {
-        Self { frames: FIRST_FRAMES, bytes: BYTE_FLOOR, spent: false, granted: FIRST_FRAMES as u64 }
+        Self { frames: FIRST_FRAMES, bytes: BYTE_FLOOR, spent: false, full: false, granted: FIRST_FRAMES as u64 }
     }
 }
 
@@ -61,6 +63,16 @@ impl Allowance {
         !self.spent && cost <= BYTE_FLOOR / 2
     }
 
+    /// Whether no request can leave until the peer's program takes messages.
+    pub fn is_withheld(&self) -> bool {
+        self.full && self.frames == 0
+    }
+
+    /// Leaves the last request out of the count.
+    pub fn uncount(&mut self) {
+        self.granted = self.granted.wrapping_sub(1);
+    }
+
     /// How many requests have been sent.
     pub fn requests(&self) -> u64 {
         self.granted.wrapping_sub(self.frames as u64)
@@ -72,7 +84,7 @@ impl Allowance {
         };
         (self.frames, self.bytes) = (add(self.frames, head.words[0])?, add(self.bytes, head.words[1])?);
         self.granted = self.granted.wrapping_add(head.words[0]);
-        self.spent = head.flags & frame::SPENT != 0;
+        (self.spent, self.full) = (head.flags & frame::SPENT != 0, head.flags & frame::FULL != 0);
         Ok(())
     }
 }
@@ -84,7 +96,10 @@ pub struct Intake {
     byte_slack: i32,
     frame_window: i32,
     byte_window: i32,
+    /// As [`Allowance::granted`].
+    granted: u64,
     told_spent: bool,
+    told_full: bool,
     /// Whether it announced a message for want of credit.
     wants_more: bool,
 }
@@ -96,7 +111,9 @@ impl Default for Intake {
             byte_slack: BYTE_FLOOR / 2,
             frame_window: FIRST_FRAMES,
             byte_window: BYTE_FLOOR,
+            granted: FIRST_FRAMES as u64,
             told_spent: false,
+            told_full: false,
             wants_more: false,
         }
     }
@@ -109,6 +126,16 @@ impl Intake {
         self.frame_slack -= 1;
         self.byte_slack -= cost;
         self.frame_slack | self.byte_slack < 0
+    }
+
+    /// Leaves the last request out of the count.
+    pub fn uncount(&mut self) {
+        self.granted = self.granted.wrapping_sub(1);
+    }
+
+    /// How many requests have come.
+    pub fn requests(&self) -> u64 {
+        self.granted.wrapping_sub(self.frames() as u64)
     }
 
     fn frames(&self) -> i32 {
@@ -128,6 +155,7 @@ impl Intake {
     fn fill_frames(&mut self, window: i32) -> u64 {
         let (had, window) = (self.frames(), window.max(self.frames()));
         (self.frame_window, self.frame_slack) = (window, window - window / 2);
+        self.granted = self.granted.wrapping_add((window - had) as u64);
         (window - had) as u64
     }
 
@@ -145,12 +173,21 @@ pub struct Budget {
     pub held: usize,
     /// The sum of every [`Intake::promised`].
     pub promised: usize,
+    /// The bytes of operations that own a copy of what they send.
+    pub copied: usize,
     warned: bool,
 }
 
 impl Budget {
     pub fn new(settings: &Settings) -> Self {
-        Self { payloads: settings.payload_budget, headers: settings.header_budget, held: 0, promised: 0, warned: false }
+        Self {
+            payloads: settings.payload_budget,
+            headers: settings.header_budget,
+            held: 0,
+            promised: 0,
+            copied: 0,
+            warned: false,
+        }
     }
 }
 
@@ -158,6 +195,16 @@ impl<F: Face> Engine<F> {
     #[inline(always)]
     pub(crate) fn charge(&mut self, link: LinkId, cost: i32) -> Result<()> {
         if self.peers[link].intake.charge(cost) { self.note_hunger(link) } else { Ok(()) }
+    }
+
+    /// Whether the budget for payloads has room for `len` more bytes.
+    pub fn has_room_for(&self, len: usize) -> bool {
+        len <= self.budget.payloads.saturating_sub(self.stashes.held + self.budget.promised)
+    }
+
+    /// Whether we may keep one more copy of something for a peer. One peer cannot use up another's share.
+    pub(crate) fn may_copy_for(&self, link: LinkId) -> bool {
+        self.budget.copied < self.budget.payloads || self.peers[link].copied < BYTE_FLOOR as usize
     }
 
     pub(crate) fn ask_for_wider_window(&mut self, link: LinkId) -> Result<()> {
@@ -194,7 +241,7 @@ impl<F: Face> Engine<F> {
     fn feed_peer(&mut self, link: LinkId, unread: usize) -> bool {
         let (peer, budget) = (&mut self.peers[link], &mut self.budget);
         let intake = &mut peer.intake;
-        let (mut frames, mut bytes, was_spent) = (0, 0, intake.told_spent);
+        let (mut frames, mut bytes, was_spent, was_full) = (0, 0, intake.told_spent, intake.told_full);
 
         let backlog = peer.replies.len() > REPLY_BACKLOG || peer.streams.len() > STREAM_BACKLOG;
         if intake.frame_slack < 0 && !backlog {
@@ -204,8 +251,12 @@ impl<F: Face> Engine<F> {
             } else if peer.held < FRAME_FLOOR as u32 && unread < budget.headers {
                 frames = intake.fill_frames(FRAME_FLOOR);
             } else if !std::mem::replace(&mut budget.warned, true) {
-                tracing::warn!("{} messages are unmatched or unread, so new messages wait", budget.held + unread);
+                selvedge_settings::fault!(
+                    "{} messages are unmatched or unread, so new messages wait",
+                    budget.held + unread
+                );
             }
+            intake.told_full = frames == 0;
         }
 
         if intake.byte_slack < 0 || intake.wants_more {
@@ -224,8 +275,8 @@ impl<F: Face> Engine<F> {
         }
 
         let (spent, still) = (intake.told_spent, intake.frame_slack | intake.byte_slack < 0);
-        if frames > 0 || bytes > 0 || spent != was_spent {
-            let flags = if spent { frame::SPENT } else { 0 };
+        if frames > 0 || bytes > 0 || spent != was_spent || intake.told_full != was_full {
+            let flags = if spent { frame::SPENT } else { 0 } | if intake.told_full { frame::FULL } else { 0 };
             self.reply(link, Head { flags, ..frame::head(frame::CREDIT, 0, [frames, bytes]) }, &[]);
         }
         still

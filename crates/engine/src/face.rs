@@ -4,7 +4,7 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Rights;
 use selvedge_wire::{PeerId, PeerInfo, PortId};
 
-use crate::Notice;
+use crate::frame;
 
 /// The label of a peer that the face has not labelled.
 pub const NO_LABEL: u64 = u64::MAX;
@@ -21,6 +21,15 @@ pub trait Face: Send + 'static {
 
     /// A receive has ended, or one piece of a buffer for many messages has.
     fn received(&mut self, token: Self::Token, message: &Received);
+
+    /// An operation that has no request to carry its failure has failed. Its channel's next flush fails too.
+    fn lost(&mut self, _loss: &Loss) {}
+
+    /// The name by which [`Engine::cancel_named`](crate::Engine::cancel_named) finds a receive, and
+    /// [`Engine::cancel_queued`](crate::Engine::cancel_queued) an operation.
+    fn name_of(_token: &Self::Token) -> u64 {
+        0
+    }
 
     /// A peer has finished a write, read or atomic on our memory.
     fn accessed(&mut self, _access: &Access) {}
@@ -48,6 +57,52 @@ pub struct Source {
     pub label: u64,
 }
 
+/// The kind of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum Work {
+    Send,
+    Write,
+    Read,
+    Atomic,
+    Flush,
+}
+
+impl Work {
+    /// The work that a request of this kind starts.
+    pub(crate) fn of(kind: u8) -> Self {
+        match kind {
+            frame::MESSAGE | frame::ANNOUNCE => Self::Send,
+            frame::READ => Self::Read,
+            frame::ATOMIC => Self::Atomic,
+            frame::PING => Self::Flush,
+            _ => Self::Write,
+        }
+    }
+
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Send => "send",
+            Self::Write => "write",
+            Self::Read => "read",
+            Self::Atomic => "atomic",
+            Self::Flush => "flush",
+        }
+    }
+}
+
+/// The failure of an operation that was complete when it was posted.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    /// The peer that it was for.
+    pub source: Source,
+    /// What it was.
+    pub work: Work,
+    /// Why it failed.
+    pub error: Error,
+}
+
 /// A peer has come or gone.
 #[derive(Clone, Copy, Debug)]
 pub struct PeerEvent<'a> {
@@ -72,8 +127,10 @@ pub struct Access {
     pub len: usize,
     /// The address, as the peer named it.
     pub address: u64,
-    /// What came with a write.
-    pub notice: Option<Notice>,
+    /// The receive context that it was aimed at.
+    pub context: u16,
+    /// The word that came with a write.
+    pub notice: Option<u64>,
 }
 
 /// The outcome of a receive.

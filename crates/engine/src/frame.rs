@@ -1,7 +1,8 @@
 //! What each frame means.
 //!
 //! Requests cost one frame credit each and keep their order. Replies cost nothing and never wait behind requests.
-//! `id` names the operation at the side that will read it, or the sender's operation in a request.
+//! `id` names the operation at the side that will read it, or the sender's operation in a request. A request that asks
+//! for no answer has its channel there.
 
 use selvedge_error::{Error, Result};
 use selvedge_wire::Head;
@@ -20,13 +21,14 @@ pub const WRITE: u8 = 3;
 pub const WRITE_OPEN: u8 = 4;
 /// Words: key and address. Payload: the length, and with [`EXPOSED`] the name of the target.
 pub const READ: u8 = 5;
-/// Words: key and address. `context` is the operation. Payload: the count, operands, and values to compare.
+/// Words: key and address. Payload: an [`AtomicHeader`], operands, and values to compare.
 pub const ATOMIC: u8 = 6;
-/// Asks for a [`DONE`] once every earlier request is served.
+/// Asks for a [`DONE`] once every earlier request is served. Counts of requests leave it out.
 pub const PING: u8 = 7;
 /// The next bytes of the open write. With [`ABORTED`], no more come.
 pub const WRITE_DATA: u8 = 8;
 /// Asks for an announced message as [`DATA`], or for an offered write. Words: the receiver's id and the length wanted.
+/// Payload: how much of that may come before a [`WINDOW`].
 pub const PULL: u8 = 9;
 /// Invites the sender to help with a direct copy. Words: ticket and target. Payload: the length wanted.
 pub const SHARE: u8 = 10;
@@ -38,8 +40,14 @@ pub const READ_DATA: u8 = 12;
 pub const DONE: u8 = 13;
 /// Words: more frames and more bytes.
 pub const CREDIT: u8 = 14;
-/// Nothing follows.
+/// Nothing follows. Words: how many requests were served.
 pub const GOODBYE: u8 = 15;
+/// A request that asked for no answer has failed. `id` is its channel, and `context` its kind. Words: a status.
+pub const REFUSED: u8 = 16;
+/// The sender's message `id` is cancelled. Its verdict still comes.
+pub const WITHDRAW: u8 = 17;
+/// Lets more of a pulled message come. Words: the receiver's id, and how much in all.
+pub const WINDOW: u8 = 18;
 
 pub const TAGGED: u8 = 1;
 pub const ACTIVE: u8 = 2;
@@ -53,12 +61,16 @@ pub const ACK: u8 = ACK_ARRIVAL | ACK_MATCH;
 pub const SHORT_OF_CREDIT: u8 = 0x20;
 /// On an announcement, write or read: the peer may reach the buffer. On a read's [`DONE`]: it has filled the buffer.
 pub const EXPOSED: u8 = 0x40;
+/// On an announcement: the send is to end without waiting for a receive.
+pub const EAGER: u8 = 0x80;
 /// On an atomic: the old values are wanted.
 pub const FETCH: u8 = 1;
-/// On a verdict: every earlier request is served, and none has failed unheard. So a flush would add nothing.
+/// On a verdict: a ping in its place would have been answered at once.
 pub const FLUSHES: u8 = 1;
 /// On a credit: the budget for payloads is spent, so messages must be announced.
 pub const SPENT: u8 = 1;
+/// On a credit: the budget for headers is spent, so no request may come until messages are received.
+pub const FULL: u8 = 2;
 /// On data: the source could not be read.
 pub const ABORTED: u8 = 1;
 
@@ -72,6 +84,13 @@ pub const OFFER_MAX: usize = 256;
 pub struct Announcement {
     pub len: u64,
     pub exposed: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AtomicHeader {
+    pub operation: u32,
+    pub count: u32,
 }
 
 #[inline(always)]

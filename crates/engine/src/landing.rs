@@ -7,6 +7,7 @@ use selvedge_memory::Buffer;
 use selvedge_wire::{LinkId, Outbox, Pulled, Transfer};
 use zerocopy::IntoBytes;
 
+use crate::fetch::{Fetch, Next};
 use crate::matching::{Offer, Summary};
 use crate::slab::NONE;
 use crate::{Engine, Face, Received, Source, frame};
@@ -18,6 +19,20 @@ pub struct Target<T> {
     /// The pool that the buffer is a piece of, or [`NONE`], and its place there.
     pub pool: u32,
     pub offset: usize,
+}
+
+impl<T> Target<T> {
+    fn with<U>(self, token: U) -> (Target<U>, T) {
+        (Target { token, buffer: self.buffer, pool: self.pool, offset: self.offset }, self.token)
+    }
+}
+
+/// Who gets a landing's bytes.
+pub enum Sink<T> {
+    Receive(T),
+    Fetch(Box<Fetch<T>>),
+    /// Its receive was cancelled.
+    Nobody,
 }
 
 /// A buffer that takes many messages, end to end.
@@ -52,17 +67,41 @@ pub enum Copier {
 }
 
 pub struct Landing<T> {
-    pub target: Target<T>,
+    pub target: Target<Sink<T>>,
     pub summary: Summary,
     pub way: Way,
+    /// The bytes that the buffer gets, how many have come, and how many may have.
+    pub len: usize,
     pub filled: usize,
+    pub window: usize,
     pub sequence: u64,
 }
 
 impl<T> Landing<T> {
-    /// The bytes that the buffer gets.
-    pub fn len(&self) -> usize {
-        self.summary.len.min(self.target.buffer.len())
+    /// The buffer of the receive that waits for it, if one does.
+    pub fn receive(&self) -> Option<&Buffer> {
+        match &self.target.token {
+            Sink::Receive(_) => Some(&self.target.buffer),
+            Sink::Fetch(fetch) => {
+                if let Next::Deliver(target) = &fetch.next {
+                    Some(&target.buffer)
+                } else {
+                    None
+                }
+            }
+            Sink::Nobody => None,
+        }
+    }
+
+    /// Changes what becomes of a payload that is being fetched.
+    pub fn redirect(&mut self, next: Next<T>) -> Next<T> {
+        let Sink::Fetch(fetch) = &mut self.target.token else { unreachable!("it fetches a kept message") };
+        std::mem::replace(&mut fetch.next, next)
+    }
+
+    /// How many bytes may have come before the buffer has to catch up.
+    fn limit(&mut self) -> usize {
+        self.filled.saturating_add(self.target.buffer.appetite()).clamp(self.window, self.len)
     }
 }
 
@@ -117,30 +156,34 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Starts to get the bytes of an announced message, in the best way that both buffers allow.
-    /// Returns the outcome if there are none to get.
-    pub(crate) fn fetch_announced(
+    /// Starts to get the bytes of an announced message. Returns the outcome if there are none to get.
+    pub(crate) fn receive_announced(
         &mut self,
         mut target: Target<F::Token>,
         summary: Summary,
         offer: &Offer,
     ) -> Option<Received> {
-        let (peer, len) = (&self.peers[summary.link], summary.len.min(target.buffer.len()));
-        let lost = self.lost(&summary);
-        if lost.is_some() || len == 0 {
-            return Some(self.conclude(target, &summary, lost.map_or(Ok(()), Err)));
+        if summary.len.min(target.buffer.len()) == 0 {
+            return Some(self.conclude(target, &summary, Ok(())));
         }
+        let way = self.choose_way(&mut target.buffer, &summary, offer);
+        self.start_landing(target, summary, way);
+        None
+    }
+
+    /// The best way that both buffers allow. A device starts to copy.
+    pub(crate) fn choose_way(&self, buffer: &mut Buffer, summary: &Summary, offer: &Offer) -> Way {
+        let (peer, len) = (&self.peers[summary.link], summary.len.min(buffer.len()));
         let on_device = peer.limits.local && !offer.device.is_empty();
-        let direct = summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct;
-        let way = if on_device && target.buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
+        if len == 0 {
+            Way::Settling
+        } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Way::Device(offer.exposed)
-        } else if direct {
+        } else if summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct {
             Way::Direct { from: offer.exposed, by: None }
         } else {
             Way::Stream
-        };
-        self.start_landing(target, summary, way);
-        None
+        }
     }
 
     /// Why the sender of an announced message can no longer be asked for it.
@@ -154,9 +197,18 @@ impl<F: Face> Engine<F> {
 
     /// Takes the landing that was reserved.
     pub(crate) fn start_landing(&mut self, target: Target<F::Token>, summary: Summary, way: Way) -> u32 {
-        self.peers[summary.link].references += 1;
-        let sequence = self.next_sequence();
-        let id = self.landings.insert(Landing { target, summary, way, filled: 0, sequence });
+        let sink = Sink::Receive(target.token);
+        self.add_landing(target.with(sink).0, summary, way)
+    }
+
+    pub(crate) fn add_landing(&mut self, target: Target<Sink<F::Token>>, summary: Summary, way: Way) -> u32 {
+        let peer = &mut self.peers[summary.link];
+        peer.references += 1;
+        if peer.epoch == summary.epoch {
+            peer.pings.begin();
+        }
+        let (sequence, len) = (self.next_sequence(), summary.len.min(target.buffer.len()));
+        let id = self.landings.insert(Landing { target, summary, way, len, filled: 0, window: 0, sequence });
         self.enlist(id);
         id
     }
@@ -166,8 +218,11 @@ impl<F: Face> Engine<F> {
         let (link, way) = (landing.summary.link, landing.way);
         if way == Way::Stream {
             landing.summary.flags &= !frame::ACK_MATCH;
-            let pull = frame::head(frame::PULL, landing.summary.id, [id.into(), landing.len() as u64]);
-            self.reply(link, pull, &[]);
+            landing.window = landing.limit();
+            let pull = frame::head(frame::PULL, landing.summary.id, [id.into(), landing.len as u64]);
+            let window = landing.window as u64;
+            self.reply(link, pull, window.as_bytes());
+            self.throttle(id);
         } else if let Way::Direct { .. } = way {
             self.mark_dirty(link);
         }
@@ -196,12 +251,68 @@ impl<F: Face> Engine<F> {
     /// Notes that a frame for the landing has ended.
     pub(crate) fn frame_landed(&mut self, id: u32) {
         let landing = &mut self.landings[id];
-        if landing.filled >= landing.len() {
+        if landing.filled < landing.len {
+            self.throttle(id);
+        } else {
             match landing.target.buffer.settle() {
                 Poll::Ready(result) => self.end_landing(id, result),
                 Poll::Pending => self.change_way(id, Way::Settling),
             }
         }
+    }
+
+    /// Has the window of a stream looked at, if it holds its sender back.
+    fn throttle(&mut self, id: u32) {
+        let Landing { summary: Summary { link, .. }, window, len, .. } = self.landings[id];
+        if window < len && !self.peers[link].throttled.contains(&id) {
+            self.peers[link].throttled.push(id);
+            self.mark_dirty(link);
+        }
+    }
+
+    /// Lets senders go on as far as their buffers have caught up. Returns whether any sender has to wait.
+    pub(crate) fn widen_windows(&mut self, link: LinkId) -> bool {
+        let mut throttled = std::mem::take(&mut self.peers[link].throttled);
+        throttled.retain(|&id| {
+            let landing = &mut self.landings[id];
+            let window = landing.limit();
+            let waits = window == landing.filled;
+            if std::mem::replace(&mut landing.window, window) < window {
+                let head = frame::head(frame::WINDOW, landing.summary.id, [id.into(), window as u64]);
+                self.reply(link, head, &[]);
+            }
+            waits
+        });
+        let any = !throttled.is_empty();
+        (self.peers[link].throttled, self.restless) = (throttled, self.restless | any);
+        any
+    }
+
+    /// Cancels the receive of a landing. Bytes that are on their way are dropped as they come.
+    pub(crate) fn abort_landing(&mut self, out: &mut impl Outbox, id: u32) {
+        let landing = &mut self.landings[id];
+        let (link, summary) =
+            (landing.summary.link, Summary { flags: landing.summary.flags & !frame::ACK, ..landing.summary });
+        let target = match (&landing.target.token, landing.way) {
+            (Sink::Fetch(_), _) => match landing.redirect(Next::Drop) {
+                Next::Deliver(target) => target,
+                _ => unreachable!("a receive waits for it"),
+            },
+            (&Sink::Receive(token), Way::Frame | Way::Stream) => {
+                let nothing = Target { token: Sink::Nobody, buffer: Buffer::default(), pool: NONE, offset: 0 };
+                std::mem::replace(&mut landing.target, nothing).with(token).0
+            }
+            (_, way) => {
+                if let Way::Direct { by: Some(_), .. } = way {
+                    out.revoke(link);
+                    // The link closes its copy when it finds it revoked.
+                    self.poll_direct(out, id);
+                    self.mark_dirty(link);
+                }
+                return self.end_landing(id, Err(Error::Cancelled));
+            }
+        };
+        self.report_received(target, &summary, Err(Error::Cancelled));
     }
 
     /// Ends the landings whose devices have finished.
@@ -229,13 +340,10 @@ impl<F: Face> Engine<F> {
     pub(crate) fn copy_directly(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let moved = self.open_direct(out, link);
         let id = self.peers[link].direct.first;
-        let Some(landing) = self.landings.get_mut(id) else { return moved };
-        let (Way::Direct { from, by }, len) = (landing.way, landing.len()) else { unreachable!("it is listed so") };
-        let pulled = match by {
-            Some(Copier::Card) => out.poll_transfer(link, Transfer::Message),
-            _ => out.pull(link, &mut landing.target.buffer.run_mut(0)[..len], from),
-        };
-        match pulled {
+        if id == NONE {
+            return moved;
+        }
+        match self.poll_direct(out, id) {
             Pulled::Some => return true,
             Pulled::Waiting => {
                 self.restless = true;
@@ -248,13 +356,22 @@ impl<F: Face> Engine<F> {
         true
     }
 
+    fn poll_direct(&mut self, out: &mut impl Outbox, id: u32) -> Pulled {
+        let Landing { target, summary, way, len, .. } = &mut self.landings[id];
+        match *way {
+            Way::Direct { by: Some(Copier::Card), .. } => out.poll_transfer(summary.link, Transfer::Message),
+            Way::Direct { from, .. } => out.pull(summary.link, &mut target.buffer.run_mut(0)[..*len], from),
+            _ => unreachable!("it is listed as direct"),
+        }
+    }
+
     /// Opens the first direct landing, and invites the sender to help. Those that cannot be opened become streams.
     fn open_direct(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         loop {
             let id = self.peers[link].direct.first;
             let Some(landing) = self.landings.get_mut(id) else { break };
             let Way::Direct { from, by: None } = landing.way else { break };
-            let (len, buffer) = (landing.len(), &landing.target.buffer);
+            let (len, buffer) = (landing.len, &landing.target.buffer);
             if buffer.as_extent(len).and_then(|to| out.start_transfer(link, Transfer::Message, to, from)).is_some() {
                 landing.way = Way::Direct { from, by: Some(Copier::Card) };
                 break;
@@ -274,16 +391,34 @@ impl<F: Face> Engine<F> {
     /// Gives a landing its one outcome.
     pub(crate) fn end_landing(&mut self, id: u32, result: Result<()>) {
         self.delist(id);
-        let Landing { target, summary, .. } = self.landings.remove(id);
+        let Landing { target, summary, sequence, .. } = self.landings.remove(id);
+        let link = summary.link;
+        self.peers[link].throttled.retain(|&other| other != id);
+        let (target, sink) = target.with(());
+        match sink {
+            Sink::Receive(token) => self.report_received(target.with(token).0, &summary, result),
+            Sink::Fetch(fetch) => {
+                drop(target);
+                self.end_fetch(*fetch, summary, result);
+            }
+            Sink::Nobody => self.acknowledge(&summary, Err(Error::Cancelled)),
+        }
+        if self.peers[link].epoch == summary.epoch {
+            self.peers[link].pings.end(sequence);
+            self.answer_pings(link);
+        }
+        self.drop_reference(link);
+    }
+
+    pub(crate) fn report_received(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) {
         let token = target.token;
-        let received = self.conclude(target, &summary, result);
+        let received = self.conclude(target, summary, result);
         self.face.received(token, &received);
-        self.drop_reference(summary.link);
     }
 
     /// Lets go of the buffer, answers the sender, and returns what the receiver is to be told.
     #[inline]
-    fn conclude(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) -> Received {
+    pub(crate) fn conclude(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) -> Received {
         let Target { buffer, pool, offset, .. } = target;
         let mut received = Received { offset, ..summary.received(self.peers[summary.link].source(), buffer.len()) };
         drop(buffer);

@@ -4,11 +4,19 @@
 //! deliver to it as an [`Inbox`](selvedge_wire::Inbox). It never sends during a delivery: what a delivery makes it owe
 //! leaves at the next [`Engine::flush`].
 
+mod abort;
+mod active;
 mod arrival;
+mod barriers;
+mod cancel;
+mod channel;
 mod credit;
 mod face;
+mod fetch;
+mod flush;
 #[doc(hidden)]
 pub mod frame;
+mod group;
 mod landing;
 mod lifecycle;
 mod matching;
@@ -28,23 +36,25 @@ mod stash;
 mod stream;
 mod transfer;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use selvedge_error::Result;
 use selvedge_memory::{RegionCache, Regions};
 use selvedge_settings::Settings;
 use selvedge_wire::{FRAME_MAX, LinkId};
 
+pub use active::{Active, Fetched};
+pub use channel::ChannelId;
 pub use credit::{BYTE_FLOOR, FRAME_WINDOW_MAX};
-pub use face::{Access, Face, NO_LABEL, PeerEvent, Received, Source};
+pub use face::{Access, Face, Loss, NO_LABEL, PeerEvent, Received, Source, Work};
 pub use frame::SHORT_READ;
+pub use group::{Completion, GroupId};
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Class, Envelope, How, INJECT_MAX, Level, MessageId, Notice, Pattern,
-    Posted, Protocol, QueueId, ReceiveId, Receiving, Remote,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Class, Envelope, How, INJECT_MAX, Level, MessageId, Pattern, Posted,
+    Protocol, QueueId, ReceiveId, Receiving, Remote,
 };
-pub use stash::Active;
 
 use slab::{List, Slab};
 
@@ -69,7 +79,13 @@ pub struct Engine<F: Face> {
     operations: Slab<operation::Operation<F::Token>>,
     landings: Slab<landing::Landing<F::Token>>,
     pools: Slab<landing::Pool>,
-    actives: VecDeque<Active>,
+    groups: Slab<group::Group<F::Token>>,
+    actives: active::Actives,
+    owed: fetch::Owed,
+    /// Peers that may have something to flush.
+    unflushed: Vec<LinkId>,
+    closing: Vec<flush::Closing>,
+    last_channel: u32,
     /// Exposures that ended during a delivery, when there was no outbox to tell.
     to_conceal: Vec<(LinkId, u64)>,
     /// The operation that the caller is posting now. Its outcome is returned, not reported.
@@ -86,6 +102,7 @@ pub struct Engine<F: Face> {
     regions: RegionCache,
     scratch: Vec<u8>,
     send_queue: usize,
+    close_timeout: Duration,
     fragment: usize,
     seed: u64,
     refusals: u64,
@@ -107,7 +124,12 @@ impl<F: Face> Engine<F> {
             operations: Slab::new(),
             landings: Slab::new(),
             pools: Slab::new(),
-            actives: VecDeque::new(),
+            groups: Slab::new(),
+            actives: Default::default(),
+            owed: Default::default(),
+            unflushed: Vec::new(),
+            closing: Vec::new(),
+            last_channel: channel::FIRST,
             to_conceal: Vec::new(),
             posting: slab::NONE,
             posted: None,
@@ -120,6 +142,7 @@ impl<F: Face> Engine<F> {
             regions: RegionCache::new(regions),
             scratch: Vec::new(),
             send_queue: settings.send_queue.max(1),
+            close_timeout: settings.close_timeout,
             fragment: settings.fragment_size.unwrap_or(FRAME_MAX).clamp(1, FRAME_MAX),
             seed,
             refusals: 0,

@@ -7,7 +7,7 @@ use selvedge_error::{Error, Result};
 use selvedge_wire::{Address, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
 
 use crate::arrival::Arriving;
-use crate::matching::{Body, Kept};
+use crate::matching::Body;
 use crate::operation::Stage;
 use crate::peer::State;
 use crate::pump::Sending;
@@ -31,7 +31,7 @@ impl<F: Face> Engine<F> {
         let name = address.identity().map_or_else(|| Name::Socket(address.socket_addr()), Name::Identity);
         let link = match self.directory.0.get(&(port, name)) {
             Some(&link) => link,
-            None => self.peers.create(port, *address)?,
+            None => self.create_peer(port, *address)?,
         };
         self.directory.0.insert((port, name), link);
         let peer = &mut self.peers[link];
@@ -46,10 +46,16 @@ impl<F: Face> Engine<F> {
         Ok(peer.id)
     }
 
+    fn create_peer(&mut self, port: PortId, address: Address) -> Result<LinkId> {
+        let link = self.peers.create(port, address)?;
+        self.ports[port.0].peers.insert(link);
+        Ok(link)
+    }
+
     /// A retained peer for one connection, whose link the caller is making.
     pub fn open_connection(&mut self, port: PortId, other_end: SocketAddr) -> Result<PeerId> {
         self.check_port(port)?;
-        let link = self.peers.create(port, Address::plain(other_end))?;
+        let link = self.create_peer(port, Address::plain(other_end))?;
         self.set_state(link, State::Dialling);
         let peer = &mut self.peers[link];
         (peer.connection, peer.references) = (true, 1);
@@ -134,16 +140,11 @@ impl<F: Face> Engine<F> {
         self.peers[link].is_up()
     }
 
-    /// Whether any send, write, read, atomic or flush to a peer has not ended.
-    pub fn has_unfinished(&self, id: PeerId) -> bool {
-        let peer = self.peers.link_of(id).map(|link| &self.peers[link]);
-        peer.is_ok_and(|peer| !(peer.queue.is_empty() && peer.waiting.is_empty()))
-    }
-
     /// The link on which work for a peer goes. It is dialled if it must be and can be.
     #[inline]
     pub fn reach(&mut self, out: &mut impl Outbox, id: PeerId) -> Result<LinkId> {
         let link = self.peers.link_of(id)?;
+        self.list_unflushed(link);
         let peer = &self.peers[link];
         match peer.state {
             _ if peer.closing => return Err(Error::Cancelled),
@@ -181,7 +182,7 @@ impl<F: Face> Engine<F> {
             (Some(link), _) | (None, Some(link)) => Ok(link),
             (None, None) => {
                 self.check_port(port)?;
-                self.peers.create(port, info.address)
+                self.create_peer(port, info.address)
             }
         }
     }
@@ -200,7 +201,9 @@ impl<F: Face> Engine<F> {
         self.unlist(alias);
         self.set_state(alias, State::Merged(link));
         let (label, plain, port) = (self.peers[alias].label, self.peers[alias].plain.take(), self.peers[alias].port);
-        for other in self.peers.select(|peer| peer.state == State::Merged(alias)) {
+        let merged = std::mem::take(&mut self.peers[alias].merged);
+        self.peers[link].merged.extend(merged.iter().chain([&alias]));
+        for other in merged {
             self.peers[other].state = State::Merged(link);
             self.peers[alias].references -= 1;
             self.peers[link].references += 1;
@@ -215,8 +218,17 @@ impl<F: Face> Engine<F> {
         for id in self.operations.indices(self.peers[alias].queue) {
             self.operations.unlink(&mut self.peers[alias].queue, id);
             self.operations.push(&mut self.peers[link].queue, id);
-            self.operations[id].link = link;
+            let operation = &mut self.operations[id];
+            operation.link = link;
+            let peer = &mut self.peers[link];
+            peer.copied += operation.copied;
+            peer.long_reads += u32::from(operation.is_long_read());
         }
+        let old = &mut self.peers[alias];
+        (old.copied, old.long_reads) = (0, 0);
+        self.peers[link].fence_next |= std::mem::take(&mut old.fence_next);
+        self.merge_channels(alias, link);
+        self.list_unflushed(link);
         self.peers[link].refresh();
         self.mark_dirty(link);
         self.redirect_receives(alias, link);
@@ -247,6 +259,7 @@ impl<F: Face> Engine<F> {
         peer.closing |= port_closing;
         peer.matchers = if peer.closing { NONE } else { matchers };
         self.set_state(link, State::Up);
+        self.list_unflushed(link);
         self.mark_dirty(link);
         let peer = &self.peers[link];
         if !peer.closing {
@@ -281,26 +294,32 @@ impl<F: Face> Engine<F> {
         if !peer.is_linked() {
             return;
         }
-        let (left, port) = (peer.closing, peer.port);
+        let (left, port, was_up) = (peer.closing, peer.port, peer.is_up());
         let error = if left { Error::Cancelled } else { error };
         match error {
-            Error::Cancelled | Error::PeerClosed => tracing::debug!("peer {:?}: {error}", peer.address),
-            _ => tracing::warn!("peer {:?}: {error}", peer.address),
+            Error::Cancelled | Error::PeerClosed | Error::Rejected => {
+                tracing::debug!("peer {:?}: {error}", peer.address)
+            }
+            _ => selvedge_settings::fault!("peer {:?}: {error}", peer.address),
         }
         peer.references += 1;
         peer.epoch += 1;
         self.set_state(link, State::Down(error));
         self.to_conceal.retain(|&(other, _)| other != link);
+        self.fail_unconfirmed(link, error);
         self.stop_receiving(link, error);
         self.peers[link].streams = Default::default();
-        for id in [self.peers[link].waiting, self.peers[link].queue].map(|list| self.operations.indices(list)).concat()
-        {
-            self.finish(id, Err(error));
+        for id in self.operations_of(link) {
+            match self.operations[id].head.kind {
+                // What a ping was to learn is known now.
+                frame::PING if was_up && !left => self.on_ping_answered(link, id, Err(error), 0),
+                _ => self.finish(id, Err(error)),
+            }
         }
         let peer = &mut self.peers[link];
         self.budget.promised -= peer.intake.promised();
-        (peer.allowance, peer.intake, peer.replies, peer.flushed) = Default::default();
-        (peer.open_write, peer.unreported, peer.arriving_left, peer.closing, peer.said_goodbye) = Default::default();
+        (peer.allowance, peer.intake, peer.replies, peer.confirmed, peer.pings) = Default::default();
+        (peer.open_write, peer.arriving_left, peer.closing, peer.said_goodbye) = Default::default();
         (peer.sending, peer.arriving, peer.matchers) = (Sending::Nothing, Arriving::Skipped, NONE);
         if !left {
             self.face.peer_down(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data }, error);
@@ -311,6 +330,12 @@ impl<F: Face> Engine<F> {
             self.merge(link, successor);
         }
         self.drop_reference(link);
+    }
+
+    /// A peer's operations, oldest first.
+    fn operations_of(&self, link: LinkId) -> Vec<u32> {
+        let peer = &self.peers[link];
+        [peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat()
     }
 
     /// Fails the receives that wait for a peer's bytes, and drops its messages that are not whole.
@@ -324,10 +349,11 @@ impl<F: Face> Engine<F> {
         for id in [peer.landings, peer.direct].map(|list| self.landings.indices(list)).concat() {
             self.end_landing(id, Err(error));
         }
-        if self.peers[link].announced > 0 {
-            let unclaimed = |kept: &Kept| kept.summary.link == link && kept.matcher != NONE;
-            for index in self.kept.select(|kept| unclaimed(kept) && matches!(kept.body, Body::Announced(_))) {
-                self.drop_kept(index, Err(error));
+        for index in self.owed.of(link) {
+            match self.kept[index].body {
+                Body::Announced(_) => self.lose_kept(index, error),
+                // It is whole, and can still be received.
+                _ => self.owed.remove(index, &self.kept[index].summary),
             }
         }
     }
@@ -345,16 +371,18 @@ impl<F: Face> Engine<F> {
             return;
         }
         (peer.closing, peer.matchers) = (true, NONE);
+        peer.served = peer.intake.requests() - u64::from(peer.open_write.is_some() || peer.arriving.is_message());
         out.revoke(link);
         self.spoil_write(link);
         self.stop_receiving(link, Error::Cancelled);
-        self.detach_open_frame(link);
+        if !matches!(self.peers[link].sending, Sending::Operation { id, .. } if self.operations[id].is_promised()) {
+            self.detach_open_frame(link);
+        }
         // The goodbye may wait long for a promised message to be matched, so the peer hears now of what will not come.
         self.refuse_reads(link);
-        let peer = &self.peers[link];
-        for id in [peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat() {
+        for id in self.operations_of(link) {
             let operation = &self.operations[id];
-            if operation.token.is_none() {
+            if operation.is_promised() {
                 continue;
             }
             match operation.stage {
@@ -391,20 +419,27 @@ impl<F: Face> Engine<F> {
         if peer.references > 0 || peer.is_linked() {
             return;
         }
-        // Receives that are directed at it stay posted, and must not match the next peer in its slot.
-        for index in self.receives.select(|receive| receive.filter.from == link) {
-            self.receives[index].filter.from = NOBODY;
-        }
-        let state = peer.state;
+        let (state, port) = (peer.state, peer.port);
         self.unlist(link);
-        self.peers.destroy(link);
+        if let Some(port) = self.ports.get_mut(port.0) {
+            port.peers.remove(&link);
+        }
+        // Slots are reused in batches, each of which pays for one look at every receive.
+        if self.peers.destroy(link) * RECEIVES_PER_SLOT >= self.receives.capacity() {
+            // Receives that are directed at a peer that has gone stay posted, and must not match the next in its slot.
+            for index in self.receives.select(|receive| self.peers.is_vacant(receive.filter.from)) {
+                self.receives[index].filter.from = NOBODY;
+            }
+            self.peers.reuse();
+        }
         if let State::Merged(other) = state {
+            self.peers[other].merged.retain(|&alias| alias != link);
             self.drop_reference(other);
         }
     }
 
     pub(crate) fn forget_peers_of(&mut self, port: PortId) {
-        for link in self.peers.select(|peer| peer.port == port) {
+        for link in self.peers_of(port) {
             self.unlist(link);
             let peer = &mut self.peers[link];
             // Only active messages that the face has not recycled still name it.
@@ -426,5 +461,6 @@ impl<F: Face> Engine<F> {
     }
 }
 
+const RECEIVES_PER_SLOT: usize = 64;
 /// The sender in a filter that matches nothing.
 const NOBODY: LinkId = NONE - 1;

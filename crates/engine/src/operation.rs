@@ -4,9 +4,10 @@ use selvedge_error::Result;
 use selvedge_memory::Buffer;
 use selvedge_wire::{Head, LinkId};
 
+use crate::channel::Membership;
 use crate::credit::cost;
 use crate::peer::Peer;
-use crate::{Protocol, frame};
+use crate::{Completion, Protocol, Work, frame};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -20,8 +21,20 @@ pub enum Stage {
     Sent,
     /// Waiting for a receive to match it.
     Announced,
+    /// Matched, and the receiver is copying it directly.
+    Shared,
     /// Matched, and its bytes go as a stream to the receiver's landing of this number.
     Streaming(u32),
+}
+
+/// What an operation waits for before it starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fence {
+    None,
+    /// The answers to earlier requests, unless they wait for a receive.
+    Answers,
+    /// Those, and the sends that a receive has matched.
+    Everything,
 }
 
 /// The bytes that go between a request's head and its buffer. Short ones need no allocation.
@@ -56,8 +69,13 @@ impl Prefix {
 }
 
 pub struct Operation<T> {
-    /// `None` once the caller has been told that it is done. It must then leave even if the port closes.
-    pub token: Option<T>,
+    pub completion: Completion<T>,
+    /// `None` once its outcome is reported, and for a fence's ping.
+    pub membership: Option<Membership>,
+    /// Whether it was ended early. It then has no buffer.
+    pub aborted: bool,
+    /// What it has taken from the budget for copies.
+    pub copied: usize,
     pub link: LinkId,
     pub sequence: u64,
     /// The head of its first frame, without length and id.
@@ -71,9 +89,11 @@ pub struct Operation<T> {
     /// The bytes of the buffer that have moved, and how many must.
     pub moved: usize,
     pub wanted: usize,
+    /// How many may have moved before the receiver asks for more.
+    pub window: usize,
     /// How many requests had been sent when it had.
     pub requests: u64,
-    pub fence: bool,
+    pub fence: Fence,
     pub protocol: Protocol,
     pub exposed: Option<u64>,
     /// A verdict that came while the link still held the buffer, or our own failure while the peer's is on its way.
@@ -82,9 +102,13 @@ pub struct Operation<T> {
 
 impl<T> Operation<T> {
     #[inline]
-    pub fn new(token: T, head: Head, prefix: Prefix, buffer: Buffer) -> Self {
+    pub fn new(completion: Completion<T>, head: Head, prefix: Prefix, buffer: Buffer) -> Self {
         Self {
-            token: Some(token),
+            completion,
+            membership: None,
+            aborted: false,
+            copied: 0,
+            window: usize::MAX,
             link: 0,
             sequence: 0,
             head,
@@ -95,11 +119,50 @@ impl<T> Operation<T> {
             prefix_left: 0,
             moved: 0,
             requests: 0,
-            fence: false,
+            fence: Fence::None,
             protocol: Protocol::Auto,
             exposed: None,
             verdict: None,
         }
+    }
+
+    pub fn work(&self) -> Work {
+        Work::of(self.head.kind)
+    }
+
+    /// Whether its caller has been told that it is done. It must then leave even if the port closes.
+    pub fn is_promised(&self) -> bool {
+        matches!(self.completion, Completion::Nobody) && !self.aborted && self.head.kind != frame::PING
+    }
+
+    /// The `id` of its first frame, if that is not an announcement.
+    pub fn wire_id(&self, id: u32) -> u32 {
+        self.membership.filter(|_| !self.awaits_verdict()).map_or(id, |membership| membership.channel)
+    }
+
+    /// Whether it has left, and no receive is known to have matched it.
+    pub fn awaits_match(&self) -> bool {
+        self.stage == Stage::Announced || self.stage == Stage::Sent && self.head.flags & frame::ACK_MATCH != 0
+    }
+
+    /// Whether the peer will answer it whatever its program does.
+    pub fn answer_is_due(&self) -> bool {
+        self.stage == Stage::Sent && !self.awaits_match()
+    }
+
+    /// Whether it goes on only if the peer's program receives.
+    pub fn waits_for_receive(&self, peer: &Peer) -> bool {
+        self.awaits_match() || self.stage == Stage::Queued && peer.allowance.is_withheld()
+    }
+
+    /// Whether it waits for the receiver to ask for more.
+    pub fn is_paused(&self) -> bool {
+        matches!(self.stage, Stage::Streaming(_)) && self.moved == self.window
+    }
+
+    /// Whether later writes could change what it reads.
+    pub fn is_long_read(&self) -> bool {
+        self.head.kind == frame::READ && self.wanted > frame::SHORT_READ
     }
 
     pub fn awaits_verdict(&self) -> bool {
@@ -141,11 +204,12 @@ impl<T> Operation<T> {
         }
     }
 
-    /// Replaces the caller's buffer with a copy.
-    pub fn own_buffer(&mut self) -> Result<()> {
+    /// Replaces the caller's buffer with a copy, and says what that costs.
+    pub fn own_buffer(&mut self) -> Result<usize> {
         let mut bytes = Vec::new();
         self.buffer.read_now(0, self.buffer.len(), &mut bytes)?;
         self.buffer = bytes.into();
-        Ok(())
+        self.copied = self.buffer.len() + size_of::<Self>();
+        Ok(self.copied)
     }
 }

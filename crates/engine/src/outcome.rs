@@ -1,6 +1,7 @@
 //! Ends operations: when their bytes have left, or when the peer answers.
 
 use selvedge_error::{Error, Result};
+use selvedge_memory::Buffer;
 use selvedge_wire::{Head, LinkId};
 
 use crate::operation::{Operation, Stage};
@@ -25,13 +26,24 @@ impl<F: Face> Engine<F> {
         } else {
             peer.streams.pop_front();
         }
+        if self.operations[id].answer_is_due() {
+            peer.answers_due += 1;
+        } else {
+            self.exempt_from_flushes(id);
+        }
     }
 
-    /// Takes an operation out of every list, and drops it. That waits for a device's copies.
+    /// Takes an operation that is in no channel out of every list, and drops it.
     #[inline]
     pub(crate) fn drop_operation(&mut self, id: u32) {
-        let Operation { link, stage, exposed, .. } = self.operations[id];
+        let operation = &self.operations[id];
+        let Operation { link, stage, exposed, copied, .. } = *operation;
         let peer = &mut self.peers[link];
+        peer.answers_due -= u32::from(operation.answer_is_due());
+        peer.long_reads -= u32::from(operation.is_long_read());
+        peer.fence_next &= peer.long_reads > 0;
+        peer.copied -= copied;
+        self.budget.copied -= copied;
         let queued = matches!(stage, Stage::Queued | Stage::Started | Stage::Offered);
         self.operations.unlink(if queued { &mut peer.queue } else { &mut peer.waiting }, id);
         if let Stage::Streaming(_) = stage
@@ -54,13 +66,10 @@ impl<F: Face> Engine<F> {
 
     /// Gives an operation its one outcome.
     pub(crate) fn finish(&mut self, id: u32, result: Result<()>) {
-        let token = self.operations[id].token;
+        // Dropping the buffer waits for a device's copies.
+        self.operations[id].buffer = Buffer::default();
+        self.report(id, result);
         self.drop_operation(id);
-        if id == self.posting {
-            self.posted = Some(result);
-        } else if let Some(token) = token {
-            self.face.sent(token, result);
-        }
     }
 
     /// The operation that a reply names. While we take leave, replies to cancelled operations are no fault.
@@ -75,9 +84,14 @@ impl<F: Face> Engine<F> {
         let Some(operation) = self.addressee(link, head.id)? else { return Ok(()) };
         let mut result = operation.verdict.unwrap_or(frame::status(head.words));
         match operation.stage {
-            Stage::Sent | Stage::Announced | Stage::Offered => {}
+            _ if operation.head.kind == frame::PING => {
+                self.on_ping_answered(link, head.id, result, head.words[1]);
+                return Ok(());
+            }
+            Stage::Sent | Stage::Announced | Stage::Shared | Stage::Offered => {}
+            Stage::Streaming(_) if operation.is_paused() => {}
             _ if operation.awaits_verdict() => {
-                operation.verdict = Some(result);
+                (operation.verdict, operation.window) = (Some(result), usize::MAX);
                 return Ok(());
             }
             _ => return Err(UNKNOWN),
@@ -90,16 +104,16 @@ impl<F: Face> Engine<F> {
             operation.buffer.write(operation.moved, fetched);
             result = operation.buffer.settle_now();
         }
-        if operation.head.kind == frame::PING || head.flags & frame::FLUSHES != 0 {
+        if head.flags & frame::FLUSHES != 0 {
             let covered = operation.requests;
-            self.peers[link].flushed = self.peers[link].flushed.max(covered);
+            self.peers[link].confirm(covered);
         }
         self.finish(head.id, result);
         Ok(())
     }
 
-    pub(crate) fn on_pull(&mut self, link: LinkId, head: &Head) -> Result<()> {
-        let [landing, wanted] = head.words;
+    pub(crate) fn on_pull(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
+        let ([landing, wanted], window) = (head.words, frame::payload::<u64>(part)? as usize);
         let Some(operation) = self.addressee(link, head.id)? else {
             // A cancelled write has been aborted already.
             if wanted > 0 {
@@ -112,15 +126,35 @@ impl<F: Face> Engine<F> {
             self.mark_dirty(link);
             return Ok(());
         }
-        if operation.stage != Stage::Announced || !(1..=operation.wanted as u64).contains(&wanted) {
+        if !matches!(operation.stage, Stage::Announced | Stage::Shared)
+            || !(1..=operation.wanted as u64).contains(&wanted)
+        {
             return Err(UNKNOWN);
         }
         (operation.stage, operation.wanted) = (Stage::Streaming(landing as u32), wanted as usize);
-        let peer = &mut self.peers[link];
-        peer.help.take_if(|help| help.id == head.id);
-        peer.streams.push_back(Stream::Message(head.id));
-        self.mark_dirty(link);
+        operation.window = 0;
+        self.peers[link].help.take_if(|help| help.id == head.id);
+        self.resume(link, head.id, window);
         Ok(())
+    }
+
+    /// The stream may have ended while this was on its way.
+    pub(crate) fn on_window(&mut self, link: LinkId, head: &Head) {
+        let stage = Stage::Streaming(head.words[0] as u32);
+        if self.operations.get(head.id).is_some_and(|it| it.link == link && it.stage == stage) {
+            self.resume(link, head.id, head.words[1] as usize);
+        }
+    }
+
+    /// Lets a stream go on until `window` bytes have moved. One that is aborted only has to say so.
+    pub(crate) fn resume(&mut self, link: LinkId, id: u32, window: usize) {
+        let operation = &mut self.operations[id];
+        let was_paused = operation.is_paused();
+        operation.window = if operation.aborted { usize::MAX } else { operation.window.max(window) };
+        if was_paused && !operation.is_paused() {
+            self.peers[link].streams.push_back(Stream::Message(id));
+            self.mark_dirty(link);
+        }
     }
 
     pub(crate) fn on_share(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
@@ -129,6 +163,10 @@ impl<F: Face> Engine<F> {
         let readable = operation.exposed.and(operation.buffer.contiguous()).is_some();
         if operation.stage != Stage::Announced || !readable || len > operation.wanted {
             return Err(UNKNOWN);
+        }
+        operation.stage = Stage::Shared;
+        if operation.aborted {
+            return Ok(());
         }
         self.peers[link].help = Some(Help { id: head.id, ticket: head.words[0], to: head.words[1], len });
         self.mark_dirty(link);

@@ -8,7 +8,10 @@ use std::ops::{Index, IndexMut};
 use selvedge_error::{Error, Result};
 use selvedge_wire::{Address, Identity, Limits, LinkId, PeerId, PeerInfo, PortId};
 
+use crate::active::Backlog;
 use crate::arrival::Arriving;
+use crate::barriers::Barriers;
+use crate::channel::Channels;
 use crate::credit::{Allowance, Intake};
 use crate::pump::Sending;
 use crate::remote::OpenWrite;
@@ -53,11 +56,21 @@ pub struct Peer {
     /// Whether it is in the engine's lists of these names.
     pub dirty: bool,
     pub hungry: bool,
+    /// Whether it is in the engine's list of peers to flush.
+    pub listed: bool,
+    /// Whether a fence holds up the next operation.
+    pub fence_next: bool,
     /// The face's holds, messages, landings and merged peers.
     pub references: u32,
-    /// Its messages that are kept, and how many of those are only announced.
+    /// Its messages that are kept.
     pub held: u32,
-    pub announced: u32,
+    pub backlog: Backlog,
+    pub channels: Channels,
+    /// Its share of the budget for copies.
+    pub copied: usize,
+    /// How many of its operations are long reads, and how many it will answer whatever its program does.
+    pub long_reads: u32,
+    pub answers_due: u32,
     /// Its active messages that the face has taken and not recycled.
     pub lent: u32,
 
@@ -70,15 +83,19 @@ pub struct Peer {
     pub sending: Sending,
     pub streams_turn: bool,
     pub help: Option<Help>,
-    /// How many requests the peer is known to have served, with no failure that nobody was told of.
-    pub flushed: u64,
+    /// How many of our requests it is known to have served.
+    pub confirmed: u64,
+    /// How many of its requests we had served when we began to take leave.
+    pub served: u64,
 
     pub arriving: Arriving,
     /// The bytes that the arriving frame still lacks.
     pub arriving_left: usize,
     pub open_write: Option<Box<OpenWrite>>,
-    /// The first failure of a request that asked for no answer. The next flush gets it.
-    pub unreported: Option<Box<Error>>,
+    /// Its pings, which wait for the landings before them.
+    pub pings: Barriers<u32>,
+    /// Landings whose buffers must catch up before more may come.
+    pub throttled: Vec<u32>,
     /// Landings whose bytes come as frames.
     pub landings: List,
     /// Landings that are copied directly, one at a time.
@@ -90,6 +107,8 @@ pub struct Peer {
     pub plain: Option<SocketAddr>,
     /// Whether it is one connection, which no address resolves to.
     pub connection: bool,
+    /// The peers that turned out to be other names for it.
+    pub merged: Vec<LinkId>,
     pub info: Option<Box<PeerInfo>>,
 }
 
@@ -112,7 +131,13 @@ impl Peer {
             hungry: false,
             references: 0,
             held: 0,
-            announced: 0,
+            listed: false,
+            fence_next: false,
+            backlog: Backlog::default(),
+            channels: Channels::default(),
+            copied: 0,
+            long_reads: 0,
+            answers_due: 0,
             lent: 0,
             queue: List::EMPTY,
             waiting: List::EMPTY,
@@ -121,17 +146,20 @@ impl Peer {
             sending: Sending::Nothing,
             streams_turn: true,
             help: None,
-            flushed: 0,
+            confirmed: 0,
+            served: 0,
             arriving: Arriving::Skipped,
             arriving_left: 0,
             open_write: None,
-            unreported: None,
+            pings: Barriers::default(),
+            throttled: Vec::new(),
             landings: List::EMPTY,
             direct: List::EMPTY,
             address,
             identity: None,
             plain: None,
             connection: false,
+            merged: Vec::new(),
             info: None,
         }
     }
@@ -150,9 +178,20 @@ impl Peer {
         matches!(self.state, State::Up | State::Dialling)
     }
 
+    /// Whether it is known to have served every request that has left.
+    #[inline]
+    pub fn is_confirmed(&self) -> bool {
+        self.allowance.requests() <= self.confirmed
+    }
+
+    pub fn confirm(&mut self, requests: u64) {
+        self.confirmed = self.confirmed.max(requests.min(self.allowance.requests()));
+    }
+
     /// Opens or shuts the fast path for sends.
     pub fn refresh(&mut self) {
-        let clear = self.is_up() && !self.closing && self.queue.is_empty() && matches!(self.sending, Sending::Nothing);
+        let idle = self.queue.is_empty() && matches!(self.sending, Sending::Nothing) && !self.fence_next;
+        let clear = idle && self.listed && self.is_up() && !self.closing;
         self.clear_below = if clear { (self.limits.inline + 1).min(self.limits.rendezvous) } else { 0 };
     }
 }
@@ -161,6 +200,8 @@ impl Peer {
 pub struct Peers {
     all: Vec<Peer>,
     free: Vec<LinkId>,
+    /// Slots without a peer that receives may still be directed at.
+    vacated: Vec<LinkId>,
 }
 
 impl Peers {
@@ -173,15 +214,27 @@ impl Peers {
         };
         let old = &self[index];
         // The engine's lists may still name the slot.
-        self[index] = Peer { dirty: old.dirty, hungry: old.hungry, ..Peer::new(old.id, port, address) };
+        let (dirty, hungry, listed, backlog) = (old.dirty, old.hungry, old.listed, old.backlog.inherit());
+        self[index] = Peer { dirty, hungry, listed, backlog, ..Peer::new(old.id, port, address) };
         Ok(index)
     }
 
-    pub fn destroy(&mut self, index: LinkId) {
+    /// Ends a peer, and says how many slots wait to be [`reuse`](Self::reuse)d.
+    pub fn destroy(&mut self, index: LinkId) -> usize {
         let peer = &mut self[index];
         peer.id.generation = peer.id.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        (peer.state, peer.info) = (State::Free, None);
-        self.free.push(index);
+        (peer.state, peer.info, peer.channels) = (State::Free, None, Channels::default());
+        self.vacated.push(index);
+        self.vacated.len()
+    }
+
+    /// Lets new peers have the slots of those that have ended. No receive is directed at them any more.
+    pub fn reuse(&mut self) {
+        self.free.append(&mut self.vacated);
+    }
+
+    pub fn is_vacant(&self, link: LinkId) -> bool {
+        self.all.get(link as usize).is_some_and(|peer| peer.state == State::Free)
     }
 
     /// The peer that `id` names, without following a merger.
@@ -202,10 +255,6 @@ impl Peers {
 
     pub fn iter(&self) -> impl Iterator<Item = &Peer> {
         self.all.iter().filter(|peer| peer.state != State::Free)
-    }
-
-    pub fn select(&self, wanted: impl Fn(&Peer) -> bool) -> Vec<LinkId> {
-        self.iter().filter(|peer| wanted(peer)).map(|peer| peer.id.index).collect()
     }
 }
 

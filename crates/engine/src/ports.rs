@@ -1,5 +1,7 @@
 //! Opens and closes ports and receive queues.
 
+use std::collections::BTreeSet;
+
 use selvedge_error::{Error, Result};
 use selvedge_wire::{LinkId, Outbox, PortId};
 
@@ -14,6 +16,9 @@ pub struct Port {
     pub closing: bool,
     /// Its peers that have a link or are being dialled.
     pub linked: usize,
+    pub peers: BTreeSet<LinkId>,
+    /// Why something that was complete for its caller did not leave while the port closed.
+    pub loss: Option<Error>,
 }
 
 impl<F: Face> Engine<F> {
@@ -37,24 +42,22 @@ impl<F: Face> Engine<F> {
         if !self.matchers_mut(queue).first().is_some_and(|matcher| matcher.open) {
             return;
         }
+        self.cancel_all(queue);
         let first = matcher_of(queue, Class::Plain);
-        for at in [first as usize, first as usize + 1] {
-            for index in self.receives.indices(self.matchers[at].posted.order) {
-                self.cancel_receive(index);
+        for port in std::mem::take(&mut self.matchers[first as usize].ports) {
+            self.ports[port.0].matchers.iter_mut().filter(|it| **it == first).for_each(|it| *it = NONE);
+            for link in self.peers_of(port) {
+                if self.peers[link].matchers == first {
+                    self.peers[link].matchers = NONE;
+                }
+                self.skip_filling(link, |matcher| matcher & !1 == first);
             }
+        }
+        for at in [first as usize, first as usize + 1] {
             for index in self.kept.indices(self.matchers[at].unexpected.order) {
                 self.drop_kept(index, Err(Error::PeerClosed));
             }
             self.matchers[at] = Matcher::default();
-        }
-        for port in self.ports.select(|port| port.matchers.contains(&first)) {
-            self.ports[port].matchers.iter_mut().filter(|it| **it == first).for_each(|it| *it = NONE);
-        }
-        for link in self.peers.select(|_| true) {
-            if self.peers[link].matchers == first {
-                self.peers[link].matchers = NONE;
-            }
-            self.skip_filling(link, |matcher| matcher & !1 == first);
         }
         self.free_queues.push(queue);
     }
@@ -66,7 +69,12 @@ impl<F: Face> Engine<F> {
             return Err(Error::Invalid("the receive queue is closed"));
         }
         self.ports.reserve()?;
-        Ok(PortId(self.ports.insert(Port { matchers, closing: false, linked: 0 })))
+        let port = Port { matchers, closing: false, linked: 0, peers: BTreeSet::new(), loss: None };
+        let port = PortId(self.ports.insert(port));
+        for &first in &self.ports[port.0].matchers {
+            self.matchers[first as usize].ports.push(port);
+        }
+        Ok(port)
     }
 
     /// The first matcher of the queue that serves a context.
@@ -86,15 +94,11 @@ impl<F: Face> Engine<F> {
             return;
         }
         self.ports[port.0].closing = true;
-        for index in self.kept.select(|kept| self.peers[kept.summary.link].port == port) {
-            self.drop_kept(index, Err(Error::PeerClosed));
-        }
-        for _ in 0..self.actives.len() {
-            if self.actives[0].source.port != port {
-                self.actives.rotate_left(1);
-            } else if let Some(active) = self.next_active() {
-                self.recycle(active);
+        if self.ports[port.0].peers.iter().any(|&link| self.peers[link].held > 0) {
+            for index in self.kept.select(|kept| self.peers[kept.summary.link].port == port) {
+                self.drop_kept(index, Err(Error::PeerClosed));
             }
+            self.drop_actives(port);
         }
         for id in self.landings.indices(self.settling) {
             if self.peers[self.landings[id].summary.link].port == port {
@@ -113,14 +117,24 @@ impl<F: Face> Engine<F> {
 
     /// The links that a port still has, or is dialling.
     pub fn links_of(&self, port: PortId) -> Vec<LinkId> {
-        self.peers.select(|peer| peer.port == port && peer.is_linked())
+        self.peers_of(port).into_iter().filter(|&link| self.peers[link].is_linked()).collect()
+    }
+
+    pub(crate) fn peers_of(&self, port: PortId) -> Vec<LinkId> {
+        self.ports.get(port.0).map_or_else(Vec::new, |port| port.peers.iter().copied().collect())
     }
 
     /// Forgets a port and its peers. Every link of the port has been reported down.
-    pub fn end_close(&mut self, port: PortId) {
-        if self.ports.get(port.0).is_some() {
-            self.forget_peers_of(port);
-            self.ports.remove(port.0);
+    /// It fails if something that was complete for its caller could not leave.
+    pub fn end_close(&mut self, id: PortId) -> Result<()> {
+        if self.ports.get(id.0).is_none() {
+            return Ok(());
         }
+        self.forget_peers_of(id);
+        let port = self.ports.remove(id.0);
+        for first in port.matchers.into_iter().filter(|&first| first != NONE) {
+            self.matchers[first as usize].ports.retain(|&other| other != id);
+        }
+        port.loss.map_or(Ok(()), Err)
     }
 }

@@ -1,4 +1,4 @@
-//! Accepts sends, writes, reads, atomics and flushes.
+//! Accepts sends, writes, reads and atomics.
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
@@ -6,12 +6,12 @@ use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox, PeerId};
 use zerocopy::IntoBytes;
 
 use crate::credit::cost;
-use crate::operation::{Operation, Prefix, Stage};
-use crate::peer::State;
+use crate::frame::AtomicHeader;
+use crate::operation::{Fence, Operation, Prefix, Stage};
 use crate::slab::NONE;
 use crate::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Engine, Envelope, Face, How, Level, Notice, Posted, Protocol, Remote,
-    frame,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, How, Level, Posted,
+    Protocol, Remote, frame,
 };
 
 impl<F: Face> Engine<F> {
@@ -52,10 +52,17 @@ impl<F: Face> Engine<F> {
         self.try_put(out, peer, active_head(word, header), header, bytes, cost(header.len() + bytes.len()))
     }
 
-    /// Sends a short write at once, or returns false and does nothing. Only a flush tells of its failure.
+    /// Sends a short write at once, or returns false and does nothing. Its failure is a [`Loss`](crate::Loss).
     #[inline(always)]
-    pub fn try_write(&mut self, out: &mut impl Outbox, peer: PeerId, remote: Remote, bytes: &[u8]) -> bool {
-        self.try_put(out, peer, remote_head(frame::WRITE, remote), bytes, &[], 0)
+    pub fn try_write(
+        &mut self,
+        out: &mut impl Outbox,
+        channel: impl Into<ChannelId>,
+        remote: Remote,
+        bytes: &[u8],
+    ) -> bool {
+        let ChannelId { peer, number } = channel.into();
+        self.try_put(out, peer, Head { id: number, ..remote_head(frame::WRITE, remote) }, bytes, &[], 0)
     }
 
     #[inline(always)]
@@ -83,13 +90,14 @@ impl<F: Face> Engine<F> {
     pub fn send(
         &mut self,
         out: &mut impl Outbox,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         envelope: Envelope,
         buffer: Buffer,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post_message(out, peer, Operation::new(token, frame::message_head(envelope), Prefix::EMPTY, buffer), how)
+        let operation = Operation::new(completion.into(), frame::message_head(envelope), Prefix::EMPTY, buffer);
+        self.post_message(out, channel.into(), operation, how)
     }
 
     /// Sends a message that the peer's face hands to a handler. The header is copied.
@@ -97,29 +105,29 @@ impl<F: Face> Engine<F> {
     pub fn send_active(
         &mut self,
         out: &mut impl Outbox,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         word: u64,
         header: &[u8],
         buffer: Buffer,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
         if header.len() > ACTIVE_HEADER_MAX {
-            return Err(Error::TooLarge("the header of an active message is longer than 4096 bytes"));
+            return Err(Error::TooLarge("the header of an active message is longer than 8192 bytes"));
         }
-        let operation = Operation::new(token, active_head(word, header), Prefix::new(&[header]), buffer);
-        self.post_message(out, peer, operation, How { level: how.level.min(Level::Delivery), ..how })
+        let operation = Operation::new(completion.into(), active_head(word, header), Prefix::new(&[header]), buffer);
+        self.post_message(out, channel.into(), operation, How { level: how.level.min(Level::Delivery), ..how })
     }
 
     #[inline]
     fn post_message(
         &mut self,
         out: &mut impl Outbox,
-        peer: PeerId,
+        channel: ChannelId,
         mut operation: Operation<F::Token>,
         how: How,
     ) -> Result<Posted> {
-        let link = self.reach(out, peer)?;
+        let link = self.reach_by(out, channel)?;
         operation.head.flags |= match how.level {
             Level::Inject => 0,
             // Shared memory outlives the sender.
@@ -129,60 +137,63 @@ impl<F: Face> Engine<F> {
         };
         // The caller of an injection may be gone by the time a receive is posted.
         operation.protocol = if how.copy && how.protocol == Protocol::Auto { Protocol::Eager } else { how.protocol };
-        self.post(out, link, operation, how)
+        self.post(out, link, channel.number, operation, how)
     }
 
-    /// Writes to a peer's memory.
+    /// Writes to a peer's memory. With a `notice`, the peer's face gets that word when the bytes are in place.
     #[expect(clippy::too_many_arguments, reason = "a send's arguments, with a notice")]
     pub fn write(
         &mut self,
         out: &mut impl Outbox,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         remote: Remote,
         mut buffer: Buffer,
-        notice: Option<Notice>,
+        notice: Option<u64>,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        let link = self.reach(out, peer)?;
+        let channel = channel.into();
+        let link = self.reach_by(out, channel)?;
         let mut head = Head { flags: verdict_flag(how), ..remote_head(frame::WRITE, remote) };
         let mut prefix = Prefix::EMPTY;
         if notice.is_some() || buffer.len() > self.fragment || buffer.as_staged().is_some() {
             head.kind = frame::WRITE_OPEN;
             head.flags |= notice.map_or(0, |_| frame::HAS_DATA);
-            head.context = notice.map_or(0, |notice| notice.context);
-            prefix = Prefix::new(&[[buffer.len() as u64, notice.map_or(0, |notice| notice.data)].as_bytes()]);
+            prefix = Prefix::new(&[[buffer.len() as u64, notice.unwrap_or(0)].as_bytes()]);
         }
         // A buffer that is free on return cannot be offered.
         let protocol = if how.copy { Protocol::Eager } else { Protocol::Auto };
-        self.post(out, link, Operation { protocol, ..Operation::new(token, head, prefix, buffer) }, how)
+        let operation = Operation { protocol, ..Operation::new(completion.into(), head, prefix, buffer) };
+        self.post(out, link, channel.number, operation, how)
     }
 
     /// Reads from a peer's memory.
     pub fn read(
         &mut self,
         out: &mut impl Outbox,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         remote: Remote,
         buffer: Buffer,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        let link = self.reach(out, peer)?;
+        let channel = channel.into();
+        let link = self.reach_by(out, channel)?;
         let head = Head { flags: frame::ACK_ARRIVAL, ..remote_head(frame::READ, remote) };
         let prefix = Prefix::new(&[(buffer.len() as u64).as_bytes()]);
-        self.post(out, link, Operation::new(token, head, prefix, buffer), How { copy: false, ..how })
+        let operation = Operation::new(completion.into(), head, prefix, buffer);
+        self.post(out, link, channel.number, operation, How { copy: false, ..how })
     }
 
     /// Updates elements of a peer's memory, each atomically.
     pub fn atomic(
         &mut self,
         out: &mut impl Outbox,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         remote: Remote,
         request: AtomicRequest,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
         let AtomicRequest { atomic, count, operand, compare, result } = request;
         if count.saturating_mul(atomic.size()) > ATOMIC_MAX {
@@ -192,97 +203,105 @@ impl<F: Face> Engine<F> {
         if result.as_ref().is_some_and(|result| result.len() < len) {
             return Err(Error::Invalid("the result of an atomic does not match its count"));
         }
-        let link = self.reach(out, peer)?;
+        let channel = channel.into();
+        let link = self.reach_by(out, channel)?;
         let flags = if result.is_some() { frame::FETCH | frame::ACK_ARRIVAL } else { verdict_flag(how) };
-        let head = Head { flags, context: atomic.to_bits(), ..remote_head(frame::ATOMIC, remote) };
-        let prefix = Prefix::new(&[(count as u64).as_bytes(), operand, compare]);
+        let head = Head { flags, ..remote_head(frame::ATOMIC, remote) };
+        let header = AtomicHeader { operation: atomic.to_bits().into(), count: count as u32 };
+        let prefix = Prefix::new(&[header.as_bytes(), operand, compare]);
         let wanted = if result.is_some() { len } else { 0 };
-        let operation = Operation { wanted, ..Operation::new(token, head, prefix, result.unwrap_or_default()) };
-        self.post(out, link, operation, how)
+        let operation = Operation::new(completion.into(), head, prefix, result.unwrap_or_default());
+        self.post(out, link, channel.number, Operation { wanted, ..operation }, how)
     }
 
-    /// Whether a flush would succeed at once.
+    /// The link of a channel that takes operations.
     #[inline]
-    pub fn is_flushed(&self, peer: PeerId) -> bool {
-        self.peers.link_of(peer).map(|link| &self.peers[link]).is_ok_and(|peer| {
-            let served = peer.queue.is_empty() && peer.allowance.requests() == peer.flushed;
-            served && matches!(peer.state, State::Idle | State::Up)
-        })
+    pub(crate) fn link_of_open(&self, channel: ChannelId) -> Result<LinkId> {
+        let link = self.peers.link_of(channel.peer)?;
+        let open = self.peers[link].channels.get(channel.number).is_some_and(|it| !it.is_closing());
+        if open { Ok(link) } else { Err(Error::Cancelled) }
     }
 
-    /// Ends when the peer has served every earlier request, with the first failure that nobody else was told of.
-    /// It does not wait for messages to be matched.
-    pub fn flush_peer(&mut self, out: &mut impl Outbox, peer: PeerId, token: F::Token) -> Result<Posted> {
-        if self.is_flushed(peer) {
-            return Ok(Posted::Done);
-        }
-        let link = self.reach(out, peer)?;
-        let head = Head { flags: frame::ACK_ARRIVAL, ..frame::head(frame::PING, 0, [0; 2]) };
-        let how = How { queue: true, ..How::default() };
-        self.post(out, link, Operation::new(token, head, Prefix::EMPTY, Buffer::default()), how)
+    #[inline]
+    fn reach_by(&mut self, out: &mut impl Outbox, channel: ChannelId) -> Result<LinkId> {
+        self.link_of_open(channel)?;
+        self.reach(out, channel.peer)
     }
 
     #[inline(always)]
-    fn post(
+    pub(crate) fn post(
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
+        channel: u32,
         mut operation: Operation<F::Token>,
         how: How,
     ) -> Result<Posted> {
         let peer = &self.peers[link];
-        let done_on_return = how.copy && !operation.awaits_verdict();
-        // Waiting would cost such an operation a copy, so while the link works the caller had better try again.
-        let refusable = done_on_return && !how.queue && !how.fence && peer.is_up();
-        if !how.queue && peer.queue.len as usize >= self.send_queue {
+        let borrowed = how.copy && operation.sends_buffer();
+        let copies = borrowed && !operation.is_one_put(peer);
+        if !how.queue && (peer.queue.len as usize >= self.send_queue || copies && !self.may_copy_for(link)) {
             return self.refuse();
         }
-        let mut borrowed = how.copy && operation.sends_buffer();
-        if borrowed && !operation.is_one_put(peer) {
-            operation.own_buffer()?;
-            borrowed = false;
-        }
         self.operations.reserve()?;
-        (operation.link, operation.fence, operation.sequence) = (link, how.fence, self.next_sequence());
-        let id = self.operations.append(&mut self.peers[link].queue, operation);
-
-        self.start(out, id, refusable, borrowed, done_on_return)
+        operation.fence = match (how.fence, peer.fence_next) {
+            (true, _) => Fence::Everything,
+            (false, true) => Fence::Answers,
+            (false, false) => Fence::None,
+        };
+        (operation.link, operation.sequence) = (link, self.next_sequence());
+        let peer = &mut self.peers[link];
+        peer.long_reads += u32::from(operation.is_long_read());
+        peer.fence_next = false;
+        let id = self.operations.append(&mut peer.queue, operation);
+        self.join_channel(id, channel);
+        self.start(out, id, how, borrowed && !copies, copies)
     }
 
     /// Sends what it can of an operation that has just joined its queue.
+    /// If it has `borrowed` a buffer, that must leave now or be copied.
     #[inline(never)]
-    fn start(
-        &mut self,
-        out: &mut impl Outbox,
-        id: u32,
-        refusable: bool,
-        borrowed: bool,
-        done_on_return: bool,
-    ) -> Result<Posted> {
+    fn start(&mut self, out: &mut impl Outbox, id: u32, how: How, borrowed: bool, copies: bool) -> Result<Posted> {
+        let operation = &self.operations[id];
+        let (link, done_on_return) = (operation.link, how.copy && !operation.awaits_verdict());
+        // Waiting would cost such an operation a copy, so while the link works the caller had better try again.
+        let refusable = done_on_return && !how.queue && operation.fence == Fence::None && self.peers[link].is_up();
         self.posting = id;
-        self.pump(out, self.operations[id].link);
+        let mut kept = if copies { self.own_buffer(id) } else { Ok(()) };
+        if kept.is_ok() {
+            self.pump(out, link);
+        }
+        if kept.is_ok() && self.posted.is_none() && self.operations[id].stage == Stage::Queued {
+            kept = match (refusable, borrowed) {
+                (true, _) => self.refuse().map(drop),
+                (false, true) => self.own_buffer(id),
+                (false, false) => Ok(()),
+            };
+        }
+        if kept.is_err() {
+            self.finish(id, kept);
+        }
         self.posting = NONE;
         if let Some(result) = self.posted.take() {
             return result.map(|()| Posted::Done);
         }
-
-        let operation = &mut self.operations[id];
-        if operation.stage == Stage::Queued {
-            let kept = match (refusable, borrowed) {
-                (true, _) => Err(Error::Busy),
-                (false, true) => operation.own_buffer(),
-                (false, false) => Ok(()),
-            };
-            if let Err(error) = kept {
-                self.drop_operation(id);
-                return if error == Error::Busy { self.refuse() } else { Err(error) };
+        match self.operations[id].completion {
+            _ if done_on_return => {
+                self.operations[id].completion = Completion::Nobody;
+                return Ok(Posted::Done);
             }
-        }
-        if done_on_return {
-            operation.token = None;
-            return Ok(Posted::Done);
+            Completion::Part(group) => self.add_part(group),
+            _ => {}
         }
         Ok(Posted::Pending)
+    }
+
+    fn own_buffer(&mut self, id: u32) -> Result<()> {
+        let operation = &mut self.operations[id];
+        let cost = operation.own_buffer()?;
+        self.peers[operation.link].copied += cost;
+        self.budget.copied += cost;
+        Ok(())
     }
 
     fn refuse(&mut self) -> Result<Posted> {
@@ -298,7 +317,7 @@ fn active_head(word: u64, header: &[u8]) -> Head {
 
 #[inline(always)]
 fn remote_head(kind: u8, remote: Remote) -> Head {
-    frame::head(kind, 0, [remote.key, remote.address])
+    Head { context: remote.context, ..frame::head(kind, 0, [remote.key, remote.address]) }
 }
 
 fn verdict_flag(how: How) -> u8 {

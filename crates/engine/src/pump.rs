@@ -1,13 +1,13 @@
 //! Moves what waits for a peer into its link. Whatever finds no room keeps its place and resumes there.
 
-use selvedge_error::Result;
+use selvedge_error::{Error, Result};
 use selvedge_memory::STAGED_WHOLE;
 use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox};
 use zerocopy::IntoBytes;
 
 use crate::credit::cost;
 use crate::frame::{self, Announcement};
-use crate::operation::Stage;
+use crate::operation::{Fence, Stage};
 use crate::{Engine, Face, Protocol};
 
 /// One call sends at most this many frames to a peer, so that arrivals and other peers get their turn.
@@ -35,15 +35,18 @@ pub enum Step {
     Moved,
     /// There is nothing to send, or it waits for a frame from the peer.
     Idle,
-    /// The link has no room, or a device is not ready.
+    /// The link has no room.
     Blocked,
+    /// The bytes to send are not on the host yet.
+    Unready,
 }
 
 impl<F: Face> Engine<F> {
     /// Sends what waits, and advances copies. Returns whether anything moved.
     #[inline(always)]
     pub fn flush(&mut self, out: &mut impl Outbox) -> bool {
-        (self.dirty.len() | self.hungry.len() | self.settling.len as usize) != 0 && self.flush_all(out)
+        let pending = self.dirty.len() | self.hungry.len() | self.settling.len as usize | self.owed.wanted();
+        pending != 0 && self.flush_all(out)
     }
 
     /// Whether the last [`flush`](Self::flush) left work that no event will announce, so that sleep must be short.
@@ -55,6 +58,9 @@ impl<F: Face> Engine<F> {
     fn flush_all(&mut self, out: &mut impl Outbox) -> bool {
         self.restless = false;
         let mut moved = !self.settling.is_empty() && self.settle(out);
+        if self.owed.wanted() > 0 {
+            moved |= self.start_fetches() | self.overdraw_for_actives();
+        }
         if !self.hungry.is_empty() {
             self.feed();
         }
@@ -84,7 +90,8 @@ impl<F: Face> Engine<F> {
             return false;
         }
         let mut moved = false;
-        let mut more = self.send_frames(out, link, &mut moved);
+        let throttled = !self.peers[link].throttled.is_empty() && self.widen_windows(link);
+        let mut more = self.send_frames(out, link, &mut moved) | throttled;
         let peer = &self.peers[link];
         if peer.help.is_some() || !peer.direct.is_empty() {
             moved |= self.copy_directly(out, link) | self.help(out, link);
@@ -96,7 +103,7 @@ impl<F: Face> Engine<F> {
         }
         let peer = &mut self.peers[link];
         if peer.closing && !more && peer.queue.is_empty() && peer.waiting.is_empty() {
-            peer.said_goodbye = out.put(link, &frame::head(frame::GOODBYE, 0, [0; 2]), &[], &[]);
+            peer.said_goodbye = out.put(link, &frame::head(frame::GOODBYE, 0, [peer.served, 0]), &[], &[]);
             (moved, more) = (moved | peer.said_goodbye, !peer.said_goodbye);
             if peer.said_goodbye {
                 out.hang_up(link);
@@ -128,7 +135,7 @@ impl<F: Face> Engine<F> {
                 (false, false) => self.start_either(out, link),
             };
             if step != Step::Moved {
-                return step == Step::Blocked;
+                return step != Step::Idle;
             }
             *moved = true;
         }
@@ -140,8 +147,11 @@ impl<F: Face> Engine<F> {
         let streams_turn = self.peers[link].streams_turn;
         let mut start = |stream| if stream { self.start_stream(out, link) } else { self.start_request(out, link) };
         let step = start(streams_turn);
-        if step == Step::Idle {
-            return start(!streams_turn);
+        match step {
+            Step::Idle => return start(!streams_turn),
+            // A buffer that is not ready holds up only its own queue.
+            Step::Unready => return if start(!streams_turn) == Step::Moved { Step::Moved } else { Step::Unready },
+            _ => {}
         }
         self.peers[link].streams_turn ^= step == Step::Moved;
         step
@@ -186,7 +196,7 @@ impl<F: Face> Engine<F> {
         let sending = &mut self.peers[link].sending;
         let remains = match *sending {
             Sending::Read { left } => vec![0; left],
-            Sending::Operation { id, left } if self.operations[id].token.is_some() => {
+            Sending::Operation { id, left } => {
                 let (operation, mut remains) = (&mut self.operations[id], Vec::with_capacity(left));
                 while remains.len() < left {
                     let before = remains.len();
@@ -211,8 +221,18 @@ impl<F: Face> Engine<F> {
         operation.advance(taken);
         let left = left - taken;
         self.peers[link].sending = if left > 0 { Sending::Operation { id, left } } else { Sending::Nothing };
-        if left == 0 && operation.moved == operation.wanted {
+        if left == 0 {
+            self.frame_sent(link, id);
+        }
+    }
+
+    /// Notes that the link has all of one of an operation's frames.
+    pub(crate) fn frame_sent(&mut self, link: LinkId, id: u32) {
+        let operation = &self.operations[id];
+        if operation.moved == operation.wanted {
             self.all_sent(id);
+        } else if operation.is_paused() {
+            self.peers[link].streams.pop_front();
         }
     }
 
@@ -224,21 +244,35 @@ impl<F: Face> Engine<F> {
         if operation.stage == Stage::Started {
             return self.send_data(out, link, id, frame::head(frame::WRITE_DATA, 0, [0; 2]));
         }
-        let fenced = operation.fence && !peer.waiting.is_empty();
-        if peer.allowance.frames == 0 || fenced || operation.stage == Stage::Offered {
+        if peer.allowance.frames == 0 || operation.stage == Stage::Offered {
             return Step::Idle;
+        } else if operation.fence != Fence::None
+            && let Some(step) = self.pass_fence(out, link, id)
+        {
+            return step;
         }
-        if operation.head.kind != frame::MESSAGE && operation.offer(out, peer) {
+        let operation = &mut self.operations[id];
+        if operation.head.kind != frame::MESSAGE && operation.offer(out, &self.peers[link]) {
             return self.send_offer(out, link, id);
         }
-        let prefix = operation.prefix.bytes();
         match operation.head.kind {
-            frame::MESSAGE => return self.start_message(out, link, id),
-            frame::WRITE => return self.send_whole(out, link, id, 0),
-            _ if !out.put(link, &Head { id, len: prefix.len() as u32, ..operation.head }, prefix, &[]) => {
-                return Step::Blocked;
-            }
-            _ => peer.allowance.spend(0),
+            frame::MESSAGE => self.start_message(out, link, id),
+            frame::WRITE => self.send_whole(out, link, id, 0),
+            _ => self.send_short(out, link, id),
+        }
+    }
+
+    /// Sends a request whose first frame has nothing of its buffer.
+    pub(crate) fn send_short(&mut self, out: &mut impl Outbox, link: LinkId, id: u32) -> Step {
+        let (peer, operation) = (&mut self.peers[link], &mut self.operations[id]);
+        let prefix = operation.prefix.bytes();
+        if !out.put(link, &Head { id: operation.wire_id(id), len: prefix.len() as u32, ..operation.head }, prefix, &[])
+        {
+            return Step::Blocked;
+        }
+        peer.allowance.spend(0);
+        if operation.head.kind == frame::PING {
+            peer.allowance.uncount();
         }
         operation.stage = Stage::Started;
         if operation.head.kind != frame::WRITE_OPEN || operation.wanted == 0 {
@@ -252,17 +286,17 @@ impl<F: Face> Engine<F> {
         let len = operation.prefix.bytes().len() + operation.wanted;
         let most = if operation.buffer.as_staged().is_some() { STAGED_WHOLE } else { FRAME_MAX };
         let eager = match operation.protocol {
-            Protocol::Auto => operation.wanted < peer.limits.rendezvous,
-            wish => wish == Protocol::Eager,
+            Protocol::Auto => len < peer.limits.rendezvous,
+            wish => wish != Protocol::Rendezvous,
         };
         if !eager || len > most {
-            self.announce(out, link, id, 0)
+            self.announce(out, link, id, eager, 0)
         } else if peer.allowance.covers(cost(len)) {
             self.send_whole(out, link, id, cost(len))
         } else if peer.allowance.worth_waiting_for(cost(len)) {
             Step::Idle
         } else {
-            self.announce(out, link, id, frame::SHORT_OF_CREDIT)
+            self.announce(out, link, id, eager, frame::SHORT_OF_CREDIT)
         }
     }
 
@@ -276,7 +310,7 @@ impl<F: Face> Engine<F> {
         }
         let prefix = operation.prefix.bytes();
         let len = prefix.len() + operation.wanted;
-        let head = Head { id, len: len as u32, ..operation.head };
+        let head = Head { id: operation.wire_id(id), len: len as u32, ..operation.head };
         match operation.buffer.contiguous().filter(|_| len <= self.peers[link].limits.inline) {
             Some(bytes) if out.put(link, &head, prefix, bytes) => {
                 self.peers[link].allowance.spend(cost);
@@ -295,8 +329,17 @@ impl<F: Face> Engine<F> {
         Step::Moved
     }
 
-    fn announce(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, mut flags: u8) -> Step {
+    /// `eager` says that it would have gone whole, if it could.
+    fn announce(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, eager: bool, mut flags: u8) -> Step {
         let (peer, operation) = (&mut self.peers[link], &mut self.operations[id]);
+        let eager = eager && operation.head.flags & frame::ACK_MATCH == 0;
+        if eager && operation.protocol != Protocol::Paced {
+            flags |= frame::EAGER;
+        }
+        if !peer.limits.local {
+            // What a socket has taken may still be lost with its process, and no ping need follow it.
+            operation.head.flags |= frame::ACK_ARRIVAL;
+        }
         if !operation.offer(out, peer) && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
             operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
         }
@@ -322,13 +365,17 @@ impl<F: Face> Engine<F> {
         peer.allowance.spend(0);
         self.operations.unlink(&mut peer.queue, id);
         self.operations.push(&mut peer.waiting, id);
+        if !eager {
+            self.exempt_from_flushes(id);
+        }
         Step::Moved
     }
 
     /// Sends the next fragment of a long write or of a pulled message.
     pub(crate) fn send_data(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, head: Head) -> Step {
         let operation = &mut self.operations[id];
-        match operation.buffer.fetch(operation.moved, (operation.wanted - operation.moved).min(self.fragment)) {
+        let most = (operation.wanted.min(operation.window) - operation.moved).min(self.fragment);
+        match if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch(operation.moved, most) } {
             Ok(0) => self.wait_for_device(),
             Ok(len) => {
                 let head = Head { len: len as u32, ..head };
@@ -354,7 +401,7 @@ impl<F: Face> Engine<F> {
 
     fn wait_for_device(&mut self) -> Step {
         self.restless = true;
-        Step::Blocked
+        Step::Unready
     }
 
     fn fail(&mut self, id: u32, result: Result<()>) -> Step {

@@ -5,11 +5,11 @@ use selvedge_memory::Buffer;
 use selvedge_wire::{Head, LinkId, Outbox};
 
 use crate::credit::cost;
+use crate::fetch::Next;
 use crate::landing::{Pool, Target};
 use crate::matching::{Body, Filter, Kept, Receive, Summary};
 use crate::slab::NONE;
-use crate::stash::Stash;
-use crate::{Active, Class, Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
+use crate::{Class, Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
 
 const NO_QUEUE: Error = Error::Invalid("the receive queue is closed");
 
@@ -119,7 +119,12 @@ impl<F: Face> Engine<F> {
                 self.stashes.give_back(stash);
                 received
             }
-            Body::Announced(offer) => self.fetch_announced(target, summary, &offer),
+            Body::Announced(offer) => self.receive_announced(target, summary, &offer),
+            Body::Fetching(landing) => {
+                self.landings[landing].redirect(Next::Deliver(target));
+                None
+            }
+            Body::Lost(error) => Some(self.conclude(target, &summary, Err(error))),
         };
         self.drop_reference(summary.link);
         received
@@ -180,17 +185,23 @@ impl<F: Face> Engine<F> {
             summary.flags &= !frame::ACK;
         }
         self.hold(summary.link);
-        self.peers[summary.link].announced += u32::from(announced);
+
         let sequence = self.next_sequence();
-        let index = self.kept.insert(Kept { summary, body, sequence, matcher });
+        let index = self.kept.insert(Kept { summary, body, sequence, matcher, spare: 0 });
         if let Some(matcher) = self.matchers.get_mut(matcher as usize) {
             self.kept.push(&mut matcher.unexpected.order, index);
+        }
+        if summary.flags & frame::ACK != 0 {
+            self.owed.add(index, &summary);
+            if announced && matcher != NONE && summary.flags & frame::EAGER != 0 {
+                self.owed.want(index, &summary);
+            }
         }
         MessageId::new(index, sequence)
     }
 
     #[inline]
-    fn hold(&mut self, link: LinkId) {
+    pub(crate) fn hold(&mut self, link: LinkId) {
         let peer = &mut self.peers[link];
         peer.references += 1;
         peer.held += 1;
@@ -199,12 +210,13 @@ impl<F: Face> Engine<F> {
 
     /// Takes a kept message out. The caller inherits its reference to the peer.
     #[inline]
-    fn take_kept(&mut self, index: u32) -> Kept {
+    pub(crate) fn take_kept(&mut self, index: u32) -> Kept {
         self.unmatch(index);
         let kept = self.kept.remove(index);
-        let peer = &mut self.peers[kept.summary.link];
-        peer.held -= 1;
-        peer.announced -= u32::from(matches!(kept.body, Body::Announced(_)));
+        if kept.summary.flags & frame::ACK != 0 {
+            self.owed.remove(index, &kept.summary);
+        }
+        self.peers[kept.summary.link].held -= 1;
         self.budget.held -= 1;
         kept
     }
@@ -220,37 +232,13 @@ impl<F: Face> Engine<F> {
     /// Drops a kept message, and tells a sender that still waits.
     pub(crate) fn drop_kept(&mut self, index: u32, status: Result<()>) {
         let Kept { summary, body, .. } = self.take_kept(index);
-        if let Body::Stashed(stash) = body {
-            self.stashes.give_back(stash);
+        match body {
+            Body::Stashed(stash) => self.stashes.give_back(stash),
+            Body::Fetching(landing) => _ = self.landings[landing].redirect(Next::Drop),
+            _ => {}
         }
         self.acknowledge(&summary, status);
         self.drop_reference(summary.link);
-    }
-
-    /// Withdraws a receive that is not matched yet. The face hears of it now.
-    pub fn cancel(&mut self, id: ReceiveId) -> bool {
-        let current = self.receives.get(id.index()).is_some_and(|it| ReceiveId::new(id.index(), it.sequence) == id);
-        if current {
-            self.cancel_receive(id.index());
-        }
-        current
-    }
-
-    /// Withdraws the first unmatched receive of a queue whose token `is` picks.
-    pub fn cancel_where(&mut self, queue: QueueId, mut is: impl FnMut(&F::Token) -> bool) -> bool {
-        let matchers = self.matchers.iter().skip(matcher_of(queue, Class::Plain) as usize).take(2);
-        let mut posted = matchers.flat_map(|matcher| self.receives.walk(matcher.posted.order));
-        let found = posted.find(|(_, receive)| is(&receive.token)).map(|(index, _)| index);
-        drop(posted);
-        found.inspect(|&index| self.cancel_receive(index)).is_some()
-    }
-
-    pub(crate) fn cancel_receive(&mut self, index: u32) {
-        let matcher = &mut self.matchers[self.receives[index].matcher as usize];
-        let Receive { token, pool, filter, buffer, .. } = matcher.posted.remove(&mut self.receives, index);
-        drop(buffer);
-        let last = pool == NONE || self.release_pool(pool);
-        self.face.received(token, &Received { tag: filter.tag, last, ..Received::CANCELLED });
     }
 
     /// Looks at the message that a receive would take.
@@ -262,7 +250,7 @@ impl<F: Face> Engine<F> {
         Some((MessageId::new(index, *sequence), summary.received(self.peers[summary.link].source(), summary.len)))
     }
 
-    fn index_of(&self, id: MessageId) -> Option<u32> {
+    pub(crate) fn index_of(&self, id: MessageId) -> Option<u32> {
         self.kept.get(id.index()).filter(|kept| MessageId::new(id.index(), kept.sequence) == id).map(|_| id.index())
     }
 
@@ -290,47 +278,6 @@ impl<F: Face> Engine<F> {
         if let Some(index) = self.index_of(id) {
             self.drop_kept(index, if code == 0 { Ok(()) } else { Err(Error::Refused(code)) });
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn queue_active(
-        &mut self,
-        summary: &Summary,
-        stash: Stash,
-        header_len: usize,
-        pending: Option<MessageId>,
-    ) {
-        self.hold(summary.link);
-        let source = self.peers[summary.link].source();
-        let active = Active { source, word: summary.tag, len: summary.len, pending, stash, header_len };
-        self.budget.held += active.surcharge();
-        self.actives.push_back(active);
-    }
-
-    /// Whether an active message waits.
-    #[inline(always)]
-    pub fn has_active(&self) -> bool {
-        !self.actives.is_empty()
-    }
-
-    /// The oldest active message. Give it back with [`recycle`](Self::recycle).
-    #[inline(always)]
-    pub fn next_active(&mut self) -> Option<Active> {
-        let mut active = self.actives.pop_front()?;
-        let peer = &mut self.peers[active.source.peer.index];
-        peer.held -= 1;
-        peer.lent += 1;
-        self.budget.held -= 1 + active.surcharge();
-        active.source.label = peer.label;
-        Some(active)
-    }
-
-    /// Returns an active message's memory to the budget. A pending payload stays to be received or discarded.
-    #[inline(always)]
-    pub fn recycle(&mut self, active: Active) {
-        self.stashes.give_back(active.stash);
-        self.peers[active.source.peer.index].lent -= 1;
-        self.drop_reference(active.source.peer.index);
     }
 }
 

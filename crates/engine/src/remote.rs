@@ -3,15 +3,17 @@
 use selvedge_error::{Error, Result};
 use selvedge_memory::{Atomic, Buffer, Lease, RegionCache, Rights, WORD_MAX};
 use selvedge_wire::{Head, LinkId};
+use zerocopy::FromBytes;
 
+use crate::frame::AtomicHeader;
 use crate::stream::{Read, Stream};
 use crate::transfer::Card;
-use crate::{ATOMIC_MAX, Access, Engine, Face, Notice, Remote, frame};
+use crate::{ATOMIC_MAX, Access, Engine, Face, Remote, frame};
 
 /// A write whose bytes are still coming.
 pub struct OpenWrite {
     request: Head,
-    notice: Option<Notice>,
+    notice: Option<u64>,
     len: usize,
     filled: usize,
     /// After a failure the remaining bytes are dropped.
@@ -24,7 +26,7 @@ pub struct OpenWrite {
 }
 
 fn remote_of(head: &Head) -> Remote {
-    Remote { key: head.words[0], address: head.words[1] }
+    Remote { key: head.words[0], address: head.words[1], context: head.context }
 }
 
 #[inline]
@@ -50,20 +52,15 @@ impl OpenWrite {
         self.status.is_ok()
     }
 
-    /// Makes its end send a verdict, which alone tells the writer that a card has done with its buffer.
-    pub fn owe_verdict(&mut self) {
-        self.request.flags |= frame::ACK_ARRIVAL;
-    }
-
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
         self.status?;
-        let Remote { key, address } = self.remote();
+        let Remote { key, address, .. } = self.remote();
         regions.access(key, address + self.filled as u64, len, Rights::WRITE, with)
     }
 
     fn admit(&mut self, regions: &mut RegionCache) -> Result<()> {
         if self.lend(regions, self.len, |target| target.as_staged().is_some())? {
-            let Remote { key, address } = self.remote();
+            let Remote { key, address, .. } = self.remote();
             self.lease = regions.regions().lease(key, address, self.len, Rights::WRITE)?;
         }
         Ok(())
@@ -74,7 +71,7 @@ impl OpenWrite {
         if self.len <= WORD_MAX {
             self.status?;
             self.word[self.filled..][..bytes.len()].copy_from_slice(bytes);
-            let (Remote { key, address }, word) = (self.remote(), &self.word[..self.len]);
+            let (Remote { key, address, .. }, word) = (self.remote(), &self.word[..self.len]);
             let whole = |target: &mut Buffer| if bytes.len() == self.left() { store(target, word) } else { Ok(()) };
             return regions.access(key, address, self.len, Rights::WRITE, whole)?;
         }
@@ -107,7 +104,7 @@ impl<F: Face> Engine<F> {
 
     pub(crate) fn on_write_open(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         let ([len, data], offer) = frame::payload_and_offer::<[u64; 2]>(head, part)?;
-        let notice = (head.flags & frame::HAS_DATA != 0).then_some(Notice { context: head.context, data });
+        let notice = (head.flags & frame::HAS_DATA != 0).then_some(data);
         self.open_write(link, head, len as usize, notice)?;
         if let Some(write) = self.peers[link].open_write.as_mut().filter(|_| offer.is_some()) {
             write.card = offer.into();
@@ -116,7 +113,7 @@ impl<F: Face> Engine<F> {
         Ok(())
     }
 
-    pub(crate) fn open_write(&mut self, link: LinkId, head: &Head, len: usize, notice: Option<Notice>) -> Result<()> {
+    pub(crate) fn open_write(&mut self, link: LinkId, head: &Head, len: usize, notice: Option<u64>) -> Result<()> {
         if self.peers[link].open_write.is_some() {
             return Err(Error::Malformed("a write began before the last one ended"));
         }
@@ -170,7 +167,7 @@ impl<F: Face> Engine<F> {
     }
 
     #[inline]
-    fn end_write(&mut self, link: LinkId, request: &Head, len: usize, notice: Option<Notice>, status: Result<()>) {
+    fn end_write(&mut self, link: LinkId, request: &Head, len: usize, notice: Option<u64>, status: Result<()>) {
         if status.is_ok() {
             self.served(link, remote_of(request), len, Rights::WRITE, false, notice);
         }
@@ -201,9 +198,10 @@ impl<F: Face> Engine<F> {
 
     pub(crate) fn on_atomic(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         let malformed = Error::Malformed("an atomic makes no sense");
-        let atomic = Atomic::from_bits(head.context).ok_or(malformed)?;
-        let (count, inputs) = part.split_first_chunk().ok_or(malformed)?;
-        let count = u64::from_le_bytes(*count) as usize;
+        let (AtomicHeader { operation, count }, inputs) =
+            AtomicHeader::read_from_prefix(part).map_err(|_| malformed)?;
+        let atomic = operation.try_into().ok().and_then(Atomic::from_bits).ok_or(malformed)?;
+        let count = count as usize;
         let len = count.checked_mul(atomic.size()).filter(|&len| len <= ATOMIC_MAX).ok_or(malformed)?;
         let (operand, compare) =
             inputs.split_at_checked(if atomic.has_operand() { len } else { 0 }).ok_or(malformed)?;
@@ -221,17 +219,6 @@ impl<F: Face> Engine<F> {
         Ok(())
     }
 
-    pub(crate) fn on_ping(&mut self, link: LinkId, head: &Head) {
-        let peer = &mut self.peers[link];
-        let status = peer.unreported.take().map_or(Ok(()), |error| Err(*error));
-        let answer = frame::head(frame::DONE, head.id, frame::status_words(status));
-        if peer.streams.is_empty() {
-            self.reply(link, answer, &[]);
-        } else {
-            peer.streams.push_back(Stream::Flushed(answer));
-        }
-    }
-
     #[inline]
     pub(crate) fn served(
         &mut self,
@@ -240,7 +227,7 @@ impl<F: Face> Engine<F> {
         len: usize,
         rights: Rights,
         atomic: bool,
-        notice: Option<Notice>,
+        notice: Option<u64>,
     ) {
         self.regions.regions().observe(at.key, rights);
         self.face.accessed(&Access {
@@ -249,6 +236,7 @@ impl<F: Face> Engine<F> {
             atomic,
             len,
             address: at.address,
+            context: at.context,
             notice,
         });
     }
@@ -258,21 +246,21 @@ impl<F: Face> Engine<F> {
         if request.flags & frame::ACK != 0 {
             let fetched = if status.is_ok() { fetched } else { &[] };
             let peer = &self.peers[link];
-            let flags = if peer.unreported.is_none() && peer.streams.is_empty() { frame::FLUSHES } else { 0 };
+            let flags = if peer.pings.is_clear() && !peer.closing { frame::FLUSHES } else { 0 };
             let verdict = frame::head(frame::DONE, request.id, frame::status_words(status));
             self.reply(link, Head { flags, ..verdict }, fetched);
         } else if let Err(error) = status {
-            self.note_unreported(link, error);
+            self.refuse_unanswered(link, request, error);
         }
     }
 
+    /// While we take leave, the goodbye says what was not served.
     #[cold]
-    fn note_unreported(&mut self, link: LinkId, error: Error) {
-        let peer = &mut self.peers[link];
-        if peer.unreported.is_none() && !peer.closing {
-            tracing::warn!("refused a request from {:?} that asked for no answer: {error}", peer.address);
+    fn refuse_unanswered(&mut self, link: LinkId, request: &Head, error: Error) {
+        if !self.peers[link].closing {
+            let refusal = frame::head(frame::REFUSED, request.id, frame::status_words(Err(error)));
+            self.reply(link, Head { context: request.kind.into(), ..refusal }, &[]);
         }
-        peer.unreported.get_or_insert_with(|| Box::new(error));
     }
 
     fn take_scratch(&mut self) -> Vec<u8> {

@@ -4,7 +4,7 @@ use selvedge_wire::{Address, PeerId, PeerInfo, PortId};
 
 use crate::landing::Way;
 use crate::matching::Body;
-use crate::operation::{Operation, Stage};
+use crate::operation::{Fence, Operation, Stage};
 use crate::peer::State;
 use crate::slab::NONE;
 use crate::{Engine, Face, frame};
@@ -56,6 +56,8 @@ pub struct Usage {
     pub payload_bytes: usize,
     /// The bytes of the budget that are set aside for peers' windows.
     pub promised_bytes: usize,
+    /// The bytes of sends that are complete for their callers, and have not left.
+    pub copied_bytes: usize,
     /// How often an operation was refused as busy.
     pub refusals: u64,
 }
@@ -70,7 +72,12 @@ impl<F: Face> Engine<F> {
     pub fn usage(&self) -> Usage {
         Usage {
             peers: self.peers.iter().count(),
-            unfinished: self.operations.iter().count() + self.receives.iter().count() + self.landings.iter().count(),
+            unfinished: self.operations.iter().count()
+                + self.receives.iter().count()
+                + self.landings.iter().count()
+                + self.groups.iter().count()
+                + self.waiting_flushes(),
+            copied_bytes: self.budget.copied,
             messages: self.budget.held,
             payload_bytes: self.stashes.held,
             promised_bytes: self.budget.promised,
@@ -98,13 +105,7 @@ impl<F: Face> Engine<F> {
     pub fn items(&self) -> impl Iterator<Item = Item> {
         let tag_of = |flags: u8, tag| (flags & frame::TAGGED != 0).then_some(tag);
         let operations = self.operations.iter().map(move |(_, it)| Item {
-            kind: match it.head.kind {
-                frame::MESSAGE => "send",
-                frame::READ => "read",
-                frame::ATOMIC => "atomic",
-                frame::PING => "flush",
-                _ => "write",
-            },
+            kind: it.work().name(),
             peer: Some(it.link),
             tag: tag_of(it.head.flags, it.head.words[0]).filter(|_| it.head.kind == frame::MESSAGE),
             ignore: 0,
@@ -126,7 +127,7 @@ impl<F: Face> Engine<F> {
             peer: Some(it.summary.link),
             tag: tag_of(it.summary.flags, it.summary.tag),
             ignore: 0,
-            len: it.len(),
+            len: it.len,
             waits_for: if matches!(it.way, Way::Device(_) | Way::Settling) { "a device" } else { "the sender's bytes" },
             sequence: it.sequence,
         });
@@ -146,14 +147,19 @@ impl<F: Face> Engine<F> {
         operations.chain(receives).chain(landings).chain(messages)
     }
 
+    /// The tags of the messages that no receive has taken.
+    pub fn unexpected_tags(&self) -> impl Iterator<Item = u64> {
+        self.kept.iter().map(|(_, kept)| kept.summary.tag)
+    }
+
     fn obstacle(&self, operation: &Operation<F::Token>) -> &'static str {
         let peer = &self.peers[operation.link];
         match operation.stage {
-            Stage::Announced => "a matching receive at the peer",
-            Stage::Sent if operation.head.flags & frame::ACK_MATCH != 0 => "a matching receive at the peer",
-            Stage::Sent => "the peer's answer",
+            _ if operation.awaits_match() => "a matching receive at the peer",
+            Stage::Sent | Stage::Shared => "the peer's answer",
+            _ if operation.is_paused() => "the receiver's buffer",
             _ if !peer.is_up() => "a link to the peer",
-            Stage::Queued if operation.fence && !peer.waiting.is_empty() => "earlier operations",
+            Stage::Queued if operation.fence != Fence::None && peer.answers_due > 0 => "earlier operations",
             Stage::Queued if !peer.dirty => "credit from the peer",
             _ => "room in the link",
         }

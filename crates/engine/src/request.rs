@@ -10,7 +10,7 @@ pub const INJECT_MAX: usize = 4096;
 /// The most bytes that one atomic may update.
 pub const ATOMIC_MAX: usize = 4096;
 /// The longest header of an active message.
-pub const ACTIVE_HEADER_MAX: usize = 4096;
+pub const ACTIVE_HEADER_MAX: usize = 8192;
 
 /// The two kinds of message that receives match. They never match each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,15 +83,8 @@ pub struct Remote {
     pub key: u64,
     /// The address, counted from the region's base.
     pub address: u64,
-}
-
-/// What the target of a write is told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Notice {
-    /// The receive context that it is for.
+    /// The receive context that hears of the access.
     pub context: u16,
-    /// A word for the completion.
-    pub data: u64,
 }
 
 /// One atomic operation on `count` elements.
@@ -122,14 +115,16 @@ pub enum Level {
     Match,
 }
 
-/// The caller's wish for how a message travels. Budgets may overrule `Eager`.
+/// The caller's wish for how a message travels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Protocol {
     /// By its size.
     #[default]
     Auto,
-    /// At once.
+    /// Without waiting for a receive, if the peer's budget has room. A handler always gets the whole message.
     Eager,
+    /// As `Eager`, but beyond the credit an active message's payload stays until the peer's face asks for it.
+    Paced,
     /// When it is matched.
     Rendezvous,
 }
@@ -139,7 +134,7 @@ pub enum Protocol {
 pub struct How {
     /// When it completes.
     pub level: Level,
-    /// Whether it waits until all earlier operations to the peer have ended.
+    /// Whether it waits until all earlier operations to the peer have ended, but for sends that no receive has matched.
     pub fence: bool,
     /// How a message travels.
     pub protocol: Protocol,

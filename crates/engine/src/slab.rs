@@ -72,6 +72,11 @@ impl<T> Slab<T> {
         Self { slots: Vec::new(), free: NONE }
     }
 
+    /// The most values that it has held, and so the cost of looking at all.
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Makes sure that the next [`insert`](Self::insert) has room.
     #[inline(always)]
     pub fn reserve(&mut self) -> Result<()> {

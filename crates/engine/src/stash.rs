@@ -2,10 +2,7 @@
 
 use selvedge_error::{Error, Result};
 
-use crate::{MessageId, Source};
-
-/// How an active message's payload is aligned.
-const ALIGNMENT: usize = 16;
+use zerocopy::FromZeros;
 const SMALLEST: usize = 64;
 /// The most that spare stashes may hold. Reusing them spares the allocator and its page faults.
 const SPARE_MAX: usize = 4 << 20;
@@ -63,56 +60,7 @@ impl Stashes {
 
 #[cold]
 fn allocate(size: usize) -> Result<Stash> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(size).map_err(|_| Error::OutOfMemory)?;
-    bytes.resize(size, 0);
-    Ok(Stash(bytes.into_boxed_slice()))
-}
-
-/// A message for a handler. It counts against the budget until it is recycled.
-pub struct Active {
-    /// The sender.
-    pub source: Source,
-    /// What the sender attached.
-    pub word: u64,
-    /// The length of the payload, here or at the sender.
-    pub len: usize,
-    /// Set if the sender still has the payload, which must then be received or discarded.
-    pub pending: Option<MessageId>,
-    /// The header, padding and the payload.
-    pub(crate) stash: Stash,
-    pub(crate) header_len: usize,
-}
-
-impl Active {
-    /// The bytes that a stash needs beside those of header and payload.
-    pub(crate) const OVERHEAD: usize = ALIGNMENT;
-
-    /// An announcement costs no byte credit, so a long header counts as this many more messages while it waits.
-    #[inline]
-    pub(crate) fn surcharge(&self) -> usize {
-        if self.pending.is_some() { self.header_len / 128 } else { 0 }
-    }
-
-    /// Where the payload starts in a stash.
-    #[inline]
-    pub(crate) fn payload_at(stash: &Stash, header_len: usize) -> usize {
-        let start = stash.0.as_ptr().addr();
-        (start + header_len).next_multiple_of(ALIGNMENT) - start
-    }
-
-    /// The header.
-    #[inline]
-    pub fn header(&self) -> &[u8] {
-        &self.stash.0[..self.header_len]
-    }
-
-    /// The payload, unless it is pending. It is aligned to 16 bytes, and does not move with this value.
-    #[inline]
-    pub fn payload(&self) -> &[u8] {
-        let len = if self.pending.is_some() { 0 } else { self.len };
-        &self.stash.0[Self::payload_at(&self.stash, self.header_len)..][..len]
-    }
+    <[u8]>::new_box_zeroed_with_elems(size).map(Stash).map_err(|_| Error::OutOfMemory)
 }
 
 #[cfg(test)]

@@ -13,8 +13,6 @@ pub enum Stream {
     /// One of our operations.
     Message(u32),
     Read(Box<Read>),
-    /// The answer to a flush, which must follow the reads before it.
-    Flushed(Head),
 }
 
 /// A peer's read. The region is looked up again for each piece, since it may be closed meanwhile.
@@ -95,7 +93,11 @@ impl<F: Face> Engine<F> {
             None => return Step::Idle,
             Some(&mut Stream::Message(id)) => {
                 let Stage::Streaming(landing) = self.operations[id].stage else { unreachable!("it has a stream") };
-                return self.send_data(out, link, id, frame::head(frame::DATA, landing, [0; 2]));
+                let step = self.send_data(out, link, id, frame::head(frame::DATA, landing, [0; 2]));
+                if step == Step::Unready {
+                    self.peers[link].streams.rotate_left(1);
+                }
+                return step;
             }
             Some(Stream::Read(read)) if read.card != Card::Unused => return Step::Idle,
             Some(Stream::Read(read)) if read.status.is_ok() && read.sent < read.len => {
@@ -108,16 +110,12 @@ impl<F: Face> Engine<F> {
             }
             Some(_) => {}
         }
-        match peer.streams.pop_front() {
-            Some(Stream::Flushed(head)) => self.reply(link, head, &[]),
-            Some(Stream::Read(read)) => {
-                let verdict = frame::head(frame::DONE, read.id, frame::status_words(read.status));
-                self.reply(link, Head { flags: read.flags, ..verdict }, &[]);
-                if read.status.is_ok() {
-                    self.served(link, read.remote, read.len, Rights::READ, false, None);
-                }
+        if let Some(Stream::Read(read)) = peer.streams.pop_front() {
+            let verdict = frame::head(frame::DONE, read.id, frame::status_words(read.status));
+            self.reply(link, Head { flags: read.flags, ..verdict }, &[]);
+            if read.status.is_ok() {
+                self.served(link, read.remote, read.len, Rights::READ, false, None);
             }
-            _ => {}
         }
         Step::Moved
     }
@@ -160,13 +158,12 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Answers the peer's unfinished reads with a failure, and the flushes that waited for them.
+    /// Answers the peer's unfinished reads with a failure.
     pub(crate) fn refuse_reads(&mut self, link: LinkId) {
         for stream in std::mem::take(&mut self.peers[link].streams) {
             match stream {
                 Stream::Message(_) => self.peers[link].streams.push_back(stream),
                 Stream::Read(read) => self.reply_done(link, read.id, Err(Error::PeerClosed)),
-                Stream::Flushed(answer) => self.reply(link, answer, &[]),
             }
         }
     }

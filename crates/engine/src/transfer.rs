@@ -63,7 +63,8 @@ impl<F: Face> Engine<F> {
             operation.head.kind = frame::WRITE_OPEN;
             operation.prefix = Prefix::new(&[[operation.wanted as u64, 0].as_bytes()]);
         }
-        operation.head.flags |= frame::EXPOSED;
+        // Only a verdict tells that the card has done with the buffer.
+        operation.head.flags |= frame::EXPOSED | frame::ACK_ARRIVAL;
         let (prefix, name) = (operation.prefix.bytes(), operation.exposed.unwrap_or(0));
         let head = Head { id, len: (prefix.len() + size_of_val(&name)) as u32, ..operation.head };
         if !out.put(link, &head, prefix, name.as_bytes()) {
@@ -94,11 +95,8 @@ impl<F: Face> Engine<F> {
         let regions = write.is_admitted().then(|| &**self.regions.regions());
         match write.card.advance(out, link, Transfer::IntoRegion, regions, range) {
             Pulled::Some | Pulled::Waiting => return false,
-            Pulled::All => {
-                write.owe_verdict();
-                self.write_filled(link, range.1);
-            }
-            Pulled::Failed => self.reply(link, frame::head(frame::PULL, id, [0; 2]), &[]),
+            Pulled::All => self.write_filled(link, range.1),
+            Pulled::Failed => self.reply(link, frame::head(frame::PULL, id, [0; 2]), 0u64.as_bytes()),
         }
         true
     }
@@ -126,7 +124,7 @@ impl Card {
         link: LinkId,
         transfer: Transfer,
         regions: Option<&Regions>,
-        (Remote { key, address }, len): (Remote, usize),
+        (Remote { key, address, .. }, len): (Remote, usize),
     ) -> Pulled {
         let need = if transfer == Transfer::IntoRegion { Rights::WRITE } else { Rights::READ };
         let started = match *self {

@@ -37,7 +37,7 @@ pub unsafe extern "C" fn enabled(provider: *const fi_provider, level: u32, subsy
         FI_LOG_TRACE | FI_LOG_INFO => Level::INFO,
         _ => Level::DEBUG,
     };
-    guard(0, || (level <= Settings::process().log_level).into())
+    guard(0, || Settings::process().log_level.is_some_and(|most| level <= most).into())
 }
 
 /// `fi_log_ready`.

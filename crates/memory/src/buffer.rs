@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use selvedge_error::{Error, Result};
 
-use crate::Extent;
+use crate::{Extent, Registration};
 
 /// A [`Staged`] buffer must be able to have this many bytes fetched at once.
 pub const STAGED_WHOLE: usize = 64 << 10;
@@ -28,6 +28,11 @@ pub trait Staged: Send {
 
     /// Whether everything stored or pulled has reached the memory.
     fn settle(&mut self) -> Poll<Result<()>>;
+
+    /// How many more bytes it should be given to store for now.
+    fn appetite(&mut self) -> usize {
+        usize::MAX
+    }
 
     /// A buffer for a range of the same memory.
     fn part(&self, offset: usize, len: usize) -> Box<dyn Staged>;
@@ -76,6 +81,7 @@ pub struct Segment {
 }
 
 enum Backing {
+    Borrowed,
     /// Keeps the range in `Buffer::start` alive.
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
     /// Each segment with its offset in the buffer. None is empty.
@@ -83,9 +89,15 @@ enum Backing {
     Staged(Box<dyn Staged>),
 }
 
+/// What the usual buffer does without.
+struct Details {
+    backing: Backing,
+    registration: Option<Registration>,
+}
+
 impl Backing {
-    fn boxed(self) -> ManuallyDrop<Option<Box<Self>>> {
-        ManuallyDrop::new(Some(Box::new(self)))
+    fn boxed(self) -> ManuallyDrop<Option<Box<Details>>> {
+        ManuallyDrop::new(Some(Box::new(Details { backing: self, registration: None })))
     }
 }
 
@@ -94,7 +106,7 @@ pub struct Buffer {
     /// Null unless the bytes are one range of host memory.
     start: *mut u8,
     len: usize,
-    backing: ManuallyDrop<Option<Box<Backing>>>,
+    details: ManuallyDrop<Option<Box<Details>>>,
 }
 
 // SAFETY: the constructors require memory that any thread may use while the buffer lives.
@@ -106,9 +118,9 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         #[cold]
         #[inline(never)]
-        fn free(_: Box<Backing>) {}
-        if let Some(backing) = self.backing.take() {
-            free(backing);
+        fn free(_: Box<Details>) {}
+        if let Some(details) = self.details.take() {
+            free(details);
         }
     }
 }
@@ -116,13 +128,13 @@ impl Drop for Buffer {
 impl Default for Buffer {
     #[inline]
     fn default() -> Self {
-        Self { start: NonNull::dangling().as_ptr(), len: 0, backing: ManuallyDrop::new(None) }
+        Self { start: NonNull::dangling().as_ptr(), len: 0, details: ManuallyDrop::new(None) }
     }
 }
 
 impl From<Vec<u8>> for Buffer {
     fn from(mut bytes: Vec<u8>) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), backing: Backing::Owned(bytes).boxed() }
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), details: Backing::Owned(bytes).boxed() }
     }
 }
 
@@ -135,7 +147,7 @@ impl Buffer {
     #[inline(always)]
     pub unsafe fn host(start: *const u8, len: usize) -> Self {
         let start = if start.is_null() { NonNull::dangling().as_ptr() } else { start.cast_mut() };
-        Self { start, len, backing: ManuallyDrop::new(None) }
+        Self { start, len, details: ManuallyDrop::new(None) }
     }
 
     /// Borrows several ranges of host memory.
@@ -154,7 +166,7 @@ impl Buffer {
         }
         match len {
             0 => Self::default(),
-            len => Self { start: std::ptr::null_mut(), len, backing: Backing::Vector(placed).boxed() },
+            len => Self { start: std::ptr::null_mut(), len, details: Backing::Vector(placed).boxed() },
         }
     }
 
@@ -163,7 +175,38 @@ impl Buffer {
         if len == 0 {
             return Self::default();
         }
-        Self { start: std::ptr::null_mut(), len, backing: Backing::Staged(memory).boxed() }
+        Self { start: std::ptr::null_mut(), len, details: Backing::Staged(memory).boxed() }
+    }
+
+    #[inline]
+    fn backing(&self) -> Option<&Backing> {
+        self.details.as_deref().map(|details| &details.backing)
+    }
+
+    /// Makes it, and its later parts, carry the handle by which the caller named its memory.
+    pub fn carry(&mut self, registration: &Registration) {
+        let details =
+            self.details.get_or_insert_with(|| Box::new(Details { backing: Backing::Borrowed, registration: None }));
+        details.registration = Some(registration.clone());
+    }
+
+    /// The handle that it carries.
+    pub fn registration(&self) -> Option<&Registration> {
+        self.details.as_deref()?.registration.as_ref()
+    }
+
+    /// Whether any of it is known to lie in `extent`.
+    pub fn overlaps(&self, extent: Extent) -> bool {
+        let meets = |start: usize, len: usize| start.max(extent.start) < (start + len).min(extent.start + extent.len);
+        match self.backing() {
+            Some(Backing::Vector(segments)) => segments.iter().any(|(_, it)| meets(it.start.addr(), it.len)),
+            _ => self.as_extent(self.len).is_some_and(|it| meets(it.start, it.len)),
+        }
+    }
+
+    /// How many more bytes it should be given for now. Only staged memory has a limit.
+    pub fn appetite(&mut self) -> usize {
+        self.as_staged().map_or(usize::MAX, |memory| memory.appetite())
     }
 
     /// The number of bytes.
@@ -194,7 +237,7 @@ impl Buffer {
 
     /// The first `len` bytes, if they are one range that a network card may reach.
     pub fn as_extent(&self, len: usize) -> Option<Extent> {
-        let whole = match self.backing.as_deref() {
+        let whole = match self.backing() {
             Some(Backing::Staged(memory)) => memory.extent()?,
             _ => Extent::host(self.contiguous()?.as_ptr(), self.len),
         };
@@ -204,7 +247,7 @@ impl Buffer {
     /// The staged memory behind the buffer, if it is of that kind.
     #[inline]
     pub fn as_staged(&mut self) -> Option<&mut dyn Staged> {
-        match self.backing.as_deref_mut()? {
+        match &mut self.details.as_deref_mut()?.backing {
             Backing::Staged(memory) => Some(memory.as_mut()),
             _ => None,
         }
@@ -222,7 +265,7 @@ impl Buffer {
     /// The longest run of fetched bytes that starts at `offset`, up to `limit` of them.
     #[inline]
     pub fn run(&self, offset: usize, limit: usize) -> &[u8] {
-        let run = match self.backing.as_deref() {
+        let run = match self.backing() {
             Some(Backing::Staged(memory)) if limit > 0 => memory.fetched(offset),
             // SAFETY: the segment lies in a readable range.
             _ => self.segment_at(offset).map_or(&[][..], |at| unsafe { slice::from_raw_parts(at.start, at.len) }),
@@ -331,10 +374,21 @@ impl Buffer {
     /// A buffer for a range of the same memory.
     ///
     /// # Safety
-    /// The part must not be used after this buffer is dropped.
+    /// The memory must stay valid while the part is used. What this buffer owns is valid only until it is dropped.
     pub unsafe fn part(&self, offset: usize, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        let mut part = unsafe { self.bare_part(offset, len) };
+        if let Some(registration) = self.registration() {
+            part.carry(registration);
+        }
+        part
+    }
+
+    /// # Safety
+    /// As [`part`](Self::part).
+    unsafe fn bare_part(&self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len, "part past the end of a buffer");
-        if let Some(Backing::Staged(memory)) = self.backing.as_deref() {
+        if let Some(Backing::Staged(memory)) = self.backing() {
             return Self::staged(memory.part(offset, len), len);
         }
         if !self.start.is_null() {
@@ -356,7 +410,7 @@ impl Buffer {
         if !self.start.is_null() {
             return (offset < self.len).then(|| rest(Segment { start: self.start, len: self.len }, offset));
         }
-        let Some(Backing::Vector(segments)) = self.backing.as_deref() else { return None };
+        let Some(Backing::Vector(segments)) = self.backing() else { return None };
         let &(start, segment) = segments.get(segments.partition_point(|(start, it)| start + it.len <= offset))?;
         Some(rest(segment, offset - start))
     }

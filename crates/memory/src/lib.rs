@@ -17,5 +17,5 @@ pub use copy::{cache_size, copy, copy_past_cache};
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use place::{Device, DeviceInfo, Kind, Place};
-pub use region::{Grip, Lease, Observer, Region, RegionCache, Regions, Rights};
+pub use region::{Grip, Holder, Lease, Observer, Region, RegionCache, Regions, Registration, Rights};
 pub use watched::{WORD_MAX, get, put};

@@ -371,7 +371,7 @@ fn registered<T>(attempt: Result<T>, warned: &mut bool) -> Option<T> {
     if let Err(error) = &attempt
         && !std::mem::replace(warned, true)
     {
-        tracing::warn!("large messages are being copied: {error}");
+        selvedge_settings::fault!("large messages are being copied: {error}");
     }
     attempt.ok()
 }

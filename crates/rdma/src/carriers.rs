@@ -140,7 +140,7 @@ impl Carriers {
         let Some(Peer { meeting: Some(meeting), path, socket, .. }) = find(&mut self.peers, link) else { return };
         meeting.ours = Some(outcome.is_ok());
         if let Err(error) = outcome {
-            tracing::warn!("{path} cannot be used with {socket}: {error}");
+            selvedge_settings::fault!("{path} cannot be used with {socket}: {error}");
             meeting.failure = error;
         }
         self.say(link, Note::Step, outcome.unwrap_or_default());
@@ -223,10 +223,10 @@ impl Carriers {
             (Note::Ask, None) => self.say(link, Note::Answer, Vec::new()),
             (Note::Answer, None) => match peer.broken.take() {
                 Some(error) if peer.tcp_allowed => {
-                    tracing::warn!("{} to {} failed, so TCP takes over: {error}", peer.path, peer.socket);
+                    selvedge_settings::fault!("{} to {} failed, so TCP takes over: {error}", peer.path, peer.socket);
                 }
                 Some(error) => {
-                    tracing::warn!("{} to {} failed: {error}", peer.path, peer.socket);
+                    selvedge_settings::fault!("{} to {} failed: {error}", peer.path, peer.socket);
                     return Err(Error::NetworkSilent);
                 }
                 None => {

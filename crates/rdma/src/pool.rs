@@ -132,7 +132,7 @@ impl Pool {
         if self.can_grow
             && let Err(error) = self.grow()
         {
-            tracing::warn!("sends will share {} packet buffers: {error}", self.holders.len());
+            selvedge_settings::fault!("sends will share {} packet buffers: {error}", self.holders.len());
             self.can_grow = false;
         }
         self.can_grow

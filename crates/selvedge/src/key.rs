@@ -25,7 +25,7 @@ impl Key {
     }
 
     pub(crate) fn at(self, offset: usize) -> Remote {
-        Remote { key: self.secret, address: offset as u64 }
+        Remote { key: self.secret, address: offset as u64, context: 0 }
     }
 
     /// The bytes in the region.

@@ -62,9 +62,9 @@ impl Face for Ledger {
 
     #[inline]
     fn accessed(&mut self, access: &Access) {
-        if let Some(notice) = &access.notice {
+        if let Some(data) = access.notice {
             let (from, offset) = (self.peer(access.source.peer), access.address as usize);
-            self.notices.push_back(Notice { from, data: notice.data, offset, len: access.len });
+            self.notices.push_back(Notice { from, data, offset, len: access.len });
         }
     }
 

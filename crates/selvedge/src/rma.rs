@@ -37,7 +37,7 @@ impl Endpoint {
     ) -> Operation<'_, B> {
         Operation::start(self, buffer, |buffer: &mut B| {
             let (mut session, to) = self.enter_for(to)?;
-            let notice = options.data.map(|data| selvedge_endpoint::Notice { context: 0, data });
+            let notice = options.data;
             if options.allows_fast_path(Level::Delivery)
                 && notice.is_none()
                 && buffer.host().is_some_and(|bytes| session.try_write(to, key.at(offset), bytes))

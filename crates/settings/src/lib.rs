@@ -1,6 +1,7 @@
 //! Selvedge's settings. One table yields their parsing, their origins and `docs/settings.md`.
 
 mod environment;
+mod fault;
 mod log;
 mod path;
 mod table;
@@ -11,6 +12,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use fault::{count_faults, print_line, report_fault};
 pub use log::redirect_log;
 pub use path::{Path, Paths};
 pub use tracing::level_filters::LevelFilter;
@@ -72,8 +74,8 @@ pub struct Settings {
     pub stats: bool,
     /// Where each worker writes its statistics, at close.
     pub stats_dir: Option<PathBuf>,
-    /// How much to log.
-    pub log_level: LevelFilter,
+    /// How much to log. Without a level, only faults are printed.
+    pub log_level: Option<LevelFilter>,
     /// Where each value came from. [`entries`](Self::entries) reads it.
     pub origins: [Origin; ROWS.len()],
 }
@@ -105,7 +107,7 @@ impl Default for Settings {
             auto_progress: false,
             stats: false,
             stats_dir: None,
-            log_level: LevelFilter::OFF,
+            log_level: None,
             origins: [Origin::Default; ROWS.len()],
         }
     }
@@ -200,7 +202,11 @@ impl Settings {
 
     /// Sends log events to standard error, if a level is set and the program has no `tracing` subscriber.
     pub fn start_logging(&self) {
-        log::start(self.log_level);
+        match self.log_level {
+            None => {}
+            Some(LevelFilter::OFF) => fault::silence(),
+            Some(level) => log::start(level),
+        }
     }
 
     fn apply(&mut self, index: usize, name: &str, value: &str, origin: Origin) -> Result<(), SettingError> {

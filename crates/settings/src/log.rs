@@ -20,10 +20,8 @@ pub fn redirect_log(sink: fn(Level, &str) -> bool) {
 }
 
 pub(crate) fn start(level: LevelFilter) {
-    if level != LevelFilter::OFF {
-        // It fails if the program has a subscriber, which then gets our events.
-        let _ = tracing::subscriber::set_global_default(StandardError(level));
-    }
+    // It fails if the program has a subscriber, which then gets our events.
+    let _ = tracing::subscriber::set_global_default(StandardError(level));
 }
 
 impl Subscriber for StandardError {

@@ -96,8 +96,8 @@ pub(crate) const ROWS: &[Row] = &[
     row!("STATS_DIR", stats_dir, |text| Ok((!text.is_empty()).then(|| text.into())),
         |dir| dir.map_or("(none)".to_owned(), |dir| dir.display().to_string()),
         "A directory where each endpoint writes its statistics as a JSON file, at close."),
-    row!("LOG_LEVEL", log_level, log_level, |level| level.to_string(),
-        "How much to log to standard error: `off`, `error`, `warn`, `info`, `debug` or `trace`."),
+    row!("LOG_LEVEL", log_level, log_level, |level| level.map_or("faults".to_owned(), |level| level.to_string()),
+        "How much to log to standard error: `off`, `error`, `warn`, `info`, `debug` or `trace`. `faults` prints the first fault of each kind, and later a count."),
 ];
 
 fn fragment_size(text: &str) -> Parsed<Option<usize>> {

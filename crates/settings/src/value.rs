@@ -134,14 +134,15 @@ pub(crate) fn port_range(text: &str) -> Parsed<Option<RangeInclusive<u16>>> {
 }
 
 /// Also takes the names of libfabric's and UCX's levels.
-pub(crate) fn log_level(text: &str) -> Parsed<LevelFilter> {
-    Ok(match text.to_ascii_lowercase().as_str() {
+pub(crate) fn log_level(text: &str) -> Parsed<Option<LevelFilter>> {
+    Ok(Some(match text.to_ascii_lowercase().as_str() {
+        "faults" => return Ok(None),
         "off" | "none" | "0" => LevelFilter::OFF,
         "error" | "fatal" => LevelFilter::ERROR,
         "warn" | "warning" | "diag" => LevelFilter::WARN,
         "info" => LevelFilter::INFO,
         "debug" => LevelFilter::DEBUG,
         "trace" | "req" | "data" | "async" | "func" | "poll" => LevelFilter::TRACE,
-        _ => return Err("expected off, error, warn, info, debug or trace".to_owned()),
-    })
+        _ => return Err("expected off, faults, error, warn, info, debug or trace".to_owned()),
+    }))
 }

@@ -18,7 +18,8 @@ macro_rules! seen {
 
 seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
-    Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
+    Fetched Withdrawn Window Group Fence Loss ChannelClosed CloseTimedOut ChannelCancelled BufferClosed
+Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
     BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
     CardReceived CardWrote CardRead CardFailure
     Merge SimultaneousConnect Connection Death Cut Disconnect PortClosed Restart FailedByPeer

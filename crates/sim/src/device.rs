@@ -69,6 +69,10 @@ impl Staged for Device {
         Poll::Ready(Ok(()))
     }
 
+    fn appetite(&mut self) -> usize {
+        self.rng.pick(&[0, self.piece, usize::MAX])
+    }
+
     fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         Box::new(Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty))
     }

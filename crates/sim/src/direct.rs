@@ -10,7 +10,10 @@ struct Transfer {
 
 #[derive(Default)]
 pub struct Direct {
-    pub revoked: bool,
+    /// Whether it copies nothing any more, as a card after a revocation and any end that is down.
+    pub halted: bool,
+    /// The last name that is revoked.
+    revoked: u64,
     exposed: BTreeMap<u64, *const [u8]>,
     /// The copy into this end's memory.
     open: Option<Transfer>,
@@ -22,6 +25,14 @@ impl Direct {
         self.names += 1;
         self.exposed.insert(self.names, bytes);
         self.names
+    }
+
+    pub fn revoke(&mut self) {
+        (self.revoked, self.open) = (self.names, None);
+    }
+
+    pub fn is_revoked(&self, name: u64) -> bool {
+        name <= self.revoked
     }
 
     pub fn conceal(&mut self, name: u64) {

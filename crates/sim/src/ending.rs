@@ -18,6 +18,9 @@ impl World {
         self.come_to_rest();
         self.check_budgets();
         self.check_nothing_waits_needlessly();
+        if self.rng.bool() {
+            self.let_closes_time_out();
+        }
         self.receive_everything();
         self.check_busy_is_temporary();
         self.receive_everything();
@@ -38,11 +41,11 @@ impl World {
         moved | std::mem::take(&mut self.network.stirred)
     }
 
-    fn come_to_rest(&mut self) {
+    pub fn come_to_rest(&mut self) {
         assert!((0..ROUNDS_MAX).any(|_| !self.round()), "the engines never come to rest");
     }
 
-    /// Messages pass unmatched ones until the budget for headers is spent. Only a fence may hold them up before.
+    /// Messages pass unmatched ones until the budget for headers is spent.
     fn check_nothing_waits_needlessly(&mut self) {
         let spent = |&worker: &usize| {
             let engine = &self.workers[worker].engine;
@@ -51,9 +54,7 @@ impl World {
         let any_spent = self.living_workers().iter().any(spent);
         for worker in self.living_workers() {
             let obstacles: Vec<_> = self.workers[worker].engine.items().map(|item| item.waits_for).collect();
-            if obstacles.contains(&"earlier operations") {
-                continue;
-            }
+
             for obstacle in obstacles {
                 if obstacle == "credit from the peer" && any_spent {
                     self.note(Seen::HeadersSpent);
@@ -101,9 +102,15 @@ impl World {
         let lives = |name: usize| self.workers[self.worker_of(name)].alive;
         for (number, message) in self.messages.iter().enumerate() {
             assert!(message.outcome.is_some() || !lives(message.name), "message {number} never ended");
-            let excused = message.faulty || message.misdirected || self.lossy.contains(&self.seats_of(message.name));
+            let excused = message.faulty
+                || message.aborted
+                || message.misdirected
+                || self.lossy.contains(&self.seats_of(message.name));
             let kept_word = matches!(message.fate, Fate::Received | Fate::Discarded(_));
             assert!(message.outcome != Some(Ok(())) || kept_word || excused, "message {number} was lost");
+        }
+        for (number, flush) in self.flushes.iter().enumerate() {
+            assert!(flush.has_ended || !lives(flush.name), "flush {number} never ended");
         }
         for (number, receive) in self.receives.iter().enumerate() {
             assert!(receive.due.is_empty() || !self.workers[receive.worker].alive, "receive {number} never ended");

@@ -21,6 +21,7 @@ mod coverage;
 mod device;
 mod direct;
 mod ending;
+mod flushes;
 mod lifecycle;
 mod matching;
 mod memory;
@@ -38,6 +39,10 @@ pub use coverage::{Coverage, Seen};
 
 /// Runs one seed. The error names the seed and the check that failed.
 pub fn run(seed: u64, traced: bool) -> Result<Coverage, String> {
+    // The faults are the run's own.
+    let mut quiet = selvedge_settings::Settings::default();
+    quiet.log_level = Some(selvedge_settings::LevelFilter::OFF);
+    quiet.start_logging();
     catch_unwind(|| world::World::new(seed, traced).run()).map_err(|panic| {
         let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         format!("seed {seed} failed: {}", cause.unwrap_or("a panic"))

@@ -75,11 +75,13 @@ impl World {
         self.add_name(owner, peer, seat, only, false);
     }
 
-    fn add_name(&mut self, owner: usize, peer: PeerId, seat: usize, only: Option<usize>, connection: bool) {
+    pub fn add_name(&mut self, owner: usize, peer: PeerId, seat: usize, only: Option<usize>, connection: bool) {
         trace!(self, "name {} of endpoint {owner} is {peer:?}: seat {seat}, endpoint {only:?}", self.names.len());
         self.names.push(Name {
             owner,
             peer,
+            channel: peer.into(),
+            ledger: Default::default(),
             seat,
             only,
             connection,
@@ -106,6 +108,9 @@ impl World {
         // The model follows mergers through the names that receives were posted with.
         let directed = |&receive: &usize| self.receives[receive].pattern.from == Some(*peer);
         if !connection && self.workers[worker].matching.posted.iter().any(directed) {
+            return;
+        }
+        if self.has_own_channel(name) {
             return;
         }
         trace!(self, "name {name} is released");
@@ -139,7 +144,8 @@ impl World {
         for endpoint in &mut self.endpoints {
             let engine = &mut self.workers[endpoint.worker].engine;
             if endpoint.life == Life::Closing && !engine.has_links(endpoint.port) {
-                engine.end_close(endpoint.port);
+                // Each loss has been reported on its own.
+                _ = engine.end_close(endpoint.port);
                 (endpoint.life, any) = (Life::Gone, true);
             }
         }
@@ -229,6 +235,7 @@ impl World {
         if self.network.links.len() < before {
             self.note(Seen::Merge);
         }
+
         self.match_again(worker);
         self.check_events(worker);
     }
@@ -244,6 +251,7 @@ impl World {
         }
         self.workers[worker].engine.link_down(link, error, &[]);
         self.forget_incomplete(worker, link);
+        self.forget_lost(worker, Some(link));
         self.after_merging(worker);
     }
 
@@ -252,6 +260,7 @@ impl World {
         let (worker, peer, (near, far)) = (self.worker_of(name), self.names[name].peer, self.seats_of(name));
         self.note(Seen::Disconnect);
         self.lossy.insert((far, near));
+        self.left.insert((near, far));
         let link = self.workers[worker].engine.link_of(peer).expect("a retained peer is known");
         self.leave(worker, link);
         let (engine, mut out) = self.engine(worker);
@@ -278,6 +287,7 @@ impl World {
         self.note(Seen::PortClosed);
         self.endpoints[endpoint].life = Life::Closing;
         self.lossy.extend((0..self.scenario.endpoints).map(|other| (other, seat)));
+        self.left.extend((0..self.scenario.endpoints).map(|other| (seat, other)));
         self.links_of(endpoint).into_iter().for_each(|link| self.leave(worker, link));
         self.forget_messages_for(endpoint);
         let (engine, mut out) = self.engine(worker);

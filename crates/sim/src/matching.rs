@@ -1,6 +1,6 @@
 //! The reference model of matching: two lists, searched from the front. It learns of messages from the frames.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use selvedge_engine::{Active, MessageId, Pattern, frame};
 use selvedge_wire::LinkId;
@@ -18,7 +18,10 @@ pub struct Matching {
     pub unexpected: Vec<usize>,
     /// Messages that are out of matching, and payloads of active messages that their senders still have.
     pub claimed: Vec<(usize, MessageId)>,
+    /// Those of one link are handled in this order.
     pub actives: VecDeque<usize>,
+    /// Active messages that their handlers have asked to be fetched.
+    pub fetching: BTreeSet<usize>,
     /// Active messages whose handlers have kept them.
     pub lent: Vec<(usize, Active)>,
 }
@@ -26,8 +29,11 @@ pub struct Matching {
 impl World {
     /// Follows a delivery.
     pub fn observe(&mut self, endpoint: usize, link: LinkId, piece: &Piece) {
-        if !matches!(piece.head.kind, frame::MESSAGE | frame::ANNOUNCE) {
-            return;
+        match piece.head.kind {
+            frame::MESSAGE | frame::ANNOUNCE => {}
+
+            frame::WINDOW => return self.note(Seen::Window),
+            _ => return,
         }
         let (number, worker) = ((piece.head.words[0] >> TAG_BITS) as usize, self.endpoints[endpoint].worker);
         if piece.first {
@@ -146,9 +152,33 @@ impl World {
         }
     }
 
-    /// Drops the unmatched messages of a link whose bytes are not all here.
+    /// Drops the half-arrived messages of a link.
     pub fn forget_incomplete(&mut self, worker: usize, link: LinkId) {
-        self.forget(worker, |it| it.at.is_some_and(|at| at.1 == link) && (it.announced || it.fate == Fate::Arriving));
+        self.forget(worker, |it| it.at.is_some_and(|at| at.1 == link) && it.fate == Fate::Arriving);
+    }
+
+    /// Drops the unmatched messages that the engine has given up. That is right only for one that its sender has
+    /// withdrawn, or whose bytes could not be had. Which of them were fetched in time is the engine's affair.
+    pub fn forget_lost(&mut self, worker: usize, only: Option<LinkId>) {
+        let doubtful = |&number: &usize| {
+            let message = &self.messages[number];
+            let cut_off = message.faulty || self.is_disturbed(message.name);
+            (message.aborted || message.announced && cut_off)
+                && only.is_none_or(|link| message.at.is_some_and(|at| at.1 == link))
+        };
+        let mut doubtful: Vec<_> = self.workers[worker].matching.unexpected.iter().copied().filter(doubtful).collect();
+        if doubtful.is_empty() {
+            return;
+        }
+        let kept: BTreeSet<_> = self.workers[worker].engine.unexpected_tags().collect();
+        doubtful.retain(|&number| !kept.contains(&self.messages[number].envelope.tag));
+        self.workers[worker].matching.unexpected.retain(|number| !doubtful.contains(number));
+        for number in doubtful {
+            self.messages[number].fate = Fate::Dropped;
+            if self.messages[number].aborted {
+                self.note(Seen::Withdrawn);
+            }
+        }
     }
 
     pub fn forget_messages_for(&mut self, endpoint: usize) {

@@ -1,6 +1,6 @@
 //! Sends messages, and checks what their senders are told.
 
-use selvedge_engine::{Class, Envelope, How, Level, Posted};
+use selvedge_engine::{Class, Envelope, How, Level, Posted, Protocol};
 use selvedge_error::{Error, Result};
 use selvedge_wire::LinkId;
 
@@ -45,6 +45,13 @@ pub struct Message {
     /// The endpoint and link at which it arrived.
     pub at: Option<(usize, LinkId)>,
     pub announced: bool,
+    /// Whether flushes wait for it, whatever receives are posted.
+    pub eager: bool,
+    /// Whether a handler must get it with its payload.
+    pub whole: bool,
+    /// Whether its send or its receive was ended early.
+    pub aborted: bool,
+
     /// Whether the receiver had no queue for it.
     pub misdirected: bool,
 }
@@ -68,7 +75,8 @@ impl World {
 
     /// Returns false if the engine was busy.
     pub fn send_as(&mut self, name: usize, active: bool, len: usize, how: How) -> bool {
-        let (number, worker, peer) = (self.messages.len(), self.worker_of(name), self.names[name].peer);
+        let (number, worker, channel) = (self.messages.len(), self.worker_of(name), self.names[name].channel);
+        let peer = channel.peer;
         let rng = &mut self.rng;
         let envelope = Envelope {
             class: if rng.percent(75) { Class::Tagged } else { Class::Plain },
@@ -85,11 +93,11 @@ impl World {
         let ((engine, mut out), token) = (self.engine(worker), Token::Message(number));
         let posted = match header {
             None if tries && engine.try_send(&mut out, peer, envelope, bytes) => Ok(Posted::Done),
-            None => engine.send(&mut out, peer, envelope, buffer, how, token),
+            None => engine.send(&mut out, channel, envelope, buffer, how, token),
             Some(header) if tries && engine.try_send_active(&mut out, peer, envelope.tag, header, bytes) => {
                 Ok(Posted::Done)
             }
-            Some(header) => engine.send_active(&mut out, peer, envelope.tag, header, buffer, how, token),
+            Some(header) => engine.send_active(&mut out, channel, envelope.tag, header, buffer, how, token),
         };
         trace!(
             self,
@@ -102,7 +110,15 @@ impl World {
             let level = if active { how.level.min(Level::Delivery) } else { how.level };
             let (block, fate) = (Some(block).filter(|_| !how.copy), Fate::Travelling);
             let (outcome, at, announced, misdirected) = Default::default();
+            let wished = if how.copy && how.protocol == Protocol::Auto { Protocol::Eager } else { how.protocol };
+            let short =
+                wished == Protocol::Auto && len + header.map_or(0, <[u8]>::len) < self.scenario.limits.rendezvous;
+            let eager = (short || matches!(wished, Protocol::Eager | Protocol::Paced)) && level != Level::Match;
             let message = Message {
+                eager,
+                whole: eager && wished != Protocol::Paced,
+                aborted: false,
+
                 name,
                 envelope,
                 header,
@@ -135,20 +151,24 @@ impl World {
             assert!(block.bytes() == message.bytes, "the source of message {number} was written");
             self.arena.retire(block);
         }
-        let Message { name, level, fate, faulty, misdirected, .. } = *message;
+        let Message { name, level, fate, faulty, misdirected, aborted, .. } = *message;
         let taken = matches!(fate, Fate::Matched | Fate::Received | Fate::Discarded(0));
         let sound = match result {
             Ok(()) => match level {
                 Level::Inject => true,
                 Level::Transmit if self.scenario.limits.local => true,
                 Level::Transmit | Level::Delivery => !matches!(fate, Fate::Travelling | Fate::Arriving),
-                Level::Match => taken || fate == Fate::Dropped && (faulty || self.is_disturbed(name)),
+                Level::Match => taken || fate == Fate::Dropped && (faulty || aborted || self.is_disturbed(name)),
             },
             Err(Error::Refused(code)) => fate == Fate::Discarded(code),
             Err(Error::Device(_)) => faulty,
             Err(Error::Invalid(_) | Error::PeerClosed) if misdirected => true,
+            Err(Error::Cancelled | Error::TimedOut | Error::PeerClosed) if aborted => true,
             Err(error) => self.fault_explains(name, error),
         };
+        if result.is_err() {
+            self.note_failure(name);
+        }
         assert!(sound, "message {number} ended with {result:?} at level {level:?} while it was {fate:?}");
     }
 }

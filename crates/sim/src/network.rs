@@ -77,7 +77,7 @@ impl Network {
     /// Takes an end out of use. The far end still gets what was sent.
     pub fn shut(&mut self, end: usize) {
         let far = self.ends[end].far;
-        (self.ends[end].state, self.ends[end].direct.revoked) = (EndState::Down, true);
+        (self.ends[end].state, self.ends[end].direct.halted) = (EndState::Down, true);
         self.ends[far].broken = true;
     }
 
@@ -127,7 +127,7 @@ impl Out<'_> {
 
     fn may_copy(&self, end: usize) -> bool {
         let ends = &self.network.ends;
-        !ends[end].direct.revoked && !ends[ends[end].far].direct.revoked
+        !ends[end].direct.halted && !ends[ends[end].far].direct.halted
     }
 }
 
@@ -175,7 +175,7 @@ impl Outbox for Out<'_> {
 
     fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
         let Temper { direct, cards, .. } = self.network.temper;
-        (direct && !cards).then(|| self.direct(link).expose(bytes))
+        ((direct || bytes.is_empty()) && !cards).then(|| self.direct(link).expose(bytes))
     }
 
     fn offer(&mut self, link: LinkId, memory: Extent, writable: bool) -> Option<u64> {
@@ -225,8 +225,9 @@ impl Outbox for Out<'_> {
 
     fn pull(&mut self, link: LinkId, to: &mut [u8], from: u64) -> Pulled {
         let end = self.end(link);
-        let (allowed, network) = (self.may_copy(end), &mut *self.network);
-        if !allowed || network.rng.percent(network.temper.direct_failures) {
+        let (revoked, network) = (self.is_revoked(link, from), &mut *self.network);
+        if revoked || network.ends[end].direct.ticket().is_none() || network.rng.percent(network.temper.direct_failures)
+        {
             network.ends[end].direct.close();
             network.coverage.note(Seen::DirectFailure);
             return Pulled::Failed;
@@ -258,14 +259,16 @@ impl Outbox for Out<'_> {
         true
     }
 
-    fn is_revoked(&mut self, link: LinkId, _name: u64) -> bool {
+    fn is_revoked(&mut self, link: LinkId, name: u64) -> bool {
         let end = self.end(link);
-        !self.may_copy(end)
+        !self.may_copy(end) || self.network.ends[self.network.ends[end].far].direct.is_revoked(name)
     }
 
     fn revoke(&mut self, link: LinkId) {
         if let Some(end) = self.link(link).end.filter(|&end| self.network.ends[end].state == EndState::Up(link)) {
-            self.network.ends[end].direct.revoked = true;
+            let direct = &mut self.network.ends[end].direct;
+            direct.revoke();
+            direct.halted |= self.network.temper.cards;
         }
     }
 }

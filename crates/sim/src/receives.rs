@@ -1,6 +1,6 @@
 //! Receives, peeks, cancels and handles, and compares each outcome with the model's.
 
-use selvedge_engine::{Class, MessageId, Pattern, ReceiveId, Received, Receiving};
+use selvedge_engine::{Class, Fetched, MessageId, Pattern, ReceiveId, Received, Receiving};
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 
@@ -24,6 +24,7 @@ pub struct Receive {
     pub pattern: Pattern,
     pub block: Block,
     pub faulty: bool,
+
     /// Set if it takes many messages.
     pub min_free: Option<usize>,
     pub used: usize,
@@ -148,7 +149,7 @@ impl World {
         let (Receive { posted, id, context, .. }, owner) = (&self.receives[number], &mut self.workers[worker]);
         let cancelled = match (id.filter(|_| self.rng.bool()), owner.queues[*context]) {
             (Some(id), _) => owner.engine.cancel(id),
-            (None, Some(queue)) => owner.engine.cancel_where(queue, |&token| token == Token::Receive(number)),
+            (None, Some(queue)) => owner.engine.cancel_named(queue, number as u64),
             (None, None) => false,
         };
         trace!(self, "worker {worker} cancels receive {number}: {cancelled}");
@@ -168,21 +169,46 @@ impl World {
             let (number, active) = lent.swap_remove(self.rng.usize(..lent.len()));
             let message = &self.messages[number];
             assert!(Some(active.header()) == message.header, "active message {number} has the wrong header");
-            assert!(message.announced || active.payload() == message.bytes, "active message {number} has wrong bytes");
+            let absent = active.pending.is_some() || active.fetched == Fetched::Failed;
+            assert!(absent || active.payload() == message.bytes, "active message {number} has wrong bytes");
             owner.engine.recycle(active);
             return true;
         }
-        let (expected, active) = (owner.matching.actives.pop_front(), owner.engine.next_active());
-        let found = active.as_ref().map(|active| (active.word >> TAG_BITS) as usize);
-        assert_eq!(found, expected, "active messages came out of order");
-        let (Some(number), Some(active)) = (expected, active) else { return false };
+        let Some(active) = owner.engine.next_active() else { return false };
+        let (number, actives) = ((active.word >> TAG_BITS) as usize, &mut owner.matching.actives);
+        let oldest = actives.iter().position(|&other| self.messages[other].at == self.messages[number].at);
+        // One that a handler has asked to be fetched has lost its place.
+        let refetched = owner.matching.fetching.remove(&number);
+        assert!(
+            refetched || oldest.and_then(|at| actives.remove(at)) == Some(number),
+            "active messages came out of order"
+        );
         let message = &mut self.messages[number];
-        assert_eq!((active.len, active.pending.is_some()), (message.bytes.len(), message.announced));
-        match active.pending {
-            Some(id) => owner.matching.claimed.push((number, id)),
-            None => message.fate = Fate::Received,
+        assert_eq!(active.len, message.bytes.len());
+        assert_eq!(active.pending.is_some() || active.fetched != Fetched::No, message.announced);
+        match (active.pending, active.fetched) {
+            (Some(_), _) if self.rng.percent(30) => {
+                owner.matching.fetching.insert(number);
+                owner.engine.fetch_active(active);
+                return true;
+            }
+            (Some(id), _) => {
+                assert!(!message.whole, "active message {number} was to come whole");
+                owner.matching.claimed.push((number, id));
+            }
+            (None, Fetched::Failed) => {
+                message.fate = Fate::Dropped;
+                let Message { name, faulty, aborted, .. } = *message;
+                assert!(faulty || aborted || self.is_disturbed(name), "active message {number} was lost");
+            }
+            (None, fetched) => {
+                message.fate = Fate::Received;
+                if fetched == Fetched::Yes {
+                    self.note(Seen::Fetched);
+                }
+            }
         }
-        lent.push((number, active));
+        self.workers[worker].matching.lent.push((number, active));
         self.note(Seen::ActiveMessage);
         true
     }
@@ -226,7 +252,7 @@ impl World {
 
     fn check_message(&mut self, receive: usize, number: usize, place: Block, received: &Received) {
         self.check_envelope(number, received);
-        let Message { name, bytes, faulty, .. } = self.messages[number];
+        let Message { name, bytes, faulty, aborted, .. } = self.messages[number];
         let expected = if place.len < bytes.len() { Err(Error::Truncated) } else { Ok(()) };
         self.messages[number].fate = if received.result == expected { Fate::Received } else { Fate::Dropped };
         match received.result {
@@ -236,6 +262,7 @@ impl World {
                 self.note(if result.is_ok() { Seen::MessageReceived } else { Seen::Truncation });
             }
             Err(Error::Device(_)) if faulty => self.note(Seen::DeviceFailure),
+            Err(Error::Cancelled | Error::PeerClosed) if aborted => {}
             Err(error) if self.fault_explains(name, error) => {}
             result => panic!("receive {receive} of message {number} ended with {result:?}"),
         }

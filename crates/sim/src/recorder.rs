@@ -1,6 +1,6 @@
 //! The face that the engines report to.
 
-use selvedge_engine::{Access, Face, Received};
+use selvedge_engine::{Access, Face, Loss, Received};
 use selvedge_error::Result;
 
 /// An index into one of the world's lists.
@@ -8,6 +8,7 @@ use selvedge_error::Result;
 pub enum Token {
     Message(usize),
     Request(usize),
+    Flush(usize),
     Receive(usize),
 }
 
@@ -16,6 +17,7 @@ pub enum Event {
     Sent(Token, Result<()>),
     Received(Token, Received),
     Accessed(Access),
+    Lost(Loss),
 }
 
 #[derive(Default)]
@@ -34,6 +36,15 @@ impl Face for Recorder {
 
     fn received(&mut self, token: Token, message: &Received) {
         self.events.push(Event::Received(token, *message));
+    }
+
+    fn lost(&mut self, loss: &Loss) {
+        self.events.push(Event::Lost(*loss));
+    }
+
+    fn name_of(token: &Token) -> u64 {
+        let (Token::Message(number) | Token::Request(number) | Token::Flush(number) | Token::Receive(number)) = token;
+        *number as u64
     }
 
     fn accessed(&mut self, access: &Access) {

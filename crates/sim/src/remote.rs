@@ -1,8 +1,8 @@
-//! Writes, reads, atomics and flushes. Each name has a window of its own, so its operations apply in their order.
+//! Writes, reads and atomics. Each name has a window of its own, so its operations apply in their order.
 
 use std::ops::Range;
 
-use selvedge_engine::{Access, AtomicRequest, How, Level, Notice, Posted, Remote};
+use selvedge_engine::{Access, AtomicRequest, Completion, How, Level, Posted, Remote};
 use selvedge_error::{Error, Result};
 use selvedge_memory::{Atomic, AtomicOp, Datatype, Extent, Region, Rights};
 
@@ -26,23 +26,25 @@ pub struct Window {
     pub trusted: bool,
     pub closed: bool,
     /// The last request that changes it.
-    last_change: Option<usize>,
-    /// The error of a request since the last flush that asked for no answer.
-    unreported: Option<Error>,
+    pub last_change: Option<usize>,
 }
 
 pub struct Request {
     pub window: usize,
     pub kind: Seen,
     range: Range<usize>,
-    block: Option<Block>,
+    pub block: Option<Block>,
+    /// Whether it was ended early.
+    pub aborted: bool,
+    /// Whether a fence has come since, so that later changes cannot reach what it reads.
+    pub fenced: bool,
     /// What a read or atomic must fetch.
     fetches: Option<Vec<u8>>,
     /// Whether its success means that the target has served it.
     confirmed: bool,
     /// The error that it was made to get.
-    mistake: Option<Error>,
-    faulty: bool,
+    pub mistake: Option<Error>,
+    pub faulty: bool,
     /// Whether the target is yet to be told of it.
     pub notice_due: bool,
     pub outcome: Option<Result<()>>,
@@ -64,8 +66,8 @@ impl World {
         let region = Region { memory: memory.into(), base: BASE, rights: Rights::READ | Rights::WRITE, observer: None };
         // SAFETY: the arena outlives the workers.
         unsafe { self.workers[worker].regions.register(number as u64, region) }.unwrap();
-        let (closed, last_change, unreported) = Default::default();
-        self.windows.push(Window { name, worker, block, shadow, trusted: true, closed, last_change, unreported });
+        let (closed, last_change) = Default::default();
+        self.windows.push(Window { name, worker, block, shadow, trusted: true, closed, last_change });
         self.names[name].window = Some(number);
         Some(number)
     }
@@ -85,7 +87,7 @@ impl World {
     fn draw_request(&mut self, kind: Seen, window: usize, len: usize, align: usize) -> (Request, Remote) {
         let size = self.windows[window].block.len;
         let start = self.rng.usize(..=size - len) / align * align;
-        let mut remote = Remote { key: window as u64, address: BASE + start as u64 };
+        let mut remote = Remote { key: window as u64, address: BASE + start as u64, context: 0 };
         let mistaken = len > 0 && self.rng.percent(self.scenario.mistakes);
         let mistake = mistaken.then(|| self.rng.pick(&[Error::WrongKey, Error::OutOfBounds]));
         match mistake {
@@ -95,7 +97,23 @@ impl World {
         }
         let (block, fetches, confirmed, faulty, notice_due, outcome) = Default::default();
         let range = start..start + len;
-        (Request { window, kind, range, block, fetches, confirmed, mistake, faulty, notice_due, outcome }, remote)
+        (
+            Request {
+                aborted: false,
+                fenced: false,
+                window,
+                kind,
+                range,
+                block,
+                fetches,
+                confirmed,
+                mistake,
+                faulty,
+                notice_due,
+                outcome,
+            },
+            remote,
+        )
     }
 
     /// Options for a request that changes a window. It is fenced if a long read could see it.
@@ -104,7 +122,7 @@ impl World {
         let could_see = |read: &Request| {
             let overlaps = read.range.start < change.range.end && change.range.start < read.range.end;
             let long = read.kind == Seen::Read && read.range.len() > ORDERED_READ;
-            read.window == change.window && read.outcome.is_none() && long && overlaps
+            read.window == change.window && read.outcome.is_none() && !read.fenced && long && overlaps
         };
         How { fence: how.fence || self.requests.iter().any(could_see), ..how }
     }
@@ -114,17 +132,17 @@ impl World {
         let (len, number) = (self.scenario.len(&mut self.rng), self.requests.len());
         let (mut request, remote) = self.draw_request(Seen::Write, window, len, 1);
         let (how, bytes) = (self.how_to_change(&request), text(&mut self.rng, len));
-        let notice = self.rng.percent(25).then_some(Notice { context: 0, data: number as u64 });
+        let notice = self.rng.percent(25).then_some(number as u64);
         let block = self.arena.holding(bytes);
         let Lent { buffer, faulty } = lend(block, &self.scenario, &mut self.rng);
         (request.block, request.faulty) = (Some(block).filter(|_| !how.copy), faulty);
         (request.confirmed, request.notice_due) = (how.level > Level::Inject, notice.is_some());
         let tries = !request.confirmed && !how.fence && notice.is_none() && self.rng.bool();
 
-        let (peer, (engine, mut out)) = (self.names[name].peer, self.engine(self.worker_of(name)));
-        let posted = match tries && engine.try_write(&mut out, peer, remote, bytes) {
+        let (channel, (engine, mut out)) = (self.names[name].channel, self.engine(self.worker_of(name)));
+        let posted = match tries && engine.try_write(&mut out, channel, remote, bytes) {
             true => Ok(Posted::Done),
-            false => engine.write(&mut out, peer, remote, buffer, notice, how, Token::Request(number)),
+            false => engine.write(&mut out, channel, remote, buffer, notice, how, Token::Request(number)),
         };
         if how.copy {
             self.arena.retire(block);
@@ -137,8 +155,26 @@ impl World {
         let (len, how) = (self.scenario.len(&mut self.rng), self.scenario.how(&mut self.rng));
         let (mut request, remote) = self.draw_request(Seen::Read, window, len, 1);
         let (buffer, token) = (self.fetch_into(&mut request), Token::Request(self.requests.len()));
-        let (peer, (engine, mut out)) = (self.names[name].peer, self.engine(self.worker_of(name)));
-        let posted = engine.read(&mut out, peer, remote, buffer, how, token);
+        // The parts of a group are never refused, and a mistake in the address could fail just one.
+        let cut = (request.mistake.is_none() && self.rng.percent(20)).then(|| self.rng.usize(..=len));
+        let how = How { queue: how.queue || cut.is_some(), ..how };
+        if cut.is_some() {
+            self.note(Seen::Group);
+        }
+        let (channel, (engine, mut out)) = (self.names[name].channel, self.engine(self.worker_of(name)));
+        let posted = match cut {
+            None => engine.read(&mut out, channel, remote, buffer, how, token),
+            Some(cut) => {
+                let group = engine.open_group(token).unwrap();
+                let posted = [(0, cut), (cut, len - cut)].into_iter().try_for_each(|(offset, len)| {
+                    // SAFETY: the arena outlives the engines.
+                    let part = unsafe { buffer.part(offset, len) };
+                    let remote = Remote { address: remote.address + offset as u64, ..remote };
+                    engine.read(&mut out, channel, remote, part, how, Completion::Part(group)).map(drop)
+                });
+                engine.close_group(group, posted)
+            }
+        };
         self.requested(request, how, posted, None);
     }
 
@@ -165,19 +201,9 @@ impl World {
         let result = self.rng.bool().then(|| self.fetch_into(&mut request));
         let update = AtomicRequest { atomic: Atomic { op, datatype: Datatype::U64 }, count, operand, compare, result };
         let token = Token::Request(self.requests.len());
-        let (peer, (engine, mut out)) = (self.names[name].peer, self.engine(self.worker_of(name)));
-        let posted = engine.atomic(&mut out, peer, remote, update, how, token);
+        let (channel, (engine, mut out)) = (self.names[name].channel, self.engine(self.worker_of(name)));
+        let posted = engine.atomic(&mut out, channel, remote, update, how, token);
         self.requested(request, how, posted, Some(&after));
-    }
-
-    pub fn flush(&mut self, name: usize) {
-        let Some(window) = self.window_of(name) else { return };
-        let mistake = self.windows[window].unreported.take();
-        let request = Request { confirmed: true, mistake, ..self.draw_request(Seen::Flush, window, 0, 1).0 };
-        let token = Token::Request(self.requests.len());
-        let (peer, (engine, mut out)) = (self.names[name].peer, self.engine(self.worker_of(name)));
-        let posted = engine.flush_peer(&mut out, peer, token);
-        self.requested(request, How { queue: true, ..How::default() }, posted, None);
     }
 
     /// Records a request that stores `change` in its range.
@@ -197,8 +223,6 @@ impl World {
             request.notice_due = false;
             if !request.confirmed {
                 self.refused.insert(self.seats_of(name));
-                // A write whose source fails is abandoned before the target judges it.
-                self.windows[request.window].unreported = request.mistake.filter(|_| !request.faulty);
             }
         } else if let Some(change) = change {
             let window = &mut self.windows[request.window];
@@ -221,22 +245,25 @@ impl World {
     pub fn request_ended(&mut self, number: usize, result: Result<()>) {
         let request = &mut self.requests[number];
         assert!(request.outcome.replace(result).is_none(), "request {number} ended twice");
-        let Request { window, kind, block, confirmed, mistake, faulty, .. } = *request;
+        let Request { window, kind, block, confirmed, mistake, faulty, aborted, .. } = *request;
         let Window { name, closed, .. } = self.windows[window];
+        if result.is_err() {
+            self.note_failure(name);
+        }
         match result {
             Ok(()) => {
-                let must_tell = confirmed && (kind != Seen::Flush || self.hears_all(name));
-                assert!(mistake.is_none() || !must_tell, "request {number} succeeded in spite of {mistake:?}");
+                assert!(mistake.is_none() || !confirmed, "request {number} succeeded in spite of {mistake:?}");
                 if confirmed {
                     self.check_served(number);
                 }
                 self.note(kind);
             }
             Err(error) if Some(error) == mistake => self.note(Seen::RefusedAccess),
-            Err(_) if kind == Seen::Flush && self.refused.contains(&self.seats_of(name)) => {}
+
             Err(error) => {
                 let explained = match error {
                     Error::Device(_) => faulty,
+                    Error::Cancelled | Error::TimedOut if aborted => true,
                     // Another process may have taken the seat.
                     Error::WrongKey => closed || self.is_disturbed(name),
                     _ => self.fault_explains(name, error),
@@ -248,12 +275,6 @@ impl World {
         if let Some(block) = block {
             self.arena.retire(block);
         }
-    }
-
-    /// Whether no refusal can have been lost with a link, or have gone to a flush under another name.
-    fn hears_all(&self, name: usize) -> bool {
-        let twins = (0..self.names.len()).filter(|&other| self.seats_of(other) == self.seats_of(name));
-        twins.count() == 1 && !self.is_disturbed(name)
     }
 
     fn check_served(&self, number: usize) {
@@ -277,12 +298,12 @@ impl World {
     }
 
     pub fn accessed(&mut self, access: &Access) {
-        let Some(Notice { data: number, .. }) = access.notice else { return };
+        let Some(number) = access.notice else { return };
         let request = &mut self.requests[number as usize];
         assert!(std::mem::take(&mut request.notice_due), "the target was told of request {number} twice or wrongly");
         assert_eq!((access.address, access.len), (BASE + request.range.start as u64, request.range.len()));
         let (window, range) = (&self.windows[request.window], request.range.clone());
-        if !window.closed && window.last_change == Some(number as usize) {
+        if !window.closed && window.trusted && window.last_change == Some(number as usize) {
             assert!(window.block.bytes()[range.clone()] == window.shadow[range], "request {number} was told of early");
         }
     }

@@ -25,6 +25,11 @@ pub enum Action {
     Read,
     Atomic,
     Flush,
+    Fence,
+    OpenChannel,
+    CloseChannel,
+    CancelChannel,
+    CloseBuffer,
     Resolve,
     OpenConnection,
     Release,
@@ -56,11 +61,16 @@ const WORK: &[(Action, usize)] = &[
     (Action::Read, 40),
     (Action::Atomic, 30),
     (Action::Flush, 20),
+    (Action::Fence, 10),
+    (Action::OpenChannel, 6),
+    (Action::CloseChannel, 3),
     (Action::OpenConnection, 2),
     (Action::Release, 3),
 ];
 const FAULTS: &[(Action, usize)] = &[
     (Action::CloseRegion, 4),
+    (Action::CancelChannel, 6),
+    (Action::CloseBuffer, 10),
     (Action::CloseQueue, 1),
     (Action::Disconnect, 4),
     (Action::ClosePort, 3),
@@ -215,7 +225,7 @@ impl Scenario {
         How {
             level: rng.pick(&[Inject, Inject, Inject, Transmit, Delivery, Match]),
             fence: rng.percent(self.fences),
-            protocol: rng.pick(&[Auto, Auto, Auto, Auto, Eager, Rendezvous]),
+            protocol: rng.pick(&[Auto, Auto, Auto, Auto, Eager, Paced, Rendezvous]),
             copy: rng.percent(self.copies),
             queue: rng.bool(),
         }

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use selvedge_engine::{BYTE_FLOOR, Engine, FRAME_WINDOW_MAX, QueueId};
+use selvedge_engine::{BYTE_FLOOR, ChannelId, Engine, FRAME_WINDOW_MAX, QueueId};
 use selvedge_error::Error;
 use selvedge_memory::Regions;
 use selvedge_wire::{Address, PeerId, PortId};
 
 use crate::coverage::{Coverage, Seen};
+use crate::flushes::{Flush, Ledger};
 use crate::matching::Matching;
 use crate::memory::Arena;
 use crate::messages::Message;
@@ -53,6 +54,9 @@ pub struct Endpoint {
 pub struct Name {
     pub owner: usize,
     pub peer: PeerId,
+    /// The peer's first channel, or one of the name's own.
+    pub channel: ChannelId,
+    pub ledger: Ledger,
     pub seat: usize,
     /// The one endpoint that it can stand for, unless it is a plain address.
     pub only: Option<usize>,
@@ -74,11 +78,14 @@ pub struct World {
     pub messages: Vec<Message>,
     pub receives: Vec<Receive>,
     pub requests: Vec<Request>,
+    pub flushes: Vec<Flush>,
     pub windows: Vec<Window>,
     /// Pairs of seats, from sender to receiver, between which even completed work may have been lost.
     pub lossy: BTreeSet<(usize, usize)>,
     /// Pairs between which something was refused that asked for no answer.
     pub refused: BTreeSet<(usize, usize)>,
+    /// Pairs of seats of which the first has taken leave of the second.
+    pub left: BTreeSet<(usize, usize)>,
     /// It comes after the workers, so that it is dropped after them.
     pub arena: Arena,
 }
@@ -101,6 +108,8 @@ impl World {
             messages,
             receives,
             requests,
+            flushes: Vec::new(),
+            left: BTreeSet::new(),
             windows,
             lossy,
             refused,
@@ -141,6 +150,11 @@ impl World {
             Action::Read => self.on_name(Self::read),
             Action::Atomic => self.on_name(Self::atomic),
             Action::Flush => self.on_name(Self::flush),
+            Action::Fence => self.on_name(Self::fence),
+            Action::OpenChannel => self.on_name(Self::open_channel),
+            Action::CloseChannel => self.on_name(Self::close_channel),
+            Action::CancelChannel => self.on_name(Self::cancel_channel),
+            Action::CloseBuffer => self.on_worker(Self::close_buffer),
             Action::Resolve => self.resolve(),
             Action::OpenConnection => self.open_connection(),
             Action::Release => self.on_name(Self::release),
@@ -212,12 +226,15 @@ impl World {
 
     /// Checks the outcomes that a worker has reported. Every call of an engine is followed by this.
     pub fn check_events(&mut self, worker: usize) {
+        self.forget_lost(worker, None);
         for event in std::mem::take(&mut self.workers[worker].engine.face.events) {
             trace!(self, "    worker {worker}: {event:?}");
             match event {
                 Event::Sent(Token::Message(message), result) => self.message_ended(message, result),
                 Event::Sent(Token::Request(request), result) => self.request_ended(request, result),
                 Event::Received(Token::Receive(receive), received) => self.receive_ended(receive, &received),
+                Event::Sent(Token::Flush(flush), result) => self.flush_ended(flush, result),
+                Event::Lost(loss) => self.lost(worker, &loss),
                 Event::Accessed(access) => self.accessed(&access),
                 _ => panic!("{event:?} came with a token of another kind"),
             }
@@ -285,7 +302,11 @@ impl World {
             let headers = header_budget + worker.links_made * window * heaviest;
             assert!(usage.messages <= headers, "the budget for headers is overdrawn: {usage:?}");
             let overhead = (usage.messages + worker.matching.lent.len() * heaviest + worker.links_made) * OVERHEAD;
-            let payloads = payload_budget + worker.links_made * BYTE_FLOOR as usize + overhead;
+            // Each peer may have one window on its way, and one more that is fetched for a handler.
+            let fetched = self.messages.iter().filter(announced_active).map(|it| it.bytes.len() + 9000).max();
+            let fetched = fetched.map_or(0, |longest| longest.max(BYTE_FLOOR as usize));
+            let kept: usize = worker.matching.lent.iter().map(|(_, it)| it.payload().len() + it.header().len()).sum();
+            let payloads = payload_budget + worker.links_made * (BYTE_FLOOR as usize + fetched) + kept + overhead;
             assert!(usage.payload_bytes <= payloads + payloads / 4, "the budget for payloads is overdrawn: {usage:?}");
         }
     }

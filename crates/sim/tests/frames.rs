@@ -58,7 +58,8 @@ impl Victim {
         let Self { engine, sink, peer, rng, .. } = self;
         let how =
             How { level: rng.choice([Level::Inject, Level::Match]).unwrap(), copy: rng.u8(..5) == 0, ..How::default() };
-        let (remote, pending) = (Remote { key: 0, address: 0 }, |posted: Result<Posted>| posted == Ok(Posted::Pending));
+        let (remote, pending) =
+            (Remote { key: 0, address: 0, context: 0 }, |posted: Result<Posted>| posted == Ok(Posted::Pending));
         self.accepted += usize::from(match rng.u8(..12) {
             0 | 1 => pending(engine.send(sink, *peer, Envelope::plain(), buffer, how, ())),
             2 => pending(engine.write(sink, *peer, remote, buffer, None, how, ())),
@@ -68,7 +69,7 @@ impl Victim {
                 let request = AtomicRequest { atomic, count: 1, operand: &[], compare: &[], result };
                 pending(engine.atomic(sink, *peer, remote, request, how, ()))
             }
-            5 => pending(engine.flush_peer(sink, *peer, ())),
+            5 => pending(engine.flush_channel(sink, *peer, ())),
             6..9 => matches!(engine.receive(sink, queue, Pattern::plain(), buffer, ()), Ok(Receiving::Pending(_))),
             9 => engine.receive_many(queue, Pattern::plain(), buffer, 8, ()).is_ok(),
             10 if rng.u8(..8) == 0 => {
@@ -155,7 +156,7 @@ fn run(seed: u64) -> (usize, usize) {
     let link = victim.link();
     victim.engine.begin_close(&mut victim.sink, port);
     victim.engine.link_down(link, Error::PeerDied, &[]);
-    victim.engine.end_close(port);
+    _ = victim.engine.end_close(port);
     victim.engine.close_queue(queue);
     assert_eq!(victim.engine.usage(), Usage { refusals: victim.engine.usage().refusals, ..Usage::default() });
     assert_eq!(victim.engine.face.ended, victim.accepted);

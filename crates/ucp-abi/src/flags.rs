@@ -160,6 +160,8 @@ selvedge_abi_check::constants! {
         UCP_MEM_MAP_PROT_REMOTE_READ = 1 << 8,
         UCP_MEM_MAP_PROT_REMOTE_WRITE = 1 << 9,
 
+        UCP_AM_FLAG_WHOLE_MSG = 1 << 0,
+        UCP_AM_FLAG_PERSISTENT_DATA = 1 << 1,
         UCP_AM_SEND_FLAG_REPLY = 1 << 0,
         UCP_AM_SEND_FLAG_EAGER = 1 << 1,
         UCP_AM_SEND_FLAG_RNDV = 1 << 2,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ptr;
 use std::rc::Rc;
 
-use selvedge_endpoint::{ACTIVE_HEADER_MAX, Active, How, MessageId, Posted, Protocol};
+use selvedge_endpoint::{ACTIVE_HEADER_MAX, Active, Fetched, How, MessageId, Protocol};
 use selvedge_ucp_abi::*;
 
 use crate::datatype::Data;
@@ -24,10 +24,12 @@ pub struct Word(u64);
 
 impl Word {
     pub const STREAM: u64 = 1 << 16;
-    /// The sender promised its receiver the whole payload.
-    pub const EAGER: u64 = 1 << 17;
-    const REPLY: u64 = 1 << 18;
-    const CONNECTION: u64 = 1 << 19;
+    const REPLY: u64 = 1 << 17;
+    const CONNECTION: u64 = 1 << 18;
+
+    pub fn bits(self) -> u64 {
+        self.0
+    }
 
     pub fn to(number: u32, over_connection: bool) -> Self {
         Self(u64::from(number) << 32 | if over_connection { Self::CONNECTION } else { 0 })
@@ -108,6 +110,10 @@ impl Handlers {
         !arrived.is_empty()
     }
 
+    pub fn has_collected(&self) -> bool {
+        !self.arrived.borrow().is_empty()
+    }
+
     #[inline(always)]
     fn of(&self, word: Word) -> Option<Handler> {
         *self.table.borrow().get(usize::from(word.id()))?
@@ -162,6 +168,7 @@ impl Worker {
         let (word, data) = (Word(active.word), active.payload().as_ptr());
         let usual = !word.has(Word::STREAM | Word::REPLY)
             && active.pending.is_none()
+            && active.fetched != Fetched::Failed
             && data.addr() & (self.handlers.alignment - 1) == 0;
         let Some(handler) = self.handlers.of(word).filter(|_| usual) else {
             self.deliver(active.into());
@@ -185,19 +192,19 @@ impl Worker {
             Some(ep) if word.has(Word::STREAM) => return ep.stream_arrived(parcel),
             _ => {}
         }
+        if parcel.active.fetched == Fetched::Failed {
+            // Its send has failed, or its sender has gone.
+            return parcel.recycle(self);
+        }
         let Some(handler) = self.handlers.of(word) else {
-            tracing::warn!("dropped an active message with id {}, which has no handler", word.id());
+            selvedge_settings::fault!("dropped an active message with id {}, which has no handler", word.id());
             return parcel.release(self, UCS_OK);
         };
-        // The engine announces any message once the receiver's budget is spent.
-        if parcel.announced().is_some() && (word.has(Word::EAGER) || matches!(handler, Handler::Legacy(..))) {
-            return parcel.fetch(self, |worker, fetched| match fetched {
-                Ok(parcel) => worker.deliver(parcel),
-                Err(status) => tracing::warn!("lost an active message: its payload failed with status {status}"),
-            });
+        if parcel.announced().is_some() && matches!(handler, Handler::Legacy(..)) {
+            return parcel.fetch(self);
         }
         if parcel.align(self.handlers.alignment).is_none() {
-            tracing::error!("lost an active message: there is no memory to align it in");
+            selvedge_settings::fault!("lost an active message: there is no memory to align it in");
             return parcel.release(self, UCS_ERR_NO_MEMORY);
         }
         let (descriptor, reply_ep) = (Descriptor::of(&parcel), ep.as_ref().map_or(ptr::null_mut(), |ep| ep.handle()));
@@ -211,11 +218,11 @@ impl Worker {
     /// The endpoint that is joined to the message's sender, unless the caller has closed it.
     fn endpoint_for(&self, active: &Active, word: Word) -> Option<Rc<Endpoint>> {
         let (id, number) = (active.source.peer, word.number());
+        let mut session = self.engine.enter().ok()?;
         let peer = match self.peers.find(id) {
             Some(peer) => peer,
             None if word.has(Word::CONNECTION) => return None,
             None => {
-                let mut session = self.engine.enter().ok()?;
                 session.retain(id);
                 self.peers.adopt(&mut session, id, false)
             }
@@ -225,7 +232,14 @@ impl Worker {
         }
         // A worker can still be answered after the caller has closed its own endpoint to it.
         let closed = peer.is_connection || word.has(Word::STREAM) && peer.has_created(number);
-        (!closed).then(|| Endpoint::numbered(self, &peer, number))
+        if closed {
+            return None;
+        }
+        // The peer's failure may have been dealt with, and the new endpoint must hear of it too.
+        if let Some(error) = session.peer_error(id) {
+            session.face().fail(id, error);
+        }
+        Endpoint::numbered(self, &mut session, &peer, number).ok()
     }
 
     /// Takes back data that a handler kept, or that was read from a stream.
@@ -268,25 +282,31 @@ pub fn send(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Param) -> 
         word = word.with(Word::REPLY);
     }
     match (param.flag(UCP_AM_SEND_FLAG_EAGER), param.flag(UCP_AM_SEND_FLAG_RNDV)) {
-        (false, false) => transmit(ep, word, header, data, param),
-        (true, false) => transmit(ep, word.with(Word::EAGER), header, data, param),
+        (false, false) => transmit(ep, word, header, data, param, Protocol::Auto),
+        (true, false) => transmit(ep, word, header, data, param, Protocol::Eager),
         (false, true) => transmit_any(ep, word, header, data, param, Protocol::Rendezvous),
         (true, true) => Err(invalid("the flags ask for both the eager and the rendezvous protocol")),
     }
 }
 
+/// Sends a short message if that needs no request, and says whether it did.
 #[inline(always)]
-pub fn transmit(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param) -> Result<Reply> {
-    let worker = ep.worker();
-    if worker.swift
-        && param.may_finish()
-        && let Some(bytes) = data.bytes(param)
-        && let Ok(mut session) = worker.engine.enter()
-        && session.try_send_active(ep.peer_id, word.0, header, bytes)
-    {
+pub fn send_now(ep: &Endpoint, word: Word, header: &[u8], bytes: Option<&[u8]>) -> bool {
+    let send = |bytes| {
+        ep.worker()
+            .engine
+            .enter()
+            .is_ok_and(|mut session| session.try_send_active(ep.channel.peer, word.0, header, bytes))
+    };
+    bytes.is_some_and(send)
+}
+
+#[inline(always)]
+fn transmit(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param, wish: Protocol) -> Result<Reply> {
+    if ep.worker().swift && param.may_finish() && send_now(ep, word, header, data.bytes(param)) {
         return Ok(Reply::DONE);
     }
-    transmit_any(ep, word, header, data, param, if word.has(Word::EAGER) { Protocol::Eager } else { Protocol::Auto })
+    transmit_any(ep, word, header, data, param, wish)
 }
 
 #[inline(never)]
@@ -296,23 +316,13 @@ fn transmit_any(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Par
     }
     let worker = ep.worker();
     let _held = worker.hold();
-    let buffer = data.source(param)?;
-    if wish != Protocol::Rendezvous
-        && let Some(bytes) = buffer.contiguous()
-        && worker.engine.enter()?.try_send_active(ep.peer_id, word.0, header, bytes)
-    {
+    let source = data.source(param)?;
+    if wish != Protocol::Rendezvous && send_now(ep, word, header, source.buffer.contiguous()) {
         return worker.finished(param);
     }
     let how = How { protocol: wish, ..queued() };
-    worker.post(param, |session, request| {
-        let posted = session.send_active(ep.peer_id, word.0, header, buffer, how, request)?;
-        if let Posted::Pending = posted {
-            ep.peer.note_posted(worker);
-            if wish == Protocol::Eager {
-                ep.peer.note_eager(request);
-            }
-        }
-        Ok(posted)
+    worker.post(param, ep.channel, |session, request| {
+        session.send_active(ep.channel, word.0, header, source.for_request(request), how, request)
     })
 }
 
@@ -325,7 +335,11 @@ exports! {
     fn ucp_worker_set_am_recv_handler(worker: &Worker, param: Record<ucp_am_handler_param_t>) -> Status {
         let id = given!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID).ok_or(invalid("`id` is required"))?;
         let callback = given!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or(invalid("`cb` is required"))?;
-        let argument = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
+        let flags = given!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+if flags & !(UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA) != 0 {
+return Err(invalid("`flags` has a bit that is no flag of a handler"));
+}
+let argument = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
         let _held = worker.hold();
         worker.handlers.set(handler_id(id)?, callback.map(|callback| Handler::Current(callback, argument)));
         Ok(UCS_OK)

@@ -10,7 +10,7 @@ use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::export::Reply;
 use crate::fault::{Fault, Result, invalid};
-use crate::operation::Param;
+use crate::operation::{Param, queued};
 use crate::place::Hint;
 use crate::rkey::Rkey;
 
@@ -119,9 +119,8 @@ impl Operation {
         let atomic = Atomic { op: self.op, datatype: if self.size == 8 { Datatype::U64 } else { Datatype::U32 } };
         let (remote, operand) = (rkey.remote(address, self.size)?, &operand[..self.size]);
         let atomic = AtomicRequest { atomic, count: 1, operand, compare, result };
-        worker.post(param, |session, request| {
-            session.atomic(ep.peer_id, remote, atomic, ep.peer.order_access(worker, 0), request)
-        })
+        ep.peer.note_access(worker);
+        worker.post(param, ep.channel, |session, request| session.atomic(ep.channel, remote, atomic, queued(), request))
     }
 }
 

@@ -76,7 +76,7 @@ exports! {
         if let Some(list) = given!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             answer!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS, list_transports(ep, info.as_ref(), list));
         }
-        let ends = ep.worker().engine.enter()?.connection_ends(ep.peer_id).filter(|_| ep.peer.is_connection);
+        let ends = ep.worker().engine.enter()?.connection_ends(ep.channel.peer).filter(|_| ep.peer.is_connection);
         let ends = ends.ok_or(Fault::Call(UCS_ERR_NOT_CONNECTED, "the endpoint is not connected by socket address"));
         answer!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, listener::stored(ends?.0));
         answer!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, listener::stored(ends?.1));

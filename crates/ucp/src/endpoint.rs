@@ -1,11 +1,11 @@
 //! Endpoints: their state, and how they fail and close.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::CString;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
-use selvedge_endpoint::{PeerId, PeerInfo};
+use selvedge_endpoint::{ChannelId, PeerId, PeerInfo, Posted};
 use selvedge_error::Error;
 use selvedge_settings::Path;
 use selvedge_ucp_abi::*;
@@ -13,17 +13,18 @@ use selvedge_ucp_abi::*;
 use crate::active::Word;
 use crate::export::{Record, Reply, entity_name};
 use crate::fault::{Fault, Result, status_of};
-use crate::operation::{Group, Param};
+use crate::flush::first_failure;
+use crate::operation::Param;
 use crate::peer::Peer;
 use crate::progress::Session;
-use crate::request::Kind;
+
 use crate::stream::Stream;
 use crate::worker::Worker;
 
 /// `ucp_ep_t`. Its peer keeps it alive until it is closed.
 pub struct Endpoint {
     worker: NonNull<Worker>,
-    pub peer_id: PeerId,
+    pub channel: ChannelId,
     /// What tells the far worker which of its endpoints a message is for.
     pub word: Word,
     pub peer: Rc<Peer>,
@@ -32,24 +33,38 @@ pub struct Endpoint {
     /// It is taken when it runs, or when the endpoint starts to close.
     on_error: Cell<Option<ucp_err_handler_t>>,
     name: RefCell<Option<String>>,
-    pub stream: RefCell<Stream>,
+    /// Most endpoints never have one.
+    stream: OnceCell<Box<RefCell<Stream>>>,
 }
 
 impl Endpoint {
     /// The endpoint with this number. One is made if a message needs it before the caller has created it.
-    pub fn numbered(worker: &Worker, peer: &Rc<Peer>, number: u32) -> Rc<Self> {
-        let make = || Self {
+    pub fn numbered(worker: &Worker, session: &mut Session, peer: &Rc<Peer>, number: u32) -> Result<Rc<Self>> {
+        if let Some(ep) = peer.endpoints.borrow().get(&number) {
+            return Ok(Rc::clone(ep));
+        }
+        let ep = Rc::new(Self {
             worker: worker.into(),
-            peer_id: peer.id,
+            channel: session.open_channel(peer.id)?,
             word: Word::to(Peer::far_number(number), peer.is_connection),
             peer: Rc::clone(peer),
             number,
             user_data: Cell::new(None),
             on_error: Cell::new(None),
             name: RefCell::new(None),
-            stream: RefCell::default(),
-        };
-        Rc::clone(peer.endpoints.borrow_mut().entry(number).or_insert_with(|| Rc::new(make())))
+            stream: OnceCell::new(),
+        });
+        worker.unheard.open(ep.channel);
+        peer.endpoints.borrow_mut().insert(number, Rc::clone(&ep));
+        Ok(ep)
+    }
+
+    pub fn stream(&self) -> &RefCell<Stream> {
+        self.stream.get_or_init(|| Box::new(Stream::new(self.peer.failure.get().map(status_of)).into()))
+    }
+
+    pub fn has_unread_stream(&self) -> bool {
+        self.stream.get().is_some_and(|stream| stream.borrow().has_bytes())
     }
 
     #[inline(always)]
@@ -64,7 +79,11 @@ impl Endpoint {
 
     /// A reference that outlasts a callback which closes the endpoint.
     pub fn retained(&self) -> Rc<Self> {
-        Self::numbered(self.worker(), &self.peer, self.number)
+        // SAFETY: every endpoint is made in an `Rc`, and this one lives.
+        unsafe {
+            Rc::increment_strong_count(self);
+            Rc::from_raw(self)
+        }
     }
 
     /// Whether the caller has created it. If not, it serves replies and keeps stream data until then.
@@ -85,13 +104,15 @@ impl Endpoint {
         let mut session = worker.engine.enter()?;
         let id = reach(&mut session)?;
         let peer = worker.peers.adopt(&mut session, id, role == Role::Connection);
-        let ep = Self::numbered(worker, &peer, peer.next_number(role == Role::Twin));
+        let ep = Self::numbered(worker, &mut session, &peer, peer.next_number(role == Role::Twin))?;
         // The peer may have failed before there was an endpoint to tell.
         if let Some(error) = session.peer_error(id) {
             session.face().fail(id, error);
         }
         drop(session);
-        worker.readable.note(&ep);
+        if ep.has_unread_stream() {
+            worker.readable.note(&ep);
+        }
         Ok(ep)
     }
 
@@ -107,7 +128,7 @@ impl Endpoint {
         if let Some(handler) = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER) {
             self.on_error.set(Some(handler));
             // Only a linked peer is seen to die.
-            self.worker().engine.enter()?.dial(self.peer_id);
+            self.worker().engine.enter()?.dial(self.channel.peer);
         }
         Ok(())
     }
@@ -115,25 +136,32 @@ impl Endpoint {
     /// Fails the stream's receives, and runs the error handler.
     pub fn fail(self: &Rc<Self>, error: Error) {
         let status = status_of(error);
-        self.end_stream(status);
+        if self.stream.get().is_some() {
+            self.end_stream(status);
+        }
         if let Some(ucp_err_handler_t { cb: Some(handler), arg }) = self.on_error.take() {
             // SAFETY: the handler gets what it was given for.
             unsafe { handler(self.user_data.get().unwrap_or(arg), self.handle(), status) };
         }
     }
 
-    /// Frees the endpoint. What is unfinished on a connection is cancelled.
-    fn remove(self: Rc<Self>, force: bool) -> Result<()> {
+    /// Takes the endpoint from its peer, and says whether that still had it.
+    pub fn detach(&self) -> bool {
+        self.worker().unheard.close(self.channel);
+        self.peer.endpoints.borrow_mut().remove(&self.number).is_some()
+    }
+
+    /// Frees the endpoint, and cancels what is unfinished on it.
+    fn remove(self: Rc<Self>) -> Result<()> {
         let (worker, peer) = (self.worker(), &self.peer);
-        peer.endpoints.borrow_mut().remove(&self.number);
-        self.close_stream();
+        self.detach();
+        if self.stream.get().is_some() {
+            self.close_stream();
+        }
         worker.ending_requests(|session| {
+            session.cancel_channel(self.channel);
             if peer.is_connection {
                 session.disconnect(peer.id);
-            } else if force && peer.endpoints.borrow().is_empty() && session.has_unfinished(peer.id) {
-                // Endpoints to one worker share a link, and only its end can stop operations that have begun.
-                session.disconnect(peer.id);
-                peer.failure.set(Some(Error::Cancelled));
             }
             worker.peers.prune(session, peer);
         })
@@ -141,7 +169,7 @@ impl Endpoint {
 
     /// What the engine knows of the peer, once it is up.
     pub fn peer_info(&self) -> Result<Option<PeerInfo>> {
-        Ok(self.worker().engine.enter()?.peer_info(self.peer_id).cloned())
+        Ok(self.worker().engine.enter()?.peer_info(self.channel.peer).cloned())
     }
 
     /// The names of the transport and the device that reach the peer.
@@ -172,16 +200,26 @@ pub enum Role {
 pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
-    let (ep, peer) = (ep.retained(), Rc::clone(&ep.peer));
+    let (ep, channel) = (ep.retained(), ep.channel);
     if param.flag(UCP_EP_CLOSE_FLAG_FORCE) {
         ep.on_error.set(None);
-        ep.remove(true)?;
+        ep.remove()?;
         return worker.finished(param);
     }
-    let request = worker.begin(param, Kind::Plain)?;
-    ep.on_error.set(None);
-    request.set_epilogue(move |_, _, status| ep.remove(false).map_or_else(Fault::status, |()| status));
-    Ok(Group::run(worker, param, request, |group| peer.flush(worker, group, true)))
+    let closing = Rc::clone(&ep);
+    let start = |session: &mut Session, request| {
+        ep.on_error.set(None);
+        // The peer of an endpoint for replies may be forgotten.
+        if worker.peers.find(channel.peer).is_none() {
+            Ok(Posted::Done)
+        } else {
+            session.close_channel(channel, request)
+        }
+    };
+    worker.post_flush(param, Some(channel), start, move |worker, status| {
+        let status = first_failure(status, worker.unheard.close(channel));
+        closing.remove().map_or_else(Fault::status, |()| status)
+    })
 }
 
 exports! {

@@ -80,11 +80,11 @@ fn model(ep: &Endpoint) -> Result<Model> {
     let settings = &ep.worker().settings;
     let Some(info) = ep.peer_info()? else {
         let mut session = ep.worker().engine.enter()?;
-        if let Some(error) = session.peer_error(ep.peer_id) {
+        if let Some(error) = session.peer_error(ep.channel.peer) {
             return Err(error.into());
         }
         // The handshake chooses the path, in time for later estimates.
-        session.dial(ep.peer_id);
+        session.dial(ep.channel.peer);
         return Ok(Model::of(Path::Tcp).over(first_interface(settings)));
     };
     let link = match info.path {

@@ -23,6 +23,7 @@ mod endpoint;
 mod estimate;
 mod fault;
 mod flush;
+mod generic;
 mod listener;
 mod memory;
 mod operation;

@@ -29,7 +29,10 @@ pub struct Incoming {
 impl Incoming {
     fn new(request: ConnectRequest) -> Option<Self> {
         let Some(id) = request.data().strip_prefix(GREETING).and_then(|id| id.try_into().ok()) else {
-            tracing::error!("rejected a connection from {}: it does not come through libucp", request.ends().1);
+            selvedge_settings::fault!(
+                "rejected a connection from {}: it does not come through libucp",
+                request.ends().1
+            );
             return None;
         };
         Some(Self { request, client_id: u64::from_le_bytes(id) })

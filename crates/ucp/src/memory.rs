@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::mm::{mlock, munlock};
 use selvedge_endpoint::lending::{Loan, Pages, Spot};
 use selvedge_error::Error;
-use selvedge_memory::{DeviceMemory, Extent, Region, Regions, Rights};
+use selvedge_memory::{DeviceMemory, Extent, Region, Regions, Registration, Rights};
 use selvedge_settings::Path;
 use selvedge_ucp_abi::*;
 
@@ -20,6 +20,7 @@ const ALL_RIGHTS: u32 = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_W
 /// `ucp_mem_t`. Peers may reach its extent until it is dropped.
 pub struct Memory {
     regions: Arc<Regions>,
+    pub registration: Registration,
     pub key: u64,
     pub extent: Extent,
     /// Present if local peers may map the memory.
@@ -86,7 +87,15 @@ impl Memory {
     pub unsafe fn map(context: &Context, wish: &Wish) -> Result<Self> {
         let key = selvedge_system::random::<u64>()?.max(1);
         let (regions, extent) = (Arc::clone(&context.regions), Extent::host(wish.address, 0));
-        let mut memory = Self { regions, key, extent, loan: None, allocation: None, locked: false };
+        let mut memory = Self {
+            regions,
+            registration: Registration::default(),
+            key,
+            extent,
+            loan: None,
+            allocation: None,
+            locked: false,
+        };
         match (wish.len, wish.has(UCP_MEM_MAP_ALLOCATE)) {
             (0, _) => {}
             (len, false) => memory.extent = Hint::of_type(wish.memory_type)?.extent(wish.address, len)?,
@@ -132,7 +141,7 @@ impl Memory {
                 // SAFETY: the caller's promise.
                 let pages = unsafe { Pages::private(wish.len, spot) }.map_err(Error::system("allocate memory"))?;
                 if let Some(Err(error)) = refused {
-                    tracing::warn!(
+                    selvedge_settings::fault!(
                         "local peers cannot map {} new bytes, and reach them by messages: {error}",
                         wish.len
                     );
@@ -148,6 +157,10 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         self.regions.deregister(self.key);
+        self.regions.close_registration(&self.registration);
+        if self.allocation.is_some() {
+            self.regions.abort(&|buffer| buffer.overlaps(self.extent));
+        }
         if self.locked {
             // SAFETY: unlocking changes no memory.
             let _ = unsafe { munlock(self.address().cast(), self.extent.len) };

@@ -1,17 +1,15 @@
 //! What all operations share: their parameters, and how each starts and may end at once.
 
-use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
 
-use selvedge_endpoint::{How, Posted, Receiving};
+use selvedge_endpoint::{ChannelId, How, Posted, Receiving};
 use selvedge_memory::Buffer;
 use selvedge_ucp_abi::*;
 
 use crate::datatype::{BYTES, Data};
 use crate::export::Reply;
-use crate::fault::{Fault, Result, Status, status_of, unsupported};
+use crate::fault::{Fault, Result, unsupported};
 use crate::progress::Session;
 use crate::request::{Kind, Request};
 use crate::worker::Worker;
@@ -92,6 +90,13 @@ impl Worker {
         Ok(request)
     }
 
+    /// As [`begin`](Self::begin), for an operation whose failure a flush of `channel` or of the worker may report.
+    pub fn begin_on(&self, param: Param, channel: Option<ChannelId>) -> Result<Request> {
+        let request = self.begin(param, Kind::Plain)?;
+        request.channel.set(channel);
+        Ok(request)
+    }
+
     /// The reply for a request whose outcome is known in the call that began it.
     #[inline(always)]
     pub fn end_now(&self, param: Param, request: Request) -> Reply {
@@ -106,16 +111,28 @@ impl Worker {
 
     /// The reply for an operation that succeeded without a request.
     pub fn finished(&self, param: Param) -> Result<Reply> {
-        if param.may_finish() { Ok(Reply::DONE) } else { self.post(param, |_, _| Ok(Posted::Done)) }
+        if param.may_finish() {
+            return Ok(Reply::DONE);
+        }
+        let request = self.begin_on(param, None)?;
+        request.outcome.set(UCS_OK);
+        Ok(self.end_now(param, request))
     }
 
     /// Begins a request, and lets `start` hand it to the engine.
     pub fn post(
         &self,
         param: Param,
+        channel: ChannelId,
         start: impl FnOnce(&mut Session, Request) -> selvedge_error::Result<Posted>,
     ) -> Result<Reply> {
-        let request = self.begin(param, Kind::Plain)?;
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            // The caller will try again, which must succeed in the end.
+            let mut session = self.engine.enter()?;
+            session.dial(channel.peer);
+            session.peer_error(channel.peer).map_or(Ok(()), Err)?;
+        }
+        let request = self.begin_on(param, Some(channel))?;
         match self.engine.enter().and_then(|mut session| start(&mut session, request)) {
             Ok(Posted::Pending) => Ok(request.handle()),
             Ok(Posted::Done) => {
@@ -131,12 +148,9 @@ impl Worker {
         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return Err(unsupported("receives do not support UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
         }
-        let (buffer, unpacking) = data.target(param)?;
+        let target = data.target(param)?;
         let request = self.begin(param, kind)?;
-        if let Some(unpacking) = unpacking {
-            unpacking.attach(request);
-        }
-        Ok((request, buffer))
+        Ok((request, target.for_request(request)))
     }
 
     /// Lets `start` hand a receive that has begun to the engine.
@@ -171,63 +185,5 @@ impl Worker {
     pub fn received_now(&self, param: Param, kind: Kind, request: Request) -> Reply {
         param.tell(kind, request.info.get());
         self.end_now(param, request)
-    }
-
-    /// Starts an operation of the library's own, and runs `then` when it has ended, which may be now.
-    pub fn post_internal(
-        &self,
-        start: impl FnOnce(&mut Session, Request) -> selvedge_error::Result<Posted>,
-        then: impl FnOnce(&Worker, Status) + 'static,
-    ) {
-        let request = match self.requests.take_internal(self) {
-            Ok(request) => request,
-            Err(fault) => return then(self, fault.status()),
-        };
-        let status = match self.engine.enter().and_then(|mut session| start(&mut session, request)) {
-            Ok(Posted::Done) => UCS_OK,
-            Err(error) => status_of(error),
-            Ok(Posted::Pending) => {
-                return request.set_epilogue(|worker, _, status| {
-                    then(worker, status);
-                    status
-                });
-            }
-        };
-        request.withdraw(self, status);
-        then(self, status);
-    }
-}
-
-/// One request that completes when all of its parts have, with the first error among them.
-pub struct Group {
-    whole: Request,
-    unfinished: Cell<usize>,
-}
-
-impl Group {
-    /// Lets `start` add the parts of `whole`, and returns the reply.
-    pub fn run(worker: &Worker, param: Param, whole: Request, start: impl FnOnce(&Rc<Group>)) -> Reply {
-        whole.outcome.set(UCS_OK);
-        // The call counts as a part, so that parts which end at once do not complete the request.
-        let group = Rc::new(Self { whole, unfinished: Cell::new(1) });
-        start(&group);
-        if group.count_off(UCS_OK) { worker.end_now(param, whole) } else { whole.handle() }
-    }
-
-    /// Adds a part, and returns what to call when it ends.
-    pub fn part(self: &Rc<Self>) -> impl FnOnce(&Worker, Status) + 'static {
-        self.unfinished.update(|count| count + 1);
-        let group = Rc::clone(self);
-        move |worker, status| {
-            if group.count_off(status) {
-                group.whole.complete(worker);
-            }
-        }
-    }
-
-    fn count_off(&self, status: Status) -> bool {
-        self.whole.outcome.update(|first| if first == UCS_OK { status } else { first });
-        self.unfinished.update(|count| count - 1);
-        self.unfinished.get() == 0
     }
 }

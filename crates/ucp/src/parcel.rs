@@ -1,15 +1,13 @@
 //! Active messages that have arrived. Each counts against the receiver's budget until it is released.
 
-use selvedge_endpoint::{Active, MessageId, Posted, Receiving};
-use selvedge_memory::Buffer;
-use selvedge_ucp_abi::*;
+use selvedge_endpoint::{Active, MessageId};
 
 use crate::fault::Status;
 use crate::worker::Worker;
 
 pub struct Parcel {
     pub active: Active,
-    /// The payload, if it is not the engine's: the bytes from an offset on.
+    /// The payload, if the engine's is not aligned: the bytes from an offset on.
     copy: Option<(Vec<u8>, usize)>,
 }
 
@@ -24,7 +22,7 @@ impl Parcel {
     /// The message to receive, if the payload is still with its sender.
     #[inline]
     pub fn announced(&self) -> Option<MessageId> {
-        self.active.pending.filter(|_| self.copy.is_none())
+        self.active.pending
     }
 
     /// The payload. Its address is stable, and no other parcel has it, even if it is empty.
@@ -44,29 +42,11 @@ impl Parcel {
         Some(())
     }
 
-    /// Receives an announced payload into memory of ours, and then runs `then`, perhaps at once.
-    pub fn fetch(mut self, worker: &Worker, then: impl FnOnce(&Worker, Result<Parcel, Status>) + 'static) {
-        let Some(message) = self.announced() else { return then(worker, Ok(self)) };
-        let Some((mut bytes, offset)) = room(self.active.len, 1) else {
-            self.release(worker, UCS_ERR_NO_MEMORY);
-            return then(worker, Err(UCS_ERR_NO_MEMORY));
-        };
-        // SAFETY: the parcel keeps the bytes until the receive has ended.
-        let buffer = unsafe { Buffer::host(bytes[offset..].as_mut_ptr(), self.active.len) };
-        self.copy = Some((bytes, offset));
-        worker.post_internal(
-            |session, request| match session.receive_claimed(message, buffer, request)? {
-                Receiving::Done(message) => message.result.map(|()| Posted::Done),
-                Receiving::Pending(_) => Ok(Posted::Pending),
-            },
-            move |worker, status| match status {
-                UCS_OK => then(worker, Ok(self)),
-                failure => {
-                    self.recycle(worker);
-                    then(worker, Err(failure));
-                }
-            },
-        );
+    /// Has the engine get an announced payload. The message then arrives again.
+    pub fn fetch(self, worker: &Worker) {
+        if let Ok(mut session) = worker.engine.enter() {
+            session.fetch_active(self.active);
+        }
     }
 
     /// Drops the message. A sender that still has the payload completes with `verdict`.

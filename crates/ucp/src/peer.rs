@@ -1,7 +1,7 @@
 //! The workers and connections at the far ends of a worker's endpoints.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CString;
 use std::rc::Rc;
 
@@ -9,12 +9,15 @@ use selvedge_endpoint::PeerId;
 use selvedge_error::Error;
 
 use crate::endpoint::Endpoint;
-use crate::flush::Unconfirmed;
+
 use crate::progress::Session;
 use crate::worker::Worker;
 
 /// Marks the numbers of a worker's endpoints to itself that are joined in twos, instead of each to itself.
 const TWIN: u32 = 1 << 31;
+
+/// A handler may keep its `reply_ep`, and is not told when the peer goes. So this many stay, and fail every operation.
+const DEPARTED_KEPT: usize = 16_384;
 
 /// One peer of the engine, retained while it is in [`Peers`].
 ///
@@ -25,7 +28,9 @@ pub struct Peer {
     pub is_connection: bool,
     pub endpoints: RefCell<BTreeMap<u32, Rc<Endpoint>>>,
     pub failure: Cell<Option<Error>>,
-    pub unconfirmed: Unconfirmed,
+    /// The worker's count of fences at the oldest access that the engine carries and the peer may not have served.
+    /// Loads and stores in mapped memory would pass that, so after one more fence they go through the engine too.
+    oldest_access: Cell<u64>,
     /// The names of its transport and device, once the caller has asked.
     pub route: OnceCell<(CString, CString)>,
     created: Cell<u32>,
@@ -33,6 +38,29 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// Whether mapped memory may be touched directly.
+    #[inline(always)]
+    pub fn allows_direct_access(&self, worker: &Worker) -> bool {
+        self.oldest_access.get() >= worker.fences.get()
+    }
+
+    /// Notes a write, read or atomic that goes through the engine.
+    #[inline(always)]
+    pub fn note_access(&self, worker: &Worker) {
+        self.oldest_access.update(|oldest| oldest.min(worker.fences.get()));
+    }
+
+    /// Allows direct access again if the peer has caught up, and says whether it has.
+    #[cold]
+    pub fn catch_up(&self, worker: &Worker) -> bool {
+        let _held = worker.hold();
+        let served = worker.engine.enter().is_ok_and(|session| session.has_served_accesses(self.id.into()));
+        if served {
+            self.oldest_access.set(u64::MAX);
+        }
+        served
+    }
+
     /// The number of the caller's next endpoint.
     pub fn next_number(&self, twin: bool) -> u32 {
         let (counter, mark) = if twin { (&self.twins_created, TWIN) } else { (&self.created, 0) };
@@ -54,8 +82,8 @@ impl Peer {
 pub struct Peers {
     /// By the index of their id.
     table: RefCell<Vec<Option<Rc<Peer>>>>,
-    /// Those that a flush of the worker must look at.
-    pub listed: RefCell<Vec<Rc<Peer>>>,
+    /// The endpoints that were made for replies to peers that have gone, oldest first.
+    departed: RefCell<VecDeque<Rc<Endpoint>>>,
 }
 
 impl Peers {
@@ -74,7 +102,7 @@ impl Peers {
             is_connection,
             endpoints: RefCell::default(),
             failure: Cell::new(None),
-            unconfirmed: Unconfirmed::default(),
+            oldest_access: Cell::new(u64::MAX),
             route: OnceCell::new(),
             created: Cell::new(0),
             twins_created: Cell::new(0),
@@ -92,9 +120,19 @@ impl Peers {
         let over = peer.is_connection || peer.failure.get().is_some();
         if over && peer.endpoints.borrow().is_empty() && self.find(peer.id).is_some() {
             self.table.borrow_mut()[peer.id.index as usize] = None;
-            self.listed.borrow_mut().retain(|listed| !Rc::ptr_eq(listed, peer));
+            // An emptied map keeps its last node.
+            peer.endpoints.take();
             session.release(peer.id);
         }
+    }
+
+    /// Takes an endpoint that the caller has not created away from its peer, which has gone.
+    fn retire(&self, ep: Rc<Endpoint>) {
+        let mut departed = self.departed.borrow_mut();
+        if departed.len() == DEPARTED_KEPT {
+            departed.pop_front();
+        }
+        departed.push_back(ep);
     }
 }
 
@@ -110,10 +148,14 @@ impl Worker {
     pub fn peer_failed(&self, id: PeerId, error: Error) {
         let Some(peer) = self.peers.find(id) else { return };
         peer.failure.set(Some(error));
-        peer.unconfirmed.bar_direct_access();
+        peer.oldest_access.set(0);
         let endpoints: Vec<_> = peer.endpoints.borrow().values().cloned().collect();
         for ep in endpoints {
             ep.fail(error);
+            // The caller may still create the endpoint for which unread stream data waits.
+            if !ep.is_created() && !ep.has_unread_stream() && ep.detach() {
+                self.peers.retire(ep);
+            }
         }
         if let Ok(mut session) = self.engine.enter() {
             self.peers.prune(&mut session, &peer);

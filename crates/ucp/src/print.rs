@@ -97,7 +97,7 @@ exports! {
             }
             None => lines.push("not connected yet".to_owned()),
         }
-        if let Some(limits) = ep.worker().engine.enter()?.peer_limits(ep.peer_id) {
+        if let Some(limits) = ep.worker().engine.enter()?.peer_limits(ep.channel.peer) {
             lines.push(format!("inline up to: {}", format_size(limits.inline)));
             lines.push(format!("rendezvous from: {}", format_size(limits.rendezvous)));
         }

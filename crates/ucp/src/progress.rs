@@ -1,5 +1,7 @@
 //! Progress: the engine records what ended, and the caller's own calls run the callbacks.
 
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::mem;
 use std::time::{Duration, Instant};
 
@@ -26,9 +28,16 @@ const RUN: u32 = 256;
 #[derive(Default)]
 pub struct Outcomes {
     ended: Line,
-    /// Whether there are failures, or active messages that were taken from the engine and not yet handled.
+    /// Whether there are failures, or anything was taken from here or from the engine and is not yet handled.
     backlog: bool,
     failures: Vec<(PeerId, Error)>,
+}
+
+/// What was taken from [`Outcomes`] and waits for its turn. A callback that makes progress goes on with it.
+#[derive(Default)]
+pub struct Taken {
+    ended: Cell<Line>,
+    failures: RefCell<VecDeque<(PeerId, Error)>>,
 }
 
 impl Outcomes {
@@ -70,15 +79,55 @@ impl Worker {
         if session.has_active() {
             return self.handle_run(session);
         }
-        if session.face().ended.is_empty() {
+        let mut ended = session.face().ended.take();
+        let Some(first) = ended.pop() else {
             if !moved {
                 session.leave_idle();
             }
             return moved.into();
+        };
+        if !ended.is_empty() {
+            return self.complete_several(session, first, ended);
         }
-        let ended = session.face().ended.take();
         drop(session);
-        ended.complete(self)
+        first.complete(self);
+        1
+    }
+
+    #[inline(never)]
+    fn complete_several(&self, mut session: Session, first: Request, rest: Line) -> u32 {
+        // A callback that makes progress must find the rest.
+        session.face().backlog = true;
+        drop(session);
+        self.taken.ended.set(rest);
+        first.complete(self);
+        let count = 1 + self.complete_taken();
+        self.end_backlog();
+        count
+    }
+
+    fn complete_taken(&self) -> u32 {
+        let mut count = 0;
+        loop {
+            let mut ended = self.taken.ended.get();
+            let Some(request) = ended.pop() else { return count };
+            self.taken.ended.set(ended);
+            request.complete(self);
+            count += 1;
+        }
+    }
+
+    /// Lets polls take their short way again, unless a callback has left something.
+    fn end_backlog(&self) {
+        if let Ok(mut session) = self.engine.enter() {
+            let failures = !(session.face().failures.is_empty() && self.taken.failures.borrow().is_empty());
+            session.face().backlog = failures || self.handlers.has_collected();
+        }
+    }
+
+    /// Whether requests have ended whose completions are still to run.
+    pub fn has_completions(&self, session: &mut Session) -> bool {
+        !(session.face().ended.is_empty() && self.taken.ended.get().is_empty())
     }
 
     /// Handles some active messages, and then completes what has ended.
@@ -98,9 +147,11 @@ impl Worker {
                 session.recycle(spent);
             }
         }
-        let ended = session.face().ended.take();
-        drop(session);
-        count + ended.complete(self)
+        if session.face().backlog {
+            return count;
+        }
+        let mut ended = session.face().ended.take();
+        count + ended.pop().map_or(0, |first| self.complete_several(session, first, ended))
     }
 
     /// Runs every kind of callback. A peer's failure comes after all that it delivered.
@@ -108,19 +159,20 @@ impl Worker {
     #[inline(never)]
     fn attend(&self, mut session: Session) -> u32 {
         let face = session.face();
-        let (ended, failures) = (face.ended.take(), mem::take(&mut face.failures));
-        // A callback that makes progress must not pass the messages that are collected here.
+        let mut ended = self.taken.ended.get();
+        ended.append(face.ended.take());
+        self.taken.ended.set(ended);
+        self.taken.failures.borrow_mut().extend(mem::take(&mut face.failures));
+        // A callback that makes progress must not pass what is taken here.
         face.backlog = true;
         self.handlers.collect(&mut session);
         drop(session);
-
-        let count = ended.complete(self) + self.handle_collected();
-        if let Ok(mut session) = self.engine.enter() {
-            session.face().backlog = !session.face().failures.is_empty();
-        }
-        for (peer, error) in failures {
+        let count = self.complete_taken() + self.handle_collected();
+        let next_failure = || self.taken.failures.borrow_mut().pop_front();
+        while let Some((peer, error)) = next_failure() {
             self.peer_failed(peer, error);
         }
+        self.end_backlog();
         if self.wakeup.take_knock() {
             self.offer_connections();
         }
@@ -154,7 +206,8 @@ impl Worker {
         if self.handlers.collect(session) {
             session.face().backlog = true;
         }
-        session.face().backlog || !session.face().ended.is_empty() || self.wakeup.was_knocked()
+        let failures = !(session.face().failures.is_empty() && self.taken.failures.borrow().is_empty());
+        failures || self.handlers.has_collected() || self.has_completions(session) || self.wakeup.was_knocked()
     }
 
     /// Completes the requests that `action` ends, and no others: callers cancel while they walk their own lists.
@@ -162,9 +215,18 @@ impl Worker {
         let mut session = self.engine.enter()?;
         let earlier = session.face().ended.take();
         action(&mut session);
-        let ended = mem::replace(&mut session.face().ended, earlier);
-        drop(session);
-        ended.complete(self);
+        let mut ended = mem::replace(&mut session.face().ended, earlier);
+        let Some(first) = ended.pop() else { return Ok(()) };
+        if ended.is_empty() {
+            drop(session);
+            first.complete(self);
+            return Ok(());
+        }
+        // What an outer call has taken waits with the engine's half meanwhile, where only progress finds it.
+        let mut outer = self.taken.ended.take();
+        outer.append(session.face().ended.take());
+        session.face().ended = outer;
+        self.complete_several(session, first, ended);
         Ok(())
     }
 

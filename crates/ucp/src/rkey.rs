@@ -39,15 +39,17 @@ impl Rkey {
             let refused = |error: &std::io::Error| match error.raw_os_error() {
                 // The owner is on another host, or has unmapped the memory.
                 Some(libc::ECONNREFUSED | libc::ECONNRESET | libc::ENOKEY) => {}
-                _ => tracing::warn!("a local peer's memory at {start:#x} is not mapped, and goes by messages: {error}"),
+                _ => selvedge_settings::fault!(
+                    "a local peer's memory at {start:#x} is not mapped, and goes by messages: {error}"
+                ),
             };
             lending::borrow(lender, key, len as usize).inspect_err(refused).ok()
         });
-        let rkey = Self { key, start, len, mapped: mapped.flatten(), peer: ep.peer_id };
+        let rkey = Self { key, start, len, mapped: mapped.flatten(), peer: ep.channel.peer };
         if rkey.mapped.is_some() {
             // Loads and stores do not notice a peer's death, but a link does.
             let _held = worker.hold();
-            worker.engine.enter()?.dial(ep.peer_id);
+            worker.engine.enter()?.dial(ep.channel.peer);
         }
         Ok(rkey)
     }
@@ -62,7 +64,7 @@ impl Rkey {
     #[inline(always)]
     pub fn remote(&self, address: u64, len: usize) -> Result<Remote> {
         match self.offset(address, len) {
-            Some(_) => Ok(Remote { key: self.key, address }),
+            Some(_) => Ok(Remote { key: self.key, address, context: 0 }),
             None => Err(Fault::Call(UCS_ERR_OUT_OF_RANGE, "the range lies outside the key's memory")),
         }
     }
@@ -70,7 +72,10 @@ impl Rkey {
     /// Where the range is mapped, if `ep` may touch it directly now.
     #[inline(always)]
     pub fn direct(&self, ep: &Endpoint, address: u64, len: usize) -> Option<*mut u8> {
-        let pages = self.mapped.as_ref().filter(|_| ep.peer.unconfirmed.allows_direct_access())?;
+        let pages = self
+            .mapped
+            .as_ref()
+            .filter(|_| ep.peer.allows_direct_access(ep.worker()) || ep.peer.catch_up(ep.worker()))?;
         Some(pages.start.as_ptr().wrapping_add(self.offset(address, len)?))
     }
 }

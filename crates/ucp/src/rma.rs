@@ -1,17 +1,15 @@
 //! Puts and gets. In memory that is mapped they are plain stores and loads.
 
-use selvedge_endpoint::{Posted, Remote};
-use selvedge_memory::Buffer;
+use selvedge_endpoint::Completion;
 use selvedge_ucp_abi::*;
 
-use crate::datatype::Data;
+use crate::datatype::{Data, registered};
 use crate::endpoint::Endpoint;
 use crate::export::{Record, Reply};
 use crate::fault::{Fault, Result, invalid, unsupported};
-use crate::operation::{Group, Param};
+use crate::operation::{Param, queued};
 use crate::place::Hint;
-use crate::progress::Session;
-use crate::request::{Kind, Request};
+
 use crate::rkey::Rkey;
 
 #[inline(always)]
@@ -36,10 +34,9 @@ fn put_now(ep: &Endpoint, bytes: &[u8], address: u64, rkey: &Rkey) -> bool {
         return true;
     }
     let worker = ep.worker();
-    if !ep.peer.unconfirmed.has_barrier()
-        && let Ok(remote) = rkey.remote(address, bytes.len())
+    if let Ok(remote) = rkey.remote(address, bytes.len())
         && let Ok(mut session) = worker.engine.enter()
-        && session.try_write(ep.peer_id, remote, bytes)
+        && session.try_write(ep.channel, remote, bytes)
     {
         ep.peer.note_access(worker);
         return true;
@@ -54,34 +51,19 @@ fn put_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
     if param.datatype() == UCP_DATATYPE_SGL {
         return put_list(ep, data, param);
     }
-    let buffer = data.source(param)?;
-    if buffer.is_empty() {
+    let source = data.source(param)?;
+    if source.buffer.is_empty() {
         return worker.finished(param);
     }
     let rkey = rkey.ok_or(Fault::Null("rkey"))?;
-    match Write::start(ep, buffer, address, rkey)? {
-        None => worker.finished(param),
-        Some(write) => worker.post(param, |session, request| write.post(ep, session, request)),
+    let remote = rkey.remote(address, source.buffer.len())?;
+    if source.buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, address, rkey)) {
+        return worker.finished(param);
     }
-}
-
-/// A write that the engine must carry.
-struct Write {
-    buffer: Buffer,
-    remote: Remote,
-}
-
-impl Write {
-    /// Writes `buffer` now, or else returns what is to be posted.
-    fn start(ep: &Endpoint, buffer: Buffer, address: u64, rkey: &Rkey) -> Result<Option<Self>> {
-        let remote = rkey.remote(address, buffer.len())?;
-        let written = buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, address, rkey));
-        Ok((!written).then_some(Self { buffer, remote }))
-    }
-
-    fn post(self, ep: &Endpoint, session: &mut Session, request: Request) -> selvedge_error::Result<Posted> {
-        session.write(ep.peer_id, self.remote, self.buffer, None, ep.peer.order_access(ep.worker(), 0), request)
-    }
+    ep.peer.note_access(worker);
+    worker.post(param, ep.channel, |session, request| {
+        session.write(ep.channel, remote, source.for_request(request), None, queued(), request)
+    })
 }
 
 /// # Safety
@@ -95,6 +77,9 @@ unsafe fn array<'a, T>(start: Option<*const T>, count: usize) -> Result<&'a [T]>
 /// Writes each element of a local list to its place in a remote one.
 #[cold]
 fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
+    if data.is_empty() {
+        return ep.worker().finished(param);
+    }
     let (local, count) = data.list()?;
     if local.has(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES) {
         return Err(unsupported("lists with counts and strides are not supported"));
@@ -120,21 +105,34 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
     }
 
     let (worker, hint) = (ep.worker(), Hint::of(param)?);
-    let start = |at: usize| {
-        // SAFETY: the caller's buffer, and its key.
-        let (buffer, rkey) = unsafe { (hint.buffer(starts[at], lengths[at])?, rkeys[at].cast::<Rkey>().as_ref()) };
-        Write::start(ep, buffer, addresses[at], rkey.ok_or(Fault::Null("rkeys"))?)
-    };
-    let request = worker.begin(param, Kind::Plain)?;
-    Ok(Group::run(worker, param, request, |group| {
-        for at in (0..count).filter(|&at| lengths[at] > 0) {
-            match start(at) {
-                Ok(None) => {}
-                Ok(Some(write)) => worker.post_internal(|session, part| write.post(ep, session, part), group.part()),
-                Err(fault) => return group.part()(worker, fault.report("ucp_put_nbx")),
-            }
-        }
-    }))
+    let memhs = given!(local.memhs, UCP_DT_LOCAL_SGL_FIELD_MEMHS).filter(|memhs| !memhs.is_null());
+    let mut writes = Vec::new();
+    for at in (0..count).filter(|&at| lengths[at] > 0) {
+        // SAFETY: the caller's buffer, its handle and its key.
+        let (buffer, rkey) = unsafe {
+            let buffer = registered(hint.buffer(starts[at], lengths[at])?, memhs.map(|memhs| *memhs.add(at)));
+            (buffer, rkeys[at].cast::<Rkey>().as_ref().ok_or(Fault::Null("rkeys"))?)
+        };
+        writes.push((rkey.remote(addresses[at], lengths[at])?, buffer, rkey));
+    }
+    // Those that need no request go now, as far as they keep their order.
+    let mut writes = writes
+        .into_iter()
+        .skip_while(|(remote, buffer, rkey)| {
+            buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, remote.address, rkey))
+        })
+        .peekable();
+    if writes.peek().is_none() {
+        return worker.finished(param);
+    }
+    ep.peer.note_access(worker);
+    worker.post(param, ep.channel, |session, request| {
+        session.group(request, |session, group| {
+            writes.try_for_each(|(remote, buffer, _)| {
+                session.write(ep.channel, remote, buffer, None, queued(), Completion::Part(group)).map(drop)
+            })
+        })
+    })
 }
 
 #[inline(always)]
@@ -167,9 +165,8 @@ fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
         return worker.finished(param);
     }
     let remote = rkey.remote(address, len)?;
-    worker.post(param, |session, request| {
-        session.read(ep.peer_id, remote, buffer, ep.peer.order_access(worker, len), request)
-    })
+    ep.peer.note_access(worker);
+    worker.post(param, ep.channel, |session, request| session.read(ep.channel, remote, buffer, queued(), request))
 }
 
 exports! {

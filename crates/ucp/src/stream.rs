@@ -1,10 +1,11 @@
-//! Byte streams. Each send is one active message, which the receiving endpoint keeps until it is read.
+//! Byte streams. A send travels as active messages, which the receiving endpoint keeps until they are read.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
+use selvedge_endpoint::{Completion, Fetched, How, Protocol};
 use selvedge_memory::Buffer;
 use selvedge_ucp_abi::*;
 
@@ -13,10 +14,14 @@ use crate::datatype::{Data, element_size};
 use crate::endpoint::Endpoint;
 use crate::export::{Out, Reply};
 use crate::fault::{Fault, Result, Status, outcome_of};
-use crate::operation::Param;
+use crate::generic;
+use crate::operation::{Param, queued};
 use crate::parcel::Parcel;
 use crate::request::{Kind, Request};
 use crate::worker::Worker;
+
+/// The longest message of a stream, and so the most by which an endpoint that nobody reads exceeds the budget.
+const CHUNK: usize = 3 * generic::PIECE;
 
 /// The receiving side of one endpoint's stream.
 #[derive(Default)]
@@ -41,9 +46,18 @@ struct Reader {
     filled: usize,
     /// The size of an element, or nothing if the whole buffer must be filled.
     element: Option<usize>,
+    generic: bool,
 }
 
 impl Stream {
+    pub fn new(end: Option<Status>) -> Self {
+        Self { end, ..Self::default() }
+    }
+
+    pub fn has_bytes(&self) -> bool {
+        self.available > 0
+    }
+
     /// Moves the parcels that have their bytes up to `ready`.
     fn advance(&mut self) {
         while !self.fetching
@@ -61,7 +75,10 @@ impl Stream {
 
     /// Gives `reader` what there is. If that ends its receive, notes the outcome and returns true.
     fn serve(&mut self, worker: &Worker, reader: &mut Reader) -> bool {
-        let mut wanted = self.available.min(reader.buffer.len() - reader.filled);
+        // What one send packed is unpacked on its own.
+        let first = self.ready.front().filter(|_| reader.generic && reader.element.is_some());
+        let offered = first.map_or(self.available, |parcel| parcel.payload().len() - self.offset);
+        let mut wanted = offered.min(reader.buffer.len() - reader.filled);
         wanted -= reader.element.map_or(0, |element| wanted % element);
         let goal = reader.filled + wanted;
         while reader.filled < goal {
@@ -90,10 +107,11 @@ impl Stream {
         None
     }
 
-    /// The next parcel to fetch, unless one is on its way. A sender is held back once `budget` bytes are unread.
-    fn next_announced(&mut self, budget: usize) -> Option<Parcel> {
-        let wanted = self.available <= budget || !self.readers.is_empty();
-        let parcel = self.later.pop_front_if(|_| wanted && !self.fetching)?;
+    /// The next parcel to fetch, unless one is on its way. Bytes that nobody waits for come only within the budget.
+    fn next_announced(&mut self, worker: &Worker) -> Option<Parcel> {
+        let needed = self.available == 0 || !self.readers.is_empty();
+        let fits = |len| worker.engine.enter().is_ok_and(|session| session.has_room_for(len));
+        let parcel = self.later.pop_front_if(|parcel| !self.fetching && (needed || fits(parcel.active.len)))?;
         self.fetching = true;
         Some(parcel)
     }
@@ -112,7 +130,7 @@ pub struct Readable(RefCell<VecDeque<Rc<Endpoint>>>);
 
 impl Readable {
     pub fn note(&self, ep: &Rc<Endpoint>) {
-        let mut stream = ep.stream.borrow_mut();
+        let mut stream = ep.stream().borrow_mut();
         if ep.is_created() && has_unread(&stream) && !std::mem::replace(&mut stream.listed, true) {
             self.0.borrow_mut().push_back(Rc::clone(ep));
         }
@@ -120,7 +138,7 @@ impl Readable {
 
     fn next(&self) -> Option<Rc<Endpoint>> {
         std::iter::from_fn(|| self.0.borrow_mut().pop_front()).find(|ep| {
-            let mut stream = ep.stream.borrow_mut();
+            let mut stream = ep.stream().borrow_mut();
             stream.listed = false;
             has_unread(&stream)
         })
@@ -133,25 +151,34 @@ fn has_unread(stream: &Stream) -> bool {
 
 impl Endpoint {
     pub fn stream_arrived(self: &Rc<Self>, parcel: Parcel) {
-        let mut stream = self.stream.borrow_mut();
-        if parcel.active.len == 0 || stream.end.is_some() {
-            return parcel.release(self.worker(), stream.end.unwrap_or(UCS_OK));
+        let mut stream = self.stream().borrow_mut();
+        let awaited = parcel.active.fetched != Fetched::No && std::mem::take(&mut stream.fetching);
+        match (awaited, parcel.active.fetched) {
+            (true, Fetched::Yes) => stream.later.push_front(parcel),
+            (true, _) => {
+                // What follows a gap must never be read.
+                let status = *stream.end.get_or_insert(UCS_ERR_CONNECTION_RESET);
+                stream.later.drain(..).chain([parcel]).for_each(|parcel| parcel.release(self.worker(), status));
+            }
+            _ if parcel.active.len == 0 || stream.end.is_some() => {
+                return parcel.release(self.worker(), stream.end.unwrap_or(UCS_OK));
+            }
+            _ => stream.later.push_back(parcel),
         }
-        stream.later.push_back(parcel);
         drop(stream);
         self.feed_readers();
     }
 
     /// Fails the receives that the bytes which have arrived cannot satisfy, now and later.
     pub fn end_stream(self: &Rc<Self>, status: Status) {
-        self.stream.borrow_mut().end.get_or_insert(status);
+        self.stream().borrow_mut().end.get_or_insert(status);
         self.feed_readers();
     }
 
     /// Drops unread bytes, and cancels the receives.
     pub fn close_stream(&self) {
         let worker = self.worker();
-        let stream = self.stream.replace(Stream { end: Some(UCS_ERR_CANCELED), ..Stream::default() });
+        let stream = self.stream().replace(Stream { end: Some(UCS_ERR_CANCELED), ..Stream::default() });
         if stream.listed {
             worker.readable.0.borrow_mut().retain(|listed| !ptr::eq(&**listed, self));
         }
@@ -169,38 +196,52 @@ impl Endpoint {
 
     fn feed_readers(self: &Rc<Self>) {
         let worker = self.worker();
-        self.stream.borrow_mut().advance();
-        let next = || self.stream.borrow_mut().next_served(worker);
+        self.stream().borrow_mut().advance();
+        let next = || self.stream().borrow_mut().next_served(worker);
         std::iter::from_fn(next).for_each(|request| request.complete(worker));
         worker.readable.note(self);
         self.fetch_announced();
     }
 
     fn fetch_announced(&self) {
-        let budget = self.worker().settings.payload_budget;
-        let Some(parcel) = self.stream.borrow_mut().next_announced(budget) else { return };
-        let ep = self.retained();
-        parcel.fetch(self.worker(), move |worker, fetched| {
-            let mut stream = ep.stream.borrow_mut();
-            let open = std::mem::take(&mut stream.fetching);
-            match fetched {
-                Ok(parcel) if open => stream.later.push_front(parcel),
-                Ok(parcel) => parcel.recycle(worker),
-                Err(status) => {
-                    // What follows a gap must never be read.
-                    stream.end.get_or_insert(status);
-                    stream.later.drain(..).for_each(|parcel| parcel.release(worker, status));
-                }
-            }
-            drop(stream);
-            ep.feed_readers();
-        });
+        let next = self.stream().borrow_mut().next_announced(self.worker());
+        if let Some(parcel) = next {
+            parcel.fetch(self.worker());
+        }
     }
 }
 
 #[inline(always)]
 pub fn send(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
-    active::transmit(ep, ep.word.with(Word::STREAM | Word::EAGER), &[], data, param)
+    let word = ep.word.with(Word::STREAM);
+    if ep.worker().swift && param.may_finish() && active::send_now(ep, word, &[], data.bytes(param)) {
+        return Ok(Reply::DONE);
+    }
+    send_any(ep, word, data, param)
+}
+
+#[inline(never)]
+fn send_any(ep: &Endpoint, word: Word, data: Data, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    let _held = worker.hold();
+    let source = data.source(param)?;
+    if active::send_now(ep, word, &[], source.buffer.contiguous()) {
+        return worker.finished(param);
+    }
+    let how = How { protocol: Protocol::Paced, ..queued() };
+    worker.post(param, ep.channel, |session, request| {
+        let whole = source.for_request(request);
+        if whole.len() <= CHUNK {
+            return session.send_active(ep.channel, word.bits(), &[], whole, how, request);
+        }
+        session.group(request, |session, group| {
+            (0..whole.len()).step_by(CHUNK).try_for_each(|offset| {
+                // SAFETY: a buffer this long owns nothing. Its memory is the caller's until the request completes.
+                let part = unsafe { whole.part(offset, CHUNK.min(whole.len() - offset)) };
+                session.send_active(ep.channel, word.bits(), &[], part, how, Completion::Part(group)).map(drop)
+            })
+        })
+    })
 }
 
 pub fn receive(ep: &Endpoint, data: Data, length: Option<Out<usize>>, param: Param) -> Result<Reply> {
@@ -209,9 +250,10 @@ pub fn receive(ep: &Endpoint, data: Data, length: Option<Out<usize>>, param: Par
     let (request, buffer) = worker.begin_receive(data, param, Kind::Length)?;
     let element = element_size(param.datatype()).unwrap_or(1).max(1);
     let element = (!param.flag(UCP_STREAM_RECV_FLAG_WAITALL)).then_some(element);
-    let mut reader = Reader { request, buffer, filled: 0, element };
+    let generic = param.datatype() & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC;
+    let mut reader = Reader { request, buffer, filled: 0, element, generic };
 
-    let mut stream = ep.stream.borrow_mut();
+    let mut stream = ep.stream().borrow_mut();
     if stream.readers.is_empty() && stream.serve(worker, &mut reader) {
         length.inspect(|length| length.set(reader.filled));
         drop((stream, reader));
@@ -221,7 +263,7 @@ pub fn receive(ep: &Endpoint, data: Data, length: Option<Out<usize>>, param: Par
     stream.readers.push_back(reader);
     drop(stream);
     // Only a linked peer is seen to die.
-    worker.engine.enter()?.dial(ep.peer_id);
+    worker.engine.enter()?.dial(ep.channel.peer);
     ep.fetch_announced();
     Ok(request.handle())
 }
@@ -230,7 +272,7 @@ pub fn receive(ep: &Endpoint, data: Data, length: Option<Out<usize>>, param: Par
 fn receive_in_place(ep: &Endpoint, length: Out<usize>) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
-    let mut stream = ep.stream.borrow_mut();
+    let mut stream = ep.stream().borrow_mut();
     let Some(parcel) = stream.ready.pop_front() else {
         return stream.dried_up().map_or(Ok(Reply::DONE), |status| Err(Fault::Call(status, "the stream has ended")));
     };

@@ -19,7 +19,7 @@ pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> 
         && param.may_finish()
         && let Some(bytes) = data.bytes(param)
         && let Ok(mut session) = worker.engine.enter()
-        && session.try_send(ep.peer_id, Envelope::tagged(tag), bytes)
+        && session.try_send(ep.channel.peer, Envelope::tagged(tag), bytes)
     {
         return Ok(Reply::DONE);
     }
@@ -30,31 +30,28 @@ pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> 
 fn send_any(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let (worker, envelope) = (ep.worker(), Envelope::tagged(tag));
     let _held = worker.hold();
-    let buffer = data.source(param)?;
-    if let Some(bytes) = buffer.contiguous()
-        && worker.engine.enter()?.try_send(ep.peer_id, envelope, bytes)
+    let source = data.source(param)?;
+    if let Some(bytes) = source.buffer.contiguous()
+        && worker.engine.enter()?.try_send(ep.channel.peer, envelope, bytes)
     {
         return worker.finished(param);
     }
-    worker.post(param, |session, request| {
-        let posted = session.send(ep.peer_id, envelope, buffer, queued(), request)?;
-        if let Posted::Pending = posted {
-            ep.peer.note_posted(worker);
-        }
-        Ok(posted)
+    worker.post(param, ep.channel, |session, request| {
+        session.send(ep.channel, envelope, source.for_request(request), queued(), request)
     })
 }
 
 pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
-    let (buffer, how) = (data.source(param)?, How { level: Level::Match, ..queued() });
-    worker.post(param, |session, request| {
+    let (source, how) = (data.source(param)?, How { level: Level::Match, ..queued() });
+    worker.post(param, ep.channel, |session, request| {
+        let buffer = source.for_request(request);
         // Callers count on getting a request.
-        if let Posted::Done = session.send(ep.peer_id, Envelope::tagged(tag), buffer, how, request)? {
+        if let Posted::Done = session.send(ep.channel, Envelope::tagged(tag), buffer, how, request)? {
             session.face().sent(request, Ok(()));
         }
-        ep.peer.note_posted(worker);
+
         Ok(Posted::Pending)
     })
 }
@@ -62,7 +59,7 @@ pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Re
 #[inline(always)]
 pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
     if worker.swift
-        && !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        && !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH)
         && let Some((start, len)) = data.range(param)
     {
         let request = worker.begin(param, Kind::Tag)?;

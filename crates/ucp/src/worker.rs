@@ -1,5 +1,6 @@
 //! Workers: the caller's half of one engine.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -12,12 +13,13 @@ use crate::active::Handlers;
 use crate::context::{Context, fresh_name};
 use crate::export::{Out, Record, entity_name, name_field};
 use crate::fault::{Fault, Result, Status, invalid};
+use crate::flush::Unheard;
 use crate::listener::Listeners;
 use crate::packed::{self, Form};
 use crate::peer::Peers;
 use crate::place;
-use crate::progress::{Engine, Outcomes};
-use crate::request::{DESCRIPTION, Pool};
+use crate::progress::{Engine, Outcomes, Taken};
+use crate::request::{DESCRIPTION_MAX, Pool};
 use crate::stream::Readable;
 use crate::wakeup::Wakeup;
 
@@ -42,6 +44,10 @@ pub struct Worker {
     pub port: PortId,
     pub queue: QueueId,
     pub requests: Pool,
+    pub taken: Taken,
+    pub unheard: Unheard,
+    /// How many fences the caller has made.
+    pub fences: Cell<u64>,
     pub peers: Peers,
     pub handlers: Handlers,
     pub readable: Readable,
@@ -86,6 +92,9 @@ impl Worker {
             port,
             queue,
             requests,
+            taken: Taken::default(),
+            unheard: Unheard::default(),
+            fences: Cell::new(1),
             peers: Peers::default(),
             handlers,
             readable: Readable::default(),
@@ -145,7 +154,7 @@ exports! {
         answer!(attr.thread_mode, UCP_WORKER_ATTR_FIELD_THREAD_MODE, worker.thread_mode);
         answer!(attr.max_am_header, UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, ACTIVE_HEADER_MAX);
         answer!(attr.name, UCP_WORKER_ATTR_FIELD_NAME, name_field(&worker.name));
-        answer!(attr.max_debug_string, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, DESCRIPTION.len() + 1);
+        answer!(attr.max_debug_string, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, DESCRIPTION_MAX);
         answer!(attr.address, UCP_WORKER_ATTR_FIELD_ADDRESS, worker.packed_address()?.0);
         answer!(attr.address_length, UCP_WORKER_ATTR_FIELD_ADDRESS, ADDRESS.size());
         Ok(UCS_OK)

@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The size of a [`Head`].
 pub const HEAD_LEN: usize = size_of::<Head>();
-/// The longest payload that [`Outbox::put`](crate::Outbox::put) takes: two atomic operands and their description.
-pub const WHOLE_MAX: usize = 8192 + 64;
+/// The longest payload that [`Outbox::put`](crate::Outbox::put) takes: an announcement with the longest header.
+pub const WHOLE_MAX: usize = 8192 + 320;
 /// The longest message or write that goes in one piece.
 pub const INLINE_MAX: usize = 4096;
 /// The longest payload of any frame.

@@ -89,7 +89,7 @@ CASE(values_out_of_range_are_refused)
 {
     start_alone();
     struct window window = open_window(allocated(64));
-    static char header[4097];
+    static char header[8193];
     uint64_t operand = 1;
     ucp_worker_h other;
     ucp_worker_params_t odd = {.field_mask = UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, .am_alignment = 3};

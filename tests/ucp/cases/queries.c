@@ -39,7 +39,7 @@ CASE(the_library_and_its_objects_have_names)
     OK(ucp_ep_query(connect_to(far_address, named), &of_ep));
     CHECK(!strcmp(of_context.name, "a name that is much longer than"));
     CHECK(of_context.memory_types & 1 << UCS_MEMORY_TYPE_HOST);
-    CHECK(!strcmp(of_worker.name, "mine") && of_worker.max_am_header == 4096);
+    CHECK(!strcmp(of_worker.name, "mine") && of_worker.max_am_header == 8192);
     CHECK(!strcmp(of_ep.name, "that one") && of_ep.user_data == NULL);
 }
 

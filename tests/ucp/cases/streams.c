@@ -103,7 +103,8 @@ CASE(a_sender_is_held_back_until_its_stream_is_read)
     setenv("SELVEDGE_PAYLOAD_BUDGET", "1M", 1);
     start_pair();
     unsigned char *out = patterned(LARGE, 1), *in = malloc(LARGE);
-    DONE(ucp_stream_send_nbx(ep, out, LARGE, &PLAIN));
+    const size_t sizes[] = {500000, LARGE};
+    DONE(ucp_stream_send_nbx(ep, out, sizes[0], &PLAIN));
     void *held = ucp_stream_send_nbx(ep, out, LARGE, &PLAIN);
     void *flush = ucp_ep_flush_nbx(ep, &PLAIN);
     DONE(ucp_tag_send_nbx(ep, NULL, 0, 1, &PLAIN));
@@ -112,8 +113,8 @@ CASE(a_sender_is_held_back_until_its_stream_is_read)
     EQUAL(ucp_request_check_status(flush), UCS_INPROGRESS);
     barrier();
     for (int round = 0; round < 2; round++) {
-        EQUAL(read_some(ep, in, LARGE, with_flags(UCP_STREAM_RECV_FLAG_WAITALL)), LARGE);
-        CHECK(has_pattern(in, LARGE, 1));
+        EQUAL(read_some(ep, in, sizes[round], with_flags(UCP_STREAM_RECV_FLAG_WAITALL)), sizes[round]);
+        CHECK(has_pattern(in, sizes[round], 1));
     }
     DONE(flush);
     OK(ucp_request_check_status(held));

@@ -1,5 +1,6 @@
 //! A turn as a worker's owner: how it makes progress, and the ways in which it ends.
 
+mod channels;
 mod peers;
 mod transfers;
 
@@ -99,7 +100,7 @@ impl<'a, F: Face> Session<'a, F> {
         // What the caller has posted since its last poll must leave, or be known to wait for room.
         let State { engine, links, .. } = &mut *self.entry;
         let moved = engine.flush(links);
-        let sleep = if moved || engine.is_restless() { Sleep::No } else { links.arm() };
+        let sleep = if moved || engine.is_restless() { Sleep::No } else { self.entry.arm() };
         self.stirred |= moved;
         if sleep == Sleep::No {
             self.leave_idle();

@@ -78,11 +78,6 @@ impl<F: Face> Session<'_, F> {
         self.entry.engine.peer_limits(peer)
     }
 
-    /// Whether any send, write, read, atomic or flush to a peer has not ended.
-    pub fn has_unfinished(&self, peer: PeerId) -> bool {
-        self.entry.engine.has_unfinished(peer)
-    }
-
     /// Asks a listener for a connection, which is a retained peer of its own. The face hears whether it comes up.
     /// `from` is our end, whose address may be the wildcard and whose port may be zero.
     pub fn connect(&mut self, port: PortId, from: Option<SocketAddr>, to: SocketAddr, data: &[u8]) -> Result<PeerId> {

@@ -1,20 +1,20 @@
 //! A session's calls that move data. Each lends the links to the engine's call of the same name.
 
 use selvedge_engine::{
-    Active, AtomicRequest, Engine, Envelope, Face, How, MessageId, Notice, Pattern, Posted, QueueId, ReceiveId,
-    Received, Receiving, Remote,
+    Active, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, How, MessageId, Pattern, Posted, QueueId,
+    ReceiveId, Received, Receiving, Remote,
 };
 use selvedge_error::Result;
 use selvedge_memory::Buffer;
 use selvedge_transport::Links;
-use selvedge_wire::PeerId;
+use selvedge_wire::{PeerId, PortId};
 
 use crate::Session;
 use crate::state::State;
 
 impl<F: Face> Session<'_, F> {
     #[inline(always)]
-    fn post(&mut self, call: impl FnOnce(&mut Engine<F>, &mut Links) -> Result<Posted>) -> Result<Posted> {
+    pub(super) fn post(&mut self, call: impl FnOnce(&mut Engine<F>, &mut Links) -> Result<Posted>) -> Result<Posted> {
         let state = &mut *self.entry;
         let posted = call(&mut state.engine, &mut state.links);
         state.dial_wanted();
@@ -32,13 +32,13 @@ impl<F: Face> Session<'_, F> {
     #[inline]
     pub fn send(
         &mut self,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         envelope: Envelope,
         buffer: Buffer,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.send(links, peer, envelope, buffer, how, token))
+        self.post(|engine, links| engine.send(links, channel, envelope, buffer, how, completion))
     }
 
     /// As [`try_send`](Self::try_send), for an active message.
@@ -52,67 +52,61 @@ impl<F: Face> Session<'_, F> {
     #[inline]
     pub fn send_active(
         &mut self,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         word: u64,
         header: &[u8],
         buffer: Buffer,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.send_active(links, peer, word, header, buffer, how, token))
+        self.post(|engine, links| engine.send_active(links, channel, word, header, buffer, how, completion))
     }
 
-    /// As [`try_send`](Self::try_send), for a write. Only a flush tells of its failure.
+    /// As [`try_send`](Self::try_send), for a write. Its failure is a [`Loss`](crate::Loss).
     #[inline(always)]
-    pub fn try_write(&mut self, peer: PeerId, remote: Remote, bytes: &[u8]) -> bool {
+    pub fn try_write(&mut self, channel: impl Into<ChannelId>, remote: Remote, bytes: &[u8]) -> bool {
         let State { engine, links, .. } = &mut *self.entry;
-        engine.try_write(links, peer, remote, bytes)
+        engine.try_write(links, channel, remote, bytes)
     }
 
-    /// Writes to a peer's memory.
+    /// Writes to a peer's memory. With a `notice`, the peer's face gets that word when the bytes are in place.
     #[inline]
     pub fn write(
         &mut self,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         remote: Remote,
         buffer: Buffer,
-        notice: Option<Notice>,
+        notice: Option<u64>,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.write(links, peer, remote, buffer, notice, how, token))
+        self.post(|engine, links| engine.write(links, channel, remote, buffer, notice, how, completion))
     }
 
     /// Reads from a peer's memory.
     #[inline]
-    pub fn read(&mut self, peer: PeerId, remote: Remote, buffer: Buffer, how: How, token: F::Token) -> Result<Posted> {
-        self.post(|engine, links| engine.read(links, peer, remote, buffer, how, token))
+    pub fn read(
+        &mut self,
+        channel: impl Into<ChannelId>,
+        remote: Remote,
+        buffer: Buffer,
+        how: How,
+        completion: impl Into<Completion<F::Token>>,
+    ) -> Result<Posted> {
+        self.post(|engine, links| engine.read(links, channel, remote, buffer, how, completion))
     }
 
     /// Updates elements of a peer's memory, each atomically. The operands are copied.
     #[inline]
     pub fn atomic(
         &mut self,
-        peer: PeerId,
+        channel: impl Into<ChannelId>,
         remote: Remote,
         request: AtomicRequest,
         how: How,
-        token: F::Token,
+        completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.atomic(links, peer, remote, request, how, token))
-    }
-
-    /// Whether a flush would succeed at once.
-    #[inline]
-    pub fn is_flushed(&self, peer: PeerId) -> bool {
-        self.entry.engine.is_flushed(peer)
-    }
-
-    /// Ends when the peer has served every earlier request, with the first failure that nobody else was told of.
-    /// It does not wait for messages to be matched.
-    #[inline]
-    pub fn flush(&mut self, peer: PeerId, token: F::Token) -> Result<Posted> {
-        self.post(|engine, links| engine.flush_peer(links, peer, token))
+        self.post(|engine, links| engine.atomic(links, channel, remote, request, how, completion))
     }
 
     /// Receives one message.
@@ -140,9 +134,19 @@ impl<F: Face> Session<'_, F> {
         self.entry.engine.cancel(id)
     }
 
-    /// Withdraws the first unmatched receive of a queue whose token `is` picks.
-    pub fn cancel_where(&mut self, queue: QueueId, is: impl FnMut(&F::Token) -> bool) -> bool {
-        self.entry.engine.cancel_where(queue, is)
+    /// Withdraws the oldest unmatched receive of a queue that [`Face::name_of`] gives this name.
+    pub fn cancel_named(&mut self, queue: QueueId, name: u64) -> bool {
+        self.entry.engine.cancel_named(queue, name)
+    }
+
+    /// Cancels a port's oldest operation that [`Face::name_of`] gives this name, unless some of it has left.
+    pub fn cancel_queued(&mut self, port: PortId, name: u64) -> bool {
+        self.entry.engine.cancel_queued(port, name)
+    }
+
+    /// Withdraws every unmatched receive of a queue.
+    pub fn cancel_all(&mut self, queue: QueueId) {
+        self.entry.engine.cancel_all(queue);
     }
 
     /// Looks at the message that a receive would take.
@@ -176,6 +180,16 @@ impl<F: Face> Session<'_, F> {
     #[inline(always)]
     pub fn next_active(&mut self) -> Option<Active> {
         self.entry.engine.next_active()
+    }
+
+    /// Takes back an active message whose payload is pending. It comes again when that is here, or has failed.
+    pub fn fetch_active(&mut self, active: Active) {
+        self.entry.engine.fetch_active(active);
+    }
+
+    /// Whether the budget for payloads has room for `len` more bytes.
+    pub fn has_room_for(&self, len: usize) -> bool {
+        self.entry.engine.has_room_for(len)
     }
 
     /// Returns an active message's memory to the budget. A pending payload stays to be received or discarded.

@@ -73,7 +73,7 @@ impl Face for Log {
     }
 
     fn accessed(&mut self, access: &Access) {
-        self.notices.extend(access.notice.map(|notice| notice.data));
+        self.notices.extend(access.notice);
     }
 
     fn peer_up(&mut self, event: &PeerEvent) {

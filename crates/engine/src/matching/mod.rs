@@ -9,8 +9,11 @@ mod posted;
 mod tests;
 mod unexpected;
 
+use selvedge_error::Error;
 use selvedge_memory::Buffer;
-use selvedge_wire::LinkId;
+use selvedge_wire::{LinkId, PortId};
+
+use crate::cancel::Names;
 
 use crate::slab::NONE;
 use crate::stash::Stash;
@@ -26,6 +29,9 @@ pub struct Matcher {
     pub posted: posted::Posted,
     pub unexpected: unexpected::Unexpected,
     pub open: bool,
+    pub names: Option<Box<Names>>,
+    /// The ports whose messages it takes.
+    pub ports: Vec<PortId>,
 }
 
 /// Which messages a receive takes.
@@ -98,6 +104,8 @@ pub struct Kept {
     pub sequence: u64,
     /// [`NONE`] once it is claimed.
     pub matcher: u32,
+    /// The room that a fetch leaves after the payload, for an active message's header.
+    pub spare: u16,
 }
 
 pub enum Body {
@@ -105,6 +113,10 @@ pub enum Body {
     Stashed(Stash),
     /// The sender still has the bytes.
     Announced(Offer),
+    /// This landing is getting the bytes.
+    Fetching(u32),
+    /// It is claimed, and its bytes will not come.
+    Lost(Error),
 }
 
 /// The ways in which announced bytes can be had, apart from a stream.

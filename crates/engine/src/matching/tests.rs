@@ -59,7 +59,7 @@ proptest! {
                     } else {
                         kept.reserve().unwrap();
                         let summary = Summary { tag, data: 0, len: 0, link, epoch: 0, id: 0, flags: 0 };
-                        let index = kept.insert(Kept { summary, body: Body::Tiny([0; TINY]), sequence, matcher: 0 });
+                        let index = kept.insert(Kept { summary, body: Body::Tiny([0; TINY]), sequence, matcher: 0, spare: 0 });
                         kept.push(&mut matcher.unexpected.order, index);
                         unexpected.push((index, link, tag));
                     }

@@ -103,7 +103,7 @@ impl Addresses {
     fn current(&self) -> MutexGuard<'_, Table> {
         let mut table = lock(&self.table);
         if let Some(Err(error)) = self.named.as_ref().map(|named| named.load(&mut table)) {
-            tracing::warn!("a named address vector cannot be read: {error}");
+            selvedge_settings::fault!("a named address vector cannot be read: {error}");
         }
         table
     }

@@ -155,7 +155,9 @@ unsafe extern "C" fn shutdown(object: *mut fid_ep, _flags: u64) -> c_int {
         };
         connection.ended(Error::Cancelled, &[]);
         session.disconnect(peer);
-        while channel.receives && session.cancel_where(channel.queue, |_| true) {}
+        if channel.receives {
+            session.cancel_all(channel.queue);
+        }
         session.hand_over(Waker::noop());
         Ok(())
     })

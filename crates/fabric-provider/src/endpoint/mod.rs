@@ -99,7 +99,7 @@ impl Drop for Endpoint {
         let Ok(mut session) = channel.owner.enter() else { return };
         *session.face().route(channel.route) = Route::default();
         match self.role {
-            Role::Receive(_) => while session.cancel_where(channel.queue, |_| true) {},
+            Role::Receive(_) => session.cancel_all(channel.queue),
             Role::SharedReceive => {
                 session.close_queue(channel.queue);
                 session.face().close_route(channel.route);
@@ -365,13 +365,16 @@ unsafe extern "C" fn rx_ctx(
     status(|| open_context(parent, (Role::Receive(index as usize), index), flags, out, context))
 }
 
-/// Cancels a receive that no message has matched, or an operation that waits for its trigger. Others run their course.
+/// Cancels a receive that no message has matched, or an operation of which nothing has left. Others run their course.
 unsafe extern "C" fn cancel(object: fid_t, context: *mut c_void) -> isize {
     posted(|| {
         let endpoint = &expect::<Handle>(object.cast())?.endpoint;
         let (channel, context) = (endpoint.channel()?, context.addr());
         if context != 0 && !endpoint.domain.scheduler.cancel_operation(channel, context) {
-            channel.owner.enter()?.cancel_where(channel.queue, |token| token.context == context);
+            let mut session = channel.owner.enter()?;
+            if !session.cancel_named(channel.queue, context as u64) && channel.transmits {
+                session.cancel_queued(channel.port, context as u64);
+            }
         }
         Ok(())
     })

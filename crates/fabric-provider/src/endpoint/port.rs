@@ -141,7 +141,8 @@ impl Port {
         self.domain.port_closed(owner);
         let connection = std::mem::take(owner.enter()?.face().port(*id)).connection;
         connection.inspect(|connection| connection.eq.forget(connection.endpoint));
-        owner.close_port(*id);
+        // What was lost has been logged. `fi_close` has no way to fail and still close.
+        _ = owner.close_port(*id);
 
         let mut session = owner.enter()?;
         open.queues.iter().filter(|_| !open.borrowed).for_each(|&queue| session.close_queue(queue));

@@ -6,7 +6,7 @@ mod route;
 
 use std::sync::Arc;
 
-use selvedge_endpoint::{Access, Buffer, Error, Face, NO_LABEL, PeerEvent, PeerId, PortId, QueueId};
+use selvedge_endpoint::{Access, Error, Face, Loss, NO_LABEL, PeerEvent, PeerId, PortId, QueueId, Work};
 use selvedge_endpoint::{Received, Result, Rights, Source};
 use selvedge_fabric_abi::*;
 use selvedge_fabric_info::address::Format;
@@ -21,14 +21,11 @@ use crate::counter::Tally;
 use crate::report::Report;
 use ports::Senders;
 
-/// What does not fit in a token: the parts of a remote vector, the counter of deferred work, a multi-receive buffer.
-struct Group {
+/// What does not fit in a token.
+struct Extension {
     token: Token,
-    unfinished: usize,
-    result: Result<()>,
+    /// The counter of deferred work.
     counter: Option<Arc<Tally>>,
-    /// What the parts borrow from.
-    whole: Buffer,
     /// The address of a multi-receive buffer.
     start: usize,
 }
@@ -39,7 +36,7 @@ pub struct Ledger {
     free_lanes: Vec<LaneId>,
     routes: Slab<Route>,
     ports: Vec<PortState>,
-    groups: Slab<Group>,
+    extensions: Slab<Extension>,
     senders: Senders,
     /// The lanes that have had completions which peers caused by themselves.
     unsolicited_lanes: Vec<LaneId>,
@@ -102,28 +99,16 @@ impl Ledger {
         ports.filter(|(_, state)| state.shared_queue == Some(queue)).map(|(port, _)| port).collect()
     }
 
-    /// A token that stands for `parts` operations. When all have ended, `token` ends and `counter` counts.
-    pub fn open_group(&mut self, token: Token, parts: usize, counter: Option<Arc<Tally>>) -> Token {
-        let group = Group { token, unfinished: parts, result: Ok(()), counter, whole: Buffer::default(), start: 0 };
-        assert!(self.groups.vacant_key() < Token::LIMIT, "a worker has too many operations in groups");
-        Token::new(token.context, self.groups.insert(group), token.route(), mark::GROUPED)
+    /// A token that stands for `token`, whose buffer starts at `start`. When it has ended, `counter` counts.
+    pub fn extend(&mut self, token: Token, start: usize, counter: Option<Arc<Tally>>) -> Token {
+        assert!(self.extensions.vacant_key() < Token::LIMIT, "a worker has too many unusual operations");
+        let number = self.extensions.insert(Extension { token, counter, start });
+        Token::new(token.context, number, token.route(), mark::EXTENDED)
     }
 
-    /// A token for a receive whose buffer starts at `start`. When it has ended, `counter` counts.
-    pub fn open_receive_group(&mut self, token: Token, start: usize, counter: Option<Arc<Tally>>) -> Token {
-        let group = self.open_group(token, 1, counter);
-        self.groups[group.number()].start = start;
-        group
-    }
-
-    /// Keeps a buffer until a group ends.
-    pub fn lend_to_group(&mut self, group: Token, whole: Buffer) {
-        self.groups[group.number()].whole = whole;
-    }
-
-    /// Forgets a group of which nothing was posted.
-    pub fn abandon_group(&mut self, group: Token) {
-        self.groups.remove(group.number());
+    /// Forgets a token from [`extend`](Self::extend) that was not posted.
+    pub fn abandon(&mut self, extended: Token) {
+        self.extensions.remove(extended.number());
     }
 
     #[inline(always)]
@@ -135,8 +120,8 @@ impl Ledger {
 
     /// Ends an operation that the engine never had.
     pub fn refused(&mut self, token: Token, Errno(number): Errno) {
-        if token.has(mark::GROUPED) {
-            let Group { token, counter, .. } = self.groups.remove(token.number());
+        if token.has(mark::EXTENDED) {
+            let Extension { token, counter, .. } = self.extensions.remove(token.number());
             self.refused(token, Errno(number));
             counter.inspect(|counter| counter.record(false));
             return;
@@ -166,14 +151,10 @@ impl Ledger {
     }
 
     #[cold]
-    fn part_ended(&mut self, part: Token, result: Result<()>) {
-        let group = &mut self.groups[part.number()];
-        (group.unfinished, group.result) = (group.unfinished - 1, group.result.and(result));
-        if group.unfinished == 0 {
-            let Group { token, result, counter, .. } = self.groups.remove(part.number());
-            self.sent(token, result);
-            counter.inspect(|counter| counter.record(result.is_ok()));
-        }
+    fn sent_extended(&mut self, extended: Token, result: Result<()>) {
+        let Extension { token, counter, .. } = self.extensions.remove(extended.number());
+        self.sent(token, result);
+        counter.inspect(|counter| counter.record(result.is_ok()));
     }
 
     #[cold]
@@ -187,13 +168,13 @@ impl Ledger {
 
     #[cold]
     fn received_unusually(&mut self, token: Token, message: &Received) {
-        if !token.has(mark::GROUPED) {
+        if !token.has(mark::EXTENDED) {
             return self.report_receive(token, 0, message);
         }
-        let Group { token: inner, start, .. } = self.groups[token.number()];
+        let Extension { token: inner, start, .. } = self.extensions[token.number()];
         self.report_receive(inner, start, message);
         if message.last {
-            self.groups.remove(token.number()).counter.inspect(|counter| counter.record(message.result.is_ok()));
+            self.extensions.remove(token.number()).counter.inspect(|counter| counter.record(message.result.is_ok()));
         }
     }
 
@@ -281,8 +262,8 @@ impl Face for Ledger {
 
     #[inline]
     fn sent(&mut self, token: Token, result: Result<()>) {
-        if token.has(mark::GROUPED) {
-            return self.part_ended(token, result);
+        if token.has(mark::EXTENDED) {
+            return self.sent_extended(token, result);
         }
         match result {
             Ok(()) if token.has(mark::REPORT) => {
@@ -299,7 +280,7 @@ impl Face for Ledger {
 
     #[inline(always)]
     fn received(&mut self, token: Token, message: &Received) {
-        const TESTED: u64 = mark::SHARED | mark::SOURCE | mark::GROUPED;
+        const TESTED: u64 = mark::SHARED | mark::SOURCE | mark::EXTENDED;
         const PLAIN: u64 = mark::REPORT | mark::UNCOUNTED;
         if token.flags() & (TESTED | PLAIN) != PLAIN || message.result.is_err() {
             // A copy, so that the common case need not keep the message in memory.
@@ -309,13 +290,35 @@ impl Face for Ledger {
         self.complete(lane, completion_of(token, message));
     }
 
+    /// An inject has no context, and has been counted as a success. It gets an error entry, and counts as an error too.
+    fn lost(&mut self, loss: &Loss) {
+        let (port, transmits) = (loss.source.port, |route: &Route| route.tx_lane != LaneId::NONE);
+        let own =
+            self.port(port).route(0).map(|route| route.0 as usize).filter(|&route| transmits(&self.routes[route]));
+        let other = || self.routes.iter().find(|(_, route)| route.port == port && transmits(route)).map(|(at, _)| at);
+        let Some(route) = own.or_else(other).or_else(|| self.port(port).route(0).map(|route| route.0 as usize)) else {
+            return;
+        };
+        let kind = match loss.work {
+            Work::Send | Work::Flush => FI_SEND,
+            Work::Write | Work::Read => FI_RMA | FI_WRITE,
+            Work::Atomic => FI_ATOMIC | FI_WRITE,
+        };
+        let name = self.senders.name(loss.source.peer).or_else(|| self.port(port).name(loss.source.label as usize));
+        self.fail(self.routes[route].tx_lane, Completion::bare(0, kind), 0, Report::new(loss.error, name));
+        self.routes[route].counter(kind).inspect(|counter| counter.record(false));
+    }
+
+    fn name_of(token: &Token) -> u64 {
+        token.context as u64
+    }
+
     fn accessed(&mut self, access: &Access) {
-        let context = access.notice.map_or(0, |notice| notice.context);
-        let Some(route) = self.port(access.source.port).route(context) else { return };
-        if let Some(notice) = access.notice {
+        let Some(route) = self.port(access.source.port).route(access.context) else { return };
+        if let Some(data) = access.notice {
             let Route { rx_lane, rx_flags, .. } = *self.route(route);
             let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
-            let completion = Completion { len: access.len, data: notice.data, ..Completion::bare(0, flags) };
+            let completion = Completion { len: access.len, data, ..Completion::bare(0, flags) };
             self.expect_unsolicited(rx_lane);
             self.complete_from(rx_lane, completion, Some(access.source), rx_flags);
         }

@@ -60,8 +60,8 @@ pub mod mark {
     pub const SOURCE: u64 = 1 << 12;
     /// `FI_SOURCE_ERR`: an unknown sender makes an error entry.
     pub const SOURCE_ERR: u64 = 1 << 13;
-    /// The token's number is that of a group, which holds the real token.
-    pub const GROUPED: u64 = 1 << 14;
+    /// The token's number is that of an extension, which holds the real token.
+    pub const EXTENDED: u64 = 1 << 14;
 
     /// [`REPORT`], if an operation's flags have `FI_COMPLETION`.
     #[inline(always)]
@@ -85,7 +85,7 @@ impl Token {
     /// Routes and numbers are below this.
     pub const LIMIT: usize = 1 << 24;
 
-    /// `flags` holds the kind and [`mark`]s. `number` is that of a group, or the index of a transmit's destination.
+    /// `flags` holds the kind and [`mark`]s. `number` is that of an extension, or the index of a transmit's destination.
     #[inline(always)]
     pub fn new(context: usize, number: usize, route: RouteId, flags: u64) -> Self {
         Self { context, packed: (number.min(Self::LIMIT - 1) as u64) << 40 | u64::from(route.0) << 16 | flags }

@@ -43,7 +43,9 @@ pub unsafe fn decode(
         return refuse(FI_EINVAL, "the vectors of an atomic differ in their counts");
     }
     let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
-    let range = |it: &fi_rma_ioc| (Remote { key: it.key, address: it.addr }, it.count.saturating_mul(atomic.size()));
+    let range = |it: &fi_rma_ioc| {
+        (Remote { key: it.key, address: it.addr, context: 0 }, it.count.saturating_mul(atomic.size()))
+    };
     let targets = targets(ranges.map(range), len)?;
     let context = message.context.expose_provenance();
     let action = Action::Atomic { atomic, targets, compare: compare.unwrap_or_default(), result };

@@ -102,11 +102,7 @@ impl Receive {
     /// Its token, in a group if it needs one.
     fn open_token(&self, ledger: &mut Ledger, channel: &Channel, counter: Option<Arc<Tally>>) -> Token {
         let token = self.token(channel);
-        if token.has(mark::MANY) || counter.is_some() {
-            ledger.open_receive_group(token, self.start, counter)
-        } else {
-            token
-        }
+        if token.has(mark::MANY) || counter.is_some() { ledger.extend(token, self.start, counter) } else { token }
     }
 
     /// Starts it for a caller.
@@ -114,8 +110,8 @@ impl Receive {
         let mut session = channel.owner.enter()?;
         let token = self.open_token(session.face(), channel, None);
         let outcome = self.post(&mut session, channel, token);
-        if outcome.is_err() && token.has(mark::GROUPED) {
-            session.face().abandon_group(token);
+        if outcome.is_err() && token.has(mark::EXTENDED) {
+            session.face().abandon(token);
         }
         outcome
     }

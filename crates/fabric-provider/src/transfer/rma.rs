@@ -41,7 +41,8 @@ pub fn targets(ranges: impl Iterator<Item = (Remote, usize)>, len: usize) -> Out
 pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: u64) -> Outcome<Transmit> {
     let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
     let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
-    let targets = targets(ranges.map(|it| (Remote { key: it.key, address: it.addr }, it.len)), buffer.len())?;
+    let targets =
+        targets(ranges.map(|it| (Remote { key: it.key, address: it.addr, context: 0 }, it.len)), buffer.len())?;
     let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
     let action = if kind == FI_READ { Action::Read(targets) } else { Action::Write(targets, data) };
     Transmit::new(channel, action, buffer, message.addr, message.context.expose_provenance(), flags)
@@ -203,7 +204,7 @@ mod tests {
     use super::*;
 
     fn cut(ranges: &[(u64, u64, usize)], len: usize) -> Outcome<Vec<(u64, u64, usize)>> {
-        let found = targets(ranges.iter().map(|&(key, address, len)| (Remote { key, address }, len)), len)?;
+        let found = targets(ranges.iter().map(|&(key, address, len)| (Remote { key, address, context: 0 }, len)), len)?;
         Ok(found.iter().map(|&(remote, len)| (remote.key, remote.address, len)).collect())
     }
 

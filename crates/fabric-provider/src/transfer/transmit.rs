@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use selvedge_endpoint::{Atomic, AtomicRequest, Buffer, Class, Envelope, Error, Face, How, Level, Notice};
+use selvedge_endpoint::{Atomic, AtomicRequest, Buffer, Class, Completion, Envelope, Error, Face, How, Level};
 use selvedge_endpoint::{PeerId, Posted, Remote, Result, Session};
 use selvedge_fabric_abi::*;
 use smallvec::SmallVec;
@@ -108,7 +108,7 @@ impl Transmit {
     #[inline]
     fn how(&self, token: Token) -> How {
         let has = |flag| self.flags & flag != 0;
-        let heard = token.has(mark::REPORT | mark::GROUPED) || !token.has(mark::UNCOUNTED);
+        let heard = token.has(mark::REPORT | mark::EXTENDED) || !token.has(mark::UNCOUNTED);
         let level = match self.action {
             _ if has(FI_INJECT) && !heard => Level::Inject,
             // Only the target can tell whether the key and the range were right.
@@ -148,7 +148,7 @@ impl Transmit {
         let mut token = self.token(channel);
         let peer = peer_at(&mut session, channel.port, channel.split(self.address).0);
         if counter.is_some() {
-            token = session.face().open_group(token, 1, counter);
+            token = session.face().extend(token, 0, counter);
         }
         let how = How { queue: true, ..self.how(token) };
         let peer = peer.or(Err(Error::Invalid("the destination is unknown")));
@@ -165,8 +165,11 @@ impl Transmit {
         how: How,
         token: Token,
     ) -> Result<Posted> {
-        let Self { action, mut buffer, address, .. } = self;
+        let Self { mut action, mut buffer, address, .. } = self;
         let (_, context) = channel.split(address);
+        if let Action::Write(targets, _) | Action::Read(targets) | Action::Atomic { targets, .. } = &mut action {
+            targets.iter_mut().for_each(|(remote, _)| remote.context = context);
+        }
         let unheard = how.level == Level::Inject && !how.fence;
         match action {
             Action::Send(envelope) => session.send(peer, Envelope { context, ..envelope }, buffer, how, token),
@@ -178,11 +181,11 @@ impl Transmit {
                 Ok(Posted::Done)
             }
             Action::Write(targets, data) => spread(session, &targets, buffer, how, token, |session, part| {
-                let notice = data.filter(|_| part.last).map(|data| Notice { context, data });
-                session.write(peer, part.remote, part.buffer, notice, part.how, part.token)
+                let notice = data.filter(|_| part.last);
+                session.write(peer, part.remote, part.buffer, notice, part.how, part.completion)
             }),
             Action::Read(targets) => spread(session, &targets, buffer, how, token, |session, part| {
-                session.read(peer, part.remote, part.buffer, part.how, part.token)
+                session.read(peer, part.remote, part.buffer, part.how, part.completion)
             }),
             Action::Atomic { atomic, targets, mut compare, result } => {
                 let (mut operand_copy, mut compare_copy) = (Vec::new(), Vec::new());
@@ -194,7 +197,7 @@ impl Transmit {
                         [operand, compare].map(|all| all.get(part.range.clone()).unwrap_or_default());
                     let (count, result) = (part.range.len() / atomic.size(), fetches.then_some(part.buffer));
                     let request = AtomicRequest { atomic, count, operand, compare, result };
-                    session.atomic(peer, part.remote, request, part.how, part.token)
+                    session.atomic(peer, part.remote, request, part.how, part.completion)
                 })
             }
         }
@@ -232,7 +235,7 @@ struct Part {
     buffer: Buffer,
     last: bool,
     how: How,
-    token: Token,
+    completion: Completion<Token>,
 }
 
 /// Posts one operation for each target, and makes them end as one. `whole` is empty, or as long as the targets.
@@ -246,25 +249,18 @@ fn spread(
     mut post: impl FnMut(&mut Session<Ledger>, Part) -> Result<Posted>,
 ) -> Result<Posted> {
     if let &[(remote, len)] = targets {
-        return post(session, Part { remote, range: 0..len, buffer: whole, last: true, how, token });
+        return post(session, Part { remote, range: 0..len, buffer: whole, last: true, how, completion: token.into() });
     }
-    // One more than the parts, so that the group outlasts this call.
-    let token = session.face().open_group(token, targets.len() + 1, None);
-    let mut offset = 0;
-    for (at, &(remote, len)) in targets.iter().enumerate() {
-        // SAFETY: the group keeps the whole until every part has ended.
-        let buffer = if whole.is_empty() { Buffer::default() } else { unsafe { whole.part(offset, len) } };
-        let last = at + 1 == targets.len();
-        let posted = post(session, Part { remote, range: offset..offset + len, buffer, last, how, token });
-        if at == 0 && posted.is_err() {
-            session.face().abandon_group(token);
-            return posted;
+    session.group(token, |session, group| {
+        let (mut offset, completion) = (0, Completion::Part(group));
+        for (at, &(remote, len)) in targets.iter().enumerate() {
+            // SAFETY: the memory is the caller's until the group ends, or an inject's, which each part copies.
+            let buffer = if whole.is_empty() { Buffer::default() } else { unsafe { whole.part(offset, len) } };
+            let last = at + 1 == targets.len();
+            post(session, Part { remote, range: offset..offset + len, buffer, last, how, completion })?;
+            // The first part was accepted, so the rest may not be refused.
+            (offset, how) = (offset + len, How { queue: true, fence: false, ..how });
         }
-        settle(session, token, posted);
-        // The first part was accepted, so the rest may not be refused.
-        (offset, how) = (offset + len, How { queue: true, fence: false, ..how });
-    }
-    session.face().lend_to_group(token, whole);
-    session.face().sent(token, Ok(()));
-    Ok(Posted::Pending)
+        Ok(())
+    })
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod lease;
+mod registration;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,6 +17,7 @@ use selvedge_system::{PerProcess, lock};
 use crate::{Buffer, Extent};
 pub use cache::RegionCache;
 pub use lease::{Grip, Lease};
+pub use registration::{Holder, Registration};
 
 /// Multiplying by it spreads a key over the high bits.
 const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -155,6 +157,7 @@ struct Locked {
     /// Every access but a cached one holds the read lock, so taking the write lock waits for them.
     table: RwLock<Table>,
     caches: Mutex<cache::Caches>,
+    holders: Mutex<Vec<std::sync::Weak<dyn Holder>>>,
 }
 
 /// The regions of a domain, by key. In the child of a `fork` it starts empty.

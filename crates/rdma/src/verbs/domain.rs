@@ -53,7 +53,7 @@ impl<T> Drop for Owned<T> {
         // SAFETY: the object is ours, and is not used again.
         let code = unsafe { (self.destroy)(self.get()) };
         if code != 0 {
-            tracing::warn!("a {} could not be destroyed: error {code}", std::any::type_name::<T>());
+            selvedge_settings::fault!("a {} could not be destroyed: error {code}", std::any::type_name::<T>());
         }
     }
 }

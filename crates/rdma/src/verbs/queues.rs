@@ -161,7 +161,7 @@ impl Queues {
             && !taken.iter().any(|completion| is_lost(&completion))
             && let Err(error) = self.post(intake, taken.iter().map(|completion| completion.wr_id))
         {
-            tracing::error!("{error}");
+            selvedge_settings::fault!("{error}");
         }
         count > 0
     }

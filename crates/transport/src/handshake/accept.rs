@@ -197,7 +197,7 @@ pub fn refuse(socket: &Socket, refusal: Refusal, data: &[u8]) {
     match refusal {
         // A caller tries every address that it has, and may call while we do.
         Refusal::Linked | Refusal::SomebodyElse | Refusal::Rejected => {}
-        _ => tracing::warn!("refused a caller {}: {}", socket.origin(), refusal.cause()),
+        _ => selvedge_settings::fault!("refused a caller {}: {}", socket.origin(), refusal.cause()),
     }
     refusal.send(socket, data);
 }

@@ -117,10 +117,12 @@ impl Dialler<'_> {
     fn warn(&self) {
         let (search, peer) = (lock(&self.search), self.call.address);
         if !search.has_sign_of_life() {
-            tracing::warn!("no link to {peer:?} after {WARN_AFTER:?}, still trying: {}", search.cause());
+            selvedge_settings::fault!("no link to {peer:?} after {WARN_AFTER:?}, still trying: {}", search.cause());
         } else if self.call.connection.is_none() {
             // A server, though, may take as long as it likes to accept.
-            tracing::warn!("no link to {peer:?} after {WARN_AFTER:?}, still waiting: its process may be stopped");
+            selvedge_settings::fault!(
+                "no link to {peer:?} after {WARN_AFTER:?}, still waiting: its process may be stopped"
+            );
         }
     }
 

@@ -9,10 +9,10 @@ use std::ffi::c_char;
 use std::mem::transmute;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI8};
 
-use selvedge_endpoint::{ReceiveId, Received};
+use selvedge_endpoint::{ChannelId, ReceiveId, Received};
 use selvedge_ucp_abi::*;
 
 use crate::export::{Argument, Out, Record, Reply};
@@ -23,7 +23,8 @@ pub use pool::{Pool, UserPart};
 
 /// It keeps the caller's part aligned as `malloc` would.
 pub const HEADER_SIZE: usize = size_of::<Header>().next_multiple_of(16);
-pub const DESCRIPTION: &str = "selvedge";
+/// Room for what `ucp_request_query` says of a request.
+pub const DESCRIPTION_MAX: usize = 64;
 
 /// What a callback is told beside the status.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,6 +52,8 @@ pub type Epilogue = Box<dyn FnOnce(&Worker, Request, Status) -> Status>;
 pub struct Header {
     /// What the caller sees. Any thread may read it.
     status: AtomicI8,
+    /// Once it has failed: whether the caller has learnt that.
+    heard: AtomicBool,
     kind: Cell<Kind>,
     holder: Cell<Holder>,
     pub outcome: Cell<Status>,
@@ -63,6 +66,8 @@ pub struct Header {
     /// Null if no pool wants the memory back.
     worker: Cell<*const Worker>,
     epilogue: Cell<Option<Epilogue>>,
+    /// The channel of a request that is no receive, unless it is the worker's own.
+    pub channel: Cell<Option<ChannelId>>,
 }
 
 impl Header {
@@ -70,6 +75,8 @@ impl Header {
     fn new(worker: *const Worker) -> Self {
         Self {
             status: AtomicI8::new(UCS_INPROGRESS),
+            heard: AtomicBool::new(false),
+            channel: Cell::new(None),
             kind: Cell::new(Kind::Plain),
             holder: Cell::new(Holder::Caller),
             outcome: Cell::new(UCS_OK),
@@ -145,7 +152,21 @@ impl Request {
 
     #[inline(always)]
     pub fn status(self) -> Status {
-        self.status.load(Acquire)
+        let status = self.status.load(Acquire);
+        if status < 0 {
+            std::hint::cold_path();
+            self.heard.store(true, Relaxed);
+        }
+        status
+    }
+
+    /// Passes a failure on to the next flush, since the caller has let go of the request without learning of it.
+    #[cold]
+    #[inline(never)]
+    fn pass_on_failure(self, worker: &Worker, status: Status) {
+        if !self.heard.load(Relaxed) && self.kind.get() == Kind::Plain {
+            worker.unheard.note(self.channel.get(), status);
+        }
     }
 
     /// # Safety
@@ -188,6 +209,13 @@ impl Request {
         let status = self.conclude(worker);
         let (kind, holder, user_data) = (self.kind.get(), self.holder.get(), self.user_data.get());
         let (callback, info, handle) = (self.callback.get(), self.info.as_ptr(), self.handle().0);
+        if status < 0 {
+            std::hint::cold_path();
+            self.heard.store(callback.is_some(), Relaxed);
+            if holder == Holder::Operation {
+                self.pass_on_failure(worker, status);
+            }
+        }
         self.status.store(status, Release);
         if let Some(callback) = callback {
             type Any = unsafe extern "C" fn();
@@ -237,14 +265,18 @@ impl Request {
                 self.holder.set(Holder::Operation);
                 self.callback.set(self.callback.get().filter(|_| !silence));
             }
-            (Holder::Caller, _) => worker.requests.put(self),
+            (Holder::Caller, UCS_OK) => worker.requests.put(self),
+            (Holder::Caller, failure) => {
+                self.pass_on_failure(worker, failure);
+                worker.requests.put(self);
+            }
             (Holder::Operation | Holder::Pool, _) => {}
         });
     }
 }
 
 /// Requests that have ended, in order.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Line {
     first: Option<Request>,
     /// Meaningful only while there is a first.
@@ -271,16 +303,23 @@ impl Line {
         Self { first: self.first.take(), last: self.last }
     }
 
-    /// Completes them all, and says how many there were.
-    #[inline(always)]
-    pub fn complete(self, worker: &Worker) -> u32 {
-        let (mut next, mut count) = (self.first, 0);
-        while let Some(request) = next {
-            next = request.next.get();
-            request.complete(worker);
-            count += 1;
+    /// Puts `later` behind its own requests.
+    pub fn append(&mut self, later: Self) {
+        match (self.first, self.last, later.first) {
+            (_, _, None) => {}
+            (Some(_), Some(last), first) => {
+                last.next.set(first);
+                self.last = later.last;
+            }
+            _ => *self = later,
         }
-        count
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Request> {
+        let request = self.first?;
+        self.first = request.next.get();
+        Some(request)
     }
 }
 
@@ -335,10 +374,13 @@ exports! {
         if let Some(text) = given!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
             let size = given!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
             let room = size.and_then(|size| size.checked_sub(1)).filter(|_| !text.is_null());
-            let len = room.ok_or(invalid("`debug_string` needs a buffer and its size"))?.min(DESCRIPTION.len());
+            let what = if request.kind.get() == Kind::Plain { "send" } else { "recv" };
+let memory = if memory_type == UCS_MEMORY_TYPE_HOST { "host" } else { "host or device" };
+let description = format!("selvedge {what}, {memory} memory");
+let len = room.ok_or(invalid("`debug_string` needs a buffer and its size"))?.min(description.len());
             // SAFETY: the buffer holds `len` bytes and one more.
             unsafe {
-                text.copy_from_nonoverlapping(DESCRIPTION.as_ptr().cast::<c_char>(), len);
+                text.copy_from_nonoverlapping(description.as_ptr().cast::<c_char>(), len);
                 text.add(len).write(0);
             }
         }

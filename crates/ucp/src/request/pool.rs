@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use selvedge_error::Error;
 use selvedge_ucp_abi::*;
 
-use super::{HEADER_SIZE, Header, Holder, Kind, Request};
+use super::{HEADER_SIZE, Header, Holder, Request};
 use crate::fault::{Result, invalid};
 use crate::worker::Worker;
 
@@ -42,15 +42,6 @@ impl Pool {
         self.spare.set(request.next.get());
         request.status.store(UCS_INPROGRESS, Relaxed);
         request.holder.set(Holder::Caller);
-        Ok(request)
-    }
-
-    /// A request for the library's own use, which goes back by itself.
-    pub fn take_internal(&self, worker: &Worker) -> Result<Request> {
-        let request = self.take(worker)?;
-        request.kind.set(Kind::Plain);
-        request.callback.set(None);
-        request.holder.set(Holder::Operation);
         Ok(request)
     }
 

@@ -150,7 +150,9 @@ impl Direct {
         let first = self.may_read && self.may_write;
         if first && !(may_be_gone && (self.proved || has_left())) {
             let pid = self.theirs().pid.load(Relaxed);
-            tracing::warn!("no direct copy with the local peer of pid {pid}, so long messages are streamed: {error}");
+            selvedge_settings::fault!(
+                "no direct copy with the local peer of pid {pid}, so long messages are streamed: {error}"
+            );
         }
         false
     }

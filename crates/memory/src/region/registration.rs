@@ -1,0 +1,48 @@
+//! Ties operations to the handle by which their callers named their local memory.
+
+use std::sync::{Arc, Weak};
+
+use selvedge_system::lock;
+
+use super::Regions;
+use crate::Buffer;
+
+/// A caller's handle on local memory. Buffers that [carry](Buffer::carry) it are given up when it is closed.
+#[derive(Clone, Default)]
+pub struct Registration(Arc<()>);
+
+impl PartialEq for Registration {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Something that holds the buffers of unfinished operations.
+pub trait Holder: Send + Sync {
+    /// Cancels the operations whose buffers `doomed` picks. When it returns, nothing touches those.
+    fn abort(&self, doomed: &dyn Fn(&Buffer) -> bool);
+}
+
+impl Regions {
+    /// Lists a holder for as long as it lives.
+    pub fn add_holder(&self, holder: Weak<dyn Holder>) {
+        let mut holders = lock(&self.locked.get().holders);
+        if holders.len() == holders.capacity() {
+            holders.retain(|holder| holder.strong_count() > 0);
+        }
+        holders.push(holder);
+    }
+
+    /// Cancels the operations whose buffers carry `registration`. The caller is inside no worker.
+    pub fn close_registration(&self, registration: &Registration) {
+        if Arc::strong_count(&registration.0) > 1 {
+            self.abort(&|buffer| buffer.registration() == Some(registration));
+        }
+    }
+
+    /// Cancels the operations whose buffers `doomed` picks. The caller is inside no worker.
+    pub fn abort(&self, doomed: &dyn Fn(&Buffer) -> bool) {
+        let holders: Vec<_> = lock(&self.locked.get().holders).iter().filter_map(Weak::upgrade).collect();
+        holders.iter().for_each(|holder| holder.abort(doomed));
+    }
+}
