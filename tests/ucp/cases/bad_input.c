@@ -152,7 +152,7 @@ CASE(what_is_missing_is_unsupported)
     UNSUPPORTED(ucp_memh_pack(window.handle, &export, &packed, &length), "exported memory handles");
     UNSUPPORTED(map((ucp_mem_map_params_t){UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER}), "exported memory handles");
 
-    /* lacks UCP_ERR_HANDLING_MODE_FAILOVER, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR */
+    /* lacks UCP_ERR_HANDLING_MODE_FAILOVER */
     ucp_ep_params_t failover = {UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, .err_mode = UCP_ERR_HANDLING_MODE_FAILOVER};
     UNSUPPORTED(create_ep(failover), "failover");
 
