@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -21,29 +22,33 @@ struct component {
 typedef void dispatch(const char *file, unsigned line, const char *function, int level,
                       const struct component *component, const char *format, ...);
 
-static int is_ours(void *function)
-{
-    Dl_info that, this;
-    return dladdr(function, &that) && dladdr((void *)is_ours, &this) && that.dli_fbase == this.dli_fbase;
-}
-
-/* UCX's own function, if `library` is loaded and has it or depends on it. */
+/* UCX's own function, if `library` is loaded and has it or depends on it. That libucs then stays loaded. */
 static dispatch *upstream_in(const char *library)
 {
     void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
     if (!handle)
         return NULL;
     void *found = dlsym(handle, "ucs_log_dispatch");
+    Dl_info theirs, ours;
+    bool is_theirs = found && dladdr(found, &theirs) && dladdr((void *)upstream_in, &ours) &&
+                     theirs.dli_fbase != ours.dli_fbase && dlopen(theirs.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
     dlclose(handle);
-    return found && !is_ours(found) ? (dispatch *)found : NULL;
+    return is_theirs ? (dispatch *)found : NULL;
 }
 
 /* Wheels load libucs privately and under other names, so the library that holds the component is asked first. */
 static dispatch *upstream(const struct component *component)
 {
-    Dl_info holder;
-    dispatch *found = dladdr(component, &holder) ? upstream_in(holder.dli_fname) : NULL;
-    return found ? found : upstream_in("libucs.so.0");
+    /* The search reads whole symbol tables. */
+    static __thread const struct component *last;
+    static __thread dispatch *found;
+    if (component != last || !found) {
+        Dl_info holder;
+        found = dladdr(component, &holder) ? upstream_in(holder.dli_fname) : NULL;
+        found = found ? found : upstream_in("libucs.so.0");
+        last = component;
+    }
+    return found;
 }
 
 static const char *level_name(int level)
