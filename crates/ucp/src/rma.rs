@@ -85,7 +85,7 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
         return Err(unsupported("lists with counts and strides are not supported"));
     }
     let described = given!(param.remote_datatype, UCP_OP_ATTR_FIELD_REMOTE_DATATYPE) == Some(UCP_DATATYPE_SGL)
-        && given!(param.remote_count, UCP_OP_ATTR_FIELD_REMOTE_COUNT) == Some(count);
+        && given!(param.remote_count, UCP_OP_ATTR_FIELD_REMOTE_COUNT).is_none_or(|remote_count| remote_count == count);
     let remote = given!(param.remote, UCP_OP_ATTR_FIELD_REMOTE).filter(|_| described);
     // SAFETY: the field is a remote list.
     let remote = remote.and_then(|remote| unsafe { Record::new(remote) });

@@ -51,6 +51,8 @@ CASE(puts_gather_from_vectors_and_lists)
     param.remote = &remote;
     param.remote_count = 2;
     DONE(ucp_put_nbx(ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param));
+    param.op_attr_mask &= ~UCP_OP_ATTR_FIELD_REMOTE_COUNT;
+    DONE(ucp_put_nbx(ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param));
     OK(ucp_worker_flush(worker));
     barrier();
     CHECK(!strcmp((char *)one.local, "abcdef") && has_pattern(two.local, LARGE, 1));
