@@ -60,4 +60,5 @@ LAUNCHERS = {
     "openmpi-fabric": Launcher(OPENMPI, "fabric", NO_SHORTCUTS | OVER_LIBFABRIC),
     "openmpi-ucp": Launcher(OPENMPI, "ucp", NO_SHORTCUTS | OVER_UCP),
     "mpich": Launcher(MPICH, "fabric", {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1"}),
+    "mpich-ucp": Launcher(MPICH, "ucp", {"MPIR_CVAR_CH4_NETMOD": "ucx", "MPIR_CVAR_NOLOCAL": "1"}),
 }

@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use selvedge_endpoint::{Envelope, Face, How, Level, MessageId, Pattern, Posted};
+use selvedge_endpoint::{Envelope, Face, How, Level, MessageId, Pattern, Posted, Receiving};
 use selvedge_memory::Buffer;
 use selvedge_ucp_abi::*;
 
@@ -9,7 +9,8 @@ use crate::endpoint::Endpoint;
 use crate::export::{Out, Reply};
 use crate::fault::Result;
 use crate::operation::{Param, queued};
-use crate::request::Kind;
+use crate::progress::Session;
+use crate::request::{Kind, Request};
 use crate::worker::Worker;
 
 #[inline(always)]
@@ -70,7 +71,7 @@ pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -
             #[inline(always)]
             |session| {
                 // SAFETY: the caller's buffer.
-                session.receive(worker.queue, Pattern::tagged(tag, !mask), unsafe { Buffer::host(start, len) }, request)
+                post(worker, session, tag, mask, unsafe { Buffer::host(start, len) }, param, request)
             },
         );
     }
@@ -81,8 +82,34 @@ pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -
 fn receive_any(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
     let _held = worker.hold();
     let (request, buffer) = worker.begin_receive(data, param, Kind::Tag)?;
-    let pattern = Pattern::tagged(tag, !mask);
-    worker.post_receive(param, Kind::Tag, request, |session| session.receive(worker.queue, pattern, buffer, request))
+    worker.post_receive(param, Kind::Tag, request, |session| post(worker, session, tag, mask, buffer, param, request))
+}
+
+#[inline(always)]
+fn post(
+    worker: &Worker,
+    session: &mut Session,
+    tag: u64,
+    mask: u64,
+    buffer: Buffer,
+    param: Param,
+    request: Request,
+) -> selvedge_error::Result<Receiving> {
+    match session.receive(worker.queue, Pattern::tagged(tag, !mask), buffer, request) {
+        Ok(Receiving::Done(message)) if ends_in_progress(worker, mask, param) => {
+            session.face().received(request, &message);
+            Ok(Receiving::Pending(request.receive.get()))
+        }
+        other => other,
+    }
+}
+
+/// Whether a receive that has matched at once keeps its callback for the next progress, as `ucp.h` allows. MPICH ties
+/// a receive from any source to its own only after the call, and hangs if the callback has already run. A caller that
+/// may be asleep in another thread would not make that progress.
+#[inline(always)]
+fn ends_in_progress(worker: &Worker, mask: u64, param: Param) -> bool {
+    mask != u64::MAX && !param.may_finish() && param.has(UCP_OP_ATTR_FIELD_USER_DATA) && !worker.wakeup.is_wanted()
 }
 
 pub fn receive_probed(worker: &Worker, data: Data, message: u64, param: Param) -> Result<Reply> {

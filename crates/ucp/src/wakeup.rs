@@ -39,6 +39,10 @@ impl Wakeup {
         Ok(Self { knocked: false.into(), signalled: false.into(), waits, external: external.is_some() })
     }
 
+    pub fn is_wanted(&self) -> bool {
+        self.waits.is_some()
+    }
+
     pub fn knock(&self) {
         self.knocked.store(true, SeqCst);
         if let Some(waits) = &self.waits {
