@@ -256,3 +256,16 @@ CASE(a_forked_child_gets_errors_and_leaves_its_parent_alone)
     DONE(ucp_tag_recv_nbx(worker, NULL, 0, 1, EXACT, &PLAIN));
     close_window(window);
 }
+
+/* MPICH does this when it cancels a send that it never gave to UCP. */
+CASE(cancelling_what_is_no_request_writes_nothing)
+{
+    start_alone();
+    _Alignas(16) unsigned char memory[1024];
+    for (int byte = 0; byte < 256; byte++) {
+        memset(memory, byte, sizeof memory);
+        ucp_request_cancel(worker, memory + sizeof memory / 2);
+        for (size_t at = 0; at < sizeof memory; at++)
+            EQUAL(memory[at], byte);
+    }
+}

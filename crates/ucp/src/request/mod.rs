@@ -359,8 +359,9 @@ exports! {
     }
 
     fn ucp_request_cancel(worker: &Worker, request: Request) {
-        // The worker may be gone if the request has completed.
-        if request.status() != UCS_INPROGRESS {
+        // The worker may be gone if the request has completed. Nothing is written: this does not tell the caller of a
+        // failure, and MPICH passes a stray pointer when it cancels a send to its own rank.
+        if request.status.load(Acquire) != UCS_INPROGRESS {
             return Ok(());
         }
         let _held = worker.hold();
