@@ -124,11 +124,12 @@ struct scalable {
     struct node *node;
     struct fid_ep *transmit[CONTEXTS], *receive[CONTEXTS];
     struct fid_cq *queues[CONTEXTS];
+    struct fid_cntr *sent[CONTEXTS], *arrived[CONTEXTS];
 };
 
 static struct scalable open_scalable(void)
 {
-    struct fi_info *hints = hints_for(FI_EP_RDM, FI_TAGGED | FI_NAMED_RX_CTX);
+    struct fi_info *hints = hints_for(FI_EP_RDM, FI_TAGGED | FI_RMA | FI_ATOMIC | FI_RMA_EVENT | FI_NAMED_RX_CTX);
 
     hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = CONTEXTS;
     struct node *node = open_domain(discover(hints, NULL, NULL, 0));
@@ -147,6 +148,10 @@ static struct scalable open_scalable(void)
         close_at_end(&self.receive[at]->fid);
         OK(fi_ep_bind(self.transmit[at], &self.queues[at]->fid, FI_TRANSMIT));
         OK(fi_ep_bind(self.receive[at], &self.queues[at]->fid, FI_RECV));
+        self.sent[at] = open_counter(node, FI_WAIT_NONE);
+        self.arrived[at] = open_counter(node, FI_WAIT_NONE);
+        OK(fi_ep_bind(self.transmit[at], &self.sent[at]->fid, FI_SEND | FI_READ | FI_WRITE));
+        OK(fi_ep_bind(self.receive[at], &self.arrived[at]->fid, FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE));
         OK(fi_enable(self.transmit[at]));
         OK(fi_enable(self.receive[at]));
     }
@@ -170,6 +175,34 @@ CASE(each_context_of_a_scalable_endpoint_reaches_each_of_its_peers)
             DONE_ON(b.queues[to], in);
             DONE_ON(a.queues[from], out);
             CHECK(has_pattern(in, len, to));
+        }
+    }
+}
+
+CASE(each_context_counts_only_its_own_operations)
+{
+    struct scalable a = open_scalable(), b = open_scalable();
+    char *bytes = zeros(MiB);
+
+    introduce(a.node, b.node);
+    expose(b.node, zeros(MiB), MiB, FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
+    for (int from = 0; from < CONTEXTS; from++) {
+        int to = CONTEXTS - 1 - from;
+        fi_addr_t address = fi_rx_addr(a.node->peer, to, CONTEXT_BITS);
+
+        for (size_t len = 8; len <= MiB; len += MiB - 8) {
+            POST(fi_write(a.transmit[from], bytes, len, NULL, address, 0, 1, NULL));
+            DONE_ON(a.queues[from], NULL);
+            POST(fi_read(a.transmit[from], bytes, len, NULL, address, 0, 1, NULL));
+            DONE_ON(a.queues[from], NULL);
+        }
+        POST(fi_inject_atomic(a.transmit[from], bytes, 1, address, 0, 1, FI_UINT64, FI_SUM));
+        POST(fi_tinject(a.transmit[from], bytes, 8, address, 1));
+        POST(fi_trecv(b.receive[to], zeros(8), 8, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+        UNTIL(fi_cntr_read(b.arrived[to]) >= 6 && fi_cntr_read(a.sent[from]) >= 6);
+        for (int at = 0; at < CONTEXTS; at++) {
+            EQUAL(fi_cntr_read(a.sent[at]), at <= from ? 6 : 0);
+            EQUAL(fi_cntr_read(b.arrived[at]), at >= to ? 6 : 0);
         }
     }
 }

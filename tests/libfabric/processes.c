@@ -2,6 +2,8 @@
 
 #include "support.h"
 
+#include <malloc.h>
+#include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -110,6 +112,115 @@ CASE(a_process_that_is_busy_elsewhere_is_written_read_and_counted)
     }
     join();
     CHECK(has_pattern(memory, len, 1) && counter == (origin ? 0 : 10));
+}
+
+static void stop_child(void)
+{
+    OK(kill(child, SIGSTOP));
+    EQUAL(waitpid(child, NULL, WUNTRACED), child);
+}
+
+static size_t heap_in_use(void)
+{
+    struct mallinfo2 heap = mallinfo2();
+
+    return heap.uordblks + heap.hblkhd;
+}
+
+static void greet(struct node *node)
+{
+    POST(fi_tinject(node->ep, NULL, 0, node->peer, 0));
+    POST(fi_trecv(node->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+    DONE(node, NULL);
+    meet();
+}
+
+/* Injects numbered messages until they are refused for good, and gives their count. */
+static uint64_t inject_until_full(struct node *node, size_t len)
+{
+    uint64_t *message = zeros(len);
+
+    for (int refusals = 0; refusals < 1000; drive()) {
+        ssize_t result = fi_tinject(node->ep, message, len, node->peer, 1);
+
+        CHECK(result == 0 || result == -FI_EAGAIN);
+        refusals = result ? refusals + 1 : 0;
+        CHECK((*message += !result) * len < 256 * MiB);
+    }
+    return *message;
+}
+
+static void inject_to_a_stopped_peer(bool linked)
+{
+    bool sender = split();
+    struct node *node = open_side(FI_FORMAT_UNSPEC);
+    uint64_t count = 0, *in = zeros(4096);
+
+    if (linked)
+        greet(node);
+    if (sender) {
+        size_t before = heap_in_use();
+
+        stop_child();
+        CHECK((count = inject_until_full(node, 4096)) > 0);
+        CHECK(heap_in_use() < before + 32 * MiB);
+        OK(kill(child, SIGCONT));
+    }
+    swap(&count, sizeof count);
+    for (uint64_t at = 0; at < count; at++) {
+        POST(fi_trecv(node->ep, in, 4096, NULL, FI_ADDR_UNSPEC, 1, 0, in));
+        DONE(node, in);
+        EQUAL(*in, at);
+    }
+    join();
+}
+
+CASE(injects_to_a_stopped_peer_are_bounded_and_arrive_later)
+{
+    inject_to_a_stopped_peer(true);
+}
+
+CASE(injects_to_a_peer_that_was_stopped_unmet_are_bounded_and_arrive_later)
+{
+    inject_to_a_stopped_peer(false);
+}
+
+CASE(a_send_that_has_not_left_can_be_cancelled)
+{
+    bool sender = split();
+    struct node *node = open_side(FI_FORMAT_UNSPEC);
+    char *texts[] = {"first", "cancelled", "last"}, *in = zeros(16);
+
+    if (sender) {
+        stop_child();
+        for (size_t at = 0; at < COUNT(texts); at++)
+            POST(fi_tsend(node->ep, texts[at], strlen(texts[at]) + 1, NULL, node->peer, 1, texts[at]));
+        OK(fi_cancel(&node->ep->fid, texts[1]));
+        FAILED(node, texts[1], FI_ECANCELED);
+        OK(kill(child, SIGCONT));
+    }
+    for (size_t at = 0; at < COUNT(texts); at += 2) {
+        if (!sender)
+            POST(fi_trecv(node->ep, in, 16, NULL, FI_ADDR_UNSPEC, 1, 0, texts[at]));
+        DONE(node, texts[at]);
+        SAME_TEXT(sender ? texts[at] : in, texts[at]);
+    }
+    join();
+}
+
+CASE(an_inject_that_is_lost_gives_an_error_entry)
+{
+    bool sender = split();
+    struct node *node = open_side(FI_FORMAT_UNSPEC);
+
+    if (!sender)
+        pause();
+    stop_child();
+    POST(fi_tinject(node->ep, "lost", 5, node->peer, 1));
+    OK(kill(child, SIGKILL));
+    EQUAL(waitpid(child, NULL, 0), child);
+    CHECK(FAILED(node, NULL, 0).flags & FI_SEND);
+    QUIET(node);
 }
 
 CASE(a_named_address_vector_is_shared)

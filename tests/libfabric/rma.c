@@ -149,6 +149,15 @@ CASE(the_target_checks_key_bounds_and_rights)
     exchange(origin, target);
 }
 
+CASE(an_injected_write_that_is_refused_gives_an_error_entry)
+{
+    start();
+    exchange(origin, target);
+    POST(fi_inject_write(origin->ep, "refused", 8, origin->peer, 0, KEY));
+    EQUAL(FAILED(origin, NULL, FI_EKEYREJECTED).flags, FI_RMA | FI_WRITE);
+    QUIET(origin);
+}
+
 CASE(a_key_belongs_to_one_region_until_that_is_closed)
 {
     start();

@@ -8,11 +8,13 @@ from .programs import PATHS, cases, run_case
 
 LOCAL = ["discovery", "library", "declined"]
 SENDING = ["addresses", "atomics", "bad_input", "connections", "contexts", "messages", "processes", "queues", "rma"]
-SENDING += ["tagged", "threads", "triggers"]
+SENDING += ["descriptors", "tagged", "threads", "triggers"]
 # The cases that stage a fault, with what each line that they print must say. The others print nothing.
 FAULTS = {
     "addresses.a_peer_must_know_the_auth_key": "different keys",
     "connections.connecting_to_nobody_fails": "nobody listens",
+    "processes.an_inject_that_is_lost_gives_an_error_entry": "peer",
+    "rma.an_injected_write_that_is_refused_gives_an_error_entry": "no region with this key",
 }
 VALGRIND = ["valgrind", "--quiet", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite"]
 # It takes the unused last argument of epoll_pwait for an uninitialised value.

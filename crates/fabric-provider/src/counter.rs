@@ -146,7 +146,7 @@ impl Object for Counter {
         if self.domain.scheduler.awaits(&self.tally) {
             return refuse(FI_EBUSY, "a triggered operation waits for the counter");
         }
-        wait::may_close(self).map(|()| self.domain.scheduler.flush(Some(&self.tally)))
+        wait::may_close(self).map(|()| self.domain.scheduler.forget_counter(&self.tally))
     }
 
     unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {

@@ -1,5 +1,6 @@
 //! The domain (`fi_domain(3)`): regions, deferred work, and the making of workers.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,6 +14,7 @@ use selvedge_settings::Settings;
 
 use crate::call::*;
 use crate::deferred::{self, Scheduler};
+use crate::descriptor::Descriptors;
 use crate::eq::EventQueue;
 use crate::fabric::Fabric;
 use crate::ledger::Ledger;
@@ -43,13 +45,14 @@ pub struct Domain {
     pub locator: Locator,
     pub settings: Settings,
     pub regions: Arc<Regions>,
+    pub descriptors: Arc<Descriptors>,
     pub scheduler: Scheduler,
     /// Takes the events of endpoints that have no queue of their own.
     pub eq: OnceLock<Arc<EventQueue>>,
     /// Held while an endpoint is enabled, so that two cannot pick different workers for one queue.
     pub enabling: Mutex<()>,
-    /// The worker of each open port.
-    active: Mutex<Vec<Owner>>,
+    /// The workers that have open ports, by their ids, each with the number of those.
+    active: Mutex<BTreeMap<u64, (Owner, usize)>>,
 }
 
 impl Domain {
@@ -74,22 +77,20 @@ impl Domain {
     }
 
     pub fn port_opened(&self, owner: &Owner) {
-        lock(&self.active).push(owner.clone());
+        lock(&self.active).entry(owner.id).or_insert_with(|| (owner.clone(), 0)).1 += 1;
     }
 
     pub fn port_closed(&self, owner: &Owner) {
         let mut active = lock(&self.active);
-        if let Some(at) = active.iter().position(|other| other.id == owner.id) {
-            active.swap_remove(at);
+        match active.get_mut(&owner.id) {
+            Some((_, ports @ 2..)) => *ports -= 1,
+            _ => drop(active.remove(&owner.id)),
         }
     }
 
     /// The workers through which peers may reach the regions.
     pub fn active_owners(&self) -> Vec<Owner> {
-        let mut owners = lock(&self.active).clone();
-        owners.sort_by_key(|owner| owner.id);
-        owners.dedup_by_key(|owner| owner.id);
-        owners
+        lock(&self.active).values().map(|(owner, _)| owner.clone()).collect()
     }
 
     pub fn check_same(self: &Arc<Self>, other: &Arc<Self>) -> Outcome {
@@ -171,6 +172,7 @@ pub unsafe extern "C" fn open_with_flags(
             info,
             settings,
             regions: Arc::default(),
+            descriptors: Arc::default(),
             scheduler: Scheduler::default(),
             eq: OnceLock::new(),
             enabling: Mutex::default(),

@@ -1,6 +1,5 @@
 //! Event queues (`fi_eq(3)`). Reading one enters no worker: the service thread drives connections.
 
-use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::ptr;
@@ -10,25 +9,16 @@ use selvedge_fabric_abi::*;
 use selvedge_fabric_info::read_prefix;
 
 use crate::call::*;
-use crate::endpoint::Offer;
+pub use crate::events::Event;
+use crate::events::Events;
 use crate::fabric::Fabric;
 use crate::object::*;
-use crate::report::{self, ErrorBuffer, Report};
+use crate::report::{self, ErrorBuffer};
 use crate::wait::{self, Bell, Sleeper, Waitable, Waiting};
-
-pub enum Event {
-    /// `FI_CONNECTED` or `FI_SHUTDOWN`, with the peer's data.
-    Connection(u32, Vec<u8>),
-    Request(Box<Offer>),
-    /// What `fi_eq_write` was given.
-    Written(u32, Vec<u8>),
-    Failure(Report),
-}
 
 pub struct EventQueue {
     fabric: Arc<Fabric>,
-    /// Each event with the address of the `fid` that it concerns.
-    events: Mutex<VecDeque<(usize, Event)>>,
+    events: Mutex<Events>,
     waiting: Waiting,
     bell: Bell,
     error_buffer: ErrorBuffer,
@@ -36,32 +26,19 @@ pub struct EventQueue {
 
 impl EventQueue {
     pub fn push(&self, about: usize, event: Event) {
-        let mut events = lock(&self.events);
-        // While the program stays away, clients may come and go. Sweeping only before it grows keeps that linear.
-        if events.len() == events.capacity() {
-            events.retain(|(_, event)| !matches!(event, Event::Request(offer) if offer.is_abandoned()));
-            let kept = events.len();
-            events.reserve(kept);
-        }
-        events.push_back((about, event));
-        drop(events);
+        lock(&self.events).push(about, event);
         self.bell.ring();
     }
 
     /// Drops the events of an object that is closing.
     pub fn forget(&self, object: usize) {
         // Dropping a request rejects it, which is no work to do under the lock.
-        let _dropped: VecDeque<_> = {
-            let mut events = lock(&self.events);
-            let (dropped, kept) = events.drain(..).partition(|(about, _)| *about == object);
-            *events = kept;
-            dropped
-        };
+        let _dropped = lock(&self.events).take_all_about(object);
     }
 
     unsafe fn read(&self, kind: *mut u32, buffer: *mut c_void, room: usize, flags: u64) -> Outcome<usize> {
         let mut events = lock(&self.events);
-        let (about, event) = events.front_mut().ok_or(Errno(FI_EAGAIN))?;
+        let (about, event) = events.first().ok_or(Errno(FI_EAGAIN))?;
         let least = match event {
             Event::Failure(_) => return Err(Errno(FI_EAVAIL)),
             Event::Written(_, bytes) => bytes.len(),
@@ -82,18 +59,9 @@ impl EventQueue {
         let len = bytes.len().min(room);
         ptr::copy(bytes.as_ptr(), buffer, len);
         if flags & FI_PEEK == 0 {
-            events.pop_front();
+            events.drop_first();
         }
         Ok(len)
-    }
-
-    fn pop_failure(&self) -> Option<(usize, Report)> {
-        let mut events = lock(&self.events);
-        let at = events.iter().position(|(_, event)| matches!(event, Event::Failure(_)))?;
-        match events.remove(at)? {
-            (about, Event::Failure(report)) => Some((about, report)),
-            _ => None,
-        }
     }
 }
 
@@ -187,7 +155,7 @@ unsafe extern "C" fn readerr(queue: *mut fid_eq, out: *mut fi_eq_err_entry, _fla
     counted(|| {
         let queue = own::<EventQueue>(queue)?;
         required(out.cast::<u8>())?;
-        let (about, report) = queue.pop_failure().ok_or(Errno(FI_EAGAIN))?;
+        let (about, report) = lock(&queue.events).take_failure().ok_or(Errno(FI_EAGAIN))?;
         let fid: fid_t = ptr::with_exposed_provenance_mut(about);
         // Before 1.5 the entry had its size too, but only as an output.
         let inputs = if queue.fabric.api_version < api_version(1, 5) {

@@ -5,12 +5,13 @@ use std::mem::offset_of;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use selvedge_endpoint::{Device, Error, Extent, Kind, Place, Region, Rights};
+use selvedge_endpoint::{Device, Error, Extent, Kind, Place, Region, Registration, Rights};
 use selvedge_fabric_abi::*;
 use selvedge_fabric_info::{limits, read_prefix};
 
 use crate::call::*;
 use crate::counter::{Counter, Tally};
+use crate::descriptor::{Described, Descriptor};
 use crate::domain::Domain;
 use crate::endpoint::Handle;
 use crate::object::*;
@@ -18,8 +19,7 @@ use crate::transfer::Locator;
 
 struct MemoryRegion {
     domain: Arc<Domain>,
-    /// What a descriptor points to.
-    place: Place,
+    descriptor: Descriptor,
     base: u64,
     key: u64,
     /// Only regions that peers may reach are in the domain's table, and so need keys of their own.
@@ -48,6 +48,11 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         if self.remote {
             self.domain.regions.deregister(self.key);
+        }
+        if let Some(registration) = self.domain.descriptors.close(self.descriptor).filter(Registration::is_carried) {
+            // Work moves from the scheduler to a worker, and never back.
+            self.domain.scheduler.cancel_carriers(&registration);
+            self.domain.regions.close_registration(&registration);
         }
     }
 }
@@ -168,17 +173,15 @@ unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut 
     let by_address = domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0;
     let base = memory.first().filter(|_| by_address).map_or(0, |first| first.start as u64);
     let rights = rights(attr.access);
-    let remote = rights != Rights::NONE;
-    let key = match remote {
-        true => open_to_peers(domain, Region { memory, base, rights, observer: None }, attr.requested_key)?,
-        false => attr.requested_key,
-    };
-    let region =
-        Arc::new(MemoryRegion { domain: domain.clone(), place, base, key, remote, counters: Mutex::default() });
-    // Where a null descriptor means host memory, it keeps transfers on the fast path.
-    let described = place != Place::Host || domain.locator == Locator::Driver;
-    let mem_desc = if described { ptr::from_ref(&region.place).cast_mut().cast() } else { ptr::null_mut() };
-    *out = publish(fid_mr { fid: fid_for::<MemoryRegion>(FI_CLASS_MR, attr.context), mem_desc, key }, region);
+    let descriptor = domain.descriptors.open(Described { place, registration: Registration::default() })?;
+    let (key, counters) = (attr.requested_key, Mutex::default());
+    let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: false, counters };
+    if rights != Rights::NONE {
+        region.key = open_to_peers(domain, Region { memory, base, rights, observer: None }, key)?;
+        region.remote = true;
+    }
+    let fid = fid_for::<MemoryRegion>(FI_CLASS_MR, attr.context);
+    *out = publish(fid_mr { fid, mem_desc: descriptor.to_pointer(), key: region.key }, Arc::new(region));
     Ok(())
 }
 

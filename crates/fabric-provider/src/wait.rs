@@ -1,5 +1,6 @@
 //! Sleeping until a queue or a counter has news (`fi_poll(3)`).
 
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -45,7 +46,7 @@ impl Bell {
 /// One descriptor to sleep on.
 pub struct Sleeper {
     set: WaitSet,
-    added: Mutex<Vec<u64>>,
+    added: Mutex<BTreeSet<u64>>,
 }
 
 impl Sleeper {
@@ -62,7 +63,7 @@ impl Sleeper {
         let mut added = lock(&self.added);
         if !added.contains(&owner.id) {
             self.set.add(owner)?;
-            added.push(owner.id);
+            added.insert(owner.id);
         }
         drop(added);
         let mut session = owner.enter()?;

@@ -4,6 +4,7 @@ mod contents;
 mod named;
 mod table;
 
+use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
@@ -27,8 +28,8 @@ pub struct AddressVector {
     pub addresses: Arc<Addresses>,
     /// How many of an `fi_addr_t`'s top bits name a receive context.
     pub context_bits: u32,
-    /// The ports that may have turned entries into peers.
-    users: Mutex<Vec<(Owner, PortId)>>,
+    /// The ports that may have turned entries into peers, by the numbers of worker and port.
+    users: Mutex<BTreeMap<(u64, u32), (Owner, PortId)>>,
     /// The `fi_addr_t` of each entry of a named vector, which `map_addr` shows.
     map: Vec<fi_addr_t>,
 }
@@ -42,16 +43,16 @@ pub fn split(address: fi_addr_t, context_bits: u32) -> (usize, u16) {
 
 impl AddressVector {
     pub fn add_user(&self, owner: &Owner, port: PortId) {
-        lock(&self.users).push((owner.clone(), port));
+        lock(&self.users).insert((owner.id, port.0), (owner.clone(), port));
     }
 
     pub fn remove_user(&self, owner: &Owner, port: PortId) {
-        lock(&self.users).retain(|(other, other_port)| (other.id, *other_port) != (owner.id, port));
+        lock(&self.users).remove(&(owner.id, port.0));
     }
 
     /// Makes every port forget what it has made of an entry.
     fn forget(&self, index: usize) -> Outcome {
-        for (owner, port) in lock(&self.users).iter() {
+        for (owner, port) in lock(&self.users).values() {
             let mut session = owner.enter()?;
             if let Some(peer) = session.face().port(*port).peers.get_mut(index).and_then(Option::take) {
                 session.set_label(peer, NO_LABEL);
@@ -314,7 +315,7 @@ unsafe extern "C" fn set_user_id(vector: *mut fid_av, entry: fi_addr_t, label: f
         }
         let (index, _) = split(entry, vector.context_bits);
         vector.addresses.set_label(index, label)?;
-        for (owner, port) in lock(&vector.users).iter() {
+        for (owner, port) in lock(&vector.users).values() {
             let mut session = owner.enter()?;
             if let Some(peer) = session.face().peer(*port, index) {
                 session.set_label(peer, label);

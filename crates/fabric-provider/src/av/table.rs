@@ -1,7 +1,7 @@
 //! The entries of an address vector. An entry costs its address and no more, until it is used.
 
 use std::collections::{BTreeSet, HashMap};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, MutexGuard};
 
 use selvedge_endpoint::{Address, PeerInfo};
@@ -17,10 +17,9 @@ pub struct Table {
     holes: BTreeSet<usize>,
     /// What completions call an entry, where the caller has chosen that.
     labels: HashMap<usize, fi_addr_t>,
-    /// From the digest of an address to its index. It is made when a stranger first has to be looked up.
-    reverse: Option<HashMap<u64, usize>>,
-    /// Whether two entries may have one address, of which `reverse` knows only one.
-    has_twins: bool,
+    /// Each entry's digest and index. It is made when a stranger first has to be looked up.
+    reverse: Option<BTreeSet<(u64, usize)>>,
+    hasher: RandomState,
 }
 
 impl Table {
@@ -52,37 +51,26 @@ impl Table {
             self.labels.remove(&index);
         }
         if let Some(reverse) = &mut self.reverse {
-            if let Some(key) =
-                before.map(|before| digest(reverse, &before)).filter(|key| reverse.get(key) == Some(&index))
-            {
-                reverse.remove(&key);
-                if self.has_twins {
-                    self.reverse = None;
-                    return;
-                }
-            }
-            if let Some(address) = address {
-                self.has_twins |= reverse.insert(digest(reverse, &address), index).is_some();
-            }
+            before.inspect(|before| _ = reverse.remove(&(digest(&self.hasher, before), index)));
+            reverse.extend(address.map(|address| (digest(&self.hasher, &address), index)));
         }
     }
 
-    fn find(&mut self, mut names: impl Iterator<Item = Address>) -> Option<usize> {
+    fn find(&mut self, names: impl Iterator<Item = Address>) -> Option<usize> {
         let reverse = self.reverse.get_or_insert_with(|| {
-            let mut reverse = HashMap::new();
-            for (index, address) in self.entries.iter().enumerate() {
-                reverse.extend(address.map(|address| (digest(&reverse, &address), index)));
-            }
-            self.has_twins = reverse.len() + self.holes.len() < self.entries.len();
-            reverse
+            let entries = self.entries.iter().enumerate();
+            entries.filter_map(|(index, address)| Some((digest(&self.hasher, address.as_ref()?), index))).collect()
         });
-        names.find_map(|name| reverse.get(&digest(reverse, &name)).copied())
+        let mut digests = names.map(|name| digest(&self.hasher, &name));
+        digests
+            .find_map(|digest| reverse.range((digest, 0)..=(digest, usize::MAX)).next_back())
+            .map(|&(_, index)| index)
     }
 }
 
 /// Equal for two addresses that name the same endpoint in the same way.
-fn digest(reverse: &HashMap<u64, usize>, address: &Address) -> u64 {
-    address.identity().map_or_else(|| reverse.hasher().hash_one(address), |identity| identity.0)
+fn digest(hasher: &RandomState, address: &Address) -> u64 {
+    address.identity().map_or_else(|| hasher.hash_one(address), |identity| identity.0)
 }
 
 /// A table that workers and callers share.

@@ -1,6 +1,7 @@
 //! Triggered operations and deferred work (`fi_trigger(3)`). A request is decoded when it is queued, so its structs
 //! need not last, and its buffers are not touched until it starts.
 
+mod agenda;
 mod scheduler;
 
 use std::ffi::c_void;
@@ -18,7 +19,7 @@ use crate::domain::Domain;
 use crate::endpoint::Handle;
 use crate::object::*;
 use crate::transfer::{self, Channel, Operation};
-use scheduler::{Task, Work};
+use agenda::{Task, Work};
 
 unsafe fn counter_in<'a>(domain: &Arc<Domain>, counter: *mut fid_cntr) -> Outcome<&'a Counter> {
     let counter = expect::<Counter>(counter)?;

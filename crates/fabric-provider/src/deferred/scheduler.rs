@@ -1,178 +1,172 @@
-//! Work that waits for a counter, and the thread that starts it.
+//! Starts work when its counter is high enough.
 //!
 //! A counter moves inside a session, from where no worker may be entered. So it only rings its bell, and a thread of
 //! the domain's own, which exists from the first piece of work on, does the rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
 
-use selvedge_fabric_abi::*;
+use selvedge_endpoint::Registration;
 use selvedge_system::spawn_without_signals;
 
+use super::agenda::{Agenda, Line, Name, Work};
 use crate::call::*;
 use crate::counter::Tally;
-use crate::transfer::{Channel, Operation};
+use crate::transfer::Channel;
 
-pub enum Task {
-    /// The counter, if any, counts its end.
-    Transfer(Box<(Channel, Operation)>, Option<Arc<Tally>>),
-    /// A change to a counter.
-    Count(Arc<Tally>, fn(&Tally, u64), u64),
+fn key_of(tally: &Arc<Tally>) -> usize {
+    Arc::as_ptr(tally).addr()
 }
 
-pub struct Work {
-    pub task: Task,
-    /// The address of the `fi_deferred_work`. A triggered operation has none.
-    pub request: Option<usize>,
+/// The counters that have moved since the thread last looked.
+type Moved = Arc<Mutex<BTreeSet<usize>>>;
+
+/// Tells the thread that one counter has moved.
+struct Alarm {
+    counter: usize,
+    moved: Moved,
+    thread: Thread,
 }
 
-impl Work {
-    fn transfer(&self) -> Option<&(Channel, Operation)> {
-        if let Task::Transfer(transfer, _) = &self.task { Some(transfer) } else { None }
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        lock(&self.moved).insert(self.counter);
+        self.thread.unpark();
     }
-
-    fn start(self) {
-        match self.task {
-            Task::Transfer(transfer, counter) => transfer.1.fire(&transfer.0, counter),
-            Task::Count(tally, change, value) => change(&tally, value),
-        }
-    }
-}
-
-/// The work that waits for one counter, by threshold and then by age.
-struct Line {
-    tally: Arc<Tally>,
-    /// Deferred work counts errors too, and triggered operations do not.
-    with_errors: bool,
-    work: BTreeMap<(u64, u64), Work>,
 }
 
 #[derive(Default)]
-struct Lines {
-    lines: Vec<Line>,
-    queued: u64,
+struct State {
+    agenda: Agenda,
+    /// The open counters that work has waited for, each with its alarm.
+    counters: HashMap<usize, (Arc<Tally>, Waker)>,
     closing: bool,
 }
 
-impl Lines {
-    /// Starts all that is due, and has `waker` hear of the next change.
-    fn start_due(&mut self, waker: &Waker) {
-        for line in &mut self.lines {
-            line.tally.bell.listen(waker);
-            let reached = || if line.with_errors { line.tally.total() } else { line.tally.successes() };
-            while let Some(first) = line.work.first_entry().filter(|first| first.key().0 <= reached()) {
-                first.remove().start();
+impl State {
+    /// Starts what is due on one counter, and listens for its next change.
+    fn start_due(&mut self, counter: usize) {
+        let Some((tally, alarm)) = self.counters.get(&counter) else { return };
+        for line in [false, true].map(|deferred| Line { counter, deferred }) {
+            if self.agenda.first(line, u64::MAX).is_some() {
+                tally.bell.listen(alarm);
+            }
+            let reached = || if line.deferred { tally.total() } else { tally.successes() };
+            while let Some(due) = self.agenda.first(line, reached()) {
+                self.agenda.take(due).start();
             }
         }
-        self.lines.retain(|line| !line.work.is_empty());
     }
 
-    /// Takes out the first work that `is` picks.
-    fn take(&mut self, is: impl Fn(&Work) -> bool) -> Option<Work> {
-        self.lines.iter_mut().find_map(|line| line.work.extract_if(.., |_, work| is(work)).next()).map(|(_, work)| work)
+    fn take_named(&mut self, first: Name, last: Name) -> Option<Work> {
+        self.agenda.named(first, last).map(|at| self.agenda.take(at))
     }
-}
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
+    fn drop_deferred(&mut self, counter: usize) {
+        while let Some(at) = self.agenda.first(Line { counter, deferred: true }, u64::MAX) {
+            self.agenda.take(at);
+        }
     }
 }
 
 struct Starter {
     thread: JoinHandle<()>,
-    waker: Waker,
     process: u32,
 }
 
 /// Work starts under its lock, so none is half started when a call that withdraws it returns.
 #[derive(Default)]
 pub struct Scheduler {
-    lines: Arc<Mutex<Lines>>,
+    state: Arc<Mutex<State>>,
+    moved: Moved,
     starter: Mutex<Option<Starter>>,
 }
 
 impl Scheduler {
     pub fn queue(&self, tally: &Arc<Tally>, threshold: u64, work: Work) -> Outcome {
-        let waker = self.waker()?;
-        let mut all = lock(&self.lines);
-        let Lines { lines, queued, .. } = &mut *all;
-        let with_errors = work.request.is_some();
-        let found = lines.iter().position(|line| Arc::ptr_eq(&line.tally, tally) && line.with_errors == with_errors);
-        let at = found.unwrap_or_else(|| {
-            lines.push(Line { tally: tally.clone(), with_errors, work: BTreeMap::new() });
-            lines.len() - 1
-        });
-        *queued += 1;
-        lines[at].work.insert((threshold, *queued), work);
-        all.start_due(&waker);
+        let (thread, counter) = (self.thread()?, key_of(tally));
+        let mut state = lock(&self.state);
+        let alarm = || Arc::new(Alarm { counter, moved: self.moved.clone(), thread }).into();
+        state.counters.entry(counter).or_insert_with(|| (tally.clone(), alarm()));
+        state.agenda.add(Line { counter, deferred: work.request.is_some() }, threshold, work);
+        state.start_due(counter);
         Ok(())
     }
 
     /// Drops the deferred work that was queued from `request`, if it still waits.
     pub fn cancel_request(&self, request: usize) -> bool {
-        lock(&self.lines).take(|work| work.request == Some(request)).is_some()
+        lock(&self.state).take_named(Name::Request(request), Name::Request(request)).is_some()
     }
 
     /// Ends an endpoint's operation that still waits, with an error entry.
     pub fn cancel_operation(&self, channel: &Channel, context: usize) -> bool {
-        let is_it = |(on, operation): &(Channel, Operation)| on.is(channel) && operation.context() == context;
-        let found = lock(&self.lines).take(|work| work.request.is_none() && work.transfer().is_some_and(is_it));
-        let Some(Work { task: Task::Transfer(transfer, _), .. }) = found else { return false };
-        transfer.1.fail(channel, Errno(FI_ECANCELED));
-        true
+        let name = Name::transfer(channel, Some(context));
+        lock(&self.state).take_named(name, name).map(Work::cancel).is_some()
+    }
+
+    /// Ends the transfers that name a region which is closing, each with an error entry.
+    pub fn cancel_carriers(&self, registration: &Registration) {
+        let agenda = &mut lock(&self.state).agenda;
+        for at in agenda.select(|work| work.transfer().is_some_and(|(_, it)| it.carries(registration))) {
+            agenda.take(at).cancel();
+        }
     }
 
     /// Drops all deferred work, or that which waits for one counter.
     pub fn flush(&self, only: Option<&Arc<Tally>>) {
-        let is_meant = |line: &Line| line.with_errors && only.is_none_or(|tally| Arc::ptr_eq(tally, &line.tally));
-        lock(&self.lines).lines.retain(|line| !is_meant(line));
+        let mut state = lock(&self.state);
+        match only {
+            Some(tally) => state.drop_deferred(key_of(tally)),
+            None => while state.take_named(Name::Request(0), Name::Request(usize::MAX)).is_some() {},
+        }
     }
 
     /// Whether a triggered operation waits for a counter.
     pub fn awaits(&self, tally: &Arc<Tally>) -> bool {
-        let is_waiting = |line: &Line| !line.with_errors && Arc::ptr_eq(tally, &line.tally) && !line.work.is_empty();
-        lock(&self.lines).lines.iter().any(is_waiting)
+        lock(&self.state).agenda.first(Line { counter: key_of(tally), deferred: false }, u64::MAX).is_some()
+    }
+
+    /// Drops the deferred work of a counter that is closing.
+    pub fn forget_counter(&self, tally: &Arc<Tally>) {
+        let mut state = lock(&self.state);
+        state.drop_deferred(key_of(tally));
+        state.counters.remove(&key_of(tally));
     }
 
     /// Drops the work of an endpoint that is closing.
     pub fn forget(&self, channel: &Channel) {
-        for line in &mut lock(&self.lines).lines {
-            line.work.retain(|_, work| !work.transfer().is_some_and(|(on, _)| on.is(channel)));
-        }
+        let mut state = lock(&self.state);
+        while state.take_named(Name::transfer(channel, None), Name::transfer(channel, Some(usize::MAX))).is_some() {}
     }
 
-    fn waker(&self) -> Outcome<Waker> {
+    fn thread(&self) -> Outcome<Thread> {
         let mut starter = lock(&self.starter);
         if let Some(starter) = &*starter {
-            return Ok(starter.waker.clone());
+            return Ok(starter.thread.thread().clone());
         }
-        let lines = self.lines.clone();
+        let (state, moved) = (self.state.clone(), self.moved.clone());
         let thread = spawn_without_signals("selvedge-work", move || {
-            let waker = Waker::from(Arc::new(Unpark(thread::current())));
             loop {
-                match &mut *lock(&lines) {
-                    Lines { closing: true, .. } => return,
-                    lines => lines.start_due(&waker),
+                let counters = std::mem::take(&mut *lock(&moved));
+                match &mut *lock(&state) {
+                    State { closing: true, .. } => return,
+                    state => counters.into_iter().for_each(|counter| state.start_due(counter)),
                 }
                 thread::park();
             }
         })?;
-        let waker = Waker::from(Arc::new(Unpark(thread.thread().clone())));
-        Ok(starter.insert(Starter { thread, waker, process: std::process::id() }).waker.clone())
+        Ok(starter.insert(Starter { thread, process: std::process::id() }).thread.thread().clone())
     }
 }
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
         match lock(&self.starter).take() {
-            Some(Starter { thread, waker, process }) if process == std::process::id() => {
-                lock(&self.lines).closing = true;
-                waker.wake();
+            Some(Starter { thread, process }) if process == std::process::id() => {
+                lock(&self.state).closing = true;
+                thread.thread().unpark();
                 let _ = thread.join();
             }
             // A child has the handle, but not the thread.

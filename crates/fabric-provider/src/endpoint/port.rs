@@ -126,7 +126,7 @@ impl Port {
         })?;
         let addresses = state.av.as_ref().map(|av| av.addresses.clone());
         let contexts = vec![None; queues.len()];
-        *session.face().port(id) = PortState { addresses, contexts, shared_queue, ..PortState::default() };
+        session.face().open_port(id, PortState { addresses, contexts, shared_queue, ..PortState::default() });
         drop(session);
 
         state.av.as_ref().inspect(|av| av.add_user(owner, id));
@@ -139,7 +139,7 @@ impl Port {
         let Open { owner, id, .. } = open;
         state.av.as_ref().inspect(|av| av.remove_user(owner, *id));
         self.domain.port_closed(owner);
-        let connection = std::mem::take(owner.enter()?.face().port(*id)).connection;
+        let connection = owner.enter()?.face().close_port(*id).connection;
         connection.inspect(|connection| connection.eq.forget(connection.endpoint));
         // What was lost has been logged. `fi_close` has no way to fail and still close.
         _ = owner.close_port(*id);

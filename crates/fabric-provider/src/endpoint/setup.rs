@@ -165,11 +165,8 @@ impl Endpoint {
             ledger.port(open.id).contexts[context] = Some(channel.route);
         }
         // A receive that no endpoint matched, such as a cancelled one, must still be reported somewhere.
-        if let Some(shared) = &setup.shared_rx
-            && let shared = ledger.route(shared.channel()?.route)
-            && shared.rx_lane == LaneId::NONE
-        {
-            shared.rx_lane = channel.rx_lane;
+        if let Some(shared) = &setup.shared_rx {
+            ledger.lend_lane(channel.rx_lane, shared.channel()?.route);
         }
         Ok(())
     }
@@ -222,7 +219,7 @@ impl Endpoint {
             quick_receive: receives && locator != Locator::Driver,
             transmits,
             receives,
-            memory: Memory { locator, peer_copy },
+            memory: Memory { locator, peer_copy, descriptors: self.domain.descriptors.clone() },
             sizes: setup.sizes,
         };
         Ok(self.channel.get_or_init(|| channel))

@@ -53,6 +53,8 @@ pub struct Lane {
     /// How many have been read.
     read: usize,
     failures: VecDeque<Failure>,
+    /// How many of the first marks belong to failures that were taken out of turn. The next completion is none of them.
+    taken: usize,
     /// At least the number of unread completions that no operation of ours asked for.
     unsolicited: usize,
 }
@@ -64,7 +66,7 @@ impl Lane {
     }
 
     pub fn len(&self) -> usize {
-        self.completions.len() - self.read
+        self.completions.len() - self.read - self.taken
     }
 
     pub fn unsolicited(&self) -> usize {
@@ -90,6 +92,11 @@ impl Lane {
     #[cold]
     fn make_room(&mut self) {
         self.completions.drain(..std::mem::take(&mut self.read));
+        self.completions.retain(|completion| {
+            let taken = self.taken > 0 && completion.flags == FAILED;
+            self.taken -= usize::from(taken);
+            !taken
+        });
         self.completions.reserve(self.completions.len().max(64));
     }
 
@@ -122,10 +129,8 @@ impl Lane {
 
     pub fn pop_failure(&mut self) -> Option<Failure> {
         let failure = self.failures.pop_front()?;
-        let unread = &mut self.completions[self.read..];
-        let at = unread.iter().position(|completion| completion.flags == FAILED)?;
-        unread[..=at].rotate_right(1);
-        self.skip(1);
+        self.taken += 1;
+        self.skip(0);
         Some(failure)
     }
 
@@ -135,6 +140,18 @@ impl Lane {
         if self.read == self.completions.len() {
             self.completions.clear();
             self.read = 0;
+        } else if self.taken > 0 {
+            self.skip_taken();
+        }
+    }
+
+    #[cold]
+    fn skip_taken(&mut self) {
+        while self.taken > 0 && self.starts_with_failure() {
+            (self.read, self.taken) = (self.read + 1, self.taken - 1);
+        }
+        if self.read == self.completions.len() {
+            self.skip(0);
         }
     }
 }
@@ -158,6 +175,20 @@ mod tests {
             assert_eq!(contexts(&mut lane, 1), [context - 1]);
         }
         assert!(lane.completions.capacity() <= 256);
+    }
+
+    #[test]
+    fn failures_taken_from_behind_an_unread_completion_leave_nothing() {
+        let mut lane = Lane::default();
+        lane.push(Completion::bare(1, FI_SEND));
+        for context in 0..10_000 {
+            let (completion, report) = (Completion::bare(context, FI_RECV), Report::with_data(FI_ENOMSG, Vec::new()));
+            lane.push_failure(Failure { completion, olen: 0, report });
+            assert_eq!(lane.pop_failure().map(|it| it.completion.context), Some(context));
+        }
+        assert!(lane.len() == 1 && lane.completions.capacity() <= 256);
+        assert_eq!(contexts(&mut lane, 9), [1]);
+        assert!(lane.is_empty());
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod lane;
 mod ports;
 mod route;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use selvedge_endpoint::{Access, Error, Face, Loss, NO_LABEL, PeerEvent, PeerId, PortId, QueueId, Work};
@@ -38,8 +39,13 @@ pub struct Ledger {
     ports: Vec<PortState>,
     extensions: Slab<Extension>,
     senders: Senders,
-    /// The lanes that have had completions which peers caused by themselves.
-    unsolicited_lanes: Vec<LaneId>,
+    /// The lanes that shared receive contexts have borrowed from endpoints.
+    loans: BTreeSet<(LaneId, RouteId)>,
+    /// Each shared queue with each port that receives from it.
+    sharers: BTreeSet<(u32, u32)>,
+    /// At least the lanes that hold completions which peers caused by themselves, and how many did at the last look.
+    unsolicited_lanes: BTreeSet<LaneId>,
+    unsolicited_before: usize,
 }
 
 impl Ledger {
@@ -53,9 +59,18 @@ impl Ledger {
     pub fn close_lane(&mut self, lane: LaneId) {
         *self.lane(lane) = Lane::default();
         self.free_lanes.push(lane);
-        // A shared receive context may have borrowed it from an endpoint.
-        for (_, route) in self.routes.iter_mut().filter(|(_, route)| route.rx_lane == lane) {
-            route.rx_lane = LaneId::NONE;
+        for (_, route) in self.loans.extract_if((lane, RouteId(0))..=(lane, RouteId(u32::MAX)), |_| true) {
+            if let Some(route) = self.routes.get_mut(route.0 as usize).filter(|route| route.rx_lane == lane) {
+                route.rx_lane = LaneId::NONE;
+            }
+        }
+    }
+
+    /// Lets a shared receive context report to an endpoint's lane, unless it has one.
+    pub fn lend_lane(&mut self, lane: LaneId, shared: RouteId) {
+        if self.route(shared).rx_lane == LaneId::NONE {
+            self.route(shared).rx_lane = lane;
+            self.loans.insert((lane, shared));
         }
     }
 
@@ -93,10 +108,21 @@ impl Ledger {
         self.ports.get(port.0 as usize)?.peer(index)
     }
 
-    /// The ports that receive from a shared queue.
-    pub fn ports_of(&self, queue: QueueId) -> Vec<PortId> {
-        let ports = (0..).map(PortId).zip(&self.ports);
-        ports.filter(|(_, state)| state.shared_queue == Some(queue)).map(|(port, _)| port).collect()
+    pub fn open_port(&mut self, port: PortId, state: PortState) {
+        self.sharers.extend(state.shared_queue.map(|queue| (queue.0, port.0)));
+        *self.port(port) = state;
+    }
+
+    pub fn close_port(&mut self, port: PortId) -> PortState {
+        let state = std::mem::take(self.port(port));
+        state.shared_queue.inspect(|queue| _ = self.sharers.remove(&(queue.0, port.0)));
+        state
+    }
+
+    /// The port that receives from a shared queue, if exactly one does.
+    pub fn only_port_of(&self, queue: QueueId) -> Option<PortId> {
+        let mut ports = self.sharers.range((queue.0, 0)..=(queue.0, u32::MAX)).map(|&(_, port)| PortId(port));
+        ports.next().filter(|_| ports.next().is_none())
     }
 
     /// A token that stands for `token`, whose buffer starts at `start`. When it has ended, `counter` counts.
@@ -237,8 +263,9 @@ impl Ledger {
     fn expect_unsolicited(&mut self, lane: LaneId) {
         if lane != LaneId::NONE {
             self.lane(lane).expect_unsolicited();
-            if !self.unsolicited_lanes.contains(&lane) {
-                self.unsolicited_lanes.push(lane);
+            if self.unsolicited_lanes.insert(lane) && self.unsolicited_lanes.len() > 2 * self.unsolicited_before + 8 {
+                self.unsolicited_lanes.retain(|other| *other == lane || self.lanes[other.0 as usize].unsolicited() > 0);
+                self.unsolicited_before = self.unsolicited_lanes.len();
             }
         }
     }

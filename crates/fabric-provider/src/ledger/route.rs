@@ -7,7 +7,7 @@ use selvedge_fabric_abi::*;
 
 use crate::counter::Tally;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LaneId(pub(super) u32);
 
 impl LaneId {
@@ -21,7 +21,7 @@ impl Default for LaneId {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RouteId(pub(super) u32);
 
 /// What a counter can be bound for, in the order of [`Route::counters`].

@@ -1,18 +1,20 @@
 //! From a caller's pointers and descriptors to a buffer.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
-use selvedge_endpoint::{Buffer, Extent, Place};
+use selvedge_endpoint::{Buffer, Extent, Registration};
 use selvedge_fabric_abi::*;
 use selvedge_fabric_info::{Info, limits};
 use smallvec::SmallVec;
 
 use crate::call::*;
+use crate::descriptor::{Descriptor, Descriptors};
 
 /// How a domain learns where memory lives.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Locator {
-    /// It is all on the host, and descriptors are ignored.
+    /// It is all on the host.
     Host,
     /// `FI_MR_HMEM`: memory without a descriptor is on the host.
     Descriptor,
@@ -31,29 +33,44 @@ impl Locator {
 }
 
 /// How an endpoint makes buffers.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Memory {
     pub locator: Locator,
     /// Whether a local peer may copy straight from a device.
     pub peer_copy: bool,
+    pub descriptors: Arc<Descriptors>,
 }
 
 impl Memory {
+    /// One of a call's array of descriptors, or null.
     #[inline(always)]
-    pub fn reads_descriptors(self) -> bool {
-        self.locator != Locator::Host
+    pub unsafe fn descriptor(&self, array: *mut *mut c_void, at: usize) -> Descriptor {
+        if array.is_null() { Descriptor::default() } else { self.read_descriptor(array, at) }
+    }
+
+    /// Callers that need no descriptors leave the array unset, or pass a descriptor in its place.
+    unsafe fn read_descriptor(&self, array: *mut *mut c_void, at: usize) -> Descriptor {
+        const ADDRESSES: std::ops::Range<usize> = 4096..1 << 56;
+        let matters = self.locator != Locator::Host || !self.descriptors.is_empty();
+        // The top byte of an Arm pointer may be a tag.
+        let address = if cfg!(target_arch = "aarch64") { array.addr() % ADDRESSES.end } else { array.addr() };
+        match Descriptor::of(array.cast()) {
+            itself if itself.is_marked() => itself,
+            _ if matters && array.is_aligned() && ADDRESSES.contains(&address) => Descriptor::of(array.add(at).read()),
+            _ => Descriptor::default(),
+        }
     }
 
     /// A buffer for an `iovec` array.
     #[inline]
-    pub unsafe fn vector(self, parts: *const iovec, count: usize, descriptors: *mut *mut c_void) -> Outcome<Buffer> {
+    pub unsafe fn vector(&self, parts: *const iovec, count: usize, descriptors: *mut *mut c_void) -> Outcome<Buffer> {
         let parts = array(parts, count, limits::IOV_LIMIT)?;
         self.gather(parts.iter().map(|part| (part.iov_base, part.iov_len)), descriptors)
     }
 
     /// A buffer for an `fi_ioc` array, whose elements have `size` bytes.
     pub unsafe fn elements(
-        self,
+        &self,
         parts: *const fi_ioc,
         count: usize,
         descriptors: *mut *mut c_void,
@@ -65,23 +82,29 @@ impl Memory {
 
     #[inline]
     unsafe fn gather(
-        self,
+        &self,
         mut parts: impl ExactSizeIterator<Item = (*mut c_void, usize)>,
         descriptors: *mut *mut c_void,
     ) -> Outcome<Buffer> {
-        let extent = |at: usize, (start, len): (*mut c_void, usize)| {
+        let mut named = SmallVec::<[Registration; limits::IOV_LIMIT]>::new();
+        let mut extent = |at: usize, (start, len): (*mut c_void, usize)| {
             if start.is_null() && len > 0 {
                 return refuse(FI_EINVAL, "a buffer is null");
             }
             if len > limits::MAX_MSG_SIZE / limits::IOV_LIMIT {
                 return refuse(FI_EMSGSIZE, "a buffer is longer than any memory");
             }
-            let described = self.reads_descriptors() && !descriptors.is_null();
-            Ok(match described.then(|| descriptors.add(at).read().cast::<Place>().as_ref()).flatten() {
-                Some(&place) if len > 0 => Extent::new(start.cast(), len, place),
-                None if self.locator == Locator::Driver => Extent::of(start.cast(), len),
-                _ => Extent::host(start.cast(), len),
-            })
+            let descriptor = self.descriptor(descriptors, at);
+            if let Some(described) = self.descriptors.find(descriptor).filter(|_| len > 0) {
+                if !named.contains(&described.registration) {
+                    named.push(described.registration);
+                }
+                return Ok(Extent::new(start.cast(), len, described.place));
+            }
+            // A stale or foreign descriptor may still come with device memory.
+            let in_doubt = self.locator == Locator::Descriptor && descriptor.claims_device();
+            let locate = if in_doubt || self.locator == Locator::Driver { Extent::of } else { Extent::host };
+            Ok(locate(start.cast(), len))
         };
         let mut buffer = match (parts.len(), parts.next()) {
             (_, None) => Buffer::default(),
@@ -91,6 +114,11 @@ impl Memory {
                 Buffer::extents(&extents.collect::<Outcome<SmallVec<[_; limits::IOV_LIMIT]>>>()?)?
             }
         };
+        match &named[..] {
+            [] => {}
+            [only] => buffer.carry(only),
+            several => buffer.carry(&Registration::joint(several.to_vec())),
+        }
         if !self.peer_copy {
             buffer.forbid_peer_copy();
         }

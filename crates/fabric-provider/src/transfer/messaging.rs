@@ -15,6 +15,7 @@ use super::transmit::{Action, class_flag};
 use super::{Channel, Flags, Operation, Receive, Transmit, transmit};
 use crate::call::*;
 use crate::deferred;
+use crate::descriptor::Descriptor;
 use crate::endpoint::{Endpoint, Handle};
 use crate::ledger::Completion;
 use crate::object::this;
@@ -126,7 +127,10 @@ pub unsafe fn send_one(
     flags: Flags,
 ) -> Outcome {
     let (handle, envelope) = (this::<Handle>(ep), envelope(class, tag, data));
-    if desc.is_null() && send_quickly(handle, envelope, (start, len), addr, context, flags).is_some() {
+    // What leaves at once need not carry its region.
+    if !Descriptor::of(desc).claims_device()
+        && send_quickly(handle, envelope, (start, len), addr, context, flags).is_some()
+    {
         return Ok(());
     }
     std::hint::cold_path();
@@ -139,8 +143,8 @@ pub unsafe fn send_one(
 #[inline(always)]
 unsafe fn only_part(handle: &Handle, message: &fi_msg_tagged) -> Option<(*const c_void, usize, *mut c_void)> {
     let part = message.msg_iov.as_ref().filter(|_| message.iov_count == 1)?;
-    let described = handle.endpoint.enabled()?.memory.reads_descriptors() && !message.desc.is_null();
-    Some((part.iov_base, part.iov_len, if described { *message.desc } else { ptr::null_mut() }))
+    let descriptor = handle.endpoint.enabled()?.memory.descriptor(message.desc, 0);
+    Some((part.iov_base, part.iov_len, descriptor.to_pointer()))
 }
 
 #[inline(always)]

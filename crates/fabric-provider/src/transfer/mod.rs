@@ -15,7 +15,7 @@ mod transmit;
 
 use std::sync::Arc;
 
-use selvedge_endpoint::{PeerId, PortId, QueueId, Session};
+use selvedge_endpoint::{PeerId, PortId, QueueId, Registration, Session};
 use selvedge_fabric_abi::*;
 
 pub use atomic::{ATOMIC_OPS, decode as decode_atomic, query_atomic};
@@ -66,10 +66,6 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn is(&self, other: &Self) -> bool {
-        (self.owner.id, self.route) == (other.owner.id, other.route)
-    }
-
     /// The index and the receive context in an address.
     #[inline]
     fn split(&self, address: fi_addr_t) -> (usize, u16) {
@@ -109,6 +105,13 @@ impl Operation {
         match self {
             Self::Transmit(transmit) => transmit.context,
             Self::Receive(receive) => receive.context,
+        }
+    }
+
+    pub fn carries(&self, registration: &Registration) -> bool {
+        match self {
+            Self::Transmit(transmit) => transmit.buffers().any(|buffer| registration.is_on(buffer)),
+            Self::Receive(receive) => registration.is_on(&receive.buffer),
         }
     }
 

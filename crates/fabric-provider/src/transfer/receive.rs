@@ -44,9 +44,11 @@ impl Channel {
     fn meet_sender(&self, session: &mut Session<Ledger>, address: fi_addr_t) -> Outcome<Option<PeerId>> {
         let port = match self.rx_flags & mark::SHARED {
             0 => self.port,
-            _ => match session.face().ports_of(self.queue)[..] {
-                [only] => only,
-                _ => return refuse(FI_EOPNOTSUPP, "a directed receive on a shared context needs exactly one endpoint"),
+            _ => match session.face().only_port_of(self.queue) {
+                Some(only) => only,
+                None => {
+                    return refuse(FI_EOPNOTSUPP, "a directed receive on a shared context needs exactly one endpoint");
+                }
             },
         };
         peer_at(session, port, self.split(address).0).map(Some)

@@ -75,6 +75,14 @@ impl Transmit {
         Ok(transmit)
     }
 
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        let others = match &self.action {
+            Action::Atomic { compare, result, .. } => [Some(compare), result.as_ref()],
+            _ => [None; 2],
+        };
+        std::iter::once(&self.buffer).chain(others.into_iter().flatten())
+    }
+
     /// Copies the bytes of an inject that will not start before its call returns.
     pub fn keep_injected(&mut self) -> Result<()> {
         let compare = if let Action::Atomic { compare, .. } = &mut self.action { Some(compare) } else { None };

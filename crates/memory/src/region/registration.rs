@@ -9,7 +9,24 @@ use crate::Buffer;
 
 /// A caller's handle on local memory. Buffers that [carry](Buffer::carry) it are given up when it is closed.
 #[derive(Clone, Default)]
-pub struct Registration(Arc<()>);
+pub struct Registration(Arc<Vec<Registration>>);
+
+impl Registration {
+    /// One that stands for all of `parts`, for a vector whose ranges have different handles.
+    pub fn joint(parts: Vec<Self>) -> Self {
+        Self(Arc::new(parts))
+    }
+
+    /// Whether a buffer may carry it. The caller has its only other clone.
+    pub fn is_carried(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    /// Whether `buffer` carries it, alone or with others.
+    pub fn is_on(&self, buffer: &Buffer) -> bool {
+        buffer.registration().is_some_and(|carried| carried == self || carried.0.contains(self))
+    }
+}
 
 impl PartialEq for Registration {
     fn eq(&self, other: &Self) -> bool {
@@ -35,8 +52,8 @@ impl Regions {
 
     /// Cancels the operations whose buffers carry `registration`. The caller is inside no worker.
     pub fn close_registration(&self, registration: &Registration) {
-        if Arc::strong_count(&registration.0) > 1 {
-            self.abort(&|buffer| buffer.registration() == Some(registration));
+        if registration.is_carried() {
+            self.abort(&|buffer| registration.is_on(buffer));
         }
     }
 
