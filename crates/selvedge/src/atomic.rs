@@ -6,7 +6,7 @@ use selvedge_endpoint::{AtomicRequest, Remote};
 
 use crate::buffer::{lend, lend_mut};
 use crate::operation::State;
-use crate::slots::Ended;
+use crate::slots::{Ended, Party};
 use crate::{
     Atomic, AtomicOp, Datatype, Endpoint, Error, Key, Level, Operation, Options, Outcome, Peer, Result, Sink, Source,
 };
@@ -131,7 +131,9 @@ impl Endpoint {
         let result = (fetched.size() > 0).then(|| unsafe { lend_mut(fetched) }).transpose()?;
         let request = AtomicRequest { atomic, count: len / atomic.size(), operand, compare, result };
         let how = Options::new().how(Level::Delivery);
-        Ok(State::posting(&mut session, |session, token| session.atomic(to, remote, request, how, token)))
+        Ok(State::posting(&mut session, Party::To(to), |session, token| {
+            session.atomic(to, remote, request, how, token)
+        }))
     }
 }
 

@@ -7,7 +7,7 @@ use selvedge_endpoint::MessageId;
 use crate::buffer::{lend, lend_mut};
 use crate::ledger::Session;
 use crate::operation::State;
-use crate::slots::Ended;
+use crate::slots::{Ended, Party};
 use crate::{Endpoint, Error, Filter, Header, Level, Message, Next, Operation, Options, Peer, Result, Sink, Source};
 
 /// A message that no receive can match any more. Dropping it discards the message.
@@ -79,7 +79,9 @@ impl Endpoint {
             // SAFETY: the operation keeps the payload until the engine reports its token.
             let lent = unsafe { lend(payload) }?;
             let how = Options::new().how(Level::Inject);
-            Ok(State::posting(&mut session, |session, token| session.send_active(to, id, header, lent, how, token)))
+            Ok(State::posting(&mut session, Party::To(to), |session, token| {
+                session.send_active(to, id, header, lent, how, token)
+            }))
         })
     }
 
@@ -96,7 +98,7 @@ impl Endpoint {
             let mut session = self.enter()?;
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend_mut(buffer) }.inspect_err(|_| session.discard(id, 0))?;
-            let token = session.face().slots.open(None);
+            let token = session.face().slots.open(Party::Anyone);
             let answer = session.receive_claimed(id, lent, token);
             Ok(State::receiving(&mut session, token, answer))
         })

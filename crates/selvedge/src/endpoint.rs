@@ -1,23 +1,24 @@
 //! An endpoint and its peers.
 
-use std::collections::hash_map::Entry;
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use selvedge_endpoint::{Binding, PeerId, PortId, PortOptions, QueueId, Worker};
 use selvedge_memory::Regions;
 
 use crate::ledger::{Ledger, Session};
+use crate::operation::State;
+use crate::slots::Party;
 use crate::waiter::Sleepers;
-use crate::{Address, Builder, Error, Limits, Next, Path, Result, Settings, ToAddress};
+use crate::{Address, Builder, Error, Limits, Next, Operation, Path, Result, Settings, ToAddress};
 
 /// One party to communication. It reaches local peers by shared memory and others by the best network.
 ///
 /// Clones are cheap, name the same endpoint, and may go to any thread. Dropping the last one closes it, which first
-/// lets finished sends leave; the process's exit does the same.
+/// lets finished sends leave; the process's exit does the same. Only [`close`](Self::close) says whether they arrived.
 #[derive(Clone)]
 pub struct Endpoint {
     pub(crate) shared: Arc<Shared>,
@@ -29,6 +30,7 @@ pub(crate) struct Shared {
     pub queue: QueueId,
     pub sleepers: Sleepers,
     pub timeout: Option<Duration>,
+    close_timeout: Duration,
     /// Tells this endpoint's peers from those of others.
     number: u32,
     port: PortId,
@@ -80,9 +82,20 @@ impl Endpoint {
         let queue = session.open_queue();
         let port = session.open_port(binding, &[queue])?;
         drop(session);
-        let sleepers = Sleepers::default();
+        let (sleepers, close_timeout) = (Sleepers::default(), settings.close_timeout);
         Ok(Self {
-            shared: Arc::new(Shared { worker, regions, queue, sleepers, timeout, number, port, address, socket }),
+            shared: Arc::new(Shared {
+                worker,
+                regions,
+                queue,
+                sleepers,
+                timeout,
+                close_timeout,
+                number,
+                port,
+                address,
+                socket,
+            }),
         })
     }
 
@@ -104,9 +117,10 @@ impl Endpoint {
         let address = address.to_address()?;
         let mut session = self.enter()?;
         let id = session.resolve(self.shared.port, &address.0)?;
-        match session.face().connected.entry(id) {
-            Entry::Occupied(_) => session.release(id),
-            Entry::Vacant(entry) => _ = entry.insert(false),
+        if !session.face().connected.insert(id) {
+            session.release(id);
+        } else if address.0.is_plain() {
+            session.face().possible_aliases.insert(id);
         }
         session.dial(id);
         Ok(Peer { id, endpoint: self.shared.number })
@@ -115,10 +129,39 @@ impl Endpoint {
     /// Undoes [`connect`](Self::connect): once the peer is gone, the endpoint keeps nothing of it.
     pub fn forget(&self, peer: Peer) {
         if let Ok((mut session, id)) = self.enter_for(peer)
-            && session.face().connected.remove(&id).is_some()
+            && session.face().connected.remove(&id)
         {
+            session.face().possible_aliases.remove(&id);
             session.release(id);
         }
+    }
+
+    /// Closes the endpoint. Success means that all its operations have ended, dropped ones too, that all it sent has
+    /// arrived, and that no failure went unreported.
+    ///
+    /// It blocks, and gives up with [`Error::TimedOut`] if none of them ends for `SELVEDGE_CLOSE_TIMEOUT`. It fails
+    /// without closing if a clone or a [`Region`](crate::Region) is left.
+    pub fn close(mut self) -> Result<()> {
+        if Arc::get_mut(&mut self.shared).is_none() {
+            return Err(Error::Invalid("a clone or a region keeps the endpoint open"));
+        }
+        let flush = |session: &mut Session, token| session.flush_channels(token);
+        let flushed =
+            Operation::<()>::start(&self, (), |_| Ok(State::posting(&mut self.enter()?, Party::Anyone, flush)));
+        let drained = self.drain().and_then(|()| Ok(flushed.wait()?));
+        let unheard = self.enter()?.face().unheard.any();
+        unheard.and(drained).and(self.shared.worker.close_port(self.shared.port))
+    }
+
+    /// Waits until only receives are unfinished.
+    fn drain(&self) -> Result<()> {
+        let mut unsent = self.enter()?.face().unsent;
+        while unsent > 0 {
+            let deadline = Instant::now().checked_add(self.shared.close_timeout);
+            let fewer = |session: &mut Session| Some(session.face().unsent).filter(|&now| now < unsent);
+            unsent = self.shared.worker.block_on(deadline, fewer)?;
+        }
+        Ok(())
     }
 
     /// The next peer to come or go. The latest 65,536 events are kept.

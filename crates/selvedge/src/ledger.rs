@@ -1,10 +1,12 @@
 //! Where the engine records outcomes until their operations collect them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::net::SocketAddr;
 
 use selvedge_endpoint::{Access, Face, PeerEvent, PeerId, Received};
 
-use crate::slots::{Ended, Slots};
+use crate::slots::{Ended, Party, Slots, Watcher};
+use crate::unheard::Unheard;
 use crate::{Error, Event, Header, Notice, Peer, Result};
 
 /// A program need not read events, so they must not pile up.
@@ -17,14 +19,38 @@ pub(crate) struct Ledger {
     pub slots: Slots,
     pub events: VecDeque<Event>,
     pub notices: VecDeque<Notice>,
-    /// The peers that the endpoint retains, each once, and whether each has come up under that name.
-    pub connected: HashMap<PeerId, bool>,
+    /// The peers that the endpoint retains, each once.
+    pub connected: HashSet<PeerId>,
+    /// Those that were named by host and port, and have not come up under that name. A second name never does.
+    pub possible_aliases: BTreeSet<PeerId>,
+    pub unheard: Unheard,
+    /// How many operations other than receives the engine has yet to end.
+    pub unsent: usize,
+    /// For the log: the last peer to come up at each index, with its socket address.
+    names: HashMap<u32, (PeerId, SocketAddr)>,
 }
 
 impl Ledger {
     pub fn new(endpoint: u32) -> Self {
-        let (events, notices) = Default::default();
-        Self { endpoint, slots: Slots::default(), events, notices, connected: HashMap::new() }
+        let (slots, events, notices, connected, possible_aliases, unheard, names) = Default::default();
+        Self { endpoint, slots, events, notices, connected, possible_aliases, unheard, unsent: 0, names }
+    }
+
+    /// Keeps the failure of an operation that was dropped, unless it is a receive.
+    #[cold]
+    pub fn failed_unheard(&mut self, token: usize, error: Error) {
+        if let Party::To(peer) | Party::Flushed(peer) = self.slots[token].party {
+            self.unheard.keep(peer, error);
+            let name = self.names.get(&peer.index).filter(|(known, _)| *known == peer);
+            let name = name.map_or_else(|| format!("{:?}", self.peer(peer)), |(_, socket)| socket.to_string());
+            selvedge_settings::fault!("a dropped operation to {name} failed: {error}");
+        }
+    }
+
+    /// Adds to a flush's result what dropped operations could not tell.
+    #[inline]
+    pub fn with_unheard(&mut self, token: usize, result: Result<()>) -> Result<()> {
+        if let Party::Flushed(peer) = self.slots[token].party { self.unheard.take(peer).and(result) } else { result }
     }
 
     #[inline]
@@ -52,6 +78,11 @@ impl Face for Ledger {
 
     #[inline]
     fn sent(&mut self, token: usize, result: Result<()>) {
+        let result = self.with_unheard(token, result);
+        if let (Err(error), Some(Watcher::Orphan(_))) = (result, &self.slots[token].watcher) {
+            self.failed_unheard(token, error);
+        }
+        self.unsent -= 1;
         self.slots.end(token, result.into());
     }
 
@@ -69,14 +100,15 @@ impl Face for Ledger {
     }
 
     fn peer_up(&mut self, event: &PeerEvent) {
-        self.connected.entry(event.source.peer).and_modify(|up| *up = true);
-        self.note(Event::PeerUp(self.peer(event.source.peer)));
+        let peer = event.source.peer;
+        self.possible_aliases.remove(&peer);
+        self.names.extend(event.info.map(|info| (peer.index, (peer, info.address.socket_addr()))));
+        self.note(Event::PeerUp(self.peer(peer)));
     }
 
     fn peer_down(&mut self, event: &PeerEvent, error: Error) {
         self.note(Event::PeerDown(self.peer(event.source.peer), error));
-        // A second name for a peer never comes up.
-        self.slots.mourn(event.source.peer, error, |name| self.connected.get(&name) == Some(&false));
+        self.slots.mourn(event.source.peer, error, self.possible_aliases.iter().copied());
     }
 
     #[inline]

@@ -40,6 +40,7 @@
 //! | Update it atomically | [`Endpoint::fetch_atomic`], [`Endpoint::compare_swap`] |
 //! | Use GPU memory | [`Memory`] |
 //! | Hear of a peer's death | [`Error::is_peer_failure`], [`Endpoint::next_event`] |
+//! | Know that all has arrived | [`Endpoint::flush`], [`Endpoint::close`] |
 //! | Limit a wait | [`Operation::timeout`], [`Builder::timeout`] |
 
 #![warn(missing_docs)]
@@ -61,6 +62,7 @@ mod options;
 mod region;
 mod rma;
 mod slots;
+mod unheard;
 mod waiter;
 
 pub use address::{Address, ToAddress};

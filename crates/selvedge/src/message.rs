@@ -2,7 +2,7 @@
 
 use crate::buffer::{lend, lend_mut};
 use crate::operation::State;
-use crate::slots::Ended;
+use crate::slots::{Ended, Party};
 use crate::{Endpoint, Filter, Level, Operation, Options, Outcome, Peer, Sink, Source};
 
 /// What is known of a message apart from its bytes.
@@ -78,7 +78,9 @@ impl Endpoint {
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend(buffer) }?;
             let how = options.how(Level::Inject);
-            Ok(State::posting(&mut session, |session, token| session.send(to, options.envelope(), lent, how, token)))
+            Ok(State::posting(&mut session, Party::To(to), |session, token| {
+                session.send(to, options.envelope(), lent, how, token)
+            }))
         })
     }
 
@@ -103,7 +105,7 @@ impl Endpoint {
             let mut session = self.enter()?;
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend_mut(buffer) }?;
-            let token = session.face().slots.open(pattern.from);
+            let token = session.face().slots.open(pattern.from.map_or(Party::Anyone, Party::From));
             if let Some(error) = pattern.from.and_then(|from| session.peer_error(from)) {
                 session.face().slots[token].bereave(error);
             }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use selvedge_endpoint::{Posted, ReceiveId, Receiving};
 
 use crate::ledger::Session;
-use crate::slots::{Ended, Slot, Stage, Watcher};
+use crate::slots::{Ended, Party, Stage, Watcher};
 use crate::waiter::{Interest, Waiter};
 use crate::{Endpoint, Error, Failure, Result, Source};
 
@@ -34,7 +34,8 @@ impl<B: Source> Outcome for B {
 /// An operation that has started. [`wait`](Self::wait) for it, or `.await` it on any runtime.
 ///
 /// It ends exactly once, whatever the peer does. Dropping it cancels a receive that has matched no message. Anything
-/// else goes on unobserved, and the endpoint frees the buffer afterwards. So to keep a message that may be arriving,
+/// else goes on unobserved, and the endpoint frees the buffer afterwards. Its failure goes to the next
+/// [`flush`](Endpoint::flush) or to [`close`](Endpoint::close). So to keep a message that may be arriving,
 /// put `&mut operation` in a `select!`, or use [`is_done`](Self::is_done).
 #[must_use = "an operation reports its errors only if it is waited for or awaited"]
 pub struct Operation<'a, T: Outcome> {
@@ -63,20 +64,30 @@ pub(crate) struct Pending {
 impl State {
     /// Runs `post`, which starts anything but a receive, with a new token.
     #[inline]
-    pub fn posting(session: &mut Session, post: impl FnOnce(&mut Session, usize) -> Result<Posted>) -> Self {
-        let token = session.face().slots.open(None);
-        let state = match post(session, token) {
-            Ok(Posted::Pending) => return Self::Pending(Pending { token, receive: None }),
-            Ok(Posted::Done) => Self::Done,
-            Err(error) => Self::Failed(error),
-        };
-        session.face().slots.close(token);
-        state
+    pub fn posting(
+        session: &mut Session,
+        party: Party,
+        post: impl FnOnce(&mut Session, usize) -> Result<Posted>,
+    ) -> Self {
+        let token = session.face().slots.open(party);
+        session.face().unsent += 1;
+        let posted = post(session, token);
+        let face = session.face();
+        if !matches!(posted, Ok(Posted::Pending)) {
+            face.unsent -= 1;
+            // A failure waits in the slot, so that it is not lost if the operation is dropped.
+            let Err(error) = face.with_unheard(token, posted.map(drop)) else {
+                face.slots.close(token);
+                return Self::Done;
+            };
+            face.slots.end(token, Err(error).into());
+        }
+        Self::Pending(Pending { token, receive: None })
     }
 
     /// For an operation that ended without the engine.
     pub fn ended(session: &mut Session, ended: Ended) -> Self {
-        let token = session.face().slots.open(None);
+        let token = session.face().slots.open(Party::Anyone);
         session.face().slots.end(token, ended);
         Self::Pending(Pending { token, receive: None })
     }
@@ -111,7 +122,8 @@ impl Pending {
 
     #[cold]
     fn cancel_if_bereft(self, session: &mut Session) -> Option<Ended> {
-        let Slot { stage, ended, from, .. } = session.face().slots[self.token];
+        let slot = &session.face().slots[self.token];
+        let (stage, ended, from) = (slot.stage, slot.ended, slot.sender());
         let error = if stage == Stage::Bereft { ended.result.err() } else { session.peer_error(from?) };
         self.cancel(session, error?)
     }
@@ -205,7 +217,16 @@ impl<'a, T: Outcome> Operation<'a, T> {
         }
     }
 
-    /// Stops waiting because of `error`. If the engine still uses the buffer, this takes it away from the operation.
+    #[cold]
+    fn drop_pending(&mut self, pending: Pending) {
+        let Ok(mut session) = self.waiter.endpoint.enter() else { return std::mem::forget(self.buffer.take()) };
+        let ended = self.let_go(&mut session, pending, Error::Cancelled);
+        if let Some(Ended { result: Err(error), .. }) = ended {
+            session.face().failed_unheard(pending.token, error);
+        }
+    }
+
+    /// Stops waiting because of `error`.
     #[cold]
     fn abandon(&mut self, error: Error) -> Ended {
         let State::Pending(pending) = self.state else { return Err(error).into() };
@@ -213,10 +234,16 @@ impl<'a, T: Outcome> Operation<'a, T> {
             std::mem::forget(self.buffer.take());
             return Err(error).into();
         };
-        pending.collect(&mut session).or_else(|| pending.cancel(&mut session, error)).unwrap_or_else(|| {
+        self.let_go(&mut session, pending, error).unwrap_or(Err(error).into())
+    }
+
+    /// The outcome, if there is one or cancelling gives one. Otherwise the slot takes the buffer over.
+    fn let_go(&mut self, session: &mut Session, pending: Pending, error: Error) -> Option<Ended> {
+        let ended = pending.collect(session).or_else(|| pending.cancel(session, error));
+        if ended.is_none() {
             session.face().slots[pending.token].watcher = Some(Watcher::Orphan(Box::new(self.buffer.take())));
-            Err(error).into()
-        })
+        }
+        ended
     }
 }
 
@@ -241,8 +268,8 @@ impl<T: Outcome> Future for Operation<'_, T> {
 impl<T: Outcome> Drop for Operation<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        if let State::Pending(_) = self.state {
-            self.abandon(Error::Cancelled);
+        if let State::Pending(pending) = self.state {
+            self.drop_pending(pending);
         }
     }
 }

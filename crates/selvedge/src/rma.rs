@@ -2,6 +2,7 @@
 
 use crate::buffer::{lend, lend_mut};
 use crate::operation::State;
+use crate::slots::Party;
 use crate::{Endpoint, Key, Level, Next, Operation, Options, Peer, Sink, Source};
 
 /// Tells the owner of a region that a write with [`Options::data`] has landed.
@@ -47,7 +48,7 @@ impl Endpoint {
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend(buffer) }?;
             let how = options.how(Level::Delivery);
-            Ok(State::posting(&mut session, |session, token| {
+            Ok(State::posting(&mut session, Party::To(to), |session, token| {
                 session.write(to, key.at(offset), lent, notice, how, token)
             }))
         })
@@ -61,15 +62,19 @@ impl Endpoint {
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend_mut(buffer) }?;
             let how = Options::new().how(Level::Delivery);
-            Ok(State::posting(&mut session, |session, token| session.read(from, key.at(offset), lent, how, token)))
+            Ok(State::posting(&mut session, Party::To(from), |session, token| {
+                session.read(from, key.at(offset), lent, how, token)
+            }))
         })
     }
 
     /// Ends when every earlier operation to `peer` is done there, with the first error among them that is unreported.
+    ///
+    /// It does not wait for a large send that no receive has matched.
     pub fn flush(&self, peer: Peer) -> Operation<'_, ()> {
         Operation::start(self, (), |_| {
             let (mut session, peer) = self.enter_for(peer)?;
-            Ok(State::posting(&mut session, |session, token| session.flush(peer, token)))
+            Ok(State::posting(&mut session, Party::Flushed(peer), |session, token| session.flush(peer, token)))
         })
     }
 

@@ -1,5 +1,6 @@
 //! What the endpoint keeps for each pending operation. A slot's index is the operation's token.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 use std::task::Waker;
 
@@ -33,13 +34,25 @@ pub(crate) enum Stage {
     InDoubt,
 }
 
+/// The peer that an operation concerns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Party {
+    Anyone,
+    /// The one peer that a receive listens to.
+    From(PeerId),
+    To(PeerId),
+    Flushed(PeerId),
+}
+
 /// Its fields are separate, so that each step of an operation writes only those that it changes.
 pub(crate) struct Slot {
     pub stage: Stage,
     pub ended: Ended,
-    /// The one peer that a receive listens to.
-    pub from: Option<PeerId>,
+    pub party: Party,
     pub watcher: Option<Watcher>,
+    /// Whether it is among the unsorted listeners, and under which peer it was last sorted.
+    unsorted: bool,
+    sorted: Option<PeerId>,
 }
 
 pub(crate) enum Watcher {
@@ -53,21 +66,28 @@ pub(crate) enum Watcher {
 pub(crate) struct Slots {
     all: Vec<Slot>,
     free: Vec<usize>,
+    /// At least the receives that listen to one peer. They are sorted only when a peer goes, so posting pays little.
+    listeners: BTreeSet<(PeerId, usize)>,
+    unsorted: Vec<usize>,
 }
 
 impl Slots {
     /// Takes a slot for a new operation, and returns its token.
     #[inline(always)]
-    pub fn open(&mut self, from: Option<PeerId>) -> usize {
+    pub fn open(&mut self, party: Party) -> usize {
         let token = self.free.pop().unwrap_or_else(|| self.grow());
         let slot = &mut self.all[token];
-        (slot.stage, slot.from) = (Stage::Waiting, from);
+        (slot.stage, slot.party) = (Stage::Waiting, party);
+        if matches!(party, Party::From(_)) && !std::mem::replace(&mut slot.unsorted, true) {
+            self.unsorted.push(token);
+        }
         token
     }
 
     #[cold]
     fn grow(&mut self) -> usize {
-        self.all.push(Slot { stage: Stage::Ended, ended: Ok(()).into(), from: None, watcher: None });
+        let (stage, ended, party) = (Stage::Ended, Ok(()).into(), Party::Anyone);
+        self.all.push(Slot { stage, ended, party, watcher: None, unsorted: false, sorted: None });
         self.all.len() - 1
     }
 
@@ -95,22 +115,40 @@ impl Slots {
         }
     }
 
-    /// Tells the receives that listen to `gone`, and those that listen to what `may_alias` it.
-    pub fn mourn(&mut self, gone: PeerId, error: Error, may_alias: impl Fn(PeerId) -> bool) {
-        for slot in self.all.iter_mut().filter(|slot| matches!(slot.stage, Stage::Waiting | Stage::InDoubt)) {
-            match slot.from {
-                Some(from) if from == gone => slot.bereave(error),
-                Some(from) if may_alias(from) => slot.stage = Stage::InDoubt,
-                _ => continue,
+    /// Tells the receives that listen to `gone`, and those that listen to one of `possible_aliases`.
+    pub fn mourn(&mut self, gone: PeerId, error: Error, possible_aliases: impl Iterator<Item = PeerId>) {
+        self.sort_listeners();
+        for peer in possible_aliases.filter(|&alias| alias != gone).chain([gone]) {
+            for &(_, token) in self.listeners.range((peer, 0)..=(peer, usize::MAX)) {
+                let slot = &mut self.all[token];
+                match slot.stage {
+                    _ if slot.party != Party::From(peer) => continue,
+                    Stage::Ended | Stage::Bereft => continue,
+                    _ if peer == gone => slot.bereave(error),
+                    _ => slot.stage = Stage::InDoubt,
+                }
+                if let Some(Watcher::Task(task)) = &slot.watcher {
+                    task.wake_by_ref();
+                }
             }
-            if let Some(Watcher::Task(task)) = &slot.watcher {
-                task.wake_by_ref();
-            }
+        }
+    }
+
+    fn sort_listeners(&mut self) {
+        for token in self.unsorted.drain(..) {
+            let slot = &mut self.all[token];
+            slot.sorted.inspect(|&peer| _ = self.listeners.remove(&(peer, token)));
+            (slot.unsorted, slot.sorted) = (false, slot.sender());
+            self.listeners.extend(slot.sorted.map(|peer| (peer, token)));
         }
     }
 }
 
 impl Slot {
+    pub fn sender(&self) -> Option<PeerId> {
+        if let Party::From(peer) = self.party { Some(peer) } else { None }
+    }
+
     #[cold]
     pub fn bereave(&mut self, error: Error) {
         (self.stage, self.ended) = (Stage::Bereft, Err(error).into());

@@ -117,6 +117,85 @@ fn an_abandoned_send_keeps_its_buffer_until_it_has_left() {
 }
 
 #[test]
+fn a_dropped_receive_or_read_never_lands_in_a_buffer_that_was_given_back() {
+    on_each_path(|left, to_right, right, to_left| {
+        let region = right.expose(vec![9; LARGE], Rights::READ).unwrap();
+        let send = right.send(to_left, vec![9; LARGE]);
+        left.probe(Filter::plain()).wait().unwrap();
+        drop(left.recv(vec![0; LARGE]));
+        let read = left.read(to_right, region.key(), 0, vec![0; LARGE]).timeout(Duration::ZERO).wait();
+        assert!(read.map_or_else(|failure| failure.buffer.is_none(), |bytes| bytes == [9; LARGE]));
+        // The allocator would hand out the dropped buffers again, if they had been freed.
+        let successors = [vec![1u8; LARGE], vec![1; LARGE]];
+        send.wait().unwrap();
+        left.flush(to_right).wait().unwrap();
+        assert!(successors.iter().all(|bytes| bytes[..] == [1; LARGE]));
+    });
+}
+
+#[test]
+fn what_a_flush_or_a_close_has_confirmed_outlives_its_sender() {
+    const COUNT: u64 = 20_000;
+    for (path, flushes) in [(Path::Shm, true), (Path::Shm, false), (Path::Tcp, true), (Path::Tcp, false)] {
+        let receiver = builder(path).set("payload_budget", "256K").unwrap().open().unwrap();
+        let sender = builder(path).open().unwrap();
+        let peer = sender.connect(receiver.address()).unwrap();
+        (0..COUNT).for_each(|n| drop(sender.send(peer, n.to_ne_bytes().repeat(16))));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                if flushes {
+                    sender.flush(peer).wait().unwrap();
+                    return drop(sender);
+                }
+                drop(sender.send(peer, vec![0; LARGE]));
+                sender.close().unwrap();
+            });
+            for n in 0..COUNT {
+                assert_eq!(receiver.recv(vec![0; 128]).wait().unwrap().buffer, n.to_ne_bytes().repeat(16));
+            }
+            assert!(flushes || receiver.recv(vec![0; LARGE]).wait().unwrap().header.len == LARGE);
+        });
+    }
+}
+
+#[test]
+fn the_failure_of_a_dropped_operation_goes_to_one_flush_or_to_the_close() {
+    on_each_path(|left, to_right, right, _| {
+        let key = right.expose(vec![0; 8], Rights::WRITE).unwrap().key();
+        let round_trip = || left.send_with(to_right, Options::new().level(Level::Delivery), ()).wait().unwrap();
+        let flush = || left.flush(to_right).wait().map_err(Error::from);
+        let refused = || left.write(to_right, key, 0, "x");
+
+        drop(refused());
+        assert_eq!([flush(), flush()], [Err(Error::WrongKey), Ok(())], "the flush was waiting");
+        drop(refused());
+        round_trip();
+        assert_eq!([flush(), flush()], [Err(Error::WrongKey), Ok(())], "it failed after the drop");
+        drop((refused(), round_trip()));
+        assert_eq!([flush(), flush()], [Err(Error::WrongKey), Ok(())], "it failed before the drop");
+        refused().wait().unwrap_err();
+        assert_eq!(flush(), Ok(()), "its caller has heard");
+
+        left.write_with(to_right, key, 0, Options::new().level(Level::Inject), "x").wait().unwrap();
+        assert_eq!(left.close(), Err(Error::WrongKey));
+    });
+}
+
+#[test]
+fn a_close_that_cannot_deliver_fails() {
+    on_each_path(|left, to_right, right, _| {
+        drop(left.send(to_right, vec![0; LARGE]));
+        assert!(matches!(left.clone().close(), Err(Error::Invalid(_))));
+        right.close().unwrap();
+        assert_eq!(left.close(), Err(Error::PeerClosed));
+    });
+    let receiver = builder(Path::Tcp).open().unwrap();
+    let sender = builder(Path::Tcp).set("close_timeout", "50ms").unwrap().open().unwrap();
+    drop(sender.send(sender.connect(receiver.address()).unwrap(), vec![0; LARGE]));
+    assert_eq!(sender.close(), Err(Error::TimedOut));
+}
+
+#[test]
 fn a_flood_is_never_refused() {
     on_each_path(|left, to_right, right, _| {
         let sends: Vec<_> = (0..5000u64).map(|n| left.send_tagged(to_right, n, vec![n as u8; 100])).collect();
