@@ -20,6 +20,11 @@ def test_alone_it_prints_a_callers_line(sandbox, program):
     assert re.fullmatch(rf"APP\[\d+\] warn: app.c:7: {TEXT}\n", sandbox.run(program).stderr)
 
 
+def test_a_line_beyond_the_file_size_limit_kills_nobody(sandbox, program):
+    sandbox.run("sh", "-c", 'ulimit -f 0; exec "$0" 2>"$1"', program, sandbox.folder / "log")
+    assert (sandbox.folder / "log").read_text() == ""
+
+
 def test_a_loaded_libucs_gets_the_line_and_has_the_same_texts(sandbox, program):
     result = sandbox.run(program, LIBUCS)
     assert (result.stdout, result.stderr) == (f"the handler got: {TEXT}\n", "")

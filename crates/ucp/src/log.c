@@ -22,6 +22,9 @@ struct component {
 typedef void dispatch(const char *file, unsigned line, const char *function, int level,
                       const struct component *component, const char *format, ...);
 
+/* In ucs.rs. It writes to standard error, and raises no signal. */
+void selvedge_ucs_say(const char *text);
+
 /* UCX's own function, if `library` is loaded and has it or depends on it. That libucs then stays loaded. */
 static dispatch *upstream_in(const char *library)
 {
@@ -75,8 +78,10 @@ void selvedge_ucs_log(const char *file, unsigned line, const char *function, int
         theirs(file, line, function, level, component, "%s", text);
     } else {
         const char *slash = file ? strrchr(file, '/') : NULL;
-        fprintf(stderr, "%.16s[%d] %s: %s:%u: %s\n", component ? component->name : "UCX", (int)getpid(),
-                level_name(level), slash ? slash + 1 : file ? file : "", line, text);
+        char whole[TEXT_MAX + 512];
+        snprintf(whole, sizeof whole, "%.16s[%d] %s: %.255s:%u: %s\n", component ? component->name : "UCX",
+                 (int)getpid(), level_name(level), slash ? slash + 1 : file ? file : "", line, text);
+        selvedge_ucs_say(whole);
     }
     errno = saved;
 }

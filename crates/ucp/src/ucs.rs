@@ -47,6 +47,13 @@ extern "C" fn ucs_status_string(status: Status) -> *const c_char {
     describe(status).as_ptr()
 }
 
+/// For `log.c`, whose declaration keeps it out of the library's exports.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn selvedge_ucs_say(text: *const c_char) {
+    // SAFETY: `log.c` passes a string.
+    selvedge_system::files::say(&unsafe { CStr::from_ptr(text) }.to_string_lossy());
+}
+
 unsafe extern "C" {
     // In `log.c`. Rust only jumps to it.
     fn selvedge_ucs_log();
