@@ -41,7 +41,7 @@ pub fn report_fault(text: Arguments) {
     let text = text.to_string();
     let words = text.split(' ').filter(|word| !word.contains(|it: char| it.is_ascii_digit())).collect();
     let mut kinds = lock(KINDS.get());
-    match kinds.iter().position(|kind| kind.words == words).or((kinds.len() == KINDS_MAX).then(|| KINDS_MAX - 1)) {
+    match kinds.iter().position(|kind| kind.words == words).or((kinds.len() == KINDS_MAX).then_some(KINDS_MAX - 1)) {
         Some(at) => (kinds[at].latest, kinds[at].unprinted) = (text, kinds[at].unprinted + 1),
         None => {
             print_line(&text);
