@@ -42,7 +42,8 @@ def test_a_tiny_dev_shm_is_enough_and_nothing_is_left(cast):
     caught = int(first.status_field("SigCgt"), 16)
     first.kill()
     assert caught & ((1 << 31) - 1) == 0, "the library handles a signal"  # those above are the C library's
-    assert second.process.wait().stderr == ""
+    assert first.process.stderr == ""
+    assert all(line.endswith("the peer died") for line in second.process.wait().stderr.splitlines())
     assert cast.sandbox.shell("ls -A /dev/shm . | grep -v : | xargs").split() == ["logs"]
 
 

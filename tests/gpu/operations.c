@@ -253,7 +253,11 @@ CASE(a_failed_copy_fails_one_receive)
         post_receive(b, &target, LARGE);
         post_send(a, &source, SIZES[size]);
         FAILED(b, &target, FI_EIO);
-        DONE(a, &source);
+        /* Over a network, a rendezvous waits for its receiver's verdict. */
+        if (SIZES[size] == LARGE && !strcmp(getenv("SELVEDGE_TRANSPORTS") ?: "", "tcp"))
+            FAILED(a, &source, FI_EIO);
+        else
+            DONE(a, &source);
         transfer(&source, &target, SIZES[size], size);
     }
 }
