@@ -9,6 +9,7 @@
 mod ages;
 mod gate;
 mod inspect;
+mod lost;
 mod pace;
 mod session;
 mod state;

@@ -8,9 +8,10 @@ use selvedge_error::{Error, Result};
 use selvedge_settings::Path;
 use selvedge_system::clock::{self, RunTime};
 use selvedge_transport::{Event, Handshake, Links, Sleep};
-use selvedge_wire::{LinkId, PortId};
+use selvedge_wire::{LinkId, Outbox, PortId};
 
 use crate::ages::Ages;
+use crate::lost::{self, Doom};
 use crate::pace::Pace;
 
 pub struct State<F: Face> {
@@ -20,6 +21,7 @@ pub struct State<F: Face> {
     /// Those who sleep until something happens.
     pub watchers: Vec<Waker>,
     pub ages: Ages,
+    pub doom: Option<Doom>,
 }
 
 impl<F: Face> State<F> {
@@ -39,6 +41,9 @@ impl<F: Face> State<F> {
             any = true;
         }
         if self.links.take_chores_done() {
+            if self.links.has_parking() {
+                self.park_rails();
+            }
             self.ages.mark(self.engine.sequence());
             if self.engine.needs_ticks() {
                 self.engine.tick(&mut self.links, RunTime::default().elapsed());
@@ -46,6 +51,14 @@ impl<F: Face> State<F> {
             }
         }
         any | self.engine.flush(&mut self.links) | self.links.finish_poll()
+    }
+
+    #[cold]
+    fn park_rails(&mut self) {
+        let Self { engine, links, .. } = self;
+        links.park_idle(|links, link| engine.park(links, link));
+        links.park_unused(|links, link, idle| !engine.is_unused(link) || idle && engine.park(links, link));
+        links.probe_parked(|link| engine.depends_on(link));
     }
 
     /// Makes every link wake the worker's descriptor, and says whether and how long the worker may sleep on it.
@@ -72,7 +85,8 @@ impl<F: Face> State<F> {
     fn dial(&mut self, link: LinkId) {
         let Some(never_answered) = self.engine.dialling(link) else { return self.links.remove(link) };
         let (port, address) = self.engine.dial_target(link);
-        self.links.start_dialling(link, port, address, &[], never_answered);
+        let (known, watched) = (self.engine.known_candidates(link), self.engine.is_watched(link));
+        self.links.start_dialling(link, port, address, known, never_answered, watched);
     }
 
     #[cold]
@@ -87,6 +101,13 @@ impl<F: Face> State<F> {
                     self.links.dial_again(link);
                 }
             }
+            Event::Doubted(port, identity) => {
+                self.engine.link_with(port, identity).inspect(|&link| self.links.probe(link));
+            }
+            Event::Stranded(link) if !self.engine.needs_rail(link) => self.links.park(link),
+            Event::Stranded(link) | Event::Woken(link) => self.links.resume(link, self.engine.is_watched(link)),
+            Event::Resumed(handshake) => self.links.change_rail(*handshake, &mut self.engine),
+            Event::Unmade(link) => self.engine.link_unmade(&mut self.links, link),
             Event::Down(link, error, data) => self.down(link, error, &data),
         }
     }
@@ -96,12 +117,8 @@ impl<F: Face> State<F> {
         let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
         let link = if handshake.connection { attempt } else { self.make_way(port, attempt, &handshake) };
         let Some(link) = link else { return };
-        let address = handshake.info.address;
-        match self.links.install(link, handshake) {
-            Ok(Some((info, limits, data))) => self.engine.link_up(link, info, limits, &data),
-            Ok(None) => self.engine.link_opening(link, address),
-            Err(error) => self.engine.link_failed(link, error),
-        }
+        let (info, data) = self.links.install(link, handshake);
+        self.engine.link_opening(link, info, data);
     }
 
     /// Finds the peer that a new link belongs to, and ends the link that it had.
@@ -122,13 +139,17 @@ impl<F: Face> State<F> {
 
     pub fn down(&mut self, link: LinkId, error: Error, data: &[u8]) {
         let pid = self.engine.pid_of(link);
+        if self.links.settings().exit_on_lost_peer && self.doom.is_none() && !self.engine.is_leaving(link) {
+            self.doom = lost::exit_for(self.engine.dial_target(link).1, error);
+        }
         self.engine.link_down(link, error, data);
         pid.into_iter().for_each(selvedge_memory::release_mappings_of);
     }
 
     /// Starts to close a port.
     pub fn begin_close(&mut self, port: PortId) {
-        self.links.stop_listening(port);
+        self.doom = None;
+        self.links.stop_admitting(port);
         self.engine.begin_close(&mut self.links, port);
     }
 

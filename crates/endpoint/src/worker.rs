@@ -79,7 +79,14 @@ impl<F: Face> Worker<F> {
     unsafe fn open(settings: &Settings, regions: Arc<Regions>, face: F, serial: bool) -> Result<Self> {
         let (service, links) = (Service::get()?, Links::new(settings)?);
         let (mailbox, engine) = (links.mailbox().clone(), Engine::new(settings, regions.clone(), face, random()?));
-        let state = State { pace: Default::default(), links, engine, watchers: Vec::new(), ages: Default::default() };
+        let state = State {
+            pace: Default::default(),
+            links,
+            engine,
+            watchers: Vec::new(),
+            ages: Default::default(),
+            doom: None,
+        };
         let shared = Arc::new(Shared {
             // SAFETY: the caller's promise.
             gate: unsafe { Gate::new(state, serial) },

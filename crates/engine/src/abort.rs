@@ -55,7 +55,9 @@ impl<F: Face> Engine<F> {
             let operation = &self.operations[id];
             let (link, peer) = (operation.link, &self.peers[operation.link]);
             let open = matches!(peer.sending, Sending::Operation { id: open, .. } if open == id);
-            if (open || operation.exposed.is_some()) && std::mem::replace(&mut revoked, link) != link {
+            if (open || operation.exposed.is_some() || operation.loan.is_some())
+                && std::mem::replace(&mut revoked, link) != link
+            {
                 out.revoke(link);
             }
             self.abort(id, open, error);
@@ -66,7 +68,8 @@ impl<F: Face> Engine<F> {
     fn abort(&mut self, id: u32, open: bool, error: Error) {
         let link = self.operations[id].link;
         self.mark_dirty(link);
-        if self.operations[id].stage == Stage::Queued {
+        self.operations[id].loan = None;
+        if matches!(self.operations[id].stage, Stage::Queued | Stage::Returning) {
             return self.finish(id, Err(error));
         } else if open {
             self.detach_open_frame(link);

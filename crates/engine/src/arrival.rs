@@ -1,7 +1,8 @@
 //! Checks each arriving frame, and takes it and its pieces to where they belong.
 
 use selvedge_error::{Error, Result};
-use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId};
+use selvedge_settings::Path;
+use selvedge_wire::{FRAME_MAX, Head, Inbox, Limits, LinkId};
 use zerocopy::FromBytes;
 
 use crate::credit::cost;
@@ -68,8 +69,8 @@ impl Filling {
 }
 
 impl<F: Face> Inbox for Engine<F> {
-    fn path_agreed(&mut self, link: LinkId, info: selvedge_wire::PeerInfo, limits: selvedge_wire::Limits, data: &[u8]) {
-        self.link_up(link, info, limits, data);
+    fn rail_up(&mut self, link: LinkId, path: Path, limits: Limits) {
+        self.note_rail(link, path, limits);
     }
 
     #[inline(always)]
@@ -241,6 +242,7 @@ impl<F: Face> Engine<F> {
             frame::PING => self.on_ping(link, head),
             frame::PULL => return self.on_pull(link, head, part),
             frame::WINDOW => self.on_window(link, head),
+            frame::PARK => self.on_park(link, head),
             frame::WITHDRAW => self.on_withdraw(link, head),
             frame::REFUSED => return self.on_refused(link, head),
             frame::SHARE => return self.on_share(link, head, part),
@@ -265,22 +267,25 @@ impl<F: Face> Engine<F> {
         let (arriving, room) = match head.kind {
             frame::WRITE_DATA => {
                 let write = peer.open_write.as_ref().filter(|write| write.card == Card::Unused);
-                (Arriving::Write, write.map(|write| write.left()))
+                (Arriving::Write, write.map(|write| write.filled()..write.filled() + write.left()))
             }
             frame::DATA => {
                 let landing = self.landings.get(head.id).filter(|it| it.summary.link == link && it.way == Way::Stream);
-                (Arriving::Landing(head.id), landing.map(|it| it.window - it.filled))
+                (Arriving::Landing(head.id), landing.map(|it| it.filled..it.window))
             }
             _ => {
                 let read = self.operations.get(head.id).filter(|it| it.link == link && it.head.kind == frame::READ);
-                (Arriving::Read(head.id), read.filter(|it| it.stage == Stage::Sent).map(|it| it.wanted - it.moved))
+                (Arriving::Read(head.id), read.filter(|it| it.stage == Stage::Sent).map(|it| it.moved..it.wanted))
             }
         };
         match arriving {
             // An offered write may have ended before its sender gave up.
             Arriving::Write if aborted && head.len == 0 => peer.open_write = None,
             _ if room.is_none() && peer.closing => return self.open(link, head, Arriving::Skipped, part),
-            _ if room.is_none_or(|room| head.len as usize > room) || aborted != (head.len == 0) => {
+            _ if room.is_none_or(|room| {
+                head.len as usize > room.len() || !aborted && head.words[0] != room.start as u64
+            }) || aborted != (head.len == 0) =>
+            {
                 return Err(Error::Malformed("data came that nothing waits for"));
             }
             Arriving::Landing(id) if aborted => {

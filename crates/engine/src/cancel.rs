@@ -2,6 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use selvedge_error::Error;
+use selvedge_wire::LinkId;
+
 use crate::matching::Receive;
 use crate::receive::matcher_of;
 use crate::slab::NONE;
@@ -72,11 +75,23 @@ impl<F: Face> Engine<F> {
         }
     }
 
+    /// Fails the receives that only a peer which has gone could match, oldest first.
+    pub(crate) fn fail_directed_receives(&mut self, link: LinkId, error: Error) {
+        let mut directed = self.receives.select(|receive| receive.filter.from == link);
+        directed.sort_unstable_by_key(|&index| self.receives[index].sequence);
+        directed.into_iter().for_each(|index| self.fail_receive(index, error));
+    }
+
     pub(crate) fn cancel_receive(&mut self, index: u32) {
+        self.fail_receive(index, Error::Cancelled);
+    }
+
+    fn fail_receive(&mut self, index: u32, error: Error) {
         let matcher = &mut self.matchers[self.receives[index].matcher as usize];
         let Receive { token, pool, filter, buffer, .. } = matcher.posted.remove(&mut self.receives, index);
         drop(buffer);
         let last = pool == NONE || self.release_pool(pool);
-        self.face.received(token, &Received { tag: filter.tag, last, ..Received::CANCELLED });
+        let received = Received { last, ..self.failed_receive(filter, error) };
+        self.face.received(token, &received);
     }
 }

@@ -149,6 +149,10 @@ impl Channels {
         first.then_some(FIRST).into_iter().chain(self.opened.keys().copied()).collect()
     }
 
+    pub fn are_all_closed(&self) -> bool {
+        self.any_opened && self.opened.is_empty()
+    }
+
     pub fn remove(&mut self, number: u32) {
         self.opened.remove(&number);
     }

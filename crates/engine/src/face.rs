@@ -16,6 +16,11 @@ pub trait Face: Send + 'static {
     /// What the face attaches to an operation.
     type Token: Copy + Send;
 
+    /// Whether a peer's goodbye fails the receives that are directed at it, as its death does.
+    const GOODBYE_FAILS_RECEIVES: bool = false;
+    /// Whether its callers can act on any peer's failure, so that none need be [watched](crate::Engine::watch).
+    const WATCHES_EVERY_PEER: bool = false;
+
     /// A send, write, read, atomic or flush has ended.
     fn sent(&mut self, token: Self::Token, result: Result<()>);
 
@@ -138,7 +143,7 @@ pub struct Access {
 pub struct Received {
     /// Success, truncation, cancellation, or why the message did not arrive.
     pub result: Result<()>,
-    /// The sender, unless no message was matched.
+    /// The sender, unless the receive was cancelled.
     pub source: Option<Source>,
     /// The message's tag.
     pub tag: u64,

@@ -5,7 +5,7 @@
 //! for no answer has its channel there.
 
 use selvedge_error::{Error, Result};
-use selvedge_wire::Head;
+use selvedge_wire::{Head, Name};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Envelope;
@@ -25,16 +25,16 @@ pub const READ: u8 = 5;
 pub const ATOMIC: u8 = 6;
 /// Asks for a [`DONE`] once every earlier request is served. Counts of requests leave it out.
 pub const PING: u8 = 7;
-/// The next bytes of the open write. With [`ABORTED`], no more come.
+/// The next bytes of the open write. Words: their offset. With [`ABORTED`], no more come.
 pub const WRITE_DATA: u8 = 8;
 /// Asks for an announced message as [`DATA`], or for an offered write. Words: the receiver's id and the length wanted.
 /// Payload: how much of that may come before a [`WINDOW`].
 pub const PULL: u8 = 9;
 /// Invites the sender to help with a direct copy. Words: ticket and target. Payload: the length wanted.
 pub const SHARE: u8 = 10;
-/// The next bytes of a pulled message. With [`ABORTED`], no more come, and the words are a status.
+/// The next bytes of a pulled message. Words: their offset. With [`ABORTED`], no more come, and the words are a status.
 pub const DATA: u8 = 11;
-/// The next bytes of a long read.
+/// The next bytes of a long read. Words: their offset.
 pub const READ_DATA: u8 = 12;
 /// Ends an operation. Words: a status. Payload: what a short read or an atomic fetched.
 pub const DONE: u8 = 13;
@@ -48,6 +48,8 @@ pub const REFUSED: u8 = 16;
 pub const WITHDRAW: u8 = 17;
 /// Lets more of a pulled message come. Words: the receiver's id, and how much in all.
 pub const WINDOW: u8 = 18;
+/// No frame follows on this rail. Words: how many requests were served.
+pub const PARK: u8 = 19;
 
 pub const TAGGED: u8 = 1;
 pub const ACTIVE: u8 = 2;
@@ -71,6 +73,10 @@ pub const FLUSHES: u8 = 1;
 pub const SPENT: u8 = 1;
 /// On a credit: the budget for headers is spent, so no request may come until messages are received.
 pub const FULL: u8 = 2;
+/// On a [`PARK`]: its sender has no channel left.
+pub const UNUSED: u8 = 1;
+/// On a [`PARK`]: it answers the peer's.
+pub const ANSWER: u8 = 2;
 /// On data: the source could not be read.
 pub const ABORTED: u8 = 1;
 
@@ -83,7 +89,7 @@ pub const OFFER_MAX: usize = 256;
 #[repr(C)]
 pub struct Announcement {
     pub len: u64,
-    pub exposed: u64,
+    pub exposed: Name,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -114,9 +120,9 @@ pub fn payload<T: FromBytes>(part: &[u8]) -> Result<T> {
 }
 
 /// Splits the payload of a write or read into a `T` and the name of the buffer, if that is offered.
-pub fn payload_and_offer<T: FromBytes>(head: &Head, part: &[u8]) -> Result<(T, Option<u64>)> {
-    match part.split_last_chunk().filter(|_| head.flags & EXPOSED != 0) {
-        Some((part, name)) => Ok((payload(part)?, Some(u64::from_le_bytes(*name)))),
+pub fn payload_and_offer<T: FromBytes>(head: &Head, part: &[u8]) -> Result<(T, Option<Name>)> {
+    match Name::read_from_suffix(part).ok().filter(|_| head.flags & EXPOSED != 0) {
+        Some((part, name)) => Ok((payload(part)?, Some(name))),
         None => Ok((payload(part)?, None)),
     }
 }

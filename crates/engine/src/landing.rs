@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
-use selvedge_wire::{LinkId, Outbox, Pulled, Transfer};
+use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
 use zerocopy::IntoBytes;
 
 use crate::fetch::{Fetch, Next};
@@ -52,9 +52,9 @@ pub enum Way {
     /// In the frames that a pull has asked for.
     Stream,
     /// By a direct copy from what the sender exposed.
-    Direct { from: u64, by: Option<Copier> },
+    Direct { from: Name, by: Option<Copier> },
     /// By a device's copy from the sender's device, which it exposed under a name.
-    Device(u64),
+    Device(Name),
     /// They have come, and a device is storing them.
     Settling,
 }

@@ -19,9 +19,11 @@ pub mod frame;
 mod group;
 mod landing;
 mod lifecycle;
+mod loan;
 mod matching;
 mod operation;
 mod outcome;
+mod park;
 mod peer;
 mod ports;
 mod post;
@@ -42,7 +44,7 @@ use std::time::Duration;
 use selvedge_error::Result;
 use selvedge_memory::{RegionCache, Regions};
 use selvedge_settings::Settings;
-use selvedge_wire::{FRAME_MAX, LinkId};
+use selvedge_wire::{FRAME_MAX, LinkId, Name};
 
 pub use active::{Active, Fetched};
 pub use channel::ChannelId;
@@ -87,7 +89,7 @@ pub struct Engine<F: Face> {
     closing: Vec<flush::Closing>,
     last_channel: u32,
     /// Exposures that ended during a delivery, when there was no outbox to tell.
-    to_conceal: Vec<(LinkId, u64)>,
+    to_conceal: Vec<(LinkId, Name)>,
     /// The operation that the caller is posting now. Its outcome is returned, not reported.
     posting: u32,
     posted: Option<Result<()>>,

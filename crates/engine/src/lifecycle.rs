@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use selvedge_error::{Error, Result};
+use selvedge_settings::Path;
 use selvedge_wire::{Address, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
 
 use crate::arrival::Arriving;
@@ -88,6 +89,11 @@ impl<F: Face> Engine<F> {
         self.peers[self.peers.link_of(id).ok()?].info.as_deref()
     }
 
+    /// Our end and the peer's of a link that waits for its first rail.
+    pub fn opening_ends(&self, link: LinkId) -> Option<(SocketAddr, SocketAddr)> {
+        self.peers[link].opening.as_ref().map(|opening| opening.0.ends)
+    }
+
     /// Why a peer is down, if it is.
     pub fn peer_error(&self, id: PeerId) -> Option<Error> {
         match self.peers.link_of(id).map(|link| self.peers[link].state) {
@@ -127,12 +133,27 @@ impl<F: Face> Engine<F> {
         self.peers[link].info.as_ref()?.pid
     }
 
-    /// Says that the link to a peer that was admitted could not be set up.
-    pub fn link_failed(&mut self, link: LinkId, error: Error) {
-        self.link_down(link, error, &[]);
-        if self.peers[link].state == State::Idle {
-            self.collect(link);
+    /// Says that the peer never learnt of a link that was opening. It is dialled afresh if anybody names it.
+    pub fn link_unmade(&mut self, out: &mut impl Outbox, link: LinkId) {
+        let peer = &mut self.peers[link];
+        peer.opening = None;
+        if peer.queue.is_empty() && (peer.references == 0 || peer.closing) {
+            peer.closing = true;
+            self.link_down(link, Error::Cancelled, &[]);
+        } else {
+            out.dial(link);
         }
+    }
+
+    /// The link that a port has with an endpoint.
+    pub fn link_with(&self, port: PortId, identity: Identity) -> Option<LinkId> {
+        self.directory.0.get(&(port, Name::Identity(identity))).copied()
+    }
+
+    /// Where the peer on `link` said that it listens, when it was last up.
+    pub fn known_candidates(&self, link: LinkId) -> &[SocketAddr] {
+        let peer = &self.peers[link];
+        peer.info.as_ref().filter(|_| peer.plain.is_none()).map_or(&[], |info| &info.candidates)
     }
 
     /// Whether `link` is up.
@@ -149,7 +170,7 @@ impl<F: Face> Engine<F> {
         match peer.state {
             _ if peer.closing => return Err(Error::Cancelled),
             State::Up | State::Dialling => return Ok(link),
-            State::Down(error) if peer.plain.is_none() => return Err(error),
+            State::Down(error) if peer.plain.is_none() && !out.may_redial(link) => return Err(error),
             _ => self.check_port(peer.port)?,
         }
         self.set_state(link, State::Dialling);
@@ -172,7 +193,9 @@ impl<F: Face> Engine<F> {
     pub fn admit(&mut self, port: PortId, info: &PeerInfo, dialled: Option<LinkId>) -> Result<LinkId> {
         let find = |name| self.directory.0.get(&(port, name)).copied();
         let known = info.address.identity().and_then(|identity| find(Name::Identity(identity)));
-        let vacant = |&link: &LinkId| self.peers[link].plain.is_some() && !self.peers[link].is_up();
+        let vacant = |&link: &LinkId| {
+            self.peers[link].plain.is_some() && !self.peers[link].is_up() && self.peers[link].opening.is_none()
+        };
         let by_socket = || info.aliases.iter().filter_map(|&socket| find(Name::Socket(socket))).find(vacant);
         match (known, dialled.or_else(by_socket)) {
             (Some(known), Some(alias)) if known != alias => {
@@ -190,9 +213,11 @@ impl<F: Face> Engine<F> {
     /// Says that dialling `link` reached an endpoint that has a link already. False means that that link has ended,
     /// or is about to.
     pub fn found_linked(&mut self, link: LinkId, identity: Identity) -> bool {
-        let known = self.directory.0.get(&(self.peers[link].port, Name::Identity(identity))).copied();
+        let known = self.link_with(self.peers[link].port, identity).filter(|&known| known != link);
         // On a closing link, new operations could take the numbers of cancelled ones and get their replies.
-        let usable = |&known: &LinkId| self.peers[known].is_up() && !self.peers[known].closing;
+        let usable = |&known: &LinkId| {
+            (self.peers[known].is_up() || self.peers[known].opening.is_some()) && !self.peers[known].closing
+        };
         known.filter(usable).inspect(|&known| self.merge(link, known)).is_some()
     }
 
@@ -201,6 +226,7 @@ impl<F: Face> Engine<F> {
         self.unlist(alias);
         self.set_state(alias, State::Merged(link));
         let (label, plain, port) = (self.peers[alias].label, self.peers[alias].plain.take(), self.peers[alias].port);
+        let watched = self.peers[alias].watched;
         let merged = std::mem::take(&mut self.peers[alias].merged);
         self.peers[link].merged.extend(merged.iter().chain([&alias]));
         for other in merged {
@@ -211,6 +237,7 @@ impl<F: Face> Engine<F> {
         let peer = &mut self.peers[link];
         peer.references += 1;
         peer.plain = peer.plain.or(plain);
+        peer.watched |= watched;
         if peer.label == NO_LABEL {
             peer.label = label;
         }
@@ -248,6 +275,20 @@ impl<F: Face> Engine<F> {
         moved.into_iter().for_each(|index| self.match_again(index));
     }
 
+    /// Notes a link's rail. With its first, the peer is up.
+    pub(crate) fn note_rail(&mut self, link: LinkId, path: Path, limits: Limits) {
+        let peer = &mut self.peers[link];
+        if let Some(opening) = peer.opening.take() {
+            let (info, data) = *opening;
+            return self.link_up(link, PeerInfo { path, ..info }, limits, &data);
+        }
+        peer.limits = limits;
+        if let Some(info) = &mut peer.info {
+            info.path = path;
+        }
+        self.unpark(link);
+    }
+
     /// Says that a link works. `data` came with the acceptance of a connection.
     pub fn link_up(&mut self, link: LinkId, info: PeerInfo, limits: Limits, data: &[u8]) {
         self.list(link, info.address, &info.aliases);
@@ -267,9 +308,10 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Says that the link to a peer that was admitted is still agreeing on its path. Work waits as it does for a dial.
-    pub fn link_opening(&mut self, link: LinkId, address: Address) {
-        self.list(link, address, &[]);
+    /// Says that the link to a peer that was admitted waits for its first rail. Work waits as it does for a dial.
+    pub fn link_opening(&mut self, link: LinkId, info: PeerInfo, data: Vec<u8>) {
+        self.list(link, info.address, &[]);
+        self.peers[link].opening = Some(Box::new((info, data)));
         self.set_state(link, State::Dialling);
     }
 
@@ -286,6 +328,11 @@ impl<F: Face> Engine<F> {
         let sockets = aliases.iter().chain(&peer.plain).map(|&socket| Name::Socket(socket));
         let names = sockets.chain(peer.identity.map(Name::Identity));
         self.directory.0.extend(names.map(|name| ((peer.port, name), link)));
+    }
+
+    /// Whether we are taking leave of the peer on `link`, so that its end is no news.
+    pub fn is_leaving(&self, link: LinkId) -> bool {
+        self.peers[link].closing || !self.peers[link].is_linked()
     }
 
     /// Says that a link has ended or could not be made. The transport touches no buffer of it any more.
@@ -310,7 +357,11 @@ impl<F: Face> Engine<F> {
         self.stop_receiving(link, error);
         self.peers[link].streams = Default::default();
         for id in self.operations_of(link) {
-            match self.operations[id].head.kind {
+            let operation = &mut self.operations[id];
+            operation.loan = None;
+            let arrived = operation.awaits_verdict() || operation.requests <= self.peers[link].confirmed;
+            match operation.head.kind {
+                _ if operation.stage == Stage::Returning && arrived => self.end_returned(id),
                 // What a ping was to learn is known now.
                 frame::PING if was_up && !left => self.on_ping_answered(link, id, Err(error), 0),
                 _ => self.finish(id, Err(error)),
@@ -320,6 +371,7 @@ impl<F: Face> Engine<F> {
         self.budget.promised -= peer.intake.promised();
         (peer.allowance, peer.intake, peer.replies, peer.confirmed, peer.pings) = Default::default();
         (peer.open_write, peer.arriving_left, peer.closing, peer.said_goodbye) = Default::default();
+        (peer.parking, peer.opening) = Default::default();
         (peer.sending, peer.arriving, peer.matchers) = (Sending::Nothing, Arriving::Skipped, NONE);
         if !left {
             self.face.peer_down(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data }, error);
@@ -328,6 +380,8 @@ impl<F: Face> Engine<F> {
         let successor = peer.plain.and_then(|socket| self.directory.0.get(&(port, Name::Socket(socket))).copied());
         if let Some(successor) = successor.filter(|&other| self.peers[other].is_up()) {
             self.merge(link, successor);
+        } else if Self::fails_receives(error) {
+            self.fail_directed_receives(link, error);
         }
         self.drop_reference(link);
     }
@@ -335,7 +389,7 @@ impl<F: Face> Engine<F> {
     /// A peer's operations, oldest first.
     fn operations_of(&self, link: LinkId) -> Vec<u32> {
         let peer = &self.peers[link];
-        [peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat()
+        [peer.returning, peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat()
     }
 
     /// Fails the receives that wait for a peer's bytes, and drops its messages that are not whole.
@@ -371,7 +425,7 @@ impl<F: Face> Engine<F> {
             return;
         }
         (peer.closing, peer.matchers) = (true, NONE);
-        peer.served = peer.intake.requests() - u64::from(peer.open_write.is_some() || peer.arriving.is_message());
+        peer.served = peer.served_so_far();
         out.revoke(link);
         self.spoil_write(link);
         self.stop_receiving(link, Error::Cancelled);
@@ -381,8 +435,12 @@ impl<F: Face> Engine<F> {
         // The goodbye may wait long for a promised message to be matched, so the peer hears now of what will not come.
         self.refuse_reads(link);
         for id in self.operations_of(link) {
-            let operation = &self.operations[id];
-            if operation.is_promised() {
+            let operation = &mut self.operations[id];
+            operation.loan = None;
+            if operation.stage == Stage::Returning {
+                self.end_returned(id);
+                continue;
+            } else if operation.is_promised() {
                 continue;
             }
             match operation.stage {

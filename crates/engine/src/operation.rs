@@ -2,7 +2,7 @@
 
 use selvedge_error::Result;
 use selvedge_memory::Buffer;
-use selvedge_wire::{Head, LinkId};
+use selvedge_wire::{Head, LinkId, Loan, Name, Outbox};
 
 use crate::channel::Membership;
 use crate::credit::cost;
@@ -25,6 +25,8 @@ pub enum Stage {
     Shared,
     /// Matched, and its bytes go as a stream to the receiver's landing of this number.
     Streaming(u32),
+    /// Over, but the link still holds its buffer.
+    Returning,
 }
 
 /// What an operation waits for before it starts.
@@ -95,7 +97,9 @@ pub struct Operation<T> {
     pub requests: u64,
     pub fence: Fence,
     pub protocol: Protocol,
-    pub exposed: Option<u64>,
+    pub exposed: Option<Name>,
+    /// The last of its bytes that the link has borrowed.
+    pub loan: Option<Loan>,
     /// A verdict that came while the link still held the buffer, or our own failure while the peer's is on its way.
     pub verdict: Option<Result<()>>,
 }
@@ -122,6 +126,7 @@ impl<T> Operation<T> {
             fence: Fence::None,
             protocol: Protocol::Auto,
             exposed: None,
+            loan: None,
             verdict: None,
         }
     }
@@ -192,6 +197,25 @@ impl<T> Operation<T> {
         } else {
             self.buffer.run(self.moved, left)
         }
+    }
+
+    /// Whether the next bytes of a frame that lacks `left` are worth lending to the link, and stay where they are.
+    #[inline]
+    pub fn lends(&mut self, left: usize, zero_copy: usize) -> bool {
+        left >= zero_copy
+            && self.prefix_left == 0
+            && self.buffer.as_staged().is_none()
+            && self.next_bytes(left).len() >= zero_copy
+    }
+
+    /// Gives the link what it takes of the next bytes, and says how many that is.
+    pub fn extend_frame(&mut self, out: &mut impl Outbox, left: usize, zero_copy: usize) -> usize {
+        if !self.lends(left, zero_copy) {
+            return out.extend(self.link, self.next_bytes(left));
+        }
+        let (taken, loan) = out.lend(self.link, self.next_bytes(left));
+        self.loan = loan.or(self.loan);
+        taken
     }
 
     /// Notes that the link took some of the [`next_bytes`](Self::next_bytes).

@@ -14,13 +14,15 @@ impl<F: Face> Engine<F> {
     /// Notes that the link has taken the last byte of an operation.
     pub(crate) fn all_sent(&mut self, id: u32) {
         let operation = &mut self.operations[id];
+        if operation.stage == Stage::Started {
+            operation.requests = self.peers[operation.link].allowance.requests();
+        }
         if !operation.awaits_verdict() || operation.verdict.is_some() {
             let result = operation.verdict.unwrap_or(Ok(()));
             return self.finish(id, result);
         }
         let peer = &mut self.peers[operation.link];
         if std::mem::replace(&mut operation.stage, Stage::Sent) == Stage::Started {
-            operation.requests = peer.allowance.requests();
             self.operations.unlink(&mut peer.queue, id);
             self.operations.push(&mut peer.waiting, id);
         } else {
@@ -33,32 +35,46 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Takes an operation that is in no channel out of every list, and drops it.
+    /// Takes an operation out of the lists of its stage.
     #[inline]
-    pub(crate) fn drop_operation(&mut self, id: u32) {
+    pub(crate) fn leave_lists(&mut self, id: u32) {
         let operation = &self.operations[id];
-        let Operation { link, stage, exposed, copied, .. } = *operation;
+        let (link, stage) = (operation.link, operation.stage);
         let peer = &mut self.peers[link];
         peer.answers_due -= u32::from(operation.answer_is_due());
-        peer.long_reads -= u32::from(operation.is_long_read());
-        peer.fence_next &= peer.long_reads > 0;
-        peer.copied -= copied;
-        self.budget.copied -= copied;
         let queued = matches!(stage, Stage::Queued | Stage::Started | Stage::Offered);
-        self.operations.unlink(if queued { &mut peer.queue } else { &mut peer.waiting }, id);
+        let list = match stage {
+            _ if queued => &mut peer.queue,
+            Stage::Returning => &mut peer.returning,
+            _ => &mut peer.waiting,
+        };
+        self.operations.unlink(list, id);
         if let Stage::Streaming(_) = stage
             && let Some(at) = peer.streams.iter().position(|stream| matches!(stream, Stream::Message(it) if *it == id))
         {
             peer.streams.remove(at);
         }
         peer.help.take_if(|help| help.id == id);
-        peer.refresh();
         // A fence or a goodbye may have waited for this.
-        let unblocks = !queued && (peer.closing || !peer.queue.is_empty());
+        if !queued && (peer.closing || !peer.queue.is_empty()) {
+            self.mark_dirty(link);
+        }
+    }
+
+    /// Drops an operation that is in no channel.
+    #[inline]
+    pub(crate) fn drop_operation(&mut self, id: u32) {
+        self.leave_lists(id);
+        let operation = &self.operations[id];
+        let Operation { link, exposed, copied, .. } = *operation;
+        let peer = &mut self.peers[link];
+        peer.long_reads -= u32::from(operation.is_long_read());
+        peer.fence_next &= peer.long_reads > 0;
+        peer.copied -= copied;
+        self.budget.copied -= copied;
+        peer.refresh();
         if let Some(name) = exposed.filter(|_| peer.is_up()) {
             self.to_conceal.push((link, name));
-        }
-        if unblocks || exposed.is_some() {
             self.mark_dirty(link);
         }
         self.operations.discard(id);
@@ -66,6 +82,9 @@ impl<F: Face> Engine<F> {
 
     /// Gives an operation its one outcome.
     pub(crate) fn finish(&mut self, id: u32, result: Result<()>) {
+        if self.operations[id].loan.is_some() {
+            return self.await_return(id, result);
+        }
         // Dropping the buffer waits for a device's copies.
         self.operations[id].buffer = Buffer::default();
         self.report(id, result);
@@ -74,7 +93,11 @@ impl<F: Face> Engine<F> {
 
     /// The operation that a reply names. While we take leave, replies to cancelled operations are no fault.
     pub(crate) fn addressee(&mut self, link: LinkId, id: u32) -> Result<Option<&mut Operation<F::Token>>> {
-        match self.operations.get_mut(id).filter(|it| it.link == link && it.stage != Stage::Queued) {
+        match self
+            .operations
+            .get_mut(id)
+            .filter(|it| it.link == link && !matches!(it.stage, Stage::Queued | Stage::Returning))
+        {
             None if !self.peers[link].closing => Err(UNKNOWN),
             found => Ok(found),
         }

@@ -13,6 +13,7 @@ use crate::arrival::Arriving;
 use crate::barriers::Barriers;
 use crate::channel::Channels;
 use crate::credit::{Allowance, Intake};
+use crate::park::Parking;
 use crate::pump::Sending;
 use crate::remote::OpenWrite;
 use crate::replies::Replies;
@@ -78,6 +79,13 @@ pub struct Peer {
     pub queue: List,
     /// Operations that have left the queue and not ended.
     pub waiting: List,
+    /// Operations whose buffers the link still holds.
+    pub returning: List,
+    pub parking: Parking,
+    /// Whether the face wants to hear of its failure.
+    pub watched: bool,
+    /// What a handshake has learnt and brought, until the link has its first rail.
+    pub opening: Option<Box<(PeerInfo, Vec<u8>)>>,
     pub streams: VecDeque<Stream>,
     pub replies: Replies,
     pub sending: Sending,
@@ -141,6 +149,10 @@ impl Peer {
             lent: 0,
             queue: List::EMPTY,
             waiting: List::EMPTY,
+            returning: List::EMPTY,
+            parking: Parking::No,
+            watched: false,
+            opening: None,
             streams: VecDeque::new(),
             replies: Replies::default(),
             sending: Sending::Nothing,
@@ -184,13 +196,21 @@ impl Peer {
         self.allowance.requests() <= self.confirmed
     }
 
+    /// How many of its requests we have served in full.
+    pub fn served_so_far(&self) -> u64 {
+        self.intake.requests() - u64::from(self.open_write.is_some() || self.arriving.is_message())
+    }
+
     pub fn confirm(&mut self, requests: u64) {
         self.confirmed = self.confirmed.max(requests.min(self.allowance.requests()));
     }
 
     /// Opens or shuts the fast path for sends.
     pub fn refresh(&mut self) {
-        let idle = self.queue.is_empty() && matches!(self.sending, Sending::Nothing) && !self.fence_next;
+        let idle = self.queue.is_empty()
+            && matches!(self.sending, Sending::Nothing)
+            && !self.fence_next
+            && self.parking == Parking::No;
         let clear = idle && self.listed && self.is_up() && !self.closing;
         self.clear_below = if clear { (self.limits.inline + 1).min(self.limits.rendezvous) } else { 0 };
     }

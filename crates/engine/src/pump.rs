@@ -8,6 +8,7 @@ use zerocopy::IntoBytes;
 use crate::credit::cost;
 use crate::frame::{self, Announcement};
 use crate::operation::{Fence, Stage};
+use crate::park::Parking;
 use crate::{Engine, Face, Protocol};
 
 /// One call sends at most this many frames to a peer, so that arrivals and other peers get their turn.
@@ -91,7 +92,11 @@ impl<F: Face> Engine<F> {
         }
         let mut moved = false;
         let throttled = !self.peers[link].throttled.is_empty() && self.widen_windows(link);
-        let mut more = self.send_frames(out, link, &mut moved) | throttled;
+        let mut more = throttled | (self.peers[link].parking.may_send() && self.send_frames(out, link, &mut moved));
+        if !self.peers[link].returning.is_empty() {
+            moved |= self.recall_loans(out, link);
+            more |= !self.peers[link].returning.is_empty();
+        }
         let peer = &self.peers[link];
         if peer.help.is_some() || !peer.direct.is_empty() {
             moved |= self.copy_directly(out, link) | self.help(out, link);
@@ -101,8 +106,11 @@ impl<F: Face> Engine<F> {
             moved |= self.advance_transfers(out, link);
             more = true;
         }
+        if self.peers[link].parking != Parking::No {
+            more |= self.advance_parking(out, link);
+        }
         let peer = &mut self.peers[link];
-        if peer.closing && !more && peer.queue.is_empty() && peer.waiting.is_empty() {
+        if peer.closing && peer.parking.may_send() && !more && peer.queue.is_empty() && peer.waiting.is_empty() {
             peer.said_goodbye = out.put(link, &frame::head(frame::GOODBYE, 0, [peer.served, 0]), &[], &[]);
             (moved, more) = (moved | peer.said_goodbye, !peer.said_goodbye);
             if peer.said_goodbye {
@@ -160,7 +168,8 @@ impl<F: Face> Engine<F> {
     /// Sends the replies that the link takes, unless a frame is open.
     pub(crate) fn send_replies(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let peer = &mut self.peers[link];
-        !peer.replies.is_empty() && matches!(peer.sending, Sending::Nothing) && peer.replies.send(out, link)
+        let between_frames = matches!(peer.sending, Sending::Nothing) && peer.parking.may_send();
+        !peer.replies.is_empty() && between_frames && peer.replies.send(out, link)
     }
 
     /// Returns whether the open frame is finished.
@@ -170,7 +179,7 @@ impl<F: Face> Engine<F> {
             let taken = match sending {
                 Sending::Nothing => return true,
                 &mut Sending::Operation { id, left } => {
-                    let taken = out.extend(link, self.operations[id].next_bytes(left));
+                    let taken = self.operations[id].extend_frame(out, left, self.peers[link].limits.zero_copy);
                     self.took(link, id, taken, left);
                     taken
                 }
@@ -212,7 +221,12 @@ impl<F: Face> Engine<F> {
 
     /// Opens a frame that carries the operation's next `head.len` bytes.
     pub(crate) fn open_frame(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, head: &Head) -> Option<usize> {
-        out.begin(link, head, self.operations[id].next_bytes(head.len as usize))
+        let (operation, len, zero_copy) =
+            (&mut self.operations[id], head.len as usize, self.peers[link].limits.zero_copy);
+        if !operation.lends(len, zero_copy) {
+            return out.begin(link, head, operation.next_bytes(len));
+        }
+        out.begin(link, head, &[]).map(|_| operation.extend_frame(out, len, zero_copy))
     }
 
     /// Notes that the link took `taken` of the `left` bytes that an operation's frame lacked.
@@ -350,7 +364,8 @@ impl<F: Face> Engine<F> {
         }
         let readable = operation.exposed.is_some() && !(peer.limits.local && operation.buffer.contiguous().is_none());
         flags |= operation.head.flags & !frame::ACK_MATCH | if readable { frame::EXPOSED } else { 0 };
-        let announcement = Announcement { len: operation.wanted as u64, exposed: operation.exposed.unwrap_or(0) };
+        let announcement =
+            Announcement { len: operation.wanted as u64, exposed: operation.exposed.unwrap_or_default() };
         self.scratch.clear();
         self.scratch.extend_from_slice(operation.prefix.bytes());
         self.scratch.extend(offer.filter(|offer| offer.len() <= frame::OFFER_MAX).into_iter().flatten());
@@ -378,7 +393,7 @@ impl<F: Face> Engine<F> {
         match if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch(operation.moved, most) } {
             Ok(0) => self.wait_for_device(),
             Ok(len) => {
-                let head = Head { len: len as u32, ..head };
+                let head = Head { len: len as u32, words: [operation.moved as u64, 0], ..head };
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
                 self.took(link, id, taken, len);
                 Step::Moved

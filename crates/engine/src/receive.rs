@@ -8,6 +8,7 @@ use crate::credit::cost;
 use crate::fetch::Next;
 use crate::landing::{Pool, Target};
 use crate::matching::{Body, Filter, Kept, Receive, Summary};
+use crate::peer::State;
 use crate::slab::NONE;
 use crate::{Class, Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
 
@@ -31,6 +32,10 @@ impl<F: Face> Engine<F> {
         {
             return self.receive_kept(out, index, Target { token, buffer, pool: NONE, offset: 0 });
         }
+        if filter.from != NONE && matches!(self.peers[filter.from].state, State::Down(_)) {
+            std::hint::cold_path();
+            return self.receive_from_departed(out, matcher, filter, buffer, token);
+        }
         self.receives.reserve()?;
         self.sequence += 1;
         let sequence = self.sequence;
@@ -38,6 +43,44 @@ impl<F: Face> Engine<F> {
             .receives
             .append(&mut found.posted.order, Receive { filter, token, buffer, sequence, matcher, pool: NONE });
         Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
+    }
+
+    /// Posts a receive that is directed at a peer which is down, if that may yet send.
+    #[inline(never)]
+    fn receive_from_departed(
+        &mut self,
+        out: &mut impl Outbox,
+        matcher: u32,
+        filter: Filter,
+        buffer: Buffer,
+        token: F::Token,
+    ) -> Result<Receiving> {
+        if let Some(error) = self.why_silent(out, filter.from) {
+            return Ok(Receiving::Done(self.failed_receive(filter, error)));
+        }
+        self.receives.reserve()?;
+        let sequence = self.next_sequence();
+        let receive = Receive { filter, token, buffer, sequence, matcher, pool: NONE };
+        let index = self.receives.append(&mut self.matchers[matcher as usize].posted.order, receive);
+        Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
+    }
+
+    /// Why a receive that is directed at a peer must fail now. A peer that may have come back is tried afresh.
+    fn why_silent(&mut self, out: &mut impl Outbox, link: LinkId) -> Option<Error> {
+        let State::Down(error) = self.peers[link].state else { return None };
+        if !Self::fails_receives(error) {
+            return None;
+        }
+        self.reach(out, self.peers[link].id).err()
+    }
+
+    pub(crate) fn fails_receives(error: Error) -> bool {
+        error != Error::Cancelled && (error != Error::PeerClosed || F::GOODBYE_FAILS_RECEIVES)
+    }
+
+    pub(crate) fn failed_receive(&self, filter: Filter, error: Error) -> Received {
+        let source = (error != Error::Cancelled).then(|| self.peers[filter.from].source());
+        Received { result: Err(error), source, tag: filter.tag, ..Received::CANCELLED }
     }
 
     /// Receives messages end to end in one buffer, until fewer than `min_free` bytes are left.

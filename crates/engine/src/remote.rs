@@ -40,6 +40,10 @@ impl OpenWrite {
         self.len - self.filled
     }
 
+    pub fn filled(&self) -> usize {
+        self.filled
+    }
+
     pub fn id(&self) -> u32 {
         self.request.id
     }

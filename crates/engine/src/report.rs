@@ -92,6 +92,7 @@ impl<F: Face> Engine<F> {
                 _ if peer.closing => "closing".to_owned(),
                 State::Free | State::Idle => "unused".to_owned(),
                 State::Dialling => "connecting".to_owned(),
+                State::Up if !peer.parking.may_send() => "parked".to_owned(),
                 State::Up => "up".to_owned(),
                 State::Down(error) => error.to_string(),
                 State::Merged(other) => format!("the same as peer {other}"),
@@ -156,9 +157,9 @@ impl<F: Face> Engine<F> {
         let peer = &self.peers[operation.link];
         match operation.stage {
             _ if operation.awaits_match() => "a matching receive at the peer",
-            Stage::Sent | Stage::Shared => "the peer's answer",
+            Stage::Sent | Stage::Shared | Stage::Returning => "the peer's answer",
             _ if operation.is_paused() => "the receiver's buffer",
-            _ if !peer.is_up() => "a link to the peer",
+            _ if !peer.is_up() || !peer.parking.may_send() => "a link to the peer",
             Stage::Queued if operation.fence != Fence::None && peer.answers_due > 0 => "earlier operations",
             Stage::Queued if !peer.dirty => "credit from the peer",
             _ => "room in the link",

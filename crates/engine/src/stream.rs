@@ -65,9 +65,9 @@ impl Read {
         regions: &mut RegionCache,
         most: usize,
     ) -> Result<Option<(usize, usize)>> {
-        let (id, len) = (self.id, (self.len - self.sent).min(most));
+        let (id, offset, len) = (self.id, self.sent as u64, (self.len - self.sent).min(most));
         let mut begin = |len: usize, part: &[u8]| {
-            let head = Head { len: len as u32, flags: Head::FLEETING, ..frame::head(frame::READ_DATA, id, [0; 2]) };
+            let head = Head { len: len as u32, ..frame::head(frame::READ_DATA, id, [offset, 0]) };
             out.begin(link, &head, part).map(|taken| (len, taken))
         };
         if self.lease.is_none() {

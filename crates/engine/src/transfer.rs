@@ -4,7 +4,7 @@
 //! hardware key to a region. Whatever the card cannot do goes as frames.
 
 use selvedge_memory::{Regions, Rights};
-use selvedge_wire::{Head, LinkId, Outbox, Pulled, Transfer};
+use selvedge_wire::{Head, LinkId, Name, Outbox, Pulled, Transfer};
 use zerocopy::IntoBytes;
 
 use crate::operation::{Operation, Prefix, Stage};
@@ -18,12 +18,12 @@ use crate::{Engine, Face, Protocol, Remote, frame};
 pub enum Card {
     /// The bytes go as frames.
     Unused,
-    Offered(u64),
+    Offered(Name),
     Copying,
 }
 
-impl From<Option<u64>> for Card {
-    fn from(name: Option<u64>) -> Self {
+impl From<Option<Name>> for Card {
+    fn from(name: Option<Name>) -> Self {
         name.map_or(Self::Unused, Self::Offered)
     }
 }
@@ -65,7 +65,7 @@ impl<F: Face> Engine<F> {
         }
         // Only a verdict tells that the card has done with the buffer.
         operation.head.flags |= frame::EXPOSED | frame::ACK_ARRIVAL;
-        let (prefix, name) = (operation.prefix.bytes(), operation.exposed.unwrap_or(0));
+        let (prefix, name) = (operation.prefix.bytes(), operation.exposed.unwrap_or_default());
         let head = Head { id, len: (prefix.len() + size_of_val(&name)) as u32, ..operation.head };
         if !out.put(link, &head, prefix, name.as_bytes()) {
             return Step::Blocked;

@@ -81,7 +81,12 @@ impl Carrier {
             listed: Vec::new(),
             abilities,
             zero_copy: limits(settings, path).zero_copy.max(1),
-            timeout: settings.network_timeout.as_micros().try_into().unwrap_or(Micros::MAX),
+            timeout: settings
+                .timeout(true)
+                .min(settings.silence_timeout())
+                .as_micros()
+                .try_into()
+                .unwrap_or(Micros::MAX),
             epoch: Instant::now(),
             polls: 1,
             gathering: false,

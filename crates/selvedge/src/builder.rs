@@ -61,7 +61,7 @@ impl Builder {
 
     /// Sets how long a peer's host may stay silent, or an address refuse connections, before the peer counts as dead.
     pub fn network_timeout(mut self, limit: Duration) -> Self {
-        self.settings.network_timeout = limit.clamp(Duration::from_nanos(1), Duration::from_nanos(u64::MAX));
+        self.settings.network_timeout = Some(limit.clamp(Duration::from_nanos(1), Duration::from_nanos(u64::MAX)));
         self
     }
 

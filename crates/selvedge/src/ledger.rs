@@ -106,6 +106,8 @@ impl Face for Ledger {
         self.note(Event::PeerUp(self.peer(peer)));
     }
 
+    const WATCHES_EVERY_PEER: bool = true;
+
     fn peer_down(&mut self, event: &PeerEvent, error: Error) {
         self.note(Event::PeerDown(self.peer(event.source.peer), error));
         self.slots.mourn(event.source.peer, error, self.possible_aliases.iter().copied());

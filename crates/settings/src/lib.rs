@@ -64,8 +64,10 @@ pub struct Settings {
     pub payload_budget: usize,
     /// The number of unmatched messages that a receiver keeps.
     pub header_budget: usize,
-    /// How long the network may be silent before its peer counts as dead.
-    pub network_timeout: Duration,
+    /// How long a peer may be out of reach before it is lost. `None` leaves that to [`timeout`](Self::timeout).
+    pub network_timeout: Option<Duration>,
+    /// Whether a lost peer ends the process.
+    pub exit_on_lost_peer: bool,
     /// How long closing waits for accepted messages to leave.
     pub close_timeout: Duration,
     /// Whether the service thread takes over promptly when nobody polls.
@@ -102,7 +104,8 @@ impl Default for Settings {
             verbs_library: None,
             payload_budget: 64 << 20,
             header_budget: 262_144,
-            network_timeout: Duration::from_secs(30),
+            network_timeout: None,
+            exit_on_lost_peer: false,
             close_timeout: Duration::from_secs(5),
             auto_progress: false,
             stats: false,
@@ -174,6 +177,16 @@ pub struct Entry {
 }
 
 impl Settings {
+    /// How long a peer may be out of reach. It is `watched` if the caller could act on its failure, which MPI cannot.
+    pub fn timeout(&self, watched: bool) -> Duration {
+        self.network_timeout.unwrap_or(Duration::from_secs(if watched { 30 } else { 600 }))
+    }
+
+    /// How long a rail may be silent before another is sought. The kernel's timers need two seconds.
+    pub fn silence_timeout(&self) -> Duration {
+        (self.timeout(true) / 3).clamp(Duration::from_secs(2), Duration::from_secs(10))
+    }
+
     /// Sets one setting from text. The name takes any letter case, with or without `SELVEDGE_`.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), SettingError> {
         self.apply(find(name)?, name, value, Origin::Program)

@@ -85,8 +85,11 @@ pub(crate) const ROWS: &[Row] = &[
          data."),
     row!("HEADER_BUDGET", header_budget, |text| size_in(text, 1..=1 << 30), |count| count.to_string(),
         "The number of unmatched messages that a receiver keeps. Beyond it, new messages wait."),
-    row!("NETWORK_TIMEOUT", network_timeout, network_timeout, format_duration,
-        "How long a peer's host may stay silent, or tries to reach it may fail, before the peer counts as lost."),
+    row!("NETWORK_TIMEOUT", network_timeout, network_timeout, |time| time.map_or("auto".to_owned(), format_duration),
+        "How long a peer may be out of reach before it is lost. `auto` is 30 s for a caller that asks to hear of \
+         failures, and 10 min for the rest, such as MPI."),
+    row!("LOST_PEER", exit_on_lost_peer, lost_peer, |exits| if exits { "exit" } else { "report" }.to_owned(),
+        "What a lost peer does: `report` fails its operations, and `exit` also ends this process with status 69."),
     row!("CLOSE_TIMEOUT", close_timeout, parse_duration, format_duration,
         "How long closing or exiting waits for accepted messages to leave."),
     row!("AUTO_PROGRESS", auto_progress, switch, show_switch,
@@ -109,6 +112,12 @@ fn ring_slots(text: &str) -> Parsed<usize> {
     slots.ok_or_else(|| "expected a power of two from 2 to 256".to_owned())
 }
 
-fn network_timeout(text: &str) -> Parsed<Duration> {
-    Some(parse_duration(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be above zero".to_owned())
+fn network_timeout(text: &str) -> Parsed<Option<Duration>> {
+    let time = if is_any(text, &["auto"]) { None } else { Some(parse_duration(text)?) };
+    if time == Some(Duration::ZERO) { Err("it must be above zero".to_owned()) } else { Ok(time) }
+}
+
+fn lost_peer(text: &str) -> Parsed<bool> {
+    let exits = is_any(text, &["exit"]);
+    if exits || is_any(text, &["report"]) { Ok(exits) } else { Err("expected `report` or `exit`".to_owned()) }
 }

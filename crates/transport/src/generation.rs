@@ -12,6 +12,8 @@ pub struct Generation {
 }
 
 impl Generation {
+    /// A name that is never current.
+    pub const STALE: u64 = 0;
     /// A name for `bytes`. It is never zero.
     pub fn name(&mut self, bytes: &[u8]) -> Option<u64> {
         let address = bytes.as_ptr().expose_provenance() as u64;

@@ -2,9 +2,12 @@
 //!
 //! The service thread makes links and hands them to a worker's [`Links`], whose owner then drives them alone.
 
-mod carried;
+mod crowding;
+mod events;
+mod failover;
 mod generation;
 mod handshake;
+mod install;
 mod interfaces;
 mod limits;
 mod link;
@@ -13,20 +16,26 @@ mod links;
 mod loom_models;
 mod loopback;
 mod mailbox;
+mod outbox;
+mod packet;
+mod parking;
 mod poll;
 mod ports;
+mod rail;
 pub mod service;
 mod shm;
 mod socket;
 mod sync;
 mod tcp;
+mod traffic;
 
+pub use events::Event;
 pub use handshake::{Binding, CONNECT_DATA_MAX, ConnectRequest, Handshake, Listener, PortOptions, check_source};
 pub use interfaces::{Interface, interfaces};
 pub use limits::limits;
-pub use link::Traffic;
-pub use links::{Event, Links};
+pub use links::Links;
 pub use mailbox::Mailbox;
 pub use poll::Sleep;
 pub use shm::{direct_copy_allowed, lending};
 pub use socket::{LocalName, Socket};
+pub use traffic::Traffic;

@@ -12,7 +12,7 @@ pub fn limits(settings: &Settings, path: Path) -> Limits {
         // Below this, two copies through the cache beat a system call that pins pages.
         Path::Shm => (NEVER, 128 << 10, if settings.direct_copy { 128 << 10 } else { NEVER }),
         // A round trip costs as much as copying a few hundred KiB.
-        Path::Tcp => (12 << 10, 2 << 20, NEVER),
+        Path::Tcp => (32 << 10, 2 << 20, NEVER),
         Path::Udp | Path::Rc | Path::Ud | Path::Efa => return selvedge_rdma::limits(settings, path),
     };
     let unless_never = |default, set: Option<usize>| if default == NEVER { NEVER } else { set.unwrap_or(default) };

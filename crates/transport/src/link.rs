@@ -1,76 +1,38 @@
 //! One link, in each stage of its life.
+//!
+//! ```text
+//! Absent → Wanted → Dialling → Open → Ended → Absent, or Lost
+//!
+//! and while it is open:   Railed → Stranded → Resuming → Railed
+//!                         Railed → Parking → Parked → Stranded
+//! ```
+//!
+//! The peer may call at any time. That makes an open link of any other, and gives an open one a rail.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use selvedge_error::Error;
-use selvedge_settings::Path;
+use selvedge_replay::Replay;
+use selvedge_wire::{Address, LinkId};
 
-use crate::handshake::Call;
-use crate::loopback::Loopback;
+use crate::handshake::{Call, LinkClaim, Resumable, Turn};
+use crate::rail::Loss;
 use crate::service::Task;
-use crate::shm::ShmLink;
-use crate::tcp::TcpLink;
 
-/// Why a link ends when the kernel cannot reach a caller's buffer. A frame is then half done, and cannot be finished.
-pub(crate) const BAD_SOURCE: Error = Error::System("sending from a bad buffer", libc::EFAULT);
-pub(crate) const BAD_TARGET: Error = Error::System("receiving into a bad buffer", libc::EFAULT);
-
-/// What a link or a path has carried.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// The links that have been made.
-    pub peers: u64,
-    /// The frames sent.
-    pub frames_sent: u64,
-    /// The bytes of payload sent, without those that the receiver copied directly.
-    pub bytes_sent: u64,
-    /// The frames received.
-    pub frames_received: u64,
-    /// The bytes of payload received.
-    pub bytes_received: u64,
-    /// The bytes, among those received, that were copied directly.
-    pub bytes_direct: u64,
-}
-
-impl Traffic {
-    #[inline(always)]
-    pub(crate) fn sent(&mut self, new_frame: bool, bytes: usize) {
-        self.frames_sent += u64::from(new_frame);
-        self.bytes_sent += bytes as u64;
-    }
-
-    #[inline(always)]
-    pub(crate) fn received(&mut self, new_frame: bool, bytes: usize) {
-        self.frames_received += u64::from(new_frame);
-        self.bytes_received += bytes as u64;
-    }
-
-    /// Adds what one link has carried.
-    pub(crate) fn add(&mut self, link: &Self) {
-        self.peers += 1;
-        self.frames_sent += link.frames_sent;
-        self.bytes_sent += link.bytes_sent;
-        self.frames_received += link.frames_received;
-        self.bytes_received += link.bytes_received;
-        self.bytes_direct += link.bytes_direct;
-    }
-}
-
-#[expect(clippy::large_enum_variant, reason = "the fast path reaches a ring without following a pointer")]
 #[derive(Default)]
-#[repr(u8)]
 pub(crate) enum Link {
-    Shm(ShmLink),
-    Tcp(Box<TcpLink>),
-    Loopback(Box<Loopback>),
     #[default]
     Absent,
     /// The engine has asked for it, and an event says so.
     Wanted,
     Dialling(Box<Dialling>),
+    Open(Box<Open>),
     /// It is over, and an event says so.
-    Ended(Error, Vec<u8>),
+    Ended(Box<End>),
+    /// Its peer was given up at this time, but may live.
+    Lost(Instant),
 }
 
 pub(crate) struct Dialling {
@@ -86,13 +48,84 @@ pub(crate) enum Role {
     Acceptor((SocketAddr, SocketAddr)),
 }
 
-impl Link {
-    pub fn traffic(&self) -> Option<(Path, &Traffic)> {
-        match self {
-            Self::Shm(link) => Some((Path::Shm, &link.traffic)),
-            Self::Tcp(link) => Some(link.lane.as_ref().map_or((Path::Tcp, &link.traffic), |it| (it.path, &it.traffic))),
-            Self::Loopback(link) => Some((Path::Loopback, &link.traffic)),
-            _ => None,
-        }
+pub(crate) struct End {
+    pub error: Error,
+    /// What came with a rejection.
+    pub data: Vec<u8>,
+    pub is_final: bool,
+}
+
+/// What a link keeps from one rail to the next.
+pub(crate) struct Open {
+    /// Only rails that cross a network use it.
+    pub replay: Replay,
+    pub phase: Phase,
+    /// The number of its rail, or else of its last.
+    pub rail: u64,
+    /// Whether the peer has spoken on an earlier rail, so that the engine knows the link as up.
+    pub was_up: bool,
+    /// Whether the engine has hung up, so that the link ends once everything is delivered.
+    pub leaving: bool,
+    pub is_connection: bool,
+    /// How to get another rail. A port's link to itself needs none.
+    pub route: Option<Route>,
+    pub outage: Outage,
+    /// The rail's [mark](crate::rail::Rail::mark) at the last chores, and since when it has been that.
+    pub idle: (u64, Instant),
+    /// Its mark when it was last considered for parking.
+    pub spared_at: u64,
+    pub _claim: Option<LinkClaim>,
+}
+
+pub(crate) struct Route {
+    pub link: Arc<Resumable>,
+    pub address: Address,
+    pub candidates: Vec<SocketAddr>,
+}
+
+pub(crate) enum Phase {
+    Railed(Option<Turn>),
+    /// Both ends have agreed to let go of the rail, which delivers its last bytes. If `woken`, another is wanted.
+    Parking {
+        woken: bool,
+        _turn: Option<Turn>,
+    },
+    Parked(Instant),
+    /// It has no rail, and an event says so.
+    Stranded(Need),
+    Resuming {
+        serial: u64,
+        _task: Task,
+    },
+}
+
+/// Why a link may need a rail.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// It lost one, on which the peer had spoken or not.
+    Lost {
+        greeted: bool,
+    },
+    Woken,
+}
+
+/// What is known of a link's troubles since it last made progress.
+#[derive(Default)]
+pub(crate) struct Outage {
+    pub cause: Option<Loss>,
+    /// What rails that delivered nothing have used up of the time-out.
+    pub wasted: Duration,
+    /// How far the peer had acknowledged at the last loss.
+    pub progress: u64,
+}
+
+#[inline]
+pub(crate) fn open(links: &mut [Link], id: LinkId) -> Option<&mut Open> {
+    if let Link::Open(link) = links.get_mut(id as usize)? { Some(link) } else { None }
+}
+
+impl Dialling {
+    pub fn is_connection(&self) -> bool {
+        !matches!(self.role, Role::Dialler(Call { connection: None, .. }, _))
     }
 }

@@ -14,7 +14,7 @@ use selvedge_wire::{Address, Head, Inbox, LinkId, Outbox, PeerInfo, Pulled};
 
 use crate::handshake::Medium;
 use crate::link::Link;
-use crate::shm::{Doorbell, Memory, ShmLink, Terms};
+use crate::shm::{Doorbell, Memory, ShmRail, Terms};
 use crate::sync::modelled;
 use crate::{Handshake, Links, Sleep, Socket};
 
@@ -114,7 +114,7 @@ fn pair(fenced: bool) -> [Side; 2] {
         let (dialled, pid) = (sockets.len() == 2, Some(std::process::id()));
         let terms = Terms { dialled, their_bell: 0, our_bell: 0, fenced, direct: true, pid };
         let memory = Memory::open(&file, SLOTS).unwrap();
-        let link = ShmLink::new(sockets.next().unwrap(), memory, doorbells.next().unwrap(), terms);
+        let link = ShmRail::new(sockets.next().unwrap(), memory, doorbells.next().unwrap(), terms);
         let end = ([127, 0, 0, 1], 0).into();
         let info = PeerInfo {
             address: Address::plain(end),

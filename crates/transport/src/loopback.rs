@@ -1,4 +1,4 @@
-//! A port's link to itself.
+//! A port's rail to itself.
 
 use selvedge_error::Result;
 use selvedge_wire::{Head, Inbox, LinkId};
@@ -12,14 +12,16 @@ const CAPACITY: usize = 128 << 10;
 
 /// Pieces laid end to end, each behind a head whose `link` is the piece's length. Kind zero continues a frame.
 #[derive(Default)]
-pub struct Loopback {
+pub struct LoopbackRail {
     pieces: Vec<u8>,
     pub traffic: Traffic,
+    /// Whether the engine has heard of it.
+    pub greeted: bool,
     /// For the device memory that is offered.
     pub generation: Generation,
 }
 
-impl Loopback {
+impl LoopbackRail {
     pub fn is_empty(&self) -> bool {
         self.pieces.is_empty()
     }

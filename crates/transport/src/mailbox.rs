@@ -27,6 +27,10 @@ pub(crate) struct Attempt {
 /// How a handshake ended.
 pub(crate) enum Ending {
     Connected(Box<Handshake>),
+    /// A link has a new rail.
+    Resumed(Box<Handshake>),
+    /// A caller was turned away, since it has a link with us already.
+    Doubted(Identity),
     /// The endpoint that answered has a link with us already.
     Linked(Identity),
     Failed(Error, Vec<u8>),
@@ -51,6 +55,9 @@ pub struct Mailbox {
     /// Whether the steward looks that often anyway.
     brisk: AtomicBool,
     steward: Mutex<Option<Waker>>,
+    /// Whether the worker has a rail that it could park, and whether descriptors are so short that it should.
+    has_rails: AtomicBool,
+    crowded: AtomicBool,
 }
 
 impl Mailbox {
@@ -66,6 +73,8 @@ impl Mailbox {
             urgent: false.into(),
             brisk: false.into(),
             steward: Mutex::default(),
+            has_rails: false.into(),
+            crowded: false.into(),
         })
     }
 
@@ -81,6 +90,31 @@ impl Mailbox {
 
     pub(crate) fn post(&self, mail: Mail) {
         lock(&self.mail).push(mail);
+        self.ask_for_chores();
+        self.urgent.store(true, SeqCst);
+        self.poke();
+    }
+
+    pub(crate) fn has_rails(&self) -> bool {
+        self.has_rails.load(Relaxed)
+    }
+
+    pub(crate) fn set_has_rails(&self, has_rails: bool) {
+        self.has_rails.store(has_rails, Relaxed);
+    }
+
+    /// Whether descriptors are short, so that the worker should park rails.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded.load(Relaxed)
+    }
+
+    pub(crate) fn set_crowded(&self, crowded: bool) {
+        self.crowded.store(crowded, Relaxed);
+    }
+
+    pub(crate) fn ask_to_park(&self) {
+        self.set_crowded(true);
         self.ask_for_chores();
         self.urgent.store(true, SeqCst);
         self.poke();

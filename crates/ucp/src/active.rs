@@ -220,9 +220,9 @@ impl Worker {
         let (id, number) = (active.source.peer, word.number());
         let mut session = self.engine.enter().ok()?;
         let peer = match self.peers.find(id) {
-            Some(peer) => peer,
+            Some(peer) if !peer.is_outlived(&session) => peer,
             None if word.has(Word::CONNECTION) => return None,
-            None => {
+            _ => {
                 session.retain(id);
                 self.peers.adopt(&mut session, id, false)
             }

@@ -103,6 +103,10 @@ impl Endpoint {
     ) -> Result<Rc<Self>> {
         let mut session = worker.engine.enter()?;
         let id = reach(&mut session)?;
+        if session.peer_error(id).is_some() {
+            // A peer that was only lost is tried afresh.
+            session.dial(id);
+        }
         let peer = worker.peers.adopt(&mut session, id, role == Role::Connection);
         let ep = Self::numbered(worker, &mut session, &peer, peer.next_number(role == Role::Twin))?;
         // The peer may have failed before there was an endpoint to tell.
@@ -125,7 +129,12 @@ impl Endpoint {
             // SAFETY: the field is a C string.
             self.name.replace(Some(unsafe { entity_name(name, || self.name()) }));
         }
-        if let Some(handler) = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER) {
+        let handler = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER);
+        let mode = given!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
+        if mode == Some(UCP_ERR_HANDLING_MODE_PEER) || handler.is_some_and(|handler| handler.cb.is_some()) {
+            self.worker().engine.enter()?.watch(self.channel.peer);
+        }
+        if let Some(handler) = handler {
             self.on_error.set(Some(handler));
             // Only a linked peer is seen to die.
             self.worker().engine.enter()?.dial(self.channel.peer);

@@ -61,6 +61,11 @@ impl Peer {
         served
     }
 
+    /// Whether it has failed, and the engine has tried it afresh since.
+    pub fn is_outlived(&self, session: &Session) -> bool {
+        self.failure.get().is_some() && session.peer_error(self.id).is_none()
+    }
+
     /// The number of the caller's next endpoint.
     pub fn next_number(&self, twin: bool) -> u32 {
         let (counter, mark) = if twin { (&self.twins_created, TWIN) } else { (&self.created, 0) };
@@ -82,6 +87,8 @@ impl Peer {
 pub struct Peers {
     /// By the index of their id.
     table: RefCell<Vec<Option<Rc<Peer>>>>,
+    /// Peers that have failed and come back as new ones, while the caller has endpoints to them.
+    outlived: RefCell<Vec<Rc<Peer>>>,
     /// The endpoints that were made for replies to peers that have gone, oldest first.
     departed: RefCell<VecDeque<Rc<Endpoint>>>,
 }
@@ -93,9 +100,14 @@ impl Peers {
 
     /// The peer with this id, which the caller has just retained.
     pub fn adopt(&self, session: &mut Session, id: PeerId, is_connection: bool) -> Rc<Peer> {
-        if let Some(known) = self.find(id) {
-            session.release(id);
-            return known;
+        match self.find(id) {
+            // Both workers number their endpoints from the start on a new link.
+            Some(known) if known.is_outlived(session) => self.outlived.borrow_mut().push(known),
+            Some(known) => {
+                session.release(id);
+                return known;
+            }
+            None => {}
         }
         let peer = Rc::new(Peer {
             id,
@@ -118,12 +130,16 @@ impl Peers {
     /// Forgets a peer without endpoints, unless it is a live worker, with which the numbering must go on.
     pub fn prune(&self, session: &mut Session, peer: &Rc<Peer>) {
         let over = peer.is_connection || peer.failure.get().is_some();
-        if over && peer.endpoints.borrow().is_empty() && self.find(peer.id).is_some() {
+        if !(over && peer.endpoints.borrow().is_empty()) {
+            return;
+        } else if self.find(peer.id).is_some_and(|current| Rc::ptr_eq(&current, peer)) {
             self.table.borrow_mut()[peer.id.index as usize] = None;
-            // An emptied map keeps its last node.
-            peer.endpoints.take();
-            session.release(peer.id);
+        } else if self.outlived.borrow_mut().extract_if(.., |old| Rc::ptr_eq(old, peer)).count() == 0 {
+            return;
         }
+        // An emptied map keeps its last node.
+        peer.endpoints.take();
+        session.release(peer.id);
     }
 
     /// Takes an endpoint that the caller has not created away from its peer, which has gone.
@@ -139,7 +155,12 @@ impl Peers {
 impl Drop for Peers {
     fn drop(&mut self) {
         // Peers and their endpoints refer to each other.
-        self.table.take().into_iter().flatten().for_each(|peer| drop(peer.endpoints.take()));
+        self.table
+            .take()
+            .into_iter()
+            .flatten()
+            .chain(self.outlived.take())
+            .for_each(|peer| drop(peer.endpoints.take()));
     }
 }
 

@@ -32,8 +32,3 @@ pub struct Head {
     /// Two words whose meaning depends on the kind.
     pub words: [u64; 2],
 }
-
-impl Head {
-    /// A flag of a frame that is begun: its bytes may vanish between calls, so a link must not hold on to them.
-    pub const FLEETING: u8 = 0x40;
-}

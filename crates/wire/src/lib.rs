@@ -9,7 +9,7 @@ mod peer;
 
 pub use address::{ADDRESS_LEN, Address, Identity, Incarnation};
 pub use head::{FRAME_MAX, HEAD_LEN, Head, INLINE_MAX, WHOLE_MAX};
-pub use link::{Inbox, Limits, LinkId, Outbox, Pulled, Transfer};
+pub use link::{Inbox, Limits, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
 pub use peer::{PeerId, PeerInfo, PortId};
 
 /// The version of addresses, handshakes and frames. Peers must have the same.

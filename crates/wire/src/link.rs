@@ -1,11 +1,15 @@
 //! The calls between the engine and its links. A link is a reliable, ordered stream of frames to one peer.
 
+use std::num::NonZeroU64;
 use std::sync::Weak;
 
 use selvedge_error::Result;
 use selvedge_memory::{Extent, Grip};
 
-use crate::{Head, PeerInfo};
+use selvedge_settings::Path;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Head;
 
 /// Names a link. It is the index of its peer.
 pub type LinkId = u32;
@@ -23,6 +27,31 @@ pub struct Limits {
     pub direct: usize,
     /// Whether the peer is on this host.
     pub local: bool,
+}
+
+/// Names memory that is exposed or offered to a peer. It means nothing once its rail has gone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Name {
+    /// The number of the rail among those that the link has had.
+    pub rail: u64,
+    /// What that rail calls the memory.
+    pub bits: u64,
+}
+
+/// Names bytes that a link sends from the caller's memory, and holds until the peer has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loan(pub NonZeroU64);
+
+/// When a link lets go of a loan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recall {
+    /// It has, and of every earlier one.
+    Returned,
+    /// It will if it is asked a few more times.
+    Soon,
+    /// Its rail must first take the bytes.
+    Later,
 }
 
 /// Where a direct copy stands.
@@ -57,7 +86,7 @@ impl Transfer {
 /// The links, as the engine sends on them.
 ///
 /// A link may let a device or a peer use memory after the call that names it. So the engine, their only caller, keeps
-/// a begun frame's bytes valid until they are taken, exposed or offered memory until it is concealed, and the memory of
+/// lent bytes valid until they are returned, exposed or offered memory until it is concealed, and the memory of
 /// a copy or transfer until that is over. Revoking the link, or hearing that it is down, ends all of these.
 pub trait Outbox {
     /// Sends a frame that arrives in one piece, or returns false and sends nothing.
@@ -70,11 +99,33 @@ pub trait Outbox {
     }
 
     /// Starts a frame that may arrive in pieces, and says how many bytes of `part` it took. `None` means busy.
-    /// Until `head.len` bytes are taken, the engine calls only [`extend`](Self::extend) on this link.
+    /// Until `head.len` bytes are taken, the engine sends on this link only by [`extend`](Self::extend) and
+    /// [`lend`](Self::lend).
     fn begin(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Option<usize>;
 
     /// Continues the open frame, and says how many bytes of `part` it took.
     fn extend(&mut self, link: LinkId, part: &[u8]) -> usize;
+
+    /// As [`extend`](Self::extend), for bytes that the link may go on using until it returns the loan.
+    fn lend(&mut self, link: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
+        (self.extend(link, part), None)
+    }
+
+    /// Asks for a loan back. If the peer is slow to acknowledge, or at once if `urgent`, the link keeps a copy.
+    fn recall(&mut self, _link: LinkId, _loan: Loan, _urgent: bool) -> Recall {
+        Recall::Returned
+    }
+
+    /// Whether the peer of a link that has ended may be tried afresh.
+    fn may_redial(&self, _link: LinkId) -> bool {
+        false
+    }
+
+    /// Lets go of the link's rail, on which neither end will send more.
+    fn park(&mut self, _link: LinkId) {}
+
+    /// Gets a rail for a parked link. The engine is told later that it has one, or that the peer is down.
+    fn wake(&mut self, _link: LinkId) {}
 
     /// Asks for the link to be made. The engine is told later that the peer is up or down.
     fn dial(&mut self, link: LinkId);
@@ -83,18 +134,18 @@ pub trait Outbox {
     fn hang_up(&mut self, link: LinkId);
 
     /// Lets the peer copy `bytes` directly, and returns the name under which it may [`pull`](Self::pull) them.
-    fn expose(&mut self, _link: LinkId, _bytes: &[u8]) -> Option<u64> {
+    fn expose(&mut self, _link: LinkId, _bytes: &[u8]) -> Option<Name> {
         None
     }
 
     /// Lets the peer's network card read `memory`, or write it, and returns the name for its transfer.
-    fn offer(&mut self, _link: LinkId, _memory: Extent, _writable: bool) -> Option<u64> {
+    fn offer(&mut self, _link: LinkId, _memory: Extent, _writable: bool) -> Option<Name> {
         None
     }
 
     /// Starts a transfer between `memory` and what the peer offered as `name`, if the link has a card that can.
     /// The card uses the memory until the transfer is over, the grip is ended, or the link is revoked or down.
-    fn start_transfer(&mut self, _link: LinkId, _: Transfer, _memory: Extent, _name: u64) -> Option<Weak<dyn Grip>> {
+    fn start_transfer(&mut self, _link: LinkId, _: Transfer, _memory: Extent, _name: Name) -> Option<Weak<dyn Grip>> {
         None
     }
 
@@ -104,7 +155,7 @@ pub trait Outbox {
     }
 
     /// Undoes [`expose`](Self::expose) or [`offer`](Self::offer).
-    fn conceal(&mut self, _link: LinkId, _name: u64) {}
+    fn conceal(&mut self, _link: LinkId, _name: Name) {}
 
     /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.
     /// A link has one such copy at a time, which ends when [`pull`](Self::pull) says so.
@@ -113,7 +164,7 @@ pub trait Outbox {
     }
 
     /// Copies one chunk of the open direct copy from what the peer exposed as `from`.
-    fn pull(&mut self, _link: LinkId, _to: &mut [u8], _from: u64) -> Pulled {
+    fn pull(&mut self, _link: LinkId, _to: &mut [u8], _from: Name) -> Pulled {
         Pulled::Failed
     }
 
@@ -122,20 +173,20 @@ pub trait Outbox {
         false
     }
 
-    /// Ends the direct copies so far, both ways. When it returns, the peer writes nothing more for what was granted,
+    /// Returns every loan, and ends the direct copies so far, both ways. When it returns, the peer writes nothing more for what was granted,
     /// and trusts nothing that it reads of what was exposed. What is granted or exposed later works as usual.
     fn revoke(&mut self, _link: LinkId) {}
 
     /// Whether the peer has revoked `name`, so that it may have reused memory that a device has just copied from.
-    fn is_revoked(&mut self, _link: LinkId, _name: u64) -> bool {
+    fn is_revoked(&mut self, _link: LinkId, _name: Name) -> bool {
         false
     }
 }
 
 /// The engine, as links deliver to it. After an error a link delivers nothing more, and reports the peer down.
 pub trait Inbox {
-    /// A link that was still agreeing on its path is up. This comes before its first frame.
-    fn path_agreed(&mut self, _link: LinkId, _info: PeerInfo, _limits: Limits, _data: &[u8]) {}
+    /// A link has a rail, its first or another. This comes before the rail's first frame.
+    fn rail_up(&mut self, _link: LinkId, _path: Path, _limits: Limits) {}
 
     /// A frame has arrived, with all its payload or the first piece.
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()>;

@@ -15,13 +15,21 @@ impl<F: Face> Session<'_, F> {
 
     /// Ends as a flush does, but also waits for every rendezvous, and then closes the channel.
     pub fn close_channel(&mut self, channel: ChannelId, token: F::Token) -> Result<Posted> {
+        self.note_closing(channel);
         self.post(|engine, links| engine.close_channel(links, channel, token))
     }
 
     /// Cancels a channel's operations and flushes, and closes it. Other channels to the peer go on.
     pub fn cancel_channel(&mut self, channel: ChannelId) {
+        self.note_closing(channel);
         let State { engine, links, .. } = &mut *self.entry;
         engine.cancel_channel(links, channel);
+    }
+
+    fn note_closing(&mut self, channel: ChannelId) {
+        let State { engine, links, .. } = &mut *self.entry;
+        engine.link_of(channel.peer).inspect(|&link| links.note_unused(link));
+        self.shared.mailbox.hurry();
     }
 
     /// Whether a flush would succeed at once.

@@ -58,6 +58,11 @@ impl<F: Face> Session<'_, F> {
         self.entry.dial_wanted();
     }
 
+    /// Says that the caller could act on the peer's failure, and so is to hear of it sooner.
+    pub fn watch(&mut self, peer: PeerId) {
+        self.entry.engine.watch(peer);
+    }
+
     /// Sets the word that comes with everything that the peer does.
     pub fn set_label(&mut self, peer: PeerId, label: u64) {
         self.entry.engine.set_label(peer, label);
@@ -97,7 +102,8 @@ impl<F: Face> Session<'_, F> {
 
     /// Our end of a connection and the peer's. The server knows them from accepting on, and the client once it is up.
     pub fn connection_ends(&self, peer: PeerId) -> Option<(SocketAddr, SocketAddr)> {
-        let early = || self.entry.links.early_ends(self.entry.engine.link_of(peer)?);
+        let State { engine, links, .. } = &*self.entry;
+        let early = || engine.link_of(peer).and_then(|link| engine.opening_ends(link).or(links.early_ends(link)));
         self.peer_info(peer).map(|info| info.ends).or_else(early)
     }
 

@@ -11,7 +11,7 @@ mod unexpected;
 
 use selvedge_error::Error;
 use selvedge_memory::Buffer;
-use selvedge_wire::{LinkId, PortId};
+use selvedge_wire::{LinkId, Name, PortId};
 
 use crate::cancel::Names;
 
@@ -121,6 +121,6 @@ pub enum Body {
 
 /// The ways in which announced bytes can be had, apart from a stream.
 pub struct Offer {
-    pub exposed: u64,
+    pub exposed: Name,
     pub device: Box<[u8]>,
 }

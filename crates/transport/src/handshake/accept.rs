@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -16,6 +17,7 @@ use super::binding::Sockets;
 use super::local_port::{LocalPort, uses_network};
 use super::message::{Header, Message, Prover, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};
+use super::resume::{Resumable, Turn};
 use super::{Handshake, Shared, open_doorbell};
 use crate::mailbox::{Ending, Mail, Mailbox};
 use crate::service::{Service, Task, sleep, within};
@@ -41,6 +43,17 @@ pub trait Admit: Send + Sync + 'static {
     }
 }
 
+/// Admits no new link.
+pub struct Nobody;
+
+impl Admit for Nobody {
+    const CONNECTIONS: bool = false;
+
+    fn admit(&self, caller: Caller) {
+        refuse(&caller.socket, Refusal::Private, &[]);
+    }
+}
+
 /// A caller that has proved the secret, and waits for our word.
 pub struct Caller {
     pub socket: Socket,
@@ -52,6 +65,8 @@ pub struct Credentials {
     pub commit: Message,
     prover: Prover,
     shm: Option<(Memory, Doorbell)>,
+    /// The link for which it wants another rail.
+    resumed: Option<Arc<Resumable>>,
     /// Our end and the caller's.
     pub ends: (SocketAddr, SocketAddr),
 }
@@ -84,7 +99,9 @@ impl Admit for MakeLinks {
 
     fn admit(&self, caller: Caller) {
         let (local, mailbox) = (self.port.clone(), self.mailbox.clone());
-        let Ok(claim) = local.claim(Identity(caller.credentials.commit.header.identity)) else {
+        let peer = Identity(caller.credentials.commit.header.identity);
+        let Ok(claim) = local.claim(peer) else {
+            mailbox.post(Mail { local, attempt: None, ending: Ending::Doubted(peer) });
             return refuse(&caller.socket, Refusal::Linked, &[]);
         };
         self.service.detach(async move {
@@ -130,7 +147,10 @@ impl<A: Admit> Acceptor<A> {
 
     async fn greet(self: Arc<Self>, socket: Socket, permit: Permit) {
         let refusal = match within(PATIENCE, self.examine(&socket, permit)).await {
-            Some(Ok(credentials)) => return self.admit.admit(Caller { socket, credentials }),
+            Some(Ok(mut credentials)) => match credentials.resumed.take() {
+                Some(link) => return Caller { socket, credentials }.resume(link).await,
+                None => return self.admit.admit(Caller { socket, credentials }),
+            },
             Some(Err(Stop::Refusing(refusal))) => refusal,
             Some(Err(Stop::Socket(Errno::MFILE) | Stop::Failed(Error::System(..)))) => Refusal::Exhausted,
             Some(Err(Stop::Failed(_))) => Refusal::Stranger,
@@ -143,7 +163,7 @@ impl<A: Admit> Acceptor<A> {
         if self.local {
             socket.local_peer()?;
         } else {
-            tcp::tune(socket, self.port.settings.network_timeout);
+            tcp::tune(socket, self.port.settings.silence_timeout());
         }
         let hello = permit.unless_recalled(Message::receive(socket, Step::Hello)).await.ok_or(Errno::TIMEDOUT)??;
         let mut challenge = pin!(self.challenge(socket, hello.header));
@@ -158,45 +178,56 @@ impl<A: Admit> Acceptor<A> {
         }
     }
 
-    async fn challenge(&self, socket: &Socket, hello: Header) -> Result<Credentials, Stop> {
+    /// Why a caller that wants a new link gets none.
+    fn objection(&self, hello: &Header) -> Option<Refusal> {
         let port = &self.port;
-        let invited = hello.has(Header::INVITED);
         let common = Paths::from_bits(hello.paths & port.paths.bits());
         let objections = [
             (hello.wanted != 0 && hello.wanted != port.identity.0, Refusal::SomebodyElse),
+            (hello.has(Header::RESUME), Refusal::Forgotten),
+            (port.is_closing.load(Relaxed), Refusal::Closing),
             (hello.has(Header::CONNECTION) != A::CONNECTIONS, Refusal::WrongKind),
-            (!invited && !port.admits_anyone, Refusal::Private),
+            (!hello.has(Header::INVITED) && !port.admits_anyone, Refusal::Private),
             (!self.local && !uses_network(common) && hello.identity != port.identity.0, Refusal::NoPath),
         ];
-        if let Some(&(_, refusal)) = objections.iter().find(|(holds, _)| *holds) {
+        objections.into_iter().find_map(|(holds, refusal)| holds.then_some(refusal))
+    }
+
+    async fn challenge(&self, socket: &Socket, hello: Header) -> Result<Credentials, Stop> {
+        let resumed = hello.has(Header::RESUME).then(|| Resumable::find(&hello)).flatten();
+        let resumed = resumed.filter(|link| link.is_local == self.local);
+        if let Some(refusal) = self.objection(&hello).filter(|_| resumed.is_none()) {
             return Err(Stop::Refusing(refusal));
         }
+        let port = resumed.as_ref().map_or(&self.port, |link| &link.port);
         // Until the caller has proved the secret, it learns only a hash of the incarnation.
         let mut challenge = Header::new(Step::Challenge);
         (challenge.identity, challenge.nonce) = (port.identity.0, random()?);
         Message::new(challenge, &[]).send(socket, &[]).await?;
-
         let mut commit = Message::receive(socket, Step::Commit).await?;
-        let prover = Prover::new(invited.then_some(port.incarnation), &port.key, &hello, &challenge);
+        let prover = match &resumed {
+            Some(link) => link.prover(&hello, &challenge),
+            None => Prover::new(hello.has(Header::INVITED).then_some(port.incarnation), &port.key, &hello, &challenge),
+        };
         prover.verify(&commit)?;
         let claimed = Address::from_bytes(&commit.header.address)?.identity();
-        if claimed != Some(Identity(commit.header.identity)) || claimed == Some(port.identity) {
+        if claimed != Some(Identity(commit.header.identity)) || claimed == Some(port.identity) && resumed.is_none() {
             return Err(Stop::Refusing(Refusal::Stranger));
         }
         if !self.local {
-            return Ok(Credentials { commit, prover, shm: None, ends: socket.ends() });
+            return Ok(Credentials { commit, prover, shm: None, resumed, ends: socket.ends() });
         }
         let file = commit.descriptors.pop().ok_or(Stop::Refusing(Refusal::Stranger))?;
         let shm = Some((Memory::open(&file, commit.header.ring_slots as usize)?, open_doorbell(&mut commit)?));
         let [theirs, ours] = commit.header.ends.map(SocketAddr::from);
-        Ok(Credentials { commit, prover, shm, ends: (ours, theirs) })
+        Ok(Credentials { commit, prover, shm, resumed, ends: (ours, theirs) })
     }
 }
 
 pub fn refuse(socket: &Socket, refusal: Refusal, data: &[u8]) {
     match refusal {
         // A caller tries every address that it has, and may call while we do.
-        Refusal::Linked | Refusal::SomebodyElse | Refusal::Rejected => {}
+        Refusal::Linked | Refusal::SomebodyElse | Refusal::Rejected | Refusal::Closing | Refusal::Forgotten => {}
         _ => selvedge_settings::fault!("refused a caller {}: {}", socket.origin(), refusal.cause()),
     }
     refusal.send(socket, data);
@@ -204,13 +235,41 @@ pub fn refuse(socket: &Socket, refusal: Refusal, data: &[u8]) {
 
 impl Caller {
     /// Ends the handshake on behalf of `port`, which for a connection is not the listener.
-    pub(super) async fn welcome(self, port: &LocalPort, mailbox: &Mailbox, data: &[u8]) -> Result<Handshake, Stop> {
-        let Self { socket, credentials: Credentials { commit, prover, shm, ends } } = self;
-        let (mut welcome, our_bell) = (port.introduction(Step::Welcome, data), mailbox.next_bell());
-        welcome.header.bell = our_bell;
+    pub(super) async fn welcome(
+        self,
+        port: &Arc<LocalPort>,
+        mailbox: &Arc<Mailbox>,
+        data: &[u8],
+    ) -> Result<Handshake, Stop> {
+        let Credentials { prover, shm, .. } = &self.credentials;
+        let turn = Resumable::open(prover, false, shm.is_some(), port, mailbox);
+        self.finish(turn, mailbox, data).await
+    }
+
+    /// Gives a link its next rail, unless another call has got there first.
+    async fn resume(self, link: Arc<Resumable>) {
+        let number = self.credentials.commit.header.rail;
+        let turn = if link.leads { link.grant(number) } else { Some(Turn { link: link.clone(), number }) };
+        let (Some(turn), Some(mailbox)) = (turn, link.mailbox.upgrade()) else {
+            return refuse(&self.socket, Refusal::Linked, &[]);
+        };
+        if let Ok(handshake) = self.finish(turn, &mailbox, &[]).await {
+            mailbox.post(Mail {
+                local: link.port.clone(),
+                attempt: None,
+                ending: Ending::Resumed(Box::new(handshake)),
+            });
+        }
+    }
+
+    async fn finish(self, turn: Turn, mailbox: &Mailbox, data: &[u8]) -> Result<Handshake, Stop> {
+        let Self { socket, credentials: Credentials { commit, prover, shm, ends, .. } } = self;
+        let (mut welcome, our_bell) = (turn.link.port.introduction(Step::Welcome, data), mailbox.next_bell());
+        (welcome.header.bell, welcome.header.rail) = (our_bell, turn.number);
         let shared = shm.map(|(memory, their_doorbell)| Shared { memory, their_doorbell, our_bell, dialled: false });
         let doorbell = [mailbox.doorbell_file.as_fd()];
         prover.sign(welcome).send(&socket, &doorbell[..usize::from(shared.is_some())]).await?;
-        Ok(Handshake { data: Vec::new(), ..Handshake::conclude(port, socket, commit, shared, ends)? })
+        let handshake = Handshake::conclude(&turn.link.port, socket, commit, shared, ends)?;
+        Ok(Handshake { data: Vec::new(), turn: Some(turn), ..handshake })
     }
 }

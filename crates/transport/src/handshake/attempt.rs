@@ -14,6 +14,7 @@ use super::candidates::Candidate;
 use super::dial::Call;
 use super::message::{Header, Message, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};
+use super::resume::Resumption;
 use super::search::Search;
 use super::source;
 use crate::service::within;
@@ -75,6 +76,9 @@ impl Attempt<'_> {
         if let Some(connected) = self.connect_locally()? {
             return Ok(connected);
         }
+        if call.is_local() == Some(true) {
+            return Err(Errno::CONNREFUSED);
+        }
         let socket = match &call.connection {
             Some(connection) => source::tcp_socket(connection.from, to, &call.port.interfaces)?,
             None => Socket::open_for(to)?,
@@ -84,15 +88,16 @@ impl Attempt<'_> {
         if let Ok(Some(connected)) = self.connect_locally() {
             return Ok(connected);
         }
-        tcp::tune(&socket, call.timeout);
-        tcp::limit_retransmission(&socket, call.timeout);
+        let silence = call.port.settings.silence_timeout();
+        tcp::tune(&socket, silence);
+        tcp::limit_retransmission(&socket, silence);
         Ok(Connected { ends: socket.ends(), socket, local: false })
     }
 
     /// Reaches the local socket that goes with the candidate, if there is one.
     fn connect_locally(&self) -> io::Result<Option<Connected>> {
         let (call, to) = (self.call, self.candidate.address);
-        if !(self.candidate.own && call.port.settings.transports.contains(Path::Shm)) {
+        if !(self.candidate.own && call.is_local().unwrap_or(call.port.settings.transports.contains(Path::Shm))) {
             return Ok(None);
         }
         let (socket, from) = match &call.connection {
@@ -111,12 +116,16 @@ impl Attempt<'_> {
 
     /// Returns our hello and the acceptor's challenge.
     async fn say_hello(&self, socket: &Socket) -> Result<(Header, Header), Stop> {
-        let Call { port, address, connection, .. } = self.call;
+        let Call { port, address, connection, resumption, .. } = self.call;
         let mut hello = Header::new(Step::Hello);
         (hello.identity, hello.paths, hello.nonce) = (port.identity.0, port.paths.bits(), random()?);
         hello.wanted = address.identity().map_or(0, |identity| identity.0);
         hello.flags |= if connection.is_some() { Header::CONNECTION } else { 0 };
         hello.flags |= if address.incarnation().is_some() { Header::INVITED } else { 0 };
+        if let Some(Resumption { link, .. }) = resumption {
+            hello.link = link.name;
+            hello.flags |= Header::RESUME | if link.leads { Header::LEADS } else { 0 };
+        }
         // A refusal may be there already, and says more than the failure to send.
         let sent = Message::new(hello, &[]).send(socket, &[]).await;
         let challenge = Message::receive(socket, Step::Challenge).await?.header;

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use rustix::io::{self, Errno};
 use selvedge_error::{Error, Result};
 use selvedge_settings::{Path, Settings};
-use selvedge_system::{Barrier, random};
+use selvedge_system::{Barrier, Singleton, random};
 use selvedge_wire::{Address, Incarnation};
 
+use super::accept::Nobody;
 use super::local_port::LocalPort;
 use super::message::Header;
 use super::permits::AllPermits;
 use crate::interfaces::{needs_scope, with_scope};
+use crate::service::{Service, Task};
 use crate::{Interface, LocalName, Socket, interfaces};
 
 /// How a port listens.
@@ -36,6 +38,22 @@ pub struct Binding {
 pub(crate) struct Sockets {
     pub network: Option<Socket>,
     pub local: Option<Socket>,
+}
+
+/// Listens for the ports that do not, so that their connections can be resumed from either end. It admits nobody new.
+pub(super) struct Switchboard {
+    port: Arc<LocalPort>,
+    _tasks: Vec<Task>,
+}
+
+impl Switchboard {
+    fn get(settings: &Settings) -> Result<Arc<Self>> {
+        static SWITCHBOARD: Singleton<Switchboard> = Singleton::new();
+        SWITCHBOARD.get_or_make(|| {
+            let Binding { port, sockets } = Binding::open(settings, &PortOptions::default())?;
+            Ok(Self { _tasks: sockets.answer(&Service::get()?, &port, Nobody), port })
+        })
+    }
 }
 
 impl Binding {
@@ -65,14 +83,15 @@ impl Binding {
             hosts.push(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() });
         }
         let flags = if wish.ip().is_unspecified() { Header::EVERYWHERE } else { 0 };
-        Ok(Self { port: new_port(settings, options, bound.port(), &hosts, flags, &all)?, sockets })
+        Ok(Self { port: Arc::new(new_port(settings, options, bound.port(), &hosts, flags, &all)?), sockets })
     }
 
     /// Takes a new identity that only makes and accepts connections.
     pub fn private(settings: &Settings) -> Result<Self> {
-        let all = interfaces::all();
-        let ip = all.first().map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip);
-        Ok(Self { port: new_port(settings, &PortOptions::default(), 0, &[ip], 0, &all)?, sockets: Sockets::default() })
+        let switchboard = Switchboard::get(settings)?;
+        let LocalPort { address, ips, interfaces, .. } = &*switchboard.port;
+        let port = new_port(settings, &PortOptions::default(), address.port(), ips, Header::EVERYWHERE, interfaces)?;
+        Ok(Self { port: Arc::new(LocalPort { _switchboard: Some(switchboard), ..port }), sockets: Sockets::default() })
     }
 
     /// Its full address.
@@ -93,11 +112,11 @@ fn new_port(
     hosts: &[IpAddr],
     mut flags: u8,
     all: &[Interface],
-) -> Result<Arc<LocalPort>> {
+) -> Result<LocalPort> {
     let incarnation = Incarnation(random()?);
     flags |= if Barrier::Processes.works() { Header::BARRIER } else { 0 };
     flags |= if settings.direct_copy { Header::DIRECT } else { 0 };
-    Ok(Arc::new(LocalPort {
+    Ok(LocalPort {
         settings: settings.clone(),
         paths: selvedge_rdma::usable_paths(settings),
         incarnation,
@@ -110,7 +129,10 @@ fn new_port(
         interfaces: all.to_vec(),
         permits: AllPermits::get(),
         claimed: Default::default(),
-    }))
+        id: Default::default(),
+        is_closing: false.into(),
+        _switchboard: None,
+    })
 }
 
 /// Takes the port that is wished for, or else the first free one that the settings allow.

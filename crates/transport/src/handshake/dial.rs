@@ -1,7 +1,7 @@
 //! The dialler's side of the handshake. It runs the tries that its search asks for, and commits to the first answer.
 
 use std::future::poll_fn;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
@@ -18,12 +18,15 @@ use super::attempt::{Answer, Attempt, Connected};
 use super::candidates::{Candidate, Standing, arrange};
 use super::local_port::{LocalPort, uses_network};
 use super::message::{Message, Prover, Refusal, Step, Stop};
+use super::resume::{Resumable, Resumption, Turn};
 use super::search::{Action, Failure, Search};
 use super::{Handshake, Shared, open_doorbell};
 use crate::mailbox::{Ending, Mailbox};
 use crate::service::{Timekeeper, has_passed, within};
 use crate::shm::Memory;
 
+/// How a call for a link's next rail ends if the peer lives, but does not have the link.
+pub const FORGOTTEN: Error = Error::NoAnswer(Refusal::Forgotten.cause());
 const WARN_AFTER: Duration = Duration::from_secs(10);
 /// How long the descriptor that the `Welcome` will need is kept free for it.
 const WELCOME_SOON: Duration = Duration::from_millis(250);
@@ -38,8 +41,10 @@ pub struct Call {
     /// Whether to wait for somebody to start listening.
     pub patient: bool,
     pub connection: Option<Connection>,
-    /// How long it may keep failing.
+    pub resumption: Option<Resumption>,
+    /// How long it may keep failing, and how long the peer has been out of reach before it.
     pub timeout: Duration,
+    pub failing_for: Duration,
 }
 
 /// What a call to a listener has.
@@ -57,16 +62,41 @@ impl Call {
             true => vec![address.socket_addr()],
             false => address.hosts().map(|ip| SocketAddr::new(ip, address.port())).collect(),
         };
-        Self { timeout: port.settings.network_timeout, port, address, candidates, patient: false, connection: None }
+        let (timeout, failing_for) = (port.settings.timeout(true), Duration::ZERO);
+        Self { port, address, candidates, patient: false, connection: None, resumption: None, timeout, failing_for }
+    }
+
+    /// Whether it must go through shared memory or must not, if that is settled.
+    pub(super) fn is_local(&self) -> Option<bool> {
+        self.resumption.as_ref().map(|resumption| resumption.link.is_local)
+    }
+
+    fn arrange(&self) -> Vec<Candidate> {
+        let mut candidates =
+            arrange(&self.candidates, !self.address.is_plain(), &self.port.interfaces, &self.port.settings);
+        match &self.resumption {
+            Some(Resumption { link, .. }) if link.is_local => {
+                let own = candidates.iter().find(|it| it.own).map(|it| it.address);
+                let address = own.unwrap_or((Ipv4Addr::LOCALHOST, self.address.port()).into());
+                candidates = vec![Candidate { address, own: true, standing: Standing::Likely }];
+            }
+            // Its process has probably ended, so a refusal where it was need not wait for addresses that stay silent.
+            Some(Resumption { hung_up: true, .. }) => {
+                let others = candidates.iter_mut().filter(|it| it.standing != Standing::Ambiguous).skip(1);
+                others.for_each(|other| other.standing = Standing::Guess);
+            }
+            _ => {}
+        }
+        candidates
     }
 }
 
-pub async fn dial(call: Call, mailbox: &Mailbox) -> Ending {
+pub async fn dial(call: Call, mailbox: &Arc<Mailbox>) -> Ending {
     let port = &call.port;
-    if call.address.identity() == Some(port.identity) {
+    if call.address.identity() == Some(port.identity) && call.resumption.is_none() {
         return Ending::Connected(Box::new(Handshake::with_itself(port)));
     }
-    let mut candidates = arrange(&call.candidates, !call.address.is_plain(), &port.interfaces, &port.settings);
+    let mut candidates = call.arrange();
     let no_path = !uses_network(port.settings.transports) && candidates.iter().any(|candidate| !candidate.own);
     if no_path {
         // Its last chance is to be here after all, on an interface that is newer than our port.
@@ -77,7 +107,7 @@ pub async fn dial(call: Call, mailbox: &Mailbox) -> Ending {
     let search = Mutex::new(Search::new(&candidates, call.patient, call.timeout, RunTime::now()));
     let dialler = Dialler { call: &call, candidates, search };
     let mut run = pin!(dialler.run(mailbox));
-    let ending = match within(WARN_AFTER, run.as_mut()).await {
+    let ending = match within(WARN_AFTER.saturating_sub(call.failing_for).max(WARN_AFTER / 10), run.as_mut()).await {
         Some(ending) => ending,
         None => {
             dialler.warn();
@@ -100,7 +130,7 @@ struct Dialler<'a> {
 }
 
 impl Dialler<'_> {
-    async fn run(&self, mailbox: &Mailbox) -> Ending {
+    async fn run(&self, mailbox: &Arc<Mailbox>) -> Ending {
         loop {
             let (at, answer) = match self.find().await {
                 Ok(found) => found,
@@ -159,35 +189,73 @@ impl Dialler<'_> {
         .await
     }
 
-    async fn commit(&self, answer: Answer, mailbox: &Mailbox) -> Result<Ending, Stop> {
-        let Answer { connected: Connected { socket, local, ends }, hello, challenge, permit } = answer;
-        let Call { port, address, connection, .. } = self.call;
-        let peer = Identity(challenge.identity);
+    async fn commit(&self, answer: Answer, mailbox: &Arc<Mailbox>) -> Result<Ending, Stop> {
+        let Call { port, address, connection, resumption, .. } = self.call;
+        if let Some(resumption) = resumption {
+            return self.resume(resumption, answer, mailbox).await;
+        }
+        let peer = Identity(answer.challenge.identity);
         if peer == port.identity {
             return Ok(Ending::Connected(Box::new(Handshake::with_itself(port))));
         }
         let Ok(claim) = (if connection.is_none() { port.claim(peer) } else { Ok(None) }) else {
             return Ok(Ending::Linked(peer));
         };
-        let prover = Prover::new(address.incarnation(), &port.key, &hello, &challenge);
+        let prover = Prover::new(address.incarnation(), &port.key, &answer.hello, &answer.challenge);
+        // The peer may call for a second rail before we have read its welcome to the first.
+        let turn = Some(Resumable::open(&prover, true, answer.connected.local, port, mailbox));
+        let handshake = match self.finish(answer, &prover, 0, mailbox).await {
+            Err(Stop::Refused(Refusal::Linked, _)) if connection.is_none() => return Ok(Ending::Linked(peer)),
+            finished => finished?.0,
+        };
+        if connection.is_none() && handshake.info.address.identity() != Some(peer) {
+            return Err(Stop::Refusing(Refusal::Stranger));
+        }
+        Ok(Ending::Connected(Box::new(Handshake { claim, turn, connection: connection.is_some(), ..handshake })))
+    }
+
+    async fn resume(&self, resumption: &Resumption, answer: Answer, mailbox: &Mailbox) -> Result<Ending, Stop> {
+        // While the peer's own call is under way, ours waits as for a slow process.
+        let (Resumption { link, last, .. }, crossed) = (resumption, Stop::Socket(Errno::AGAIN));
+        let ours = match link.leads.then(|| link.grant(*last)) {
+            Some(None) => return Err(crossed),
+            turn => turn.flatten(),
+        };
+        let (prover, rail) =
+            (link.prover(&answer.hello, &answer.challenge), ours.as_ref().map_or(*last, |it| it.number));
+        let (handshake, number) = match self.finish(answer, &prover, rail, mailbox).await {
+            Err(Stop::Refused(Refusal::Linked, _)) => return Err(crossed),
+            finished => finished?,
+        };
+        let turn = Some(ours.unwrap_or_else(|| Turn { link: link.clone(), number }));
+        Ok(Ending::Resumed(Box::new(Handshake { turn, ..handshake })))
+    }
+
+    /// Sends the `Commit`, and returns what the `Welcome` makes, with the number that it gives the rail.
+    async fn finish(
+        &self,
+        answer: Answer,
+        prover: &Prover,
+        rail: u64,
+        mailbox: &Mailbox,
+    ) -> Result<(Handshake, u64), Stop> {
+        let Answer { connected: Connected { socket, local, ends }, permit, .. } = answer;
+        let Call { port, connection, .. } = self.call;
         let slots = port.settings.ring_slots.clamp(2, crate::shm::SLOTS_MAX).next_power_of_two();
         let (memory, file) = local.then(|| Memory::create(slots)).transpose()?.unzip();
         let mut commit = port.introduction(Step::Commit, connection.as_ref().map_or(&[], |it| &it.data));
         let our_bell = mailbox.next_bell();
-        (commit.header.bell, commit.header.ring_slots) = (our_bell, slots as u32);
+        (commit.header.bell, commit.header.ring_slots, commit.header.rail) = (our_bell, slots as u32, rail);
         commit.header.ends = [ends.0.into(), ends.1.into()];
         let descriptors: Vec<_> = file.iter().flat_map(|file| [mailbox.doorbell_file.as_fd(), file.as_fd()]).collect();
         prover.sign(commit).send(&socket, &descriptors).await?;
         if permit.is_some() {
-            // Once the acceptor has a link, a doorbell that we cannot take would look to it like our death.
+            // A doorbell that we cannot take would cost another handshake.
             within(WELCOME_SOON, socket.until_readable()).await;
         }
         drop((file, permit));
 
-        let mut welcome = match Message::receive(&socket, Step::Welcome).await {
-            Err(Stop::Refused(Refusal::Linked, _)) if connection.is_none() => return Ok(Ending::Linked(peer)),
-            welcome => welcome?,
-        };
+        let mut welcome = Message::receive(&socket, Step::Welcome).await?;
         prover.verify(&welcome)?;
         let shared = match memory {
             Some(memory) => {
@@ -195,11 +263,13 @@ impl Dialler<'_> {
             }
             None => None,
         };
-        let handshake = Handshake::conclude(port, socket, welcome, shared, ends)?;
-        if connection.is_none() && handshake.info.address.identity() != Some(peer) {
-            return Err(Stop::Refusing(Refusal::Stranger));
+        let number = welcome.header.rail;
+        let mut handshake = Handshake::conclude(port, socket, welcome, shared, ends)?;
+        // A listener, a proxy or a forwarded port may be the only way there.
+        if !(local || handshake.info.candidates.contains(&ends.1)) {
+            handshake.info.candidates.insert(0, ends.1);
         }
-        Ok(Ending::Connected(Box::new(Handshake { claim, connection: connection.is_some(), ..handshake })))
+        Ok((handshake, number))
     }
 }
 
@@ -209,6 +279,8 @@ fn judge(stop: Stop) -> Result<Failure, Ending> {
         Stop::Socket(Errno::ADDRINUSE) => Error::system("binding the local address")(Errno::ADDRINUSE),
         Stop::Socket(error) => return Ok(failure_of(error)),
         Stop::Refused(Refusal::Exhausted, _) => return Ok(Failure::PeerExhausted),
+        Stop::Refused(Refusal::Closing, _) => return Ok(Failure::Refused),
+        Stop::Refused(Refusal::Forgotten, _) => FORGOTTEN,
         Stop::Refused(Refusal::Rejected, data) => return Err(Ending::Failed(Error::Rejected, data)),
         // These may come from a stranger on another host that has the same address. The others are the peer's own word.
         Stop::Refused(refusal, _) | Stop::Refusing(refusal) => match refusal {

@@ -62,7 +62,7 @@ impl<F: Fn(ConnectRequest) + Send + Sync + 'static> Admit for MakeRequests<F> {
     }
 
     fn is_full(&self) -> bool {
-        Arc::strong_count(&self.waiting) > permits::count() && !permits::has_spare_descriptors()
+        Arc::strong_count(&self.waiting) > crate::crowding::handshakes_max() && !permits::has_spare_descriptors()
     }
 }
 
@@ -121,7 +121,7 @@ impl ConnectRequest {
         Some(Caller { socket: Arc::into_inner(socket)?, credentials })
     }
 
-    pub(crate) async fn accept(mut self, port: &LocalPort, mailbox: &Mailbox, data: &[u8]) -> Ending {
+    pub(crate) async fn accept(mut self, port: &Arc<LocalPort>, mailbox: &Arc<Mailbox>, data: &[u8]) -> Ending {
         let Some(caller) = self.take_caller() else { return Ending::Failed(Error::PeerDied, Vec::new()) };
         match caller.welcome(port, mailbox, data).await {
             Ok(handshake) => Ending::Connected(Box::new(Handshake { connection: true, ..handshake })),

@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use selvedge_settings::{Path, Paths, Settings};
 use selvedge_system::lock;
-use selvedge_wire::{Address, Identity, Incarnation};
+use selvedge_wire::{Address, Identity, Incarnation, PortId};
 
+use super::binding::Switchboard;
 use super::message::{Header, Message, Step};
 use super::permits::AllPermits;
 use crate::Interface;
@@ -31,6 +33,11 @@ pub struct LocalPort {
     pub(super) permits: Arc<AllPermits>,
     /// The peers with a higher identity that have a link with it, or are about to.
     pub claimed: Mutex<HashSet<Identity>>,
+    /// What its worker calls it, once it has one.
+    pub id: OnceLock<PortId>,
+    pub is_closing: AtomicBool,
+    /// Where its links are resumed, if it does not listen itself.
+    pub(super) _switchboard: Option<Arc<Switchboard>>,
 }
 
 /// A peer's right to the one link with a port. The link keeps it.
@@ -47,7 +54,7 @@ impl LocalPort {
         let mut header = Header::new(step);
         (header.flags, header.paths) = (self.flags, self.paths.bits());
         (header.identity, header.address) = (self.identity.0, self.address.public().to_bytes());
-        header.timeout_s = self.settings.network_timeout.as_secs().try_into().unwrap_or(u32::MAX);
+        header.timeout_s = self.settings.silence_timeout().as_secs().try_into().unwrap_or(u32::MAX);
         Message { addresses: self.ips.clone(), ..Message::new(header, data) }
     }
 

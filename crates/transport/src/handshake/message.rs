@@ -79,8 +79,12 @@ pub struct Header {
     pub identity: u64,
     /// The identity that the dialler wants, or zero.
     pub wanted: u64,
+    /// The name of the link that is resumed.
+    pub link: u64,
+    /// From the leader, the number of the new rail. From the other end, that of the last which it had.
+    pub rail: u64,
     pub ring_slots: u32,
-    /// The sender's network time-out.
+    /// How long the sender lets a rail be silent.
     pub timeout_s: u32,
     address_count: u32,
     /// The dialler's end and the acceptor's, which a local socket cannot tell.
@@ -111,6 +115,8 @@ pub enum Refusal {
     Exhausted,
     Rejected,
     Linked,
+    Closing,
+    Forgotten,
 }
 
 /// Why a handshake stopped.
@@ -137,12 +143,25 @@ impl From<Error> for Stop {
 }
 
 impl Refusal {
-    const ALL: [Self; 10] = {
+    const ALL: [Self; 12] = {
         use Refusal::*;
-        [Stranger, Version, SomebodyElse, Private, WrongSecret, WrongKind, NoPath, Exhausted, Rejected, Linked]
+        [
+            Stranger,
+            Version,
+            SomebodyElse,
+            Private,
+            WrongSecret,
+            WrongKind,
+            NoPath,
+            Exhausted,
+            Rejected,
+            Linked,
+            Closing,
+            Forgotten,
+        ]
     };
 
-    pub fn cause(self) -> &'static str {
+    pub const fn cause(self) -> &'static str {
         match self {
             Self::Stranger => "the other side does not speak Selvedge, which both ends must run",
             Self::Version => "the two sides run different versions of Selvedge",
@@ -154,6 +173,8 @@ impl Refusal {
             Self::Exhausted => "the accepting side is out of descriptors or memory",
             Self::Rejected => "the connection was rejected",
             Self::Linked => "the two sides still have an older link",
+            Self::Closing => "the endpoint is closing",
+            Self::Forgotten => "the other side has no such link",
         }
     }
 
@@ -174,6 +195,9 @@ impl Header {
     pub const BARRIER: u8 = 8;
     /// The sender allows direct copies.
     pub const DIRECT: u8 = 16;
+    /// The dialler wants another rail for a link, and whether it leads that.
+    pub const RESUME: u8 = 32;
+    pub const LEADS: u8 = 64;
 
     pub fn new(step: Step) -> Self {
         Self { magic: MAGIC, version: VERSION, step: step as u8, ..Self::new_zeroed() }
@@ -251,6 +275,11 @@ impl Prover {
         let mut bytes = message.encode();
         bytes[offset_of!(Header, proof)..][..size_of_val(&message.header.proof)].fill(0);
         self.0.clone().chain_update(bytes)
+    }
+
+    /// Bytes that only the two sides of this handshake know.
+    pub fn derive(&self, purpose: &[u8]) -> [u8; 32] {
+        self.0.clone().chain_update(purpose).finalize().into_bytes().into()
     }
 
     pub fn sign(&self, mut message: Message) -> Message {

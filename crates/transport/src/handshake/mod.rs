@@ -8,6 +8,8 @@
 //! The secret is the acceptor's incarnation, unless the address was plain, followed by the key if one is set.
 //! A pair has one link. The side with the lower identity sees to that, so simultaneous calls lose nothing.
 //!
+//! A link's later rails come from the same four steps. Either end may call, and proves a secret from the first handshake.
+//!
 //! Only the dialler tries again, and only it gives up on a peer. So the acceptor may hang up on a slow caller at any
 //! time before its `Welcome`, and the dialler on a slow acceptor before its `Commit`.
 
@@ -20,6 +22,7 @@ mod listener;
 mod local_port;
 mod message;
 mod permits;
+mod resume;
 mod search;
 mod source;
 #[cfg(test)]
@@ -33,15 +36,15 @@ use selvedge_settings::{Path, Paths};
 use selvedge_wire::{Address, PeerInfo};
 
 pub use binding::{Binding, PortOptions};
-pub(crate) use dial::{Call, Connection, dial};
+pub(crate) use dial::{Call, Connection, FORGOTTEN, dial};
 pub use listener::{ConnectRequest, Listener};
 pub(crate) use local_port::{LinkClaim, LocalPort};
 pub use message::CONNECT_DATA_MAX;
 use message::{Header, Message};
+pub(crate) use resume::{Resumable, Resumption, Turn};
 pub use source::check_source;
 
-use crate::link::Link;
-use crate::shm::{Doorbell, Memory, ShmLink, Terms};
+use crate::shm::{Doorbell, Memory, ShmRail, Terms};
 use crate::{Socket, tcp};
 
 /// A finished handshake.
@@ -54,11 +57,14 @@ pub struct Handshake {
     pub connection: bool,
     pub(crate) medium: Medium,
     pub(crate) claim: Option<LinkClaim>,
+    /// A port's link to itself has none.
+    pub(crate) turn: Option<Turn>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "it lives for a moment")]
 pub(crate) enum Medium {
-    Ready(Link),
+    Loopback,
+    Shm(ShmRail),
     /// A TCP socket, and the paths that both sides allow.
     Network(Socket, Paths),
 }
@@ -91,7 +97,7 @@ impl Handshake {
         let candidates = candidates::learnt(address.port(), &addresses, everywhere, seen);
         let info = PeerInfo { address, aliases, candidates, ends, pid: None, path: Path::Tcp };
         let Some(Shared { memory, their_doorbell, our_bell, dialled }) = shared else {
-            tcp::keep_alive(&socket, port.settings.network_timeout, Duration::from_secs(header.timeout_s.into()));
+            tcp::keep_alive(&socket, port.settings.silence_timeout(), Duration::from_secs(header.timeout_s.into()));
             let paths = Paths::from_bits(header.paths & port.paths.bits());
             return Ok(Self::new(info, data, Medium::Network(socket, paths)));
         };
@@ -99,8 +105,8 @@ impl Handshake {
         let pid = socket.local_peer().ok().flatten();
         let (fenced, direct) = (!both(Header::BARRIER), both(Header::DIRECT));
         let terms = Terms { dialled, their_bell: header.bell % crate::shm::BELLS, our_bell, fenced, direct, pid };
-        let link = Link::Shm(ShmLink::new(socket, memory, their_doorbell, terms));
-        Ok(Self::new(PeerInfo { pid, path: Path::Shm, ..info }, data, Medium::Ready(link)))
+        let rail = ShmRail::new(socket, memory, their_doorbell, terms);
+        Ok(Self::new(PeerInfo { pid, path: Path::Shm, ..info }, data, Medium::Shm(rail)))
     }
 
     pub(crate) fn with_itself(port: &LocalPort) -> Self {
@@ -114,10 +120,10 @@ impl Handshake {
             pid: Some(std::process::id()),
             path: Path::Loopback,
         };
-        Self::new(info, Vec::new(), Medium::Ready(Link::Loopback(Box::default())))
+        Self::new(info, Vec::new(), Medium::Loopback)
     }
 
     fn new(info: PeerInfo, data: Vec<u8>, medium: Medium) -> Self {
-        Self { info, data, medium, claim: None, connection: false }
+        Self { info, data, medium, claim: None, turn: None, connection: false }
     }
 }

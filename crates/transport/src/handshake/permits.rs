@@ -13,9 +13,10 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use selvedge_system::clock::RunTime;
-use selvedge_system::process::descriptor_use;
+
 use selvedge_system::{Singleton, lock};
 
+use crate::crowding::{handshakes_max, make_room};
 use crate::service::has_passed;
 
 /// A handshake that asks for a long time is overtaken by newer ones for this many times as long.
@@ -36,15 +37,9 @@ impl AllPermits {
     }
 }
 
-/// How many permits of each kind there are.
-pub fn count() -> usize {
-    (descriptor_use().allowed / 8).clamp(2, 256)
-}
-
 /// Whether a socket may go on waiting without a permit, and still leave room for all that have one.
 pub fn has_spare_descriptors() -> bool {
-    let descriptors = descriptor_use();
-    descriptors.held + 2 * count() < descriptors.allowed
+    crate::crowding::excess() == 0
 }
 
 #[derive(Default)]
@@ -72,8 +67,9 @@ pub struct Permit {
 impl Permits {
     /// Waits for a permit, which is not recalled for `time`.
     pub async fn take(self: &Arc<Self>, time: Duration) -> Permit {
-        let mut permit = poll_fn(|context| Poll::Ready(self.ask(time, count(), context.waker()))).await;
+        let mut permit = poll_fn(|context| Poll::Ready(self.ask(time, handshakes_max(), context.waker()))).await;
         poll_fn(|_| if permit.is_granted() { Poll::Ready(()) } else { Poll::Pending }).await;
+        make_room().await;
         permit.due = RunTime::now() + time;
         permit
     }

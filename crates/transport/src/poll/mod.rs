@@ -1,5 +1,6 @@
 //! Finds the links that have news, and prepares them for sleep.
 
+mod health;
 mod rings;
 mod set;
 mod sockets;
@@ -8,14 +9,14 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use selvedge_error::Error;
+use selvedge_settings::Path;
 use selvedge_system::Barrier;
 use selvedge_wire::{Inbox, LinkId};
 
-use crate::Links;
-use crate::link::Link;
+use crate::rail::{Fault, Rail};
 use crate::shm::{BELLS, CHORES, SOCKETS};
 use crate::tcp::Round;
+use crate::{Links, limits, link};
 pub(crate) use rings::Rings;
 pub(crate) use set::LinkSet;
 pub(crate) use sockets::Sockets;
@@ -58,7 +59,7 @@ impl Links {
         } else if !self.sockets.all.is_empty() && !self.sockets_only_watch(self.sockets.all.len()) {
             any |= self.poll_sockets(inbox);
         }
-        any |= self.carried.is_some() && self.poll_carried(inbox);
+        any |= self.packets.is_some() && self.poll_packets(inbox);
         while let Some(id) = self.loops.pop() {
             any |= self.deliver(id, inbox);
         }
@@ -67,14 +68,11 @@ impl Links {
 
     /// Writes what the sockets have gathered.
     pub fn finish_poll(&mut self) -> bool {
-        let noted = self.carried.is_some() && self.flush_carried();
+        let noted = self.packets.is_some() && self.flush_packets();
         self.sockets.round.corked = false;
         let any = noted | (!self.sockets.unflushed.is_empty() && self.flush_sockets());
-        for at in (0..self.sockets.draining.len()).rev() {
-            let id = self.sockets.draining[at];
-            if self.check_socket(id) {
-                self.end(id, Error::Cancelled);
-            }
+        if !self.sockets.draining.is_empty() {
+            self.check_draining();
         }
         self.errands = !(self.sockets.all.is_empty() && self.loops.is_empty() && self.changed.is_empty());
         any
@@ -82,51 +80,57 @@ impl Links {
 
     /// Delivers one batch of a link's frames, and says whether there were any or the link ended.
     fn deliver(&mut self, id: LinkId, inbox: &mut impl Inbox) -> bool {
-        let result = match &mut self.table[id as usize] {
-            Link::Shm(link) if link.consumer.has_frame() => link.deliver(id, inbox).map(|()| true),
-            Link::Tcp(link) if link.lane.is_some() => return self.deliver_carried(id, inbox),
-            Link::Tcp(link) => link.deliver(id, inbox, &mut self.sockets.scratch),
-            Link::Loopback(link) if !link.is_empty() => link.deliver(id, inbox).map(|()| true),
+        let result = match &mut self.rails[id as usize] {
+            Rail::Shm(rail) if rail.consumer.has_frame() => {
+                if !rail.greeted {
+                    rail.take_greeting();
+                    inbox.rail_up(id, Path::Shm, limits(&self.settings, Path::Shm));
+                }
+                rail.deliver(id, inbox).map(|()| true).map_err(Fault::Link)
+            }
+            Rail::Tcp(rail) => {
+                let Some(link) = link::open(&mut self.table, id) else { return false };
+                let result = rail.deliver(id, &mut link.replay, inbox, &mut self.sockets.scratch);
+                if result == Ok(true) {
+                    self.sent_on(id);
+                }
+                result
+            }
+            Rail::Packet(_) => return self.deliver_notes(id, inbox),
+            Rail::Loopback(rail) if !(rail.greeted && rail.is_empty()) => {
+                if !std::mem::replace(&mut rail.greeted, true) {
+                    inbox.rail_up(id, Path::Loopback, limits(&self.settings, Path::Loopback));
+                }
+                rail.deliver(id, inbox).map(|()| true).map_err(Fault::Link)
+            }
             _ => Ok(false),
         };
-        result.unwrap_or_else(|error| {
-            self.end(id, error);
+        result.unwrap_or_else(|fault| {
+            self.fail(id, fault);
             true
         })
     }
 
-    /// Delivers the last frames of a link whose peer has let go of it, and ends it.
+    /// Delivers the last frames of a rail that the peer has let go of.
     pub fn drain(&mut self, id: LinkId, inbox: &mut impl Inbox) {
         /// More batches than a ring or a socket holds. A peer that fills it again is not waited for.
         const BATCHES: usize = 4096;
-        for _ in 0..BATCHES {
-            if self.table.get(id as usize).and_then(Link::traffic).is_none() || !self.deliver(id, inbox) {
-                break;
-            }
-        }
-        if self.table.get(id as usize).and_then(Link::traffic).is_some() {
-            self.end(id, Error::PeerDied);
-        }
+        (0..BATCHES).take_while(|_| (id as usize) < self.rails.len() && self.deliver(id, inbox)).for_each(drop);
     }
 
     fn do_chores(&mut self) {
         let now = Instant::now();
         self.cool_idle_rings(now);
+        self.chores_done |= self.mailbox.is_crowded();
         if now < self.next_chores {
             return;
         }
         (self.next_chores, self.chores_done) = (now + CHORES_EVERY, true);
-        // This runs on a caller's thread, in the middle of its sends and receives, so it allocates nothing.
-        for at in (0..self.sockets.unacknowledged.len()).rev() {
-            let id = self.sockets.unacknowledged[at];
-            if self.check_socket(id) {
-                self.sockets.unacknowledged.remove(id);
-            }
-        }
+        self.check_active(now);
         for at in (0..self.rings.all.len()).rev() {
             let id = self.rings.all[at];
-            if let Link::Shm(link) = &self.table[id as usize]
-                && let Err(error) = link.consumer.check()
+            if let Rail::Shm(rail) = &self.rails[id as usize]
+                && let Err(error) = rail.consumer.check()
             {
                 self.end(id, error);
             }
@@ -151,12 +155,12 @@ impl Links {
             return Sleep::No;
         }
         self.sockets.empty_polls = 0;
-        if self.carried.is_some() && !self.arm_carried() {
+        if self.packets.is_some() && !self.arm_packets() {
             return Sleep::No;
         }
         let cooled = self.cool(true);
-        let asks = |&id: &LinkId| match &mut self.table[id as usize] {
-            Link::Shm(link) => link.ask_for_room(),
+        let asks = |&id: &LinkId| match &mut self.rails[id as usize] {
+            Rail::Shm(rail) => rail.ask_for_room(),
             _ => false,
         };
         let wanting: Vec<_> = self.rings.all.iter().copied().filter(asks).collect();
@@ -166,17 +170,17 @@ impl Links {
         self.recheck(&cooled);
         let mut got_room = false;
         for id in wanting {
-            if let Link::Shm(link) = &mut self.table[id as usize] {
-                got_room |= link.got_room();
+            if let Rail::Shm(rail) = &mut self.rails[id as usize] {
+                got_room |= rail.got_room();
             }
         }
         for &id in self.sockets.unflushed.iter() {
-            if let Link::Tcp(link) = &mut self.table[id as usize]
-                && !std::mem::replace(&mut link.watches_room, true)
+            if let Some(stream) = self.rails[id as usize].stream()
+                && !std::mem::replace(&mut stream.watches_room, true)
             {
                 _ = epoll::modify(
                     &self.mailbox.epoll,
-                    link.as_fd(),
+                    stream.as_fd(),
                     EventData::new_u64(id.into()),
                     EventFlags::IN | EventFlags::OUT,
                 );
@@ -186,6 +190,6 @@ impl Links {
         if !self.mailbox.doorbell.start_nap() || got_room || self.mailbox.check_sockets() {
             return Sleep::No;
         }
-        Sleep::Until(self.next_socket_check())
+        Sleep::Until(self.next_socket_check().into_iter().chain(self.parking.next_look(&self.mailbox)).min())
     }
 }

@@ -7,7 +7,7 @@ use selvedge_wire::{Inbox, LinkId};
 
 use super::LinkSet;
 use crate::Links;
-use crate::link::Link;
+use crate::rail::Rail;
 use crate::shm::BELLS;
 
 const HOT_MAX: usize = 16;
@@ -61,11 +61,11 @@ impl Links {
     pub fn poll_hot(&mut self, inbox: &mut impl Inbox) -> bool {
         let (mut at, mut any) = (0, false);
         while let Some(&(id, _)) = self.rings.hot.get(at) {
-            if let Some(Link::Shm(link)) = self.table.get_mut(id as usize)
-                && link.consumer.has_frame()
+            if let Some(Rail::Shm(rail)) = self.rails.get_mut(id as usize)
+                && rail.consumer.has_frame()
             {
                 any = true;
-                if let Err(error) = link.deliver(id, inbox) {
+                if let Err(error) = rail.deliver(id, inbox) {
                     self.end(id, error);
                 }
             }
@@ -91,15 +91,15 @@ impl Links {
 
     /// Notes that a ring had frames when its bell rang.
     fn heard(&mut self, id: LinkId) {
-        let Link::Shm(link) = &mut self.table[id as usize] else { return };
-        link.rings_heard = if link.heard_at == self.rings.naps { link.rings_heard.saturating_add(1) } else { 1 };
-        link.heard_at = self.rings.naps;
+        let Rail::Shm(rail) = &mut self.rails[id as usize] else { return };
+        rail.rings_heard = if rail.heard_at == self.rings.naps { rail.rings_heard.saturating_add(1) } else { 1 };
+        rail.heard_at = self.rings.naps;
         let hot = &mut self.rings.hot;
-        if link.rings_heard >= RINGS_TO_HEAT && hot.len() < HOT_MAX && hot.iter().all(|&(other, _)| other != id) {
-            link.consumer.set_polled(true);
+        if rail.rings_heard >= RINGS_TO_HEAT && hot.len() < HOT_MAX && hot.iter().all(|&(other, _)| other != id) {
+            rail.consumer.set_polled(true);
             hot.push((id, 0));
-        } else if link.consumer.has_frame() {
-            self.mailbox.doorbell.ring(link.bell);
+        } else if rail.consumer.has_frame() {
+            self.mailbox.doorbell.ring(rail.bell);
         }
     }
 
@@ -107,11 +107,11 @@ impl Links {
     /// Returns them for [`recheck`](Self::recheck), which must follow a barrier.
     pub(super) fn cool(&mut self, all: bool) -> Cooled {
         let cooled = self.rings.hot.extract_if(.., |(id, progress)| {
-            let Link::Shm(link) = &mut self.table[*id as usize] else { return true };
-            let cool = std::mem::replace(progress, link.consumer.progress()) == *progress || all;
+            let Rail::Shm(rail) = &mut self.rails[*id as usize] else { return true };
+            let cool = std::mem::replace(progress, rail.consumer.progress()) == *progress || all;
             if cool {
-                link.consumer.set_polled(false);
-                link.rings_heard = 0;
+                rail.consumer.set_polled(false);
+                rail.rings_heard = 0;
             }
             cool
         });
@@ -126,10 +126,10 @@ impl Links {
     /// Rings for the frames that came as their rings cooled.
     pub(super) fn recheck(&self, cooled: &Cooled) {
         for &id in &cooled.ids[..cooled.len] {
-            if let Link::Shm(link) = &self.table[id as usize]
-                && link.consumer.has_frame()
+            if let Rail::Shm(rail) = &self.rails[id as usize]
+                && rail.consumer.has_frame()
             {
-                self.mailbox.doorbell.ring(link.bell);
+                self.mailbox.doorbell.ring(rail.bell);
             }
         }
     }

@@ -19,6 +19,10 @@ impl LinkSet {
         (self.members.get(place) == Some(&id)).then_some(place)
     }
 
+    pub fn contains(&self, id: LinkId) -> bool {
+        self.place(id).is_some()
+    }
+
     /// Adds a link, unless it is there.
     #[inline]
     pub fn push(&mut self, id: LinkId) {
@@ -68,18 +72,19 @@ mod tests {
     use super::*;
 
     proptest::proptest! {
-        #[test]
-        fn it_holds_what_a_plain_set_does(steps: Vec<(u8, u8)>) {
-            let (mut set, mut model) = (LinkSet::default(), BTreeSet::new());
-            for (step, id) in steps.into_iter().map(|(step, id)| (step % 6, LinkId::from(id % 12))) {
-                match step {
-                    0 => _ = (set.remove(id), model.remove(&id)),
-                    1 => _ = (set.retain(|other| other % 5 != id), model.retain(|other| other % 5 != id)),
-                    2 => assert!(set.pop().is_none_or(|last| model.remove(&last))),
-                    _ => _ = (set.push(id), model.insert(id)),
+            #[test]
+            fn it_holds_what_a_plain_set_does(steps: Vec<(u8, u8)>) {
+                let (mut set, mut model) = (LinkSet::default(), BTreeSet::new());
+                for (step, id) in steps.into_iter().map(|(step, id)| (step % 6, LinkId::from(id % 12))) {
+                    match step {
+                        0 => _ = (set.remove(id), model.remove(&id)),
+                        1 => _ = (set.retain(|other| other % 5 != id), model.retain(|other| other % 5 != id)),
+                        2 => assert!(set.pop().is_none_or(|last| model.remove(&last))),
+                        _ => _ = (set.push(id), model.insert(id)),
+                    }
+                    assert!(set.len() == model.len() && set.iter().all(|id| model.contains(id)));
+    assert_eq!(set.contains(id), model.contains(&id));
                 }
-                assert!(set.len() == model.len() && set.iter().all(|id| model.contains(id)));
             }
         }
-    }
 }

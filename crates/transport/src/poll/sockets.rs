@@ -8,10 +8,10 @@ use rustix::event::epoll::{self, EventFlags};
 use selvedge_wire::{Inbox, LinkId};
 
 use super::LinkSet;
-use crate::link::{BAD_SOURCE, Link};
+use crate::rail::{BAD_SOURCE, Loss, Rail};
 use crate::service::timespec;
 use crate::tcp::{Round, Scratch};
-use crate::{Links, carried};
+use crate::{Links, link, packet};
 
 /// While one socket is hot, the others are looked at in one of this many polls.
 const OTHERS_EVERY: u64 = 8;
@@ -20,9 +20,6 @@ const HITS_TO_UNWATCH: u32 = 32;
 /// After this many empty polls, sockets are looked at seldom, so as not to slow the rings.
 const SOCKETS_IDLE: u32 = 1024;
 const IDLE_SOCKETS_EVERY: u64 = 32;
-/// How soon to look again at a socket that has just begun to drain, since no event announces its end.
-const SOON: Duration = Duration::from_millis(1);
-
 #[derive(Default)]
 pub(crate) struct Sockets {
     pub(super) all: LinkSet,
@@ -35,11 +32,11 @@ pub(crate) struct Sockets {
     pub round: Round,
     /// The links that hold bytes, or found no room.
     pub unflushed: LinkSet,
-    /// The links that have sent since the peer's kernel was last seen to have everything.
-    pub unacknowledged: LinkSet,
+    /// The links that have carried something lately, or whose peers' kernels lack something.
+    pub active: LinkSet,
     pub(super) draining: LinkSet,
     /// When the newest of those began to drain.
-    draining_since: Option<Instant>,
+    pub(super) draining_since: Option<Instant>,
     pub scratch: Scratch,
 }
 
@@ -51,15 +48,9 @@ impl Sockets {
 
     pub fn remove(&mut self, id: LinkId) {
         self.hot.take_if(|hot| *hot == id);
-        for list in [&mut self.all, &mut self.unflushed, &mut self.unacknowledged, &mut self.draining] {
+        for list in [&mut self.all, &mut self.unflushed, &mut self.active, &mut self.draining] {
             list.remove(id);
         }
-    }
-
-    /// Ends the link once the peer's kernel has everything.
-    pub fn drain(&mut self, id: LinkId) {
-        self.draining.push(id);
-        self.draining_since = Some(Instant::now());
     }
 }
 
@@ -87,12 +78,11 @@ impl Links {
         let any = self.deliver(id, inbox);
         if any
             && self.sockets.hits < HITS_TO_UNWATCH
-            && let Link::Tcp(link) = &self.table[id as usize]
-            && link.lane.is_none()
+            && let Rail::Tcp(rail) = &self.rails[id as usize]
         {
             self.sockets.hits += 1;
             if self.sockets.hits == HITS_TO_UNWATCH {
-                _ = epoll::delete(&self.mailbox.epoll, link.as_fd());
+                _ = epoll::delete(&self.mailbox.epoll, &rail.stream);
             }
         }
         any
@@ -105,11 +95,11 @@ impl Links {
         if before != hot
             && std::mem::take(&mut self.sockets.hits) == HITS_TO_UNWATCH
             && let Some(id) = before
-            && let Link::Tcp(link) = &mut self.table[id as usize]
+            && let Some(stream) = self.rails[id as usize].stream()
         {
-            link.watches_room = false;
-            if let Err(error) = self.mailbox.watch(link.as_fd(), id) {
-                self.end(id, error);
+            stream.watches_room = false;
+            if let Err(error) = self.mailbox.watch(stream.as_fd(), id) {
+                self.lose_rail(id, Loss::Device(error));
             }
         }
     }
@@ -119,23 +109,23 @@ impl Links {
         let Ok((events, _)) = epoll::wait(&self.mailbox.epoll, &mut space, Some(&timespec(Duration::ZERO))) else {
             return false;
         };
-        for event in events.iter().filter(|event| event.data.u64() != u64::from(carried::TOKEN)) {
+        for event in events.iter().filter(|event| event.data.u64() != u64::from(packet::TOKEN)) {
             let (id, flags) = (event.data.u64() as LinkId, event.flags);
-            match &mut self.table[id as usize] {
-                Link::Shm(link) if link.check_socket() => self.drain(id, inbox),
-                Link::Tcp(link) => {
-                    if flags.contains(EventFlags::OUT) {
-                        link.got_room();
-                        link.watches_room = false;
-                        _ = epoll::modify(&self.mailbox.epoll, link.as_fd(), event.data, EventFlags::IN);
-                    }
-                    let alone = (events.len() == 1).then_some(id);
-                    let again = std::mem::replace(&mut self.sockets.last_alone, alone) == alone;
-                    self.set_hot(alone.filter(|_| again));
-                    self.sockets.empty_polls = 0;
-                    self.deliver(id, inbox);
+            if let Some(stream) = self.rails[id as usize].stream() {
+                if flags.contains(EventFlags::OUT) {
+                    stream.watches_room = false;
+                    _ = epoll::modify(&self.mailbox.epoll, stream.as_fd(), event.data, EventFlags::IN);
                 }
-                _ => {}
+                let alone = (events.len() == 1).then_some(id);
+                let again = std::mem::replace(&mut self.sockets.last_alone, alone) == alone;
+                self.set_hot(alone.filter(|_| again));
+                self.sockets.empty_polls = 0;
+                self.deliver(id, inbox);
+            } else if matches!(&self.rails[id as usize], Rail::Shm(rail) if rail.check_socket()) {
+                self.drain(id, inbox);
+                if let Rail::Shm(_) = self.rails[id as usize] {
+                    self.lose_rail(id, Loss::HungUp);
+                }
             }
         }
         !events.is_empty()
@@ -143,37 +133,23 @@ impl Links {
 
     pub(super) fn flush_sockets(&mut self) -> bool {
         let (mut any, mut faulted) = (false, None);
-        self.sockets.unflushed.retain(|id| {
-            let Link::Tcp(link) = &mut self.table[id as usize] else { return false };
-            any |= link.flush();
-            if link.met_bad_source() {
-                faulted = Some(id);
+        self.sockets.unflushed.retain(|id| match (&mut self.rails[id as usize], link::open(&mut self.table, id)) {
+            (Rail::Tcp(rail), Some(link)) => {
+                any |= rail.flush(&mut link.replay);
+                if rail.stream.met_bad_source() {
+                    faulted = Some(id);
+                }
+                rail.holds_bytes(&link.replay)
             }
-            link.holds_bytes() || link.is_blocked() || link.met_bad_source()
+            (Rail::Packet(rail), _) => {
+                any |= rail.notes.flush();
+                rail.notes.holds_bytes()
+            }
+            _ => false,
         });
         if let Some(id) = faulted {
             self.end(id, BAD_SOURCE);
         }
         any || faulted.is_some()
-    }
-
-    /// Ends a TCP link if its network is silent. Says whether the peer's kernel has everything.
-    pub(super) fn check_socket(&mut self, id: LinkId) -> bool {
-        let Link::Tcp(link) = &mut self.table[id as usize] else { return false };
-        link.check(self.settings.network_timeout).unwrap_or_else(|error| {
-            self.end(id, error);
-            false
-        })
-    }
-
-    /// When a sleeper must look at what the peers' kernels have acknowledged.
-    pub(super) fn next_socket_check(&self) -> Option<Instant> {
-        let Sockets { unacknowledged, draining, draining_since, .. } = &self.sockets;
-        let seldom = self.settings.network_timeout / 16;
-        match draining_since {
-            // A peer that is stopped may keep a socket from draining for any time.
-            Some(since) if !draining.is_empty() => Some(Instant::now() + (since.elapsed() / 2).min(seldom).max(SOON)),
-            _ => (!unacknowledged.is_empty()).then(|| self.next_chores.max(Instant::now()) + seldom),
-        }
     }
 }

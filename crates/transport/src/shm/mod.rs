@@ -77,7 +77,7 @@ pub struct Terms {
 }
 
 #[repr(C)]
-pub struct ShmLink {
+pub struct ShmRail {
     producer: Producer,
     pub consumer: Consumer,
     pub traffic: Traffic,
@@ -85,6 +85,8 @@ pub struct ShmLink {
     pub rings_heard: u32,
     pub heard_at: u32,
     pub bell: u8,
+    /// Whether the peer's first slot has come, which shows that its worker has the rail.
+    pub greeted: bool,
     /// The size of the open frame's pieces.
     piece: usize,
     /// How far the peer's ring had come at our last long frame.
@@ -102,7 +104,7 @@ pub struct ShmLink {
     _memory: Mapping,
 }
 
-impl ShmLink {
+impl ShmRail {
     pub fn new(socket: Socket, memory: Memory, doorbell: Doorbell, terms: Terms) -> Self {
         let Memory { mapping, slots } = memory;
         let (ours, theirs) = if terms.dialled { (0, 1) } else { (1, 0) };
@@ -123,6 +125,7 @@ impl ShmLink {
             rings_heard: 0,
             heard_at: 0,
             bell: terms.our_bell,
+            greeted: false,
             piece: 0,
             last_heard: 0,
             last_said: ring::FIRST_POSITION,
@@ -134,6 +137,18 @@ impl ShmLink {
             socket,
             _memory: mapping,
         }
+    }
+
+    /// Fills the first slot.
+    pub fn greet(&mut self) {
+        self.producer.put(&Head::default(), &[], &[]);
+        self.published();
+    }
+
+    /// Takes the peer's first slot, which has come.
+    pub fn take_greeting(&mut self) {
+        self.consumer.skip();
+        self.greeted = true;
     }
 
     #[inline(always)]
@@ -287,13 +302,13 @@ fn piece_size(len: usize, fragment: Option<usize>) -> usize {
     fragment.unwrap_or((len / 4).next_multiple_of(PAGE).max(2 * PAGE)).clamp(1, ring::PIECE_MAX)
 }
 
-impl AsFd for ShmLink {
+impl AsFd for ShmRail {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-impl Drop for ShmLink {
+impl Drop for ShmRail {
     fn drop(&mut self) {
         self.direct.close(&self.socket);
     }

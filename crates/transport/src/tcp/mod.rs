@@ -1,55 +1,35 @@
-//! Links over TCP.
-//!
-//! Each frame is padded to whole cache lines, and a long payload starts on one. The kernel's copy is up to three
-//! times slower on some processors when source and target lie a few bytes apart within a page.
+//! Rails over TCP. The socket is written straight from the link's log.
 
 mod cork;
 mod health;
 mod reader;
+mod stream;
 #[cfg(test)]
 mod tests;
-mod writer;
 
-use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::io::IoSlice;
 
-use rustix::io::Errno;
-use selvedge_error::{Error, Result};
-use selvedge_wire::{HEAD_LEN, Head, Inbox, LinkId};
+use selvedge_error::Error;
+use selvedge_replay::{GATHER, Replay};
+use selvedge_wire::{Inbox, LinkId};
 
 pub use health::{keep_alive, limit_retransmission, tune};
 pub use reader::Scratch;
+pub use stream::Stream;
 
-use crate::carried::Lane;
-use crate::link::BAD_SOURCE;
-use crate::{Socket, Traffic};
+use crate::Traffic;
+use crate::rail::Fault;
 
-const LINE: usize = 64;
-/// Payloads from this size up start on a line.
-const ALIGNED: usize = 1024;
+/// The most runs of the log in one write.
+const RUNS: usize = 8;
 
-/// The padding before and after a payload.
-#[inline]
-fn padding(len: usize) -> (usize, usize) {
-    let before = if len >= ALIGNED { LINE - HEAD_LEN } else { 0 };
-    (before, (HEAD_LEN + before + len).wrapping_neg() % LINE)
-}
-
-pub struct TcpLink {
-    socket: Socket,
-    writer: writer::Writer,
+pub struct TcpRail {
+    pub stream: Stream,
     cork: cork::Cork,
     reader: reader::Reader,
     pub traffic: Traffic,
-    /// Set while UDP or RDMA carries the frames.
-    pub lane: Option<Box<Lane>>,
     /// The round of polling in which it last wrote. More sends in that round are a burst, and wait.
     round: u64,
-    /// Whether `epoll` reports room for it.
-    pub watches_room: bool,
-    /// Whether we have hung up, and only wait for the peer's kernel to take the rest.
-    pub draining: bool,
-    hearing: health::Hearing,
 }
 
 /// Says which sends may wait for company.
@@ -60,113 +40,83 @@ pub struct Round {
     pub corked: bool,
 }
 
-impl TcpLink {
-    pub fn new(socket: Socket, zero_copy: usize) -> Self {
-        Self {
-            socket,
-            writer: writer::Writer::new(zero_copy),
-            cork: cork::Cork::default(),
-            reader: reader::Reader::default(),
-            traffic: Traffic::default(),
-            lane: None,
-            round: u64::MAX,
-            watches_room: false,
-            draining: false,
-            hearing: health::Hearing::default(),
-        }
+impl TcpRail {
+    pub fn new(stream: Stream) -> Self {
+        let (cork, reader, traffic) = Default::default();
+        Self { stream, cork, reader, traffic, round: u64::MAX }
     }
 
-    pub fn put(&mut self, head: &Head, first: &[u8], second: &[u8], round: Round) -> bool {
-        let taken = self.writer.put(&self.socket, head, first, second);
-        if taken {
-            self.traffic.sent(true, head.len as usize);
-            self.send_unless_burst(round);
-        }
-        taken
-    }
-
-    pub fn begin(&mut self, head: &Head, part: &[u8], round: Round) -> Option<usize> {
-        self.writer.begin(&self.socket, head).then(|| {
-            self.traffic.sent(true, 0);
-            self.extend(part, round)
-        })
-    }
-
-    pub fn extend(&mut self, part: &[u8], round: Round) -> usize {
-        if self.writer.writes_in_place(part) && !self.is_blocked() {
-            self.cork.note_write(&self.socket, round.number);
-        }
-        let taken = self.writer.extend(&self.socket, part);
-        self.traffic.sent(false, taken);
-        if self.writer.is_between_frames() {
-            self.send_unless_burst(round);
-        }
-        taken
-    }
-
+    /// Writes if the log has gathered all that it may.
     #[inline]
-    fn send_unless_burst(&mut self, round: Round) {
-        if !round.corked && std::mem::replace(&mut self.round, round.number) != round.number {
-            self.writer.flush(&self.socket);
+    pub fn make_room(&mut self, replay: &mut Replay) {
+        if replay.unsent_len() >= GATHER {
+            self.write(replay);
         }
+    }
+
+    /// Writes what was just added, unless it had better wait for more. What `is_lent` never does.
+    #[inline]
+    pub fn send(&mut self, replay: &mut Replay, is_lent: bool, round: Round) {
+        replay.acknowledge_if_due();
+        if is_lent {
+            if !self.stream.is_blocked() {
+                self.cork.note_write(&self.stream.socket, round.number);
+            }
+            self.write(replay);
+        } else if !(round.corked
+            || replay.is_in_frame()
+            || std::mem::replace(&mut self.round, round.number) == round.number)
+        {
+            self.write(replay);
+        }
+    }
+
+    fn write(&mut self, replay: &mut Replay) -> bool {
+        let mut any = false;
+        while replay.has_unsent() {
+            let mut parts = [IoSlice::new(&[]); RUNS];
+            let count = parts.iter_mut().zip(replay.unsent()).map(|(part, run)| *part = IoSlice::new(run)).count();
+            let written = self.stream.write(&parts[..count]);
+            replay.advance(written);
+            any |= written > 0;
+            if written == 0 || self.stream.is_blocked() {
+                break;
+            }
+        }
+        any
     }
 
     /// Writes what is held, and says whether the kernel took any.
-    pub fn flush(&mut self) -> bool {
-        let any = self.writer.flush(&self.socket);
-        self.cork.pull(&self.socket);
+    pub fn flush(&mut self, replay: &mut Replay) -> bool {
+        let any = self.write(replay);
+        self.cork.pull(&self.stream.socket);
         any
     }
 
     /// Whether bytes wait for a [`flush`](Self::flush).
-    pub fn holds_bytes(&self) -> bool {
-        self.writer.holds_bytes() || self.cork.is_in()
-    }
-
-    /// Whether the kernel refused the last write. `epoll` tells when that changes, and [`got_room`](Self::got_room) us.
-    pub fn is_blocked(&self) -> bool {
-        self.writer.blocked
-    }
-
-    pub fn got_room(&mut self) {
-        self.writer.blocked = false;
+    #[inline]
+    pub fn holds_bytes(&self, replay: &Replay) -> bool {
+        replay.has_unsent() || self.cork.is_in()
     }
 
     /// Delivers what has arrived, up to a limit, and says whether anything had.
-    pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, scratch: &mut Scratch) -> Result<bool> {
-        let result = match self.draining {
-            true => self.reader.discard(&self.socket, scratch),
-            false => self.reader.deliver(&self.socket, link, inbox, scratch, &mut self.traffic),
-        };
-        // A write may have taken the socket's error, and left the read a bare end.
-        result.map_err(|error| self.writer.failure.filter(|_| error == Error::PeerDied).map_or(error, failure))
-    }
-
-    /// Whether the kernel could not read a payload. Unlike other failures, that leaves the socket open.
-    pub fn met_bad_source(&self) -> bool {
-        self.writer.failure == Some(Errno::FAULT)
-    }
-
-    /// Fails if the peer's kernel has not answered for `timeout`, and says whether it has everything.
-    pub fn check(&mut self, timeout: Duration) -> Result<bool> {
-        let delivered = !self.holds_bytes() && health::unacknowledged(&self.socket) == 0;
-        if !delivered && self.hearing.is_silent(&self.socket, timeout) {
-            return Err(Error::NetworkSilent);
+    pub fn deliver(
+        &mut self,
+        link: LinkId,
+        replay: &mut Replay,
+        inbox: &mut impl Inbox,
+        scratch: &mut Scratch,
+    ) -> Result<bool, Fault> {
+        let result = self.reader.deliver(&self.stream, link, &mut replay.arrivals(inbox), scratch, &mut self.traffic);
+        match result {
+            Ok(true) => replay.acknowledge_if_due(),
+            // The peer waits to learn that its goodbye has come, and closing may look to it like a reset.
+            Err(Fault::Link(Error::PeerClosed)) => {
+                replay.acknowledge();
+                self.flush(replay);
+            }
+            _ => {}
         }
-        Ok(delivered)
-    }
-}
-
-impl AsFd for TcpLink {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-fn failure(error: Errno) -> Error {
-    match error {
-        Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN => Error::NetworkSilent,
-        Errno::FAULT => BAD_SOURCE,
-        _ => Error::PeerDied,
+        result
     }
 }

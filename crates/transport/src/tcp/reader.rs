@@ -1,15 +1,13 @@
 //! Cuts a stream into frames. Long payloads go straight to where the engine wants them.
 
-use std::io::IoSliceMut;
-
-use rustix::io::{self, Errno};
-use selvedge_error::{Error, Result};
+use selvedge_error::Error;
+use selvedge_replay::{LINE, padding};
 use selvedge_wire::{FRAME_MAX, HEAD_LEN, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::FromBytes;
 
-use super::{LINE, failure, padding};
-use crate::link::BAD_TARGET;
-use crate::{Socket, Traffic};
+use super::Stream;
+use crate::Traffic;
+use crate::rail::Fault;
 
 const SCRATCH: usize = 128 << 10;
 /// What is left of a payload is read in place if it is this long.
@@ -44,43 +42,32 @@ pub struct Reader {
     expects_long: bool,
 }
 
-/// How many bytes a read gave. None means that none are there yet.
-fn received(result: io::Result<usize>) -> Result<Option<usize>> {
-    match result {
-        Ok(0) => Err(Error::PeerDied),
-        Ok(len) => Ok(Some(len)),
-        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-        Err(Errno::FAULT) => Err(BAD_TARGET),
-        Err(error) => Err(failure(error)),
-    }
-}
-
 impl Reader {
     pub fn deliver(
         &mut self,
-        socket: &Socket,
+        stream: &Stream,
         link: LinkId,
         inbox: &mut impl Inbox,
         scratch: &mut Scratch,
         traffic: &mut Traffic,
-    ) -> Result<bool> {
+    ) -> Result<bool, Fault> {
         let scratch = scratch.bytes();
         for reads in 0..READS {
-            let (mut result, mut offered, mut landed) = (Ok(0), 0, 0);
+            let (mut result, mut offered, mut landed) = (Ok(None), 0, 0);
             let mut fill = |run: &mut [u8]| {
                 // The next head comes with the end of this payload.
                 let beyond = if run.len() == self.left { GLANCE } else { 0 };
                 offered = run.len() + beyond;
-                result = io::readv(socket, &mut [IoSliceMut::new(run), IoSliceMut::new(&mut scratch[..beyond])]);
-                landed = result.unwrap_or(0).min(run.len());
+                result = stream.read_parts(run, &mut scratch[..beyond]);
+                landed = result.ok().flatten().unwrap_or(0).min(run.len());
                 landed
             };
             let kept = self.partial.len();
             if self.left < IN_PLACE || !inbox.land(link, &mut fill) {
                 offered = if self.expects_long && self.left == 0 && kept == 0 { GLANCE } else { SCRATCH - kept };
-                result = socket.receive(&mut scratch[kept..kept + offered]);
+                result = stream.read(&mut scratch[kept..kept + offered]);
             }
-            let Some(len) = received(result)? else { return Ok(reads > 0) };
+            let Some(len) = result? else { return Ok(reads > 0) };
             scratch[..kept].copy_from_slice(&self.partial);
             self.left -= landed;
             traffic.received(false, landed);
@@ -93,7 +80,13 @@ impl Reader {
         Ok(true)
     }
 
-    fn parse(&mut self, mut bytes: &[u8], link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic) -> Result<()> {
+    fn parse(
+        &mut self,
+        mut bytes: &[u8],
+        link: LinkId,
+        inbox: &mut impl Inbox,
+        traffic: &mut Traffic,
+    ) -> Result<(), Error> {
         if self.left > 0 && !bytes.is_empty() {
             let part = self.take_payload(&mut bytes);
             traffic.received(false, part.len());
@@ -114,7 +107,7 @@ impl Reader {
             bytes = &bytes[HEAD_LEN + before..];
             (self.left, self.skip, self.expects_long) = (len, after, len >= LONG);
             let part = self.take_payload(&mut bytes);
-            traffic.received(true, part.len());
+            traffic.received(head.kind != 0, part.len());
             inbox.frame(link, &head, part)?;
         }
         self.partial.clear();
@@ -128,10 +121,5 @@ impl Reader {
         (part, *bytes) = bytes.split_at(bytes.len().min(self.left));
         self.left -= part.len();
         part
-    }
-
-    /// Reads and drops, so that a peer that is still sending gets to our goodbye.
-    pub fn discard(&mut self, socket: &Socket, scratch: &mut Scratch) -> Result<bool> {
-        Ok(received(socket.receive(scratch.bytes()))?.is_some())
     }
 }

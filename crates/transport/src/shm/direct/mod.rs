@@ -21,7 +21,7 @@ use selvedge_wire::Pulled;
 
 use crate::Socket;
 use crate::generation::Generation;
-use crate::link::BAD_TARGET;
+use crate::rail::BAD_TARGET;
 use crate::sync::{AtomicU32, fence};
 use claim::{Claim, State, chunk};
 use guard::{Guard, write_guarded};

@@ -60,6 +60,11 @@ impl Consumer {
         if sound { Ok(()) } else { Err(Error::Malformed("the ring is corrupted")) }
     }
 
+    /// Passes over a slot that has come, and holds nothing. A delivery gives its room.
+    pub fn skip(&mut self) {
+        self.position = self.position.wrapping_add(STEP);
+    }
+
     /// Delivers a batch of slots, or just `one`.
     #[inline(always)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, one: bool) -> Result<()> {

@@ -12,6 +12,8 @@ use crate::status::Status;
 const LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "orterun", "oshrun", "prterun"];
 /// The variables that matter to Selvedge on a remote rank, besides those that `run` sets.
 const FORWARDED: [&str; 3] = ["SELVEDGE_", "FI_", "UCX_"];
+/// A launcher gives each rank one of these.
+const RANKS: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
 const OPEN_MPI_LIST: &str = "OMPI_MCA_mca_base_env_list";
 
 type Settings = &'static [(&'static str, &'static str)];
@@ -41,6 +43,8 @@ enum Family {
 pub struct Launch {
     /// The MPI whose launcher the command is. Any other command may start any MPI, or none.
     family: Option<Family>,
+    /// Whether the command starts an MPI job, or is a rank of one.
+    is_mpi: bool,
     wish: Option<Face>,
     open_mpi: Face,
     mpich: Face,
@@ -68,7 +72,8 @@ impl Launch {
             Some(device) if device.contains("ucx") && !device.contains("ofi") => Face::Ucp,
             _ => Face::Fabric,
         });
-        Ok(Self { family, wish, open_mpi, mpich })
+        let is_mpi = launcher.is_some() || RANKS.iter().any(|name| std::env::var_os(name).is_some());
+        Ok(Self { family, is_mpi, wish, open_mpi, mpich })
     }
 
     /// The faces whose libraries are loaded.
@@ -90,6 +95,8 @@ impl Launch {
         ];
         let possible = of_family.into_iter().filter(|&(family, _)| self.may_be(family));
         let mut settings: Vec<_> = possible.flat_map(|(_, settings)| settings).copied().collect();
+        // MPI cannot act on a lost peer, and would wait for it for ever.
+        settings.extend(self.is_mpi.then_some(("SELVEDGE_LOST_PEER", "exit")));
         // Other programs choose a provider by name themselves.
         if self.family.is_some() && self.faces().contains(&Face::Fabric) {
             settings.push(("FI_PROVIDER", "selvedge"));

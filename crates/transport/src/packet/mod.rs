@@ -1,0 +1,307 @@
+//! Rails whose frames go by UDP or RDMA.
+//!
+//! Each keeps the socket of its handshake for [`Notes`], and ends with it. The two ends first agree on a path. If that
+//! is TCP, the socket becomes a TCP rail.
+
+mod arrivals;
+mod notes;
+
+use std::net::SocketAddr;
+use std::task::Poll;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_error::{Error, Result};
+use selvedge_rdma::{Carriers, Event};
+use selvedge_replay::{FrameRail, Replay};
+use selvedge_settings::{Path, Paths, Settings};
+use selvedge_wire::{Head, Inbox, LinkId, Pulled, Transfer};
+
+use crate::link;
+use crate::poll::LinkSet;
+use crate::rail::{Fault, Loss, Rail};
+use crate::tcp::Stream;
+use crate::{Links, Traffic, limits};
+use arrivals::Arrivals;
+use notes::Notes;
+
+/// Stands for all carriers in the worker's `epoll`.
+pub const TOKEN: LinkId = LinkId::MAX;
+/// Sockets that only wait for a hang-up are looked at in one of this many polls.
+const SOCKETS_EVERY: u64 = 256;
+/// The most notes that one delivery reads.
+const NOTES_MAX: usize = 64;
+
+pub struct PacketRail {
+    /// The path that is agreed, or on trial.
+    pub path: Path,
+    pub traffic: Traffic,
+    pub notes: Notes,
+    is_attached: bool,
+}
+
+impl PacketRail {
+    #[inline]
+    fn attach(&mut self, replay: &mut Replay, settings: &Settings) {
+        if !std::mem::replace(&mut self.is_attached, true) {
+            replay.attach(self.path, limits(settings, self.path));
+        }
+    }
+}
+
+/// What a worker's packet rails share. It exists from the first of them on.
+pub struct Packets {
+    carriers: Carriers,
+    rails: usize,
+    /// The links whose logs hold more than their carriers have taken.
+    unfed: LinkSet,
+}
+
+impl Packets {
+    pub fn remove(&mut self, id: LinkId) {
+        self.carriers.remove(id);
+        self.unfed.remove(id);
+        self.rails -= 1;
+    }
+
+    /// Gives a link's carrier what it takes of the log.
+    #[inline]
+    pub fn feed(&mut self, id: LinkId, replay: &mut Replay) {
+        replay.acknowledge_if_due();
+        replay.feed(&mut Feeder(&mut self.carriers, id));
+        if replay.has_unsent() {
+            self.unfed.push(id);
+        }
+    }
+
+    #[inline]
+    pub fn is_gathering(&self) -> bool {
+        self.carriers.is_gathering() || !self.unfed.is_empty()
+    }
+
+    /// Whether all that a link's carrier took has arrived, or has gone to its notes.
+    pub fn is_drained(&mut self, id: LinkId) -> bool {
+        self.carriers.is_drained(id)
+    }
+}
+
+struct Feeder<'a>(&'a mut Carriers, LinkId);
+
+impl FrameRail for Feeder<'_> {
+    #[inline]
+    fn put(&mut self, head: &Head, payload: &[u8]) -> bool {
+        self.0.put(self.1, head, payload, &[])
+    }
+
+    fn begin(&mut self, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
+        // SAFETY: a stable frame is a loan, which is returned only once it is taken, or the card is left or removed.
+        unsafe { self.0.begin(self.1, head, part, stable) }
+    }
+
+    fn extend(&mut self, part: &[u8]) -> usize {
+        // SAFETY: as in `begin`.
+        unsafe { self.0.extend(self.1, part) }
+    }
+}
+
+impl Links {
+    /// Starts to agree on one of the `shared` paths with the peer at the other end of a new socket.
+    pub(crate) fn packet_rail(
+        &mut self,
+        id: LinkId,
+        stream: Stream,
+        peer: SocketAddr,
+        path: Path,
+        shared: Paths,
+    ) -> Result<Rail> {
+        let packets = match &mut self.packets {
+            Some(packets) => packets,
+            None => {
+                let carriers = Carriers::new(&self.settings)?;
+                epoll::add(&self.mailbox.epoll, &carriers, EventData::new_u64(TOKEN.into()), EventFlags::ONESHOT)
+                    .map_err(Error::system("watching the carriers"))?;
+                self.packets.insert(Box::new(Packets { carriers, rails: 0, unfed: LinkSet::default() }))
+            }
+        };
+        packets.carriers.meet(id, peer, shared);
+        packets.rails += 1;
+        let (traffic, notes) = (Traffic::default(), Notes::new(stream));
+        Ok(Rail::Packet(Box::new(PacketRail { path, traffic, notes, is_attached: false })))
+    }
+
+    /// Does something to a link's carrier and counts it, if the link has a packet rail.
+    #[inline]
+    pub(crate) fn on_card<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Carriers, &mut Traffic) -> R) -> Option<R> {
+        let Rail::Packet(rail) = self.rails.get_mut(id as usize)? else { return None };
+        let carriers = &mut self.packets.as_mut()?.carriers;
+        let result = act(carriers, &mut rail.traffic);
+        if carriers.is_gathering() && !self.sockets.round.corked {
+            self.mailbox.hurry();
+        }
+        Some(result)
+    }
+
+    pub(crate) fn advance_transfer(&mut self, id: LinkId, transfer: Transfer) -> Pulled {
+        let advance = |carriers: &mut Carriers, traffic: &mut Traffic| {
+            let Poll::Ready(moved) = carriers.poll_transfer(id, transfer) else { return Pulled::Waiting };
+            let Some(len) = moved else { return Pulled::Failed };
+            if transfer == Transfer::FromRegion {
+                traffic.sent(false, len);
+            } else {
+                traffic.received(false, len);
+                traffic.bytes_direct += len as u64;
+            }
+            Pulled::All
+        };
+        self.on_card(id, advance).unwrap_or(Pulled::Failed)
+    }
+
+    /// Stops the card from touching a link's memory. The rail's last packets go as notes.
+    pub(crate) fn leave_card(&mut self, id: LinkId) {
+        if self.on_card(id, |carriers, _| carriers.leave(id)).is_some() {
+            self.mailbox.hurry();
+        }
+    }
+
+    /// Whether this poll may leave the sockets alone.
+    #[inline]
+    pub(crate) fn sockets_only_watch(&self, count: usize) -> bool {
+        let watching = |packets: &Packets| packets.rails == count && !packets.carriers.needs_sockets();
+        self.packets.as_deref().is_some_and(watching) && !self.sockets.round.number.is_multiple_of(SOCKETS_EVERY)
+    }
+
+    fn receive_packets<I: Inbox, R>(
+        &mut self,
+        inbox: &mut I,
+        act: impl FnOnce(&mut Carriers, &mut Arrivals<I>) -> R,
+    ) -> Option<R> {
+        let Packets { carriers, unfed, .. } = self.packets.as_deref_mut().filter(|packets| packets.rails > 0)?;
+        let Self { rails, table, settings, sockets, .. } = self;
+        Some(act(carriers, &mut Arrivals { rails, table, settings, active: &mut sockets.active, unfed, inbox }))
+    }
+
+    /// Delivers what the carriers have, and says whether anything happened.
+    #[inline(never)]
+    pub(crate) fn poll_packets(&mut self, inbox: &mut impl Inbox) -> bool {
+        self.receive_packets(inbox, |carriers, arrivals| carriers.poll(arrivals)).unwrap_or(false)
+            | self.handle_card_events()
+    }
+
+    /// Reads the socket of a packet rail, and says whether anything happened.
+    #[inline(never)]
+    pub(crate) fn deliver_notes(&mut self, id: LinkId, inbox: &mut impl Inbox) -> bool {
+        for count in 0..NOTES_MAX {
+            let Rail::Packet(rail) = &mut self.rails[id as usize] else { break };
+            let fault = match rail.notes.receive() {
+                Ok(None) => return count > 0,
+                Ok(Some((note, payload))) => {
+                    let handle = |carriers: &mut Carriers, arrivals: &mut Arrivals<_>| {
+                        carriers.handle_note(id, note, &payload, arrivals)
+                    };
+                    self.receive_packets(inbox, handle).and_then(Result::err).map(fault_of)
+                }
+                Err(fault) => Some(fault),
+            };
+            if fault.is_some() {
+                self.receive_packets(inbox, |carriers, arrivals| carriers.drain(arrivals));
+            }
+            // A goodbye among the last packets says more than the hang-up after it.
+            self.handle_card_events();
+            if let (Some(fault), Rail::Packet(_)) = (fault, &self.rails[id as usize]) {
+                self.fail(id, fault);
+            }
+        }
+        true
+    }
+
+    fn handle_card_events(&mut self) -> bool {
+        let mut any = false;
+        while let Some((id, event)) = self.packets.as_mut().and_then(|packets| packets.carriers.next_event()) {
+            any = true;
+            let is_new = link::open(&mut self.table, id).is_some_and(|link| !link.was_up && !link.replay.is_resumed());
+            match event {
+                Event::Up(path) => self.settle(id, path),
+                // No path could be agreed on, and there is no work under way to wait for one.
+                Event::Down(error) if is_new => self.end(id, error),
+                Event::Down(error) => self.fail(id, fault_of(error)),
+            }
+        }
+        any
+    }
+
+    #[cold]
+    fn settle(&mut self, id: LinkId, path: Path) {
+        self.send_notes();
+        let (Some(link), Rail::Packet(rail)) = (link::open(&mut self.table, id), &mut self.rails[id as usize]) else {
+            return;
+        };
+        rail.path = path;
+        if path != Path::Tcp {
+            rail.attach(&mut link.replay, &self.settings);
+        } else if rail.notes.holds_bytes() {
+            // A socket that has carried only a few notes has room for the last, unless it has failed.
+            return self.lose_rail(id, Loss::HungUp);
+        } else if let Rail::Packet(rail) = std::mem::take(&mut self.rails[id as usize]) {
+            self.packets.iter_mut().for_each(|packets| packets.remove(id));
+            self.rails[id as usize] = self.tcp_rail(id, rail.notes.stream);
+        }
+        self.send_log(id);
+    }
+
+    fn send_notes(&mut self) -> bool {
+        let Some(packets) = &mut self.packets else { return false };
+        let (mut any, mut used) = (false, Vec::new());
+        packets.carriers.send_notes(|id, note, payload| {
+            let Rail::Packet(rail) = &mut self.rails[id as usize] else { return false };
+            if used.last() != Some(&id) {
+                used.push(id);
+            }
+            let taken = rail.notes.put(note, payload);
+            any |= taken;
+            taken
+        });
+        for &id in &used {
+            if let Rail::Packet(rail) = &mut self.rails[id as usize] {
+                // The peer sends no frame on a path before it has had our notes about it.
+                rail.path = packets.carriers.latest_path(id).unwrap_or(rail.path);
+                rail.notes.flush();
+            }
+        }
+        used.into_iter().for_each(|id| self.sent_on(id));
+        any
+    }
+
+    /// Sends what the logs and the carriers hold, and says whether a carrier or a socket took anything.
+    #[inline(never)]
+    pub(crate) fn flush_packets(&mut self) -> bool {
+        let Some(Packets { carriers, unfed, .. }) = self.packets.as_deref_mut() else { return false };
+        let mut any = false;
+        if !unfed.is_empty() {
+            unfed.retain(|id| {
+                let Some(link) = link::open(&mut self.table, id) else { return false };
+                any |= link.replay.feed(&mut Feeder(carriers, id));
+                link.replay.has_unsent()
+            });
+        }
+        carriers.flush();
+        any | (carriers.needs_sockets() && self.send_notes())
+    }
+
+    /// Makes the carriers wake the worker's descriptor. False means that they have work.
+    pub(crate) fn arm_packets(&mut self) -> bool {
+        if self.flush_packets() {
+            return false;
+        }
+        let Some(packets) = self.packets.as_mut().filter(|packets| packets.rails > 0) else { return true };
+        // Their descriptor stays readable until they are armed again, so it must be reported only once.
+        let (token, once) = (EventData::new_u64(TOKEN.into()), EventFlags::IN | EventFlags::ONESHOT);
+        packets.carriers.arm() && epoll::modify(&self.mailbox.epoll, &packets.carriers, token, once).is_ok()
+    }
+}
+
+/// The carriers also pass on what the engine has said of a frame.
+fn fault_of(error: Error) -> Fault {
+    match error {
+        Error::PeerClosed | Error::Malformed(_) | Error::OutOfMemory => Fault::Link(error),
+        _ => Fault::Rail(Loss::Device(error)),
+    }
+}

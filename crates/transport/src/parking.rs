@@ -1,0 +1,176 @@
+//! Chooses the rails to let go of, and keeps an eye on the links that have none.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use selvedge_wire::LinkId;
+
+use crate::link::{self, Need, Phase};
+use crate::poll::LinkSet;
+use crate::rail::Rail;
+use crate::{Links, Mailbox, crowding};
+
+/// How long a rail stays after its last channel has closed, in case another opens.
+const UNUSED_FOR: Duration = Duration::from_millis(300);
+/// A peer that has not agreed to park by then may be stopped, so another is asked.
+const ANSWER_WITHIN: Duration = Duration::from_millis(200);
+/// How often a parked link's peer is called, if something depends on it and if not.
+const PROBE_EVERY: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// The most links that one look considers, and the most that it probes.
+const LOOKS_MAX: usize = 1024;
+const PROBES_MAX: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Parking {
+    railed: Round,
+    parked: Round,
+    /// The links whose peers have been asked because descriptors are short, and when.
+    asked: VecDeque<(LinkId, Instant)>,
+    /// The links that may have no channel left: when to look, and the mark that their rails had.
+    unused: VecDeque<(LinkId, Instant, u64)>,
+    is_unused: LinkSet,
+}
+
+/// Links that are visited in turn.
+#[derive(Default)]
+struct Round {
+    links: LinkSet,
+    hand: usize,
+}
+
+impl Round {
+    fn next(&mut self) -> Option<LinkId> {
+        self.hand = (self.hand + 1).checked_rem(self.links.len())?;
+        Some(self.links[self.hand])
+    }
+}
+
+impl Parking {
+    pub fn add_railed(&mut self, id: LinkId, mailbox: &Mailbox) {
+        self.railed.links.push(id);
+        mailbox.set_has_rails(true);
+    }
+
+    pub fn remove(&mut self, id: LinkId, mailbox: &Mailbox) {
+        self.railed.links.remove(id);
+        self.parked.links.remove(id);
+        mailbox.set_has_rails(!self.railed.links.is_empty());
+    }
+
+    /// When a sleeper must look at it.
+    pub fn next_look(&self, mailbox: &Mailbox) -> Option<Instant> {
+        let crowded = mailbox.is_crowded().then(|| Instant::now() + ANSWER_WITHIN);
+        let probe = (!self.parked.links.is_empty()).then(|| Instant::now() + LOOK_EVERY);
+        [crowded, probe, self.unused.front().map(|&(_, due, _)| due)].into_iter().flatten().min()
+    }
+}
+
+impl Links {
+    /// Whether [`park_idle`](Self::park_idle) and the calls after it have anything to do.
+    #[inline]
+    pub fn has_parking(&self) -> bool {
+        self.mailbox.is_crowded() || !(self.parking.unused.is_empty() && self.parking.parked.links.is_empty())
+    }
+
+    /// While descriptors are short, offers rails to `ask`, the least used first. That says whether it asked the peer.
+    pub fn park_idle(&mut self, mut ask: impl FnMut(&mut Self, LinkId) -> bool) {
+        if !self.mailbox.is_crowded() {
+            return;
+        }
+        let (now, excess) = (Instant::now(), crowding::excess());
+        self.mailbox.set_crowded(excess > 0 && !self.parking.railed.links.is_empty());
+        let Parking { asked, railed, .. } = &mut self.parking;
+        asked.retain(|&(id, at)| railed.links.contains(id) && now - at < ANSWER_WITHIN);
+        // A rail that was used since the hand last passed is spared once.
+        for _ in 0..2 * railed.links.len() {
+            let Some(id) = self.parking.railed.next().filter(|_| self.parking.asked.len() < excess) else { return };
+            let mark = self.rails[id as usize].mark();
+            let Some(link) = link::open(&mut self.table, id) else { continue };
+            if std::mem::replace(&mut link.spared_at, mark) == mark && !link.replay.has_unsent() && ask(self, id) {
+                self.parking.asked.push_back((id, now));
+            }
+        }
+    }
+
+    /// Notes that a link may have lost its last channel.
+    pub fn note_unused(&mut self, id: LinkId) {
+        if link::open(&mut self.table, id).is_some_and(|link| link.route.is_some())
+            && !self.parking.is_unused.contains(id)
+        {
+            self.parking.is_unused.push(id);
+            self.parking.unused.push_back((id, Instant::now() + UNUSED_FOR, self.rails[id as usize].mark()));
+        }
+    }
+
+    /// Offers such links to `settle`, with whether they have been idle since. It returns false to be asked again.
+    pub fn park_unused(&mut self, mut settle: impl FnMut(&mut Self, LinkId, bool) -> bool) {
+        let now = Instant::now();
+        while let Some((id, _, mark)) = self.parking.unused.pop_front_if(|(_, due, _)| *due <= now) {
+            self.parking.is_unused.remove(id);
+            let idle = self.rails[id as usize].mark() == mark;
+            let stays = |link: &mut link::Open| !matches!(link.phase, Phase::Parked(_) | Phase::Parking { .. });
+            if link::open(&mut self.table, id).is_some_and(stays) && !settle(self, id, idle) {
+                self.note_unused(id);
+            }
+        }
+    }
+
+    /// Calls the peers of a few links that have long been parked, since only a rail tells of a death.
+    pub fn probe_parked(&mut self, depends_on: impl Fn(LinkId) -> bool) {
+        let (now, mut probes) = (Instant::now(), 0);
+        for _ in 0..self.parking.parked.links.len().min(LOOKS_MAX) {
+            let Some(id) = self.parking.parked.next().filter(|_| probes < PROBES_MAX) else { return };
+            if let Some(&mut link::Open { phase: Phase::Parked(since), .. }) = link::open(&mut self.table, id)
+                && now - since >= PROBE_EVERY[usize::from(!depends_on(id))]
+            {
+                probes += 1;
+                self.unpark(id);
+                self.note_unused(id);
+            }
+        }
+    }
+
+    pub(crate) fn start_parking(&mut self, id: LinkId) {
+        let Some(link) = link::open(&mut self.table, id) else { return };
+        if let Phase::Stranded(Need::Lost { .. }) = link.phase {
+            return self.finish_parking(id, false);
+        } else if !self.is_greeted(id) {
+            // The agreement was about an earlier rail.
+            return;
+        } else if let Rail::Shm(_) = self.rails[id as usize] {
+            return self.finish_parking(id, false);
+        }
+        let Some(link) = link::open(&mut self.table, id) else { return };
+        let Phase::Railed(turn) = &mut link.phase else { return };
+        link.phase = Phase::Parking { woken: false, _turn: turn.take() };
+        link.replay.acknowledge();
+        self.send_log(id);
+        self.start_draining(id);
+    }
+
+    pub(crate) fn finish_parking(&mut self, id: LinkId, woken: bool) {
+        self.take_rail(id);
+        let Some(link) = link::open(&mut self.table, id) else { return };
+        (link.phase, link.outage) = (Phase::Parked(Instant::now()), Default::default());
+        link.replay.shrink();
+        self.parking.parked.links.push(id);
+        if woken {
+            self.unpark(id);
+        }
+    }
+
+    pub(crate) fn unpark(&mut self, id: LinkId) {
+        let Some(link) = link::open(&mut self.table, id) else { return };
+        match &mut link.phase {
+            Phase::Parking { woken, .. } => *woken = true,
+            Phase::Parked(_) => {
+                link.phase = Phase::Stranded(Need::Woken);
+                self.parking.parked.links.remove(id);
+                self.note_change(id);
+                self.mailbox.hurry();
+            }
+            _ => {}
+        }
+    }
+}
