@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .compiler import compile_c
 from .paths import MPICH, OPENMPI, staged
-from .process import PATIENCE, Result
+from .process import PATIENCE, Process, Result
 from .sandbox import Environment, Host, Sandbox, Word
 
 
@@ -33,11 +33,13 @@ class Launcher:
     def run(
         self, host: Host, ranks: int, *command: Word, env: Environment | None = None, timeout: float = PATIENCE
     ) -> Result:
-        settings = {**self.environment(), **(env or {})}
-        return host.run(*self.mpiexec(), "-n", ranks, *command, env=settings, timeout=timeout)
+        return self.start(host, ranks, *command, env=env).wait(timeout)
 
-    def run_across(self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None) -> Result:
-        """Run on `sandbox` and `sandbox.remote`, through a stand-in for ssh."""
+    def start(self, host: Host, ranks: int, *command: Word, env: Environment | None = None) -> Process:
+        return host.spawn(*self.mpiexec(), "-n", ranks, *command, env={**self.environment(), **(env or {})})
+
+    def start_across(self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None) -> Process:
+        """Start on `sandbox` and `sandbox.remote`, through a stand-in for ssh."""
         sandbox.remote.shell("hostname remote")
         agent = sandbox.folder / "ssh"
         agent.write_text(
@@ -50,7 +52,7 @@ class Launcher:
             flags: list[Word] = ["--prtemca", "plm_ssh_agent", agent, "--prtemca", "prte_if_include", "eth0", "--host"]
         else:
             flags = ["-launcher", "ssh", "-launcher-exec", agent, "-iface", "eth0", "-hosts"]
-        return self.run(sandbox, 2 * ranks_each, *flags, hosts, *command, env=env)
+        return self.start(sandbox, 2 * ranks_each, *flags, hosts, *command, env=env)
 
 
 NO_SHORTCUTS = mca(coll="^sm,han,hcoll,ucc,xhc,acoll")

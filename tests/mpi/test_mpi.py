@@ -50,7 +50,7 @@ def test_programs_pass(sandbox, statistics, launcher, transport, program):
 
 @launchers
 def test_two_hosts_use_shm_within_and_tcp_between(sandbox, statistics, launcher):
-    result = launcher.run_across(sandbox, 2, launcher.compile(HERE / "messages.c"), env=statistics.env)
+    result = launcher.start_across(sandbox, 2, launcher.compile(HERE / "messages.c"), env=statistics.env).wait()
     assert "passed on 4 ranks" in result.stdout
     assert statistics.paths() == [{"shm", "tcp"}] * 4
 

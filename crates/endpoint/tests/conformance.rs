@@ -267,7 +267,7 @@ fn connections_are_accepted_or_rejected_with_data(way: Way) {
     let (listener, longest) = (listener.unwrap(), pattern(0, CONNECT_DATA_MAX));
     let call = || {
         let peer = client.enter().connect(client.port, None, listener.socket_addr(), &longest).unwrap();
-        let request = incoming.recv_timeout(way.settings.network_timeout).unwrap();
+        let request = incoming.recv_timeout(way.settings.timeout(true)).unwrap();
         assert!(request.data() == longest);
         (peer, request)
     };

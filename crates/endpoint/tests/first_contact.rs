@@ -47,7 +47,7 @@ fn a_handshake_that_is_cut_short_is_tried_again() {
 #[test]
 fn the_error_tells_a_successor_from_a_refusal_and_from_no_answer() {
     let mut settings = settings(&[]);
-    settings.network_timeout = Duration::from_secs(2);
+    settings.network_timeout = Some(Duration::from_secs(2));
     let (near, far) = (Node::new(&settings), Node::new(&settings));
     let rude = TcpListener::bind("127.0.0.1:0").unwrap();
     let sockets = [far.address.socket_addr(), ([127, 0, 0, 1], 1).into(), rude.local_addr().unwrap()];
@@ -69,7 +69,7 @@ fn each_connection_has_a_client_address_of_its_own() {
         let listener = listener.unwrap();
         let connect = |from: Option<SocketAddr>| {
             let peer = client.enter().connect(client.port, from, listener.socket_addr(), &[]).unwrap();
-            let request = incoming.recv_timeout(settings.network_timeout).unwrap();
+            let request = incoming.recv_timeout(settings.timeout(true)).unwrap();
             let ((ours, theirs), mut session) = (request.ends(), server.enter());
             let back = session.accept(server.port, request, &[]).unwrap();
             assert_eq!((session.connection_ends(back), ours), (Some((ours, theirs)), listener.socket_addr()));

@@ -91,7 +91,7 @@ fn a_request_whose_caller_has_left_holds_no_descriptor() {
         let (listener, before) = (listener.unwrap(), descriptor_use().held);
         let abandon = |_| {
             let peer = node.enter().connect(node.port, None, listener.socket_addr(), b"data").unwrap();
-            let request: ConnectRequest = incoming.recv_timeout(settings.network_timeout).unwrap();
+            let request: ConnectRequest = incoming.recv_timeout(settings.timeout(true)).unwrap();
             assert!(!request.is_abandoned());
             node.enter().disconnect(peer);
             request

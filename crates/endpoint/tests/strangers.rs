@@ -65,7 +65,7 @@ fn junk_is_turned_away_and_silence_keeps_nobody_out() {
         let call = || TcpStream::connect(host.address.socket_addr()).unwrap();
         for junk in [b"GET / HTTP/1.1\r\n\r\n".into(), b"SELVEDGE\xff".into(), pattern(0, 1000)] {
             let mut stream = call();
-            stream.set_read_timeout(Some(settings.network_timeout)).unwrap();
+            stream.set_read_timeout(Some(settings.timeout(true))).unwrap();
             _ = stream.write_all(&junk);
             let end = stream.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
             assert!(matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)), "{end:?}");

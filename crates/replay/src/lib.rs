@@ -35,7 +35,9 @@ const ALIGNED: usize = 1024;
 const QUIET_RECALLS: u32 = 64;
 const ZEROS: [u8; LINE] = [0; LINE];
 
-/// The flags of the link's own frames, whose kind is zero. Their first word is a position.
+/// The kind of a link's own frames, which the engine never sees.
+pub const OWN: u8 = u8::MAX;
+/// Their flags. Their first word is a position.
 /// A resumption starts each rail, and is not in the log.
 const RESUME: u8 = 1;
 const ACKNOWLEDGE: u8 = 2;
@@ -89,7 +91,7 @@ impl Replay {
     /// Starts to use a new rail. Frames wait until the peer has said where it stands.
     pub fn attach(&mut self, path: Path, limits: Limits) {
         let mut resumption = ZEROS;
-        let head = Head { flags: RESUME, words: [self.receiver.restart(), 0], ..Head::default() };
+        let head = Head { kind: OWN, flags: RESUME, words: [self.receiver.restart(), 0], ..Head::default() };
         resumption[..HEAD_LEN].copy_from_slice(head.as_bytes());
         self.rail = Some(Attached { path, limits, resumption, resumption_sent: 0, resumed: false });
         self.feed = Default::default();
@@ -292,7 +294,7 @@ impl Replay {
     pub fn acknowledge(&mut self) {
         if !self.is_in_frame() {
             let position = self.receiver.tell();
-            self.open_frame(&Head { flags: ACKNOWLEDGE, words: [position, 0], ..Head::default() });
+            self.open_frame(&Head { kind: OWN, flags: ACKNOWLEDGE, words: [position, 0], ..Head::default() });
         }
     }
 

@@ -3,7 +3,7 @@
 use selvedge_error::{Error, Result};
 use selvedge_wire::{Head, Inbox, LinkId};
 
-use crate::{ACKNOWLEDGE, LINE, RESUME, Replay, span};
+use crate::{ACKNOWLEDGE, LINE, OWN, RESUME, Replay, span};
 
 /// An acknowledgement that found no frame to ride on gets its own after this many bytes. Where none can ride, it also
 /// spares the sender a copy of each loan.
@@ -80,7 +80,7 @@ impl<I: Inbox> Arrivals<'_, I> {
     /// Takes a frame that is the link's own, or comes before the peer's resumption, or comes again.
     #[cold]
     fn unusual_frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let (replay, own) = (&mut *self.replay, head.kind == 0 && head.len == 0);
+        let (replay, own) = (&mut *self.replay, head.kind == OWN && head.len == 0);
         match (replay.receiver.again, replay.receiver.open) {
             _ if own && head.flags == RESUME => {
                 let (path, limits) = replay.handle_resumption(head.words[0])?;
@@ -114,7 +114,7 @@ impl<I: Inbox> Arrivals<'_, I> {
 impl<I: Inbox> Inbox for Arrivals<'_, I> {
     #[inline(always)]
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        if head.kind == 0 || self.replay.receiver.open.is_some() || !self.replay.is_resumed() {
+        if head.kind == OWN || self.replay.receiver.open.is_some() || !self.replay.is_resumed() {
             return self.unusual_frame(link, head, part);
         }
         if self.replay.acknowledgements_ride() {

@@ -10,10 +10,10 @@ use loom::cell::UnsafeCell;
 use loom::thread::{self, JoinHandle};
 use selvedge_error::Result;
 use selvedge_settings::{Path, Settings};
-use selvedge_wire::{Address, Head, Inbox, LinkId, Outbox, PeerInfo, Pulled};
+use selvedge_wire::{Address, Head, Inbox, LinkId, Name, Outbox, PeerInfo, Pulled};
 
 use crate::handshake::Medium;
-use crate::link::Link;
+
 use crate::shm::{Doorbell, Memory, ShmRail, Terms};
 use crate::sync::modelled;
 use crate::{Handshake, Links, Sleep, Socket};
@@ -108,7 +108,7 @@ fn pair(fenced: bool) -> [Side; 2] {
     let mut doorbells = [1, 0].map(|other| Doorbell::open(&all[other].mailbox.doorbell_file).unwrap()).into_iter();
     let (mut sockets, (_, file)) = (Socket::pair().into_iter(), Memory::create(SLOTS).unwrap());
     let witnesses = Arc::new(std::array::from_fn(|_| Witness(UnsafeCell::new(()))));
-    all.map(|mut links| {
+    let mut sides = all.map(|mut links| {
         // Every run of a model must take the same steps, so the clock may not decide any.
         links.next_chores += Duration::from_secs(1 << 20);
         let (dialled, pid) = (sockets.len() == 2, Some(std::process::id()));
@@ -124,12 +124,12 @@ fn pair(fenced: bool) -> [Side; 2] {
             pid,
             path: Path::Shm,
         };
-        let medium = Medium::Ready(Link::Shm(link));
-        links.install(LINK, Handshake { info, data: Vec::new(), connection: false, medium, claim: None }).unwrap();
-        let mut side = Side { links, inbox: Arrivals { count: 0, witnesses: witnesses.clone() }, sent: 0 };
-        side.poll();
-        side
-    })
+        let medium = Medium::Shm(link);
+        links.install(LINK, Handshake { info, data: Vec::new(), connection: false, medium, claim: None, turn: None });
+        Side { links, inbox: Arrivals { count: 0, witnesses: witnesses.clone() }, sent: 0 }
+    });
+    sides.iter_mut().for_each(|side| _ = side.poll());
+    sides
 }
 
 /// Sends enough for the receiver to poll the ring directly.
@@ -251,7 +251,7 @@ fn help(mut sender: Side, ticket: u64, source: &'static [u8], to: u64) -> JoinHa
     })
 }
 
-fn pull_to_the_end(receiver: &mut Side, target: &mut [u8], from: u64) -> Pulled {
+fn pull_to_the_end(receiver: &mut Side, target: &mut [u8], from: Name) -> Pulled {
     loop {
         match receiver.links.pull(LINK, target, from) {
             Pulled::Some => {}

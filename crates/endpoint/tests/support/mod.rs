@@ -19,7 +19,7 @@ pub fn deadline() -> Option<Instant> {
 /// The defaults with some changes, whatever the environment says.
 pub fn settings(changes: &[(&str, &str)]) -> Settings {
     let mut settings = Settings::default();
-    (settings.network_timeout, settings.close_timeout) = (PATIENCE, PATIENCE);
+    (settings.network_timeout, settings.close_timeout) = (Some(PATIENCE), PATIENCE);
     changes.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
     settings
 }

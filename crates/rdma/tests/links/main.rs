@@ -146,7 +146,7 @@ fn a_silent_path_is_an_error_once_the_peer_is_known_to_run() {
     for (path, device) in [(Rc, "fake_ib"), (Ud, "fake_ib"), (Efa, "fake_efa")] {
         fake.controls.cut.set(0);
         let network_timeout = Duration::from_millis(8);
-        let mut pair = Pair::on(path, &Settings { network_timeout, ..fake.settings(device) });
+        let mut pair = Pair::on(path, &Settings { network_timeout: Some(network_timeout), ..fake.settings(device) });
         fake.controls.cut.set(1);
         pair.b.stopped = true;
         pair.send(&[0; 8]);

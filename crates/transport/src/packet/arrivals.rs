@@ -45,7 +45,9 @@ impl<I: Inbox> Arrivals<'_, I> {
 
 impl<I: Inbox> Inbox for Arrivals<'_, I> {
     fn frame(&mut self, id: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        self.pass(id, head.kind != 0, part.len(), |replay, inbox| replay.arrivals(inbox).frame(id, head, part))
+        self.pass(id, head.kind != selvedge_replay::OWN, part.len(), |replay, inbox| {
+            replay.arrivals(inbox).frame(id, head, part)
+        })
     }
 
     fn more(&mut self, id: LinkId, part: &[u8]) -> Result<()> {

@@ -107,7 +107,7 @@ impl Reader {
             bytes = &bytes[HEAD_LEN + before..];
             (self.left, self.skip, self.expects_long) = (len, after, len >= LONG);
             let part = self.take_payload(&mut bytes);
-            traffic.received(head.kind != 0, part.len());
+            traffic.received(head.kind != selvedge_replay::OWN, part.len());
             inbox.frame(link, &head, part)?;
         }
         self.partial.clear();

@@ -6,10 +6,13 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::net::sockopt::tcp_cork;
 use selvedge_error::{Error, Result};
+use selvedge_replay::{LINE, Replay};
+use selvedge_settings::Path;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 
-use super::{Round, Scratch, TcpLink};
+use super::{Round, Scratch, Stream, TcpRail};
 use crate::Socket;
+use crate::rail::Fault;
 
 /// Collects frames, and checks the promises that a link makes to its inbox.
 #[derive(Default)]
@@ -45,37 +48,54 @@ impl Inbox for Frames {
     }
 }
 
+/// One end of a new link, which has heard from the other if `resumed`.
+fn open(socket: Socket, resumed: bool) -> (TcpRail, Replay) {
+    let mut replay = Replay::default();
+    replay.attach(Path::Tcp, Default::default());
+    if resumed {
+        // Both ends start a new link with the same words.
+        let (head, _) = zerocopy::FromBytes::read_from_prefix(replay.unsent().next().unwrap()).unwrap();
+        replay.arrivals(&mut Frames::default()).frame(0, &head, &[]).unwrap();
+    }
+    (TcpRail::new(Stream::new(socket)), replay)
+}
+
+/// Adds as much of `part` as is taken, as a loan if it is long enough.
+fn add(rail: &mut TcpRail, replay: &mut Replay, part: &[u8], zero_copy: usize, round: Round) -> usize {
+    // SAFETY: each test's bytes outlast its link.
+    let (taken, loan) =
+        if part.len() >= zero_copy { unsafe { replay.lend(part) } } else { (replay.extend(part), None) };
+    rail.send(replay, loan.is_some(), round);
+    taken
+}
+
 fn write(frames: &Frames, zero_copy: usize) -> Vec<u8> {
     let [near, far] = Socket::pair();
-    let (mut link, mut stream, mut chunk) = (TcpLink::new(near, zero_copy), Vec::new(), vec![0; 1 << 16]);
-    let mut drain = |link: &mut TcpLink| {
-        link.flush();
-        while let Ok(len) = far.receive(&mut chunk) {
-            stream.extend(&chunk[..len]);
-            link.flush();
-        }
-    };
+    let ((mut rail, mut replay), mut stream, mut chunk) = (open(near, true), Vec::new(), vec![0; 1 << 16]);
     for (head, bytes) in &frames.0 {
-        let mut taken = link.begin(head, bytes, Round::default()).unwrap();
-        while taken < bytes.len() {
-            drain(&mut link);
-            taken += link.extend(&bytes[taken..], Round::default());
+        assert!(replay.begin(head));
+        let mut taken = 0;
+        while taken < bytes.len() || replay.has_unsent() {
+            taken += add(&mut rail, &mut replay, &bytes[taken..], zero_copy, Round::default());
+            rail.flush(&mut replay);
+            while let Ok(len) = far.receive(&mut chunk) {
+                stream.extend(&chunk[..len]);
+            }
         }
-        drain(&mut link);
     }
     stream
 }
 
 /// Reads a stream that arrives in pieces of these lengths, by turns.
-fn read(mut stream: &[u8], cuts: &[usize]) -> Result<Frames> {
+fn read(mut stream: &[u8], cuts: &[usize]) -> std::result::Result<Frames, Fault> {
     let [near, far] = Socket::pair();
-    let (mut link, mut frames, mut scratch) = (TcpLink::new(far, 0), Frames::default(), Scratch::default());
+    let ((mut rail, mut replay), mut frames, mut scratch) = (open(far, false), Frames::default(), Scratch::default());
     for &cut in cuts.iter().cycle() {
         if stream.is_empty() {
             break;
         }
         stream = &stream[near.send(&stream[..cut.min(stream.len())]).unwrap()..];
-        while link.deliver(0, &mut frames, &mut scratch)? {}
+        while rail.deliver(0, &mut replay, &mut frames, &mut scratch)? {}
     }
     Ok(frames)
 }
@@ -101,16 +121,17 @@ fn cuts() -> impl Strategy<Value = Vec<usize>> {
 fn only_a_long_burst_is_corked_and_a_flush_ends_that() {
     let listener = Socket::listen(([127, 0, 0, 1], 0).into()).unwrap();
     let _far = TcpStream::connect(listener.ends().0).unwrap();
-    let mut link = TcpLink::new(std::iter::repeat_with(|| listener.accept()).flatten().next().unwrap(), 1000);
-    let send = |link: &mut TcpLink, number| {
-        let head = Head { kind: 1, len: 1000, ..Head::default() };
-        assert_eq!(link.begin(&head, &[0; 1000], Round { number, corked: false }), Some(1000));
-        assert_eq!(link.holds_bytes(), tcp_cork(&*link).unwrap(), "a cork must ask for a flush");
-        link.holds_bytes()
+    static BYTES: [u8; WHOLE_MAX + 1] = [0; _];
+    let mut link = open(std::iter::repeat_with(|| listener.accept()).flatten().next().unwrap(), true);
+    let send = |(rail, replay): &mut (TcpRail, Replay), number| {
+        assert!(replay.begin(&Head { kind: 1, len: BYTES.len() as u32, ..Head::default() }));
+        assert_eq!(add(rail, replay, &BYTES, 0, Round { number, corked: false }), BYTES.len());
+        assert_eq!(rail.holds_bytes(replay), tcp_cork(&rail.stream).unwrap(), "a cork must ask for a flush");
+        rail.holds_bytes(replay)
     };
     assert_eq!([0, 0, 1, 1, 1, 1].map(|round| send(&mut link, round)), [false, false, false, false, true, true]);
-    link.flush();
-    assert!(!tcp_cork(&link).unwrap() && !send(&mut link, 2));
+    link.0.flush(&mut link.1);
+    assert!(!tcp_cork(&link.0.stream).unwrap() && !send(&mut link, 2));
 }
 
 proptest! {
@@ -125,7 +146,7 @@ proptest! {
     #[test]
     fn a_damaged_length_breaks_no_promise(frames in frames(), at in 8..12usize, value: u8, cuts in cuts()) {
         let mut stream = write(&fill(frames), 0);
-        stream[at] = value;
-        prop_assert!(matches!(read(&stream, &cuts).map(drop), Ok(()) | Err(Error::Malformed(_))));
+        stream[LINE + at] = value;
+        prop_assert!(matches!(read(&stream, &cuts).map(drop), Ok(()) | Err(Fault::Link(Error::Malformed(_)))));
     }
 }
