@@ -32,9 +32,8 @@ pub struct Channel {
     delivered: Option<usize>,
     /// The payload that is written and not delivered.
     held: usize,
-    /// The bytes of the open frame that the sender has not been told are taken, and those of them that have left.
+    /// The bytes of the open frame that are still to be written.
     untaken: usize,
-    left_early: usize,
 }
 
 impl Channel {
@@ -66,28 +65,14 @@ impl Channel {
         self.frames.push_back(frame);
     }
 
-    /// Takes some of `part`. If it is `late`, the bytes leave now, and later calls report them taken.
-    pub fn extend(&mut self, part: &[u8], late: bool, temper: &Temper, rng: &mut Rng) -> usize {
+    /// Takes some of `part`.
+    pub fn extend(&mut self, part: &[u8], temper: &Temper) -> usize {
         assert!(part.len() <= self.untaken, "more was written than the frame holds");
-        if self.left_early > 0 {
-            let taken = if rng.bool() { self.left_early.min(part.len()) } else { 0 };
-            self.left_early -= taken;
-            self.untaken -= taken;
-            return taken;
-        }
-        let written = if late { part.len() } else { part.len().min(temper.bytes.saturating_sub(self.held)) };
+        let written = part.len().min(temper.bytes.saturating_sub(self.held));
         self.frames.back_mut().expect("a frame is open").bytes.extend_from_slice(&part[..written]);
         self.held += written;
-        if late {
-            self.left_early = written;
-            return 0;
-        }
         self.untaken -= written;
         written
-    }
-
-    pub fn is_taking_late(&self) -> bool {
-        self.left_early > 0
     }
 
     /// Whether there is something to deliver.

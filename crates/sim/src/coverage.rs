@@ -20,9 +20,9 @@ seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
     Fetched Withdrawn Window Group Fence Loss ChannelClosed CloseTimedOut ChannelCancelled BufferClosed
 Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
-    BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
+    BusyCaller BusyLink PutInPieces Landed DirectPull DirectPush DirectFailure
     CardReceived CardWrote CardRead CardFailure
-    Merge SimultaneousConnect Connection Death Cut Disconnect PortClosed Restart FailedByPeer
+    Merge SimultaneousConnect Connection Death Cut Disconnect PortClosed Restart FailedByPeer DirectedFailure
 }
 
 /// How often each thing was seen.

@@ -12,6 +12,7 @@ use selvedge_wire::{Address, Incarnation, LinkId, PeerId, PeerInfo};
 use crate::coverage::Seen;
 use crate::matching::Matching;
 use crate::network::{EndState, Link};
+use crate::receives::fails_receives;
 use crate::recorder::Recorder;
 use crate::scenario::Dice;
 use crate::world::{Endpoint, Life, Name, Worker, World};
@@ -249,7 +250,16 @@ impl World {
         if let Some(end) = self.network.links.remove(&(worker, link)).and_then(|link| link.end) {
             self.network.shut(end);
         }
+        let fails = fails_receives(error) && !self.workers[worker].engine.is_leaving(link);
+        let directed = if fails { self.directed_at(worker, link) } else { Vec::new() };
         self.workers[worker].engine.link_down(link, error, &[]);
+        for number in directed {
+            // A successor on the same socket address takes them over.
+            let now = self.receives[number].pattern.from.and_then(|from| self.workers[worker].engine.link_of(from));
+            if now.is_none_or(|now| now == link) {
+                self.fail_receive(number, error);
+            }
+        }
         self.forget_incomplete(worker, link);
         self.forget_lost(worker, Some(link));
         self.after_merging(worker);

@@ -3,13 +3,14 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use selvedge_engine::{Active, MessageId, Pattern, frame};
+use selvedge_error::Error;
 use selvedge_wire::LinkId;
 
 use crate::channel::Piece;
 use crate::coverage::Seen;
 use crate::messages::{Fate, Message, TAG_BITS};
 use crate::receives::Due;
-use crate::world::World;
+use crate::world::{Worker, World};
 
 /// What one worker should hold. The numbers are those of the world's receives and messages.
 #[derive(Default)]
@@ -125,9 +126,21 @@ impl World {
     }
 
     pub fn withdraw(&mut self, number: usize) {
+        self.fail_receive(number, Error::Cancelled);
+    }
+
+    /// The posted receives that only the peer on `link` can match.
+    pub fn directed_at(&self, worker: usize, link: LinkId) -> Vec<usize> {
+        let Worker { engine, matching, .. } = &self.workers[worker];
+        let directed =
+            |&number: &usize| self.receives[number].pattern.from.and_then(|it| engine.link_of(it)) == Some(link);
+        matching.posted.iter().copied().filter(directed).collect()
+    }
+
+    pub fn fail_receive(&mut self, number: usize, error: Error) {
         let receive = &mut self.receives[number];
         receive.posted = false;
-        receive.due.push(Due::Cancellation);
+        receive.due.push(Due::Failure(error));
         self.workers[receive.worker].matching.posted.retain(|&other| other != number);
     }
 

@@ -5,7 +5,7 @@ use std::sync::Weak;
 
 use fastrand::Rng;
 use selvedge_memory::{Extent, Grip};
-use selvedge_wire::{Head, LinkId, Outbox, Pulled, Transfer};
+use selvedge_wire::{Head, LinkId, Name, Outbox, Pulled, Transfer};
 
 use crate::card::Card;
 use crate::channel::Channel;
@@ -53,14 +53,13 @@ pub struct Network {
     pub stirred: bool,
     pub coverage: Coverage,
     temper: Temper,
-    zero_copy: usize,
     rng: Rng,
 }
 
 impl Network {
     pub fn new(scenario: &Scenario, rng: Rng) -> Self {
         let (ends, links, stirred, coverage) = Default::default();
-        Self { ends, links, stirred, coverage, temper: scenario.temper, zero_copy: scenario.limits.zero_copy, rng }
+        Self { ends, links, stirred, coverage, temper: scenario.temper, rng }
     }
 
     /// Joins two endpoints, and returns the first one's end.
@@ -154,14 +153,7 @@ impl Outbox for Out<'_> {
         if network.ends[end].broken || network.balks() {
             return 0;
         }
-        let late = network.temper.late && part.len() >= network.zero_copy;
-        let channel = &mut network.ends[end].outgoing;
-        let taken = channel.extend(part, late, &network.temper, &mut network.rng);
-        if channel.is_taking_late() {
-            network.stirred = true;
-            network.coverage.note(Seen::LateTaking);
-        }
-        taken
+        network.ends[end].outgoing.extend(part, &network.temper)
     }
 
     fn dial(&mut self, link: LinkId) {
@@ -173,14 +165,14 @@ impl Outbox for Out<'_> {
         self.link(link).hung_up = true;
     }
 
-    fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
+    fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<Name> {
         let Temper { direct, cards, .. } = self.network.temper;
-        ((direct || bytes.is_empty()) && !cards).then(|| self.direct(link).expose(bytes))
+        ((direct || bytes.is_empty()) && !cards).then(|| Name { rail: 0, bits: self.direct(link).expose(bytes) })
     }
 
-    fn offer(&mut self, link: LinkId, memory: Extent, writable: bool) -> Option<u64> {
+    fn offer(&mut self, link: LinkId, memory: Extent, writable: bool) -> Option<Name> {
         let (Temper { direct, cards, .. }, end) = (self.network.temper, self.end(link));
-        (direct && cards).then(|| self.network.ends[end].card.offer(memory, writable))
+        (direct && cards).then(|| Name { rail: 0, bits: self.network.ends[end].card.offer(memory, writable) })
     }
 
     fn start_transfer(
@@ -188,11 +180,11 @@ impl Outbox for Out<'_> {
         link: LinkId,
         transfer: Transfer,
         memory: Extent,
-        name: u64,
+        name: Name,
     ) -> Option<Weak<dyn Grip>> {
         let (Temper { direct_failures, cards, .. }, end) = (self.network.temper, self.end(link));
         let starts = cards && self.may_copy(end) && !self.network.rng.percent(direct_failures);
-        starts.then(|| self.network.ends[end].card.start(transfer, memory, name))
+        starts.then(|| self.network.ends[end].card.start(transfer, memory, name.bits))
     }
 
     fn poll_transfer(&mut self, link: LinkId, transfer: Transfer) -> Pulled {
@@ -212,10 +204,10 @@ impl Outbox for Out<'_> {
         pulled
     }
 
-    fn conceal(&mut self, link: LinkId, name: u64) {
+    fn conceal(&mut self, link: LinkId, name: Name) {
         let end = self.end(link);
         let End { card, direct, .. } = &mut self.network.ends[end];
-        if self.network.temper.cards { card.conceal(name) } else { direct.conceal(name) }
+        if self.network.temper.cards { card.conceal(name.bits) } else { direct.conceal(name.bits) }
     }
 
     fn grant(&mut self, link: LinkId, len: usize) -> Option<u64> {
@@ -223,7 +215,7 @@ impl Outbox for Out<'_> {
         (!refused).then(|| self.direct(link).grant(len))
     }
 
-    fn pull(&mut self, link: LinkId, to: &mut [u8], from: u64) -> Pulled {
+    fn pull(&mut self, link: LinkId, to: &mut [u8], from: Name) -> Pulled {
         let end = self.end(link);
         let (revoked, network) = (self.is_revoked(link, from), &mut *self.network);
         if revoked || network.ends[end].direct.ticket().is_none() || network.rng.percent(network.temper.direct_failures)
@@ -238,7 +230,7 @@ impl Outbox for Out<'_> {
             network.ends[end].direct.close();
             return Pulled::All;
         };
-        to[chunk.clone()].copy_from_slice(&network.ends[network.ends[end].far].direct.exposed(from)[chunk]);
+        to[chunk.clone()].copy_from_slice(&network.ends[network.ends[end].far].direct.exposed(from.bits)[chunk]);
         network.coverage.note(Seen::DirectPull);
         Pulled::Some
     }
@@ -259,9 +251,9 @@ impl Outbox for Out<'_> {
         true
     }
 
-    fn is_revoked(&mut self, link: LinkId, name: u64) -> bool {
+    fn is_revoked(&mut self, link: LinkId, name: Name) -> bool {
         let end = self.end(link);
-        !self.may_copy(end) || self.network.ends[self.network.ends[end].far].direct.is_revoked(name)
+        !self.may_copy(end) || self.network.ends[self.network.ends[end].far].direct.is_revoked(name.bits)
     }
 
     fn revoke(&mut self, link: LinkId) {

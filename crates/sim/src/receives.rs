@@ -14,8 +14,13 @@ use crate::world::{Life, Name, World};
 /// An outcome that a receive is owed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
-    Message { message: usize, offset: usize, len: usize },
-    Cancellation,
+    Message {
+        message: usize,
+        offset: usize,
+        len: usize,
+    },
+    /// It ends with no message: it was cancelled, or the peer at which it was directed has gone.
+    Failure(Error),
 }
 
 pub struct Receive {
@@ -31,6 +36,11 @@ pub struct Receive {
     pub posted: bool,
     pub due: Vec<Due>,
     pub id: Option<ReceiveId>,
+}
+
+/// Whether a link that ends with `error` takes the receives that are directed at its peer with it.
+pub fn fails_receives(error: Error) -> bool {
+    !matches!(error, Error::Cancelled | Error::PeerClosed)
 }
 
 impl World {
@@ -84,6 +94,10 @@ impl World {
         let queue = self.workers[worker].queues[context].unwrap();
         let (engine, mut out) = self.engine(worker);
         let receiving = engine.receive(&mut out, queue, pattern, buffer, Token::Receive(number));
+        let silence = pattern.from.and_then(|from| engine.peer_error(from)).filter(|&error| fails_receives(error));
+        if let Some(error) = silence.filter(|_| self.receives[number].posted) {
+            self.fail_receive(number, error);
+        }
         self.accepted(number, receiving);
     }
 
@@ -229,13 +243,14 @@ impl World {
         let found = received.source.map(|_| (received.tag >> TAG_BITS) as usize);
         let at = receive.due.iter().position(|due| match *due {
             Due::Message { message, .. } => found == Some(message),
-            Due::Cancellation => found.is_none(),
+            Due::Failure(error) => received.result == Err(error) && received.tag == receive.pattern.tag,
         });
         let Some(at) = at else { panic!("receive {number} got message {found:?}, and was owed {:?}", receive.due) };
         let (due, block, used) = (receive.due.remove(at), receive.block, receive.used);
         assert_eq!(received.last, !receive.posted && receive.due.is_empty(), "receive {number} is wrong about its end");
         match due {
-            Due::Cancellation => assert_eq!(received.result, Err(Error::Cancelled)),
+            Due::Failure(Error::Cancelled) => assert!(received.source.is_none(), "a cancelled receive has a sender"),
+            Due::Failure(_) => self.note(Seen::DirectedFailure),
             Due::Message { message, offset, len } => {
                 assert_eq!(received.offset, offset, "receive {number} put message {message} in the wrong place");
                 self.check_message(number, message, block.part(offset, len), received);

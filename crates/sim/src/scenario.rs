@@ -90,8 +90,6 @@ pub struct Temper {
     pub piece: usize,
     /// How often, in a hundred, a link with room says that it is busy.
     pub busy: u8,
-    /// Whether payloads from the zero-copy threshold up are reported taken only after they have left.
-    pub late: bool,
     /// Whether links offer direct copies, and how often in a hundred a step of one fails.
     pub direct: bool,
     pub direct_failures: u8,
@@ -170,7 +168,6 @@ impl Scenario {
                 bytes: rng.pick(&[longest / 20, longest / 3, usize::MAX]),
                 piece: rng.pick(&[longest / 20, longest / 3, longest + 5000]),
                 busy: rng.pick(&[0, 0, 10, 60]),
-                late: rng.percent(30),
                 direct: rng.percent(70),
                 direct_failures: rng.pick(&[0, 0, 15]),
                 cards: !local,

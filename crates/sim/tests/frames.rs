@@ -88,10 +88,11 @@ impl Victim {
     /// Delivers a frame that is well formed as a transport sees it, and otherwise arbitrary.
     fn frame(&mut self, link: LinkId) -> Result<()> {
         let mut payload = [self.word(), self.word(), self.word()].map(u64::to_le_bytes).concat();
-        let kind = self.rng.u8(1..=frame::GOODBYE + 1);
+        let kind = self.rng.u8(1..=frame::PARK + 1);
         let natural = match kind {
             frame::READ | frame::SHARE => 8,
-            frame::ANNOUNCE | frame::WRITE_OPEN | frame::ATOMIC => 16,
+            frame::ANNOUNCE => 24,
+            frame::WRITE_OPEN | frame::ATOMIC => 16,
             _ => self.len(),
         };
         payload.resize(if self.rng.u8(..8) == 0 { self.len() } else { natural }, 0x55);

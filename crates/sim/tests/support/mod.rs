@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use selvedge_engine::{Face, Received};
 use selvedge_error::Result;
 use selvedge_settings::Path;
-use selvedge_wire::{Address, Head, Incarnation, Limits, LinkId, Outbox, PeerInfo};
+use selvedge_wire::{Address, Head, Incarnation, Limits, LinkId, Name, Outbox, PeerInfo};
 
 pub const LIMITS: Limits = Limits { inline: 64, zero_copy: 128, rendezvous: 256, direct: 512, local: true };
 
@@ -54,8 +54,8 @@ impl Outbox for Sink {
 
     fn hang_up(&mut self, _: LinkId) {}
 
-    fn expose(&mut self, _: LinkId, _: &[u8]) -> Option<u64> {
-        Some(0)
+    fn expose(&mut self, _: LinkId, _: &[u8]) -> Option<Name> {
+        Some(Name::default())
     }
 }
 
