@@ -352,7 +352,7 @@ impl<F: Face> Engine<F> {
         }
         if !peer.limits.local {
             // What a socket has taken may still be lost with its process, and no ping need follow it.
-            operation.head.flags |= frame::ACK_ARRIVAL;
+            flags |= frame::ACK_ARRIVAL;
         }
         if !operation.offer(out, peer) && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
             operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
@@ -375,7 +375,7 @@ impl<F: Face> Engine<F> {
             return Step::Blocked;
         }
         // A pull shows that the message is matched.
-        operation.head.flags &= !frame::ACK_MATCH;
+        operation.head.flags = operation.head.flags & !frame::ACK_MATCH | flags & frame::ACK_ARRIVAL;
         (operation.stage, operation.prefix_left) = (Stage::Announced, 0);
         peer.allowance.spend(0);
         self.operations.unlink(&mut peer.queue, id);

@@ -94,7 +94,10 @@ impl World {
             Ok(()) => {
                 // A close that is under way is not waited for.
                 let flushed = |other: usize| other == name || all && !self.names[other].ledger.closing;
-                for &other in sharing.iter().filter(|&&other| flushed(other) && !self.is_leaving(other)) {
+                // A peer that has gone, and that nobody names any more, is forgotten with its failures.
+                let known = |other: usize| self.workers[worker].engine.link_of(self.names[other].peer).is_some();
+                for &other in sharing.iter().filter(|&&other| flushed(other) && known(other) && !self.is_leaving(other))
+                {
                     self.check_delivered(number, other, before, closes);
                 }
                 self.note(if closes { Seen::ChannelClosed } else { Seen::Flush });

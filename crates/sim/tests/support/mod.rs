@@ -46,8 +46,9 @@ impl Outbox for Sink {
         (!self.full).then(|| self.frames.push((link, *head, part.to_vec()))).map(|()| part.len())
     }
 
-    fn extend(&mut self, _: LinkId, _: &[u8]) -> usize {
-        unreachable!("the buffers are contiguous, and all of each is taken")
+    fn extend(&mut self, link: LinkId, part: &[u8]) -> usize {
+        self.frames.iter_mut().rfind(|frame| frame.0 == link).expect("a frame is open").2.extend(part);
+        part.len()
     }
 
     fn dial(&mut self, _: LinkId) {}
