@@ -39,25 +39,25 @@ class Bug:
 BUGS = [
     Bug(
         "a pending request is dropped when the link is busy",
-        "engine/src/pump.rs",
+        "engine/src/send/pump.rs",
         "Some(_) => return Step::Blocked,",
         "Some(_) => return { self.drop_operation(id); Step::Blocked },",
     ),
     Bug(
         "a later send overtakes a pending one",
-        "engine/src/peer.rs",
+        "engine/src/peer/mod.rs",
         " && self.queue.is_empty()",
         "",
     ),
     Bug(
         "a send completes after its first fragment",
-        "engine/src/pump.rs",
+        "engine/src/send/pump.rs",
         "if left == 0 && operation.moved == operation.wanted {",
         "if left == 0 {",
     ),
     Bug(
         "a receive completes after its first fragment",
-        "engine/src/landing.rs",
+        "engine/src/receive/matched.rs",
         "if landing.filled >= landing.len() {",
         "if landing.filled > 0 {",
     ),
@@ -69,19 +69,19 @@ BUGS = [
     ),
     Bug(
         "a wake-up is lost when credit arrives",
-        "engine/src/arrival.rs",
+        "engine/src/receive/arrival.rs",
         "if !self.peers[link].queue.is_empty() {",
         "if false {",
     ),
     Bug(
         "a dead peer's receive is left hanging",
-        "engine/src/lifecycle.rs",
+        "engine/src/peer/lifecycle.rs",
         "self.end_landing(id, Err(error));",
         "if error == Error::Cancelled { self.end_landing(id, Err(error)); }",
     ),
     Bug(
         "a request passes a write that a card is still reading",
-        "engine/src/transfer.rs",
+        "engine/src/access/nic.rs",
         "if head.kind == frame::READ {",
         "if true {",
     ),

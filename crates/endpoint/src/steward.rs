@@ -88,7 +88,7 @@ fn serve<F: Face>(shared: &Shared<F>) -> Option<Sleep> {
     state.ages.mark(state.engine.sequence());
     let sleep = match state.arm() {
         _ if !idle => Sleep::No,
-        Sleep::Until(_) if state.engine.is_restless() => Sleep::Until(Some(Instant::now() + BRISK_TICK)),
+        Sleep::Until(_) if state.engine.needs_polling() => Sleep::Until(Some(Instant::now() + BRISK_TICK)),
         sleep => sleep,
     };
     shared.gate.polled.store(false, Relaxed);

@@ -7,7 +7,7 @@ use selvedge_error::{Error, Result};
 use selvedge_settings::Settings;
 use selvedge_wire::{Head, LinkId};
 
-use crate::matching::TINY;
+use crate::receive::matching::TINY;
 use crate::{Engine, Face, frame};
 
 const FIRST_FRAMES: i32 = 256;
@@ -29,7 +29,7 @@ pub fn cost(len: usize) -> i32 {
 }
 
 /// What we may still send to a peer.
-pub struct Allowance {
+pub struct SendCredit {
     pub frames: i32,
     pub bytes: i32,
     /// Whether the peer has said that no more bytes come for now.
@@ -40,13 +40,13 @@ pub struct Allowance {
     granted: u64,
 }
 
-impl Default for Allowance {
+impl Default for SendCredit {
     fn default() -> Self {
         Self { frames: FIRST_FRAMES, bytes: BYTE_FLOOR, spent: false, full: false, granted: FIRST_FRAMES as u64 }
     }
 }
 
-impl Allowance {
+impl SendCredit {
     #[inline(always)]
     pub fn covers(&self, cost: i32) -> bool {
         self.frames > 0 && self.bytes >= cost
@@ -90,13 +90,13 @@ impl Allowance {
 }
 
 /// What a peer may still send to us.
-pub struct Intake {
-    /// The credit above half the window. The peer is hungry when either is negative.
+pub struct ReceiveCredit {
+    /// The credit above half the window. The peer needs credit when either is negative.
     frame_slack: i32,
     byte_slack: i32,
     frame_window: i32,
     byte_window: i32,
-    /// As [`Allowance::granted`].
+    /// As [`SendCredit::granted`].
     granted: u64,
     told_spent: bool,
     told_full: bool,
@@ -104,7 +104,7 @@ pub struct Intake {
     wants_more: bool,
 }
 
-impl Default for Intake {
+impl Default for ReceiveCredit {
     fn default() -> Self {
         Self {
             frame_slack: FIRST_FRAMES / 2,
@@ -119,7 +119,7 @@ impl Default for Intake {
     }
 }
 
-impl Intake {
+impl ReceiveCredit {
     /// Charges a request, and says whether the peer is short of credit now.
     #[inline(always)]
     pub fn charge(&mut self, cost: i32) -> bool {
@@ -169,9 +169,9 @@ impl Intake {
 pub struct Budget {
     payloads: usize,
     headers: usize,
-    /// The messages that are kept.
+    /// The unexpected messages.
     pub held: usize,
-    /// The sum of every [`Intake::promised`].
+    /// The sum of every [`ReceiveCredit::promised`].
     pub promised: usize,
     /// The bytes of operations that own a copy of what they send.
     pub copied: usize,
@@ -194,12 +194,12 @@ impl Budget {
 impl<F: Face> Engine<F> {
     #[inline(always)]
     pub(crate) fn charge(&mut self, link: LinkId, cost: i32) -> Result<()> {
-        if self.peers[link].intake.charge(cost) { self.note_hunger(link) } else { Ok(()) }
+        if self.peers[link].receive_credit.charge(cost) { self.note_low_credit(link) } else { Ok(()) }
     }
 
     /// Whether the budget for payloads has room for `len` more bytes.
     pub fn has_room_for(&self, len: usize) -> bool {
-        len <= self.budget.payloads.saturating_sub(self.stashes.held + self.budget.promised)
+        len <= self.budget.payloads.saturating_sub(self.bounce_buffers.held + self.budget.promised)
     }
 
     /// Whether we may keep one more copy of something for a peer. One peer cannot use up another's share.
@@ -208,75 +208,75 @@ impl<F: Face> Engine<F> {
     }
 
     pub(crate) fn ask_for_wider_window(&mut self, link: LinkId) -> Result<()> {
-        let intake = &mut self.peers[link].intake;
-        intake.wants_more = !intake.told_spent;
-        self.note_hunger(link)
+        let receive_credit = &mut self.peers[link].receive_credit;
+        receive_credit.wants_more = !receive_credit.told_spent;
+        self.note_low_credit(link)
     }
 
     #[cold]
-    pub(crate) fn note_hunger(&mut self, link: LinkId) -> Result<()> {
+    pub(crate) fn note_low_credit(&mut self, link: LinkId) -> Result<()> {
         let peer = &mut self.peers[link];
-        if peer.intake.frames() < 0 || peer.intake.bytes() < 0 {
+        if peer.receive_credit.frames() < 0 || peer.receive_credit.bytes() < 0 {
             return Err(Error::Malformed("the peer sent more than its credit"));
         }
-        if !std::mem::replace(&mut peer.hungry, true) {
-            self.hungry.push(link);
+        if !std::mem::replace(&mut peer.needs_credit, true) {
+            self.needs_credit.push(link);
         }
         Ok(())
     }
 
-    /// Gives hungry peers what the budgets allow.
-    pub(crate) fn feed(&mut self) {
+    /// Gives the peers that need credit what the budgets allow.
+    pub(crate) fn grant_credit(&mut self) {
         let unread = self.face.unread();
-        let mut hungry = std::mem::take(&mut self.hungry);
-        hungry.retain(|&link| {
-            let still = self.peers[link].is_up() && self.feed_peer(link, unread);
-            self.peers[link].hungry = still;
+        let mut needs_credit = std::mem::take(&mut self.needs_credit);
+        needs_credit.retain(|&link| {
+            let still = self.peers[link].is_up() && self.grant_credit_to(link, unread);
+            self.peers[link].needs_credit = still;
             still
         });
-        self.hungry = hungry;
+        self.needs_credit = needs_credit;
     }
 
-    /// Returns whether the peer is still hungry.
-    fn feed_peer(&mut self, link: LinkId, unread: usize) -> bool {
+    /// Returns whether the peer still needs credit.
+    fn grant_credit_to(&mut self, link: LinkId, unread: usize) -> bool {
         let (peer, budget) = (&mut self.peers[link], &mut self.budget);
-        let intake = &mut peer.intake;
-        let (mut frames, mut bytes, was_spent, was_full) = (0, 0, intake.told_spent, intake.told_full);
+        let receive_credit = &mut peer.receive_credit;
+        let (mut frames, mut bytes, was_spent, was_full) = (0, 0, receive_credit.told_spent, receive_credit.told_full);
 
         let backlog = peer.replies.len() > REPLY_BACKLOG || peer.streams.len() > STREAM_BACKLOG;
-        if intake.frame_slack < 0 && !backlog {
+        if receive_credit.frame_slack < 0 && !backlog {
             if peer.closing || budget.held + unread < budget.headers {
                 let widest = budget.headers.clamp(FIRST_FRAMES as usize, FRAME_WINDOW_MAX as usize) as i32;
-                frames = intake.fill_frames((2 * intake.frame_window).min(widest));
+                frames = receive_credit.fill_frames((2 * receive_credit.frame_window).min(widest));
             } else if peer.held < FRAME_FLOOR as u32 && unread < budget.headers {
-                frames = intake.fill_frames(FRAME_FLOOR);
+                frames = receive_credit.fill_frames(FRAME_FLOOR);
             } else if !std::mem::replace(&mut budget.warned, true) {
                 selvedge_settings::fault!(
                     "{} messages are unmatched or unread, so new messages wait",
                     budget.held + unread
                 );
             }
-            intake.told_full = frames == 0;
+            receive_credit.told_full = frames == 0;
         }
 
-        if intake.byte_slack < 0 || intake.wants_more {
-            let others = budget.promised - intake.promised();
-            let free = budget.payloads.saturating_sub(self.stashes.held + others);
+        if receive_credit.byte_slack < 0 || receive_credit.wants_more {
+            let others = budget.promised - receive_credit.promised();
+            let free = budget.payloads.saturating_sub(self.bounce_buffers.held + others);
             // After a shortage, a trickle of free bytes is not worth a frame each time.
             let enough = if was_spent { budget.payloads / 16 } else { 0 };
             let spent = free <= enough && !peer.closing;
             if !spent {
                 let extra = free.min((budget.payloads / 4).saturating_sub(others)).min(BYTE_WINDOW_MAX as usize);
-                let growth = if intake.wants_more { 4 } else { 2 };
-                bytes = intake.fill_bytes((growth * intake.byte_window).min(BYTE_FLOOR + extra as i32));
-                budget.promised = others + intake.promised();
+                let growth = if receive_credit.wants_more { 4 } else { 2 };
+                bytes = receive_credit.fill_bytes((growth * receive_credit.byte_window).min(BYTE_FLOOR + extra as i32));
+                budget.promised = others + receive_credit.promised();
             }
-            (intake.told_spent, intake.wants_more) = (spent && intake.byte_slack < 0, false);
+            (receive_credit.told_spent, receive_credit.wants_more) = (spent && receive_credit.byte_slack < 0, false);
         }
 
-        let (spent, still) = (intake.told_spent, intake.frame_slack | intake.byte_slack < 0);
-        if frames > 0 || bytes > 0 || spent != was_spent || intake.told_full != was_full {
-            let flags = if spent { frame::SPENT } else { 0 } | if intake.told_full { frame::FULL } else { 0 };
+        let (spent, still) = (receive_credit.told_spent, receive_credit.frame_slack | receive_credit.byte_slack < 0);
+        if frames > 0 || bytes > 0 || spent != was_spent || receive_credit.told_full != was_full {
+            let flags = if spent { frame::SPENT } else { 0 } | if receive_credit.told_full { frame::FULL } else { 0 };
             self.reply(link, Head { flags, ..frame::head(frame::CREDIT, 0, [frames, bytes]) }, &[]);
         }
         still

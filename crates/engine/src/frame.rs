@@ -44,7 +44,7 @@ pub const CREDIT: u8 = 14;
 pub const GOODBYE: u8 = 15;
 /// A request that asked for no answer has failed. `id` is its channel, and `context` its kind. Words: a status.
 pub const REFUSED: u8 = 16;
-/// The sender's message `id` is cancelled. Its verdict still comes.
+/// The sender's message `id` is cancelled. Its acknowledgement still comes.
 pub const WITHDRAW: u8 = 17;
 /// Lets more of a pulled message come. Words: the receiver's id, and how much in all.
 pub const WINDOW: u8 = 18;
@@ -67,7 +67,7 @@ pub const EXPOSED: u8 = 0x40;
 pub const EAGER: u8 = 0x80;
 /// On an atomic: the old values are wanted.
 pub const FETCH: u8 = 1;
-/// On a verdict: a ping in its place would have been answered at once.
+/// On a result: a ping in its place would have been answered at once.
 pub const FLUSHES: u8 = 1;
 /// On a credit: the budget for payloads is spent, so messages must be announced.
 pub const SPENT: u8 = 1;

@@ -4,39 +4,18 @@
 //! deliver to it as an [`Inbox`](selvedge_wire::Inbox). It never sends during a delivery: what a delivery makes it owe
 //! leaves at the next [`Engine::flush`].
 
-mod abort;
-mod active;
-mod arrival;
-mod barriers;
-mod cancel;
-mod channel;
+mod access;
+mod collections;
 mod credit;
 mod face;
-mod fetch;
-mod flush;
 #[doc(hidden)]
 pub mod frame;
-mod group;
-mod landing;
-mod lifecycle;
-mod loan;
-mod matching;
-mod operation;
-mod outcome;
-mod park;
+mod invariants;
 mod peer;
-mod ports;
-mod post;
-mod pump;
 mod receive;
-mod remote;
-mod replies;
 mod report;
 mod request;
-mod slab;
-mod stash;
-mod stream;
-mod transfer;
+mod send;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,19 +25,19 @@ use selvedge_memory::{RegionCache, Regions};
 use selvedge_settings::Settings;
 use selvedge_wire::{FRAME_MAX, LinkId, Name};
 
-pub use active::{Active, Fetched};
-pub use channel::ChannelId;
 pub use credit::{BYTE_FLOOR, FRAME_WINDOW_MAX};
 pub use face::{Access, Face, Loss, NO_LABEL, PeerEvent, Received, Source, Work};
 pub use frame::SHORT_READ;
-pub use group::{Completion, GroupId};
+pub use receive::active::{Active, Fetched};
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Class, Envelope, How, INJECT_MAX, Level, MessageId, Pattern, Posted,
     Protocol, QueueId, ReceiveId, Receiving, Remote,
 };
+pub use send::channel::ChannelId;
+pub use send::group::{Completion, GroupId};
 
-use slab::{List, Slab};
+use collections::slab::{List, Slab};
 
 /// The protocol state of one worker.
 pub struct Engine<F: Face> {
@@ -66,27 +45,27 @@ pub struct Engine<F: Face> {
     pub face: F,
     peers: peer::Peers,
     /// One for each class of each queue.
-    matchers: Vec<matching::Matcher>,
-    receives: Slab<matching::Receive<F::Token>>,
-    kept: Slab<matching::Kept>,
-    /// Numbers receives, kept messages and operations in the order of their birth.
+    matchers: Vec<receive::matching::Matcher>,
+    receives: Slab<receive::matching::Receive<F::Token>>,
+    unexpected: Slab<receive::matching::Unexpected>,
+    /// Numbers receives, unexpected messages and operations in the order of their birth.
     sequence: u64,
     /// Peers that have something to send or copy.
     dirty: Vec<LinkId>,
     /// Peers that are short of credit.
-    hungry: Vec<LinkId>,
-    /// Landings that wait for a device.
+    needs_credit: Vec<LinkId>,
+    /// Matched receives that wait for a device.
     settling: List,
 
-    operations: Slab<operation::Operation<F::Token>>,
-    landings: Slab<landing::Landing<F::Token>>,
-    pools: Slab<landing::Pool>,
-    groups: Slab<group::Group<F::Token>>,
-    actives: active::Actives,
-    owed: fetch::Owed,
+    operations: Slab<send::operation::Operation<F::Token>>,
+    matched: Slab<receive::matched::MatchedReceive<F::Token>>,
+    pools: Slab<receive::matched::Pool>,
+    groups: Slab<send::group::Group<F::Token>>,
+    actives: receive::active::Actives,
+    unanswered: receive::fetch::Unanswered,
     /// Peers that may have something to flush.
     unflushed: Vec<LinkId>,
-    closing: Vec<flush::Closing>,
+    closing: Vec<send::flush::ClosingChannel>,
     last_channel: u32,
     /// Exposures that ended during a delivery, when there was no outbox to tell.
     to_conceal: Vec<(LinkId, Name)>,
@@ -94,13 +73,13 @@ pub struct Engine<F: Face> {
     posting: u32,
     posted: Option<Result<()>>,
     /// Whether work waits for something that wakes no sleeper.
-    restless: bool,
+    must_poll: bool,
 
-    ports: Slab<ports::Port>,
+    ports: Slab<peer::ports::Port>,
     free_queues: Vec<QueueId>,
-    directory: lifecycle::Directory,
+    directory: peer::lifecycle::Directory,
     budget: credit::Budget,
-    stashes: stash::Stashes,
+    bounce_buffers: receive::bounce::BounceBuffers,
     regions: RegionCache,
     scratch: Vec<u8>,
     send_queue: usize,
@@ -118,29 +97,29 @@ impl<F: Face> Engine<F> {
             peers: Default::default(),
             matchers: Vec::new(),
             receives: Slab::new(),
-            kept: Slab::new(),
+            unexpected: Slab::new(),
             sequence: 0,
             dirty: Vec::new(),
-            hungry: Vec::new(),
+            needs_credit: Vec::new(),
             settling: List::EMPTY,
             operations: Slab::new(),
-            landings: Slab::new(),
+            matched: Slab::new(),
             pools: Slab::new(),
             groups: Slab::new(),
             actives: Default::default(),
-            owed: Default::default(),
+            unanswered: Default::default(),
             unflushed: Vec::new(),
             closing: Vec::new(),
-            last_channel: channel::FIRST,
+            last_channel: send::channel::FIRST,
             to_conceal: Vec::new(),
-            posting: slab::NONE,
+            posting: collections::slab::NONE,
             posted: None,
-            restless: false,
+            must_poll: false,
             ports: Slab::new(),
             free_queues: Vec::new(),
             directory: Default::default(),
             budget: credit::Budget::new(settings),
-            stashes: Default::default(),
+            bounce_buffers: Default::default(),
             regions: RegionCache::new(regions),
             scratch: Vec::new(),
             send_queue: settings.send_queue.max(1),

@@ -2,11 +2,11 @@
 
 use selvedge_wire::{Address, PeerId, PeerInfo, PortId};
 
-use crate::landing::Way;
-use crate::matching::Body;
-use crate::operation::{Fence, Operation, Stage};
+use crate::collections::slab::NONE;
 use crate::peer::State;
-use crate::slab::NONE;
+use crate::receive::matched::Method;
+use crate::receive::matching::Body;
+use crate::send::operation::{Fence, Operation, Stage};
 use crate::{Engine, Face, frame};
 
 /// One peer.
@@ -63,7 +63,7 @@ pub struct Usage {
 }
 
 impl<F: Face> Engine<F> {
-    /// A number that grows with each receive, kept message and operation.
+    /// A number that grows with each receive, unexpected message and operation.
     pub fn sequence(&self) -> u64 {
         self.sequence
     }
@@ -74,12 +74,12 @@ impl<F: Face> Engine<F> {
             peers: self.peers.iter().count(),
             unfinished: self.operations.iter().count()
                 + self.receives.iter().count()
-                + self.landings.iter().count()
+                + self.matched.iter().count()
                 + self.groups.iter().count()
                 + self.waiting_flushes(),
             copied_bytes: self.budget.copied,
             messages: self.budget.held,
-            payload_bytes: self.stashes.held,
+            payload_bytes: self.bounce_buffers.held,
             promised_bytes: self.budget.promised,
             refusals: self.refusals,
         }
@@ -123,16 +123,20 @@ impl<F: Face> Engine<F> {
             waits_for: "a matching message",
             sequence: it.sequence,
         });
-        let landings = self.landings.iter().map(move |(_, it)| Item {
+        let matched = self.matched.iter().map(move |(_, it)| Item {
             kind: "receive",
             peer: Some(it.summary.link),
             tag: tag_of(it.summary.flags, it.summary.tag),
             ignore: 0,
             len: it.len,
-            waits_for: if matches!(it.way, Way::Device(_) | Way::Settling) { "a device" } else { "the sender's bytes" },
+            waits_for: if matches!(it.method, Method::Device(_) | Method::Settling) {
+                "a device"
+            } else {
+                "the sender's bytes"
+            },
             sequence: it.sequence,
         });
-        let messages = self.kept.iter().map(move |(_, it)| Item {
+        let messages = self.unexpected.iter().map(move |(_, it)| Item {
             kind: "message",
             peer: Some(it.summary.link),
             tag: tag_of(it.summary.flags, it.summary.tag),
@@ -145,12 +149,12 @@ impl<F: Face> Engine<F> {
             },
             sequence: it.sequence,
         });
-        operations.chain(receives).chain(landings).chain(messages)
+        operations.chain(receives).chain(matched).chain(messages)
     }
 
     /// The tags of the messages that no receive has taken.
     pub fn unexpected_tags(&self) -> impl Iterator<Item = u64> {
-        self.kept.iter().map(|(_, kept)| kept.summary.tag)
+        self.unexpected.iter().map(|(_, unexpected)| unexpected.summary.tag)
     }
 
     fn obstacle(&self, operation: &Operation<F::Token>) -> &'static str {

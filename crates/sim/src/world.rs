@@ -244,7 +244,7 @@ impl World {
     /// Lets a worker send what it owes. Returns whether it did anything, or would not sleep for long.
     pub fn progress(&mut self, worker: usize) -> bool {
         let (engine, mut out) = self.engine(worker);
-        let busy = engine.flush(&mut out) | engine.is_restless();
+        let busy = engine.flush(&mut out) | engine.needs_polling();
         if busy {
             trace!(self, "worker {worker} makes progress");
         }

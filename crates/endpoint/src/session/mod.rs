@@ -100,7 +100,7 @@ impl<'a, F: Face> Session<'a, F> {
         // What the caller has posted since its last poll must leave, or be known to wait for room.
         let State { engine, links, .. } = &mut *self.entry;
         let moved = engine.flush(links);
-        let sleep = if moved || engine.is_restless() { Sleep::No } else { self.entry.arm() };
+        let sleep = if moved || engine.needs_polling() { Sleep::No } else { self.entry.arm() };
         self.stirred |= moved;
         if sleep == Sleep::No {
             self.leave_idle();

@@ -1,0 +1,4 @@
+//! Containers that know nothing of the protocol.
+
+pub mod barriers;
+pub mod slab;

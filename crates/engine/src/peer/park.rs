@@ -1,0 +1,136 @@
+//! Parks a link's rail, and wakes it when there is something to send. The link and all its work go on.
+//!
+//! Either end asks. The other sends what it has ready and answers, and neither sends more on that rail.
+
+use selvedge_wire::{Head, LinkId, Outbox, PeerId};
+
+use crate::send::pump::OpenFrame;
+use crate::{Engine, Face, frame};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Parking {
+    /// The link has its rail, or is getting it back after a fault.
+    #[default]
+    No,
+    /// We have asked, and wait for the answer.
+    Asked,
+    /// The peer has asked. It is `unused` if it has no channel left, and else short of descriptors.
+    PeerAsked {
+        unused: bool,
+    },
+    /// Both have spoken, and the transport is yet to be told.
+    Agreed,
+    Parked,
+    /// The transport has been asked for a rail.
+    Waking,
+}
+
+impl Parking {
+    pub fn may_send(self) -> bool {
+        matches!(self, Self::No | Self::PeerAsked { .. })
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Says that the face wants to hear of the peer's failure, and not only of its operations'.
+    pub fn watch(&mut self, peer: PeerId) {
+        if let Ok(link) = self.peers.link_of(peer) {
+            self.peers[link].watched = true;
+        }
+    }
+
+    /// Whether the caller has asked to hear of the peer's failure, or has shown that it could act on one.
+    pub fn is_watched(&self, link: LinkId) -> bool {
+        let peer = &self.peers[link];
+        F::WATCHES_EVERY_PEER || peer.watched || peer.connection || peer.plain.is_some()
+    }
+
+    /// Whether anything would fail, or anybody be told, if the peer had gone.
+    pub fn depends_on(&self, link: LinkId) -> bool {
+        let peer = &self.peers[link];
+        self.is_watched(link) || !(peer.waiting.is_empty() && peer.framed.is_empty())
+    }
+
+    /// Whether a link that has lost its rail needs another now.
+    pub fn needs_rail(&self, link: LinkId) -> bool {
+        !matches!(self.peers[link].parking, Parking::Agreed | Parking::Parked)
+    }
+
+    /// Whether the face has closed every channel that it had opened to the peer.
+    pub fn is_unused(&self, link: LinkId) -> bool {
+        self.peers[link].channels.are_all_closed()
+    }
+
+    /// Asks the peer to park the link's rail, unless it is in use. Returns whether it did.
+    pub fn park(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let peer = &self.peers[link];
+        let quiet = peer.is_up() && !peer.closing && !peer.dirty && matches!(peer.open_frame, OpenFrame::Nothing);
+        if !quiet || peer.parking != Parking::No || !self.put_park(out, link) {
+            return false;
+        }
+        self.set_parking(link, Parking::Asked);
+        true
+    }
+
+    /// The frame says what was served, so that a flush need not wake the link.
+    fn put_park(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let peer = &self.peers[link];
+        let served = if peer.pings.is_clear() && !peer.closing { peer.served_so_far() } else { 0 };
+        let flags = if self.is_unused(link) { frame::UNUSED } else { 0 };
+        let answer = if peer.parking == Parking::No { 0 } else { frame::ANSWER };
+        out.put(link, &Head { flags: flags | answer, ..frame::head(frame::PARK, 0, [served, 0]) }, &[], &[])
+    }
+
+    fn set_parking(&mut self, link: LinkId, parking: Parking) {
+        let peer = &mut self.peers[link];
+        peer.parking = parking;
+        peer.update_fast_path();
+        self.mark_dirty(link);
+    }
+
+    pub(crate) fn on_park(&mut self, link: LinkId, head: &Head) {
+        self.peers[link].confirm(head.words[0]);
+        match self.peers[link].parking {
+            Parking::Asked => self.set_parking(link, Parking::Agreed),
+            // An answer that is replayed after its rail was lost comes too late.
+            Parking::No if head.flags & frame::ANSWER == 0 => {
+                self.set_parking(link, Parking::PeerAsked { unused: head.flags & frame::UNUSED != 0 })
+            }
+            _ => {}
+        }
+    }
+
+    /// Notes that a link has a rail again. Whatever was said about parking was about the last one.
+    pub(crate) fn unpark(&mut self, link: LinkId) {
+        self.set_parking(link, Parking::No);
+    }
+
+    /// Takes the next step of parking or waking. Returns whether it must be tried again.
+    #[cold]
+    pub(crate) fn advance_parking(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let mut watching = false;
+        if let Parking::PeerAsked { unused } = self.peers[link].parking {
+            let peer = &self.peers[link];
+            if peer.closing {
+                // The goodbye does as well.
+                return false;
+            } else if !matches!(peer.open_frame, OpenFrame::Nothing) || !self.put_park(out, link) {
+                return true;
+            }
+            // Only a rail tells of a death at once, so one that the peer merely has no use for comes back.
+            watching = unused && self.peers[link].watched && !self.is_unused(link);
+            self.set_parking(link, Parking::Agreed);
+        }
+        if self.peers[link].parking == Parking::Agreed {
+            out.park(link);
+            self.peers[link].parking = Parking::Parked;
+        }
+        let peer = &mut self.peers[link];
+        let has_frames = !(peer.queue.is_empty() && peer.replies.is_empty() && peer.streams.is_empty());
+        if peer.parking == Parking::Parked && (has_frames || watching || peer.closing) {
+            peer.parking = Parking::Waking;
+            out.wake(link);
+        }
+        false
+    }
+}

@@ -1,0 +1,442 @@
+//! A matched receive, from the match until its bytes are in place.
+
+use std::task::Poll;
+
+use selvedge_error::{Error, Result};
+use selvedge_memory::Buffer;
+use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
+use zerocopy::IntoBytes;
+
+use crate::collections::slab::NONE;
+use crate::receive::fetch::{Fetch, Next};
+use crate::receive::matching::{Offer, Summary};
+use crate::{Engine, Face, Received, Source, frame};
+
+/// Where a matched message goes.
+pub struct Target<T> {
+    pub token: T,
+    pub buffer: Buffer,
+    /// The pool that the buffer is a piece of, or [`NONE`], and its place there.
+    pub pool: u32,
+    pub offset: usize,
+}
+
+impl<T> Target<T> {
+    fn with<U>(self, token: U) -> (Target<U>, T) {
+        (Target { token, buffer: self.buffer, pool: self.pool, offset: self.offset }, self.token)
+    }
+}
+
+/// Who gets a matched receive's bytes.
+pub enum Sink<T> {
+    Receive(T),
+    Fetch(Box<Fetch<T>>),
+    /// Its receive was cancelled.
+    Nobody,
+}
+
+/// A buffer that takes many messages, end to end.
+pub struct Pool {
+    pub buffer: Buffer,
+    pub used: usize,
+    pub min_free: usize,
+    /// Its unfinished pieces, and one more while it is posted.
+    pub holds: usize,
+}
+
+/// How a matched receive's bytes come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// In the frame that is arriving.
+    Frame,
+    /// In the frames that a pull has asked for.
+    Stream,
+    /// By a direct copy from what the sender exposed.
+    Direct { from: Name, by: Option<Copier> },
+    /// By a device's copy from the sender's device, which it exposed under a name.
+    Device(Name),
+    /// They have come, and a device is storing them.
+    Settling,
+}
+
+/// Who makes a direct copy that is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copier {
+    Processors,
+    Nic,
+}
+
+pub struct MatchedReceive<T> {
+    pub target: Target<Sink<T>>,
+    pub summary: Summary,
+    pub method: Method,
+    /// The bytes that the buffer gets, how many have come, and how many may have.
+    pub len: usize,
+    pub filled: usize,
+    pub window: usize,
+    pub sequence: u64,
+}
+
+impl<T> MatchedReceive<T> {
+    /// The buffer of the receive that waits for it, if one does.
+    pub fn receive(&self) -> Option<&Buffer> {
+        match &self.target.token {
+            Sink::Receive(_) => Some(&self.target.buffer),
+            Sink::Fetch(fetch) => {
+                if let Next::Deliver(target) = &fetch.next {
+                    Some(&target.buffer)
+                } else {
+                    None
+                }
+            }
+            Sink::Nobody => None,
+        }
+    }
+
+    /// Changes what becomes of a payload that is being fetched.
+    pub fn redirect(&mut self, next: Next<T>) -> Next<T> {
+        let Sink::Fetch(fetch) = &mut self.target.token else { unreachable!("it fetches an unexpected message") };
+        std::mem::replace(&mut fetch.next, next)
+    }
+
+    /// How many bytes may have come before the buffer has to catch up.
+    fn limit(&mut self) -> usize {
+        self.filled.saturating_add(self.target.buffer.appetite()).clamp(self.window, self.len)
+    }
+}
+
+impl Summary {
+    /// What a receive with `room` bytes learns of the message.
+    #[inline(always)]
+    pub fn received(&self, source: Source, room: usize) -> Received {
+        Received {
+            result: if room < self.len { Err(Error::Truncated) } else { Ok(()) },
+            source: Some(source),
+            tag: self.tag,
+            data: (self.flags & frame::HAS_DATA != 0).then_some(self.data),
+            len: self.len.min(room),
+            full_len: self.len,
+            offset: 0,
+            last: true,
+        }
+    }
+}
+
+impl Pool {
+    /// Cuts the piece for a message of `len` bytes, and says whether the pool is used up.
+    pub fn cut<T>(&mut self, token: T, pool: u32, len: usize) -> (Target<T>, bool) {
+        let (offset, len) = (self.used, len.min(self.buffer.len() - self.used));
+        self.used += len;
+        let used_up = self.buffer.len() - self.used < self.min_free.max(1);
+        self.holds += usize::from(!used_up);
+        // SAFETY: the piece has a hold on the pool, so the pool's buffer outlives it.
+        let buffer = unsafe { self.buffer.part(offset, len) };
+        (Target { token, buffer, pool, offset }, used_up)
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Places a whole message. Returns the outcome, unless a device must finish first. A matched receive is reserved.
+    #[inline]
+    pub(crate) fn deliver(&mut self, mut target: Target<F::Token>, summary: Summary, bytes: &[u8]) -> Option<Received> {
+        target.buffer.write(0, bytes);
+        match target.buffer.settle() {
+            Poll::Ready(result) => Some(self.conclude(target, &summary, result)),
+            Poll::Pending => {
+                self.start_matched(target, summary, Method::Settling);
+                None
+            }
+        }
+    }
+
+    pub(crate) fn deliver_and_report(&mut self, target: Target<F::Token>, summary: Summary, bytes: &[u8]) {
+        let token = target.token;
+        if let Some(received) = self.deliver(target, summary, bytes) {
+            self.face.received(token, &received);
+        }
+    }
+
+    /// Starts to get the bytes of an announced message. Returns the outcome if there are none to get.
+    pub(crate) fn receive_announced(
+        &mut self,
+        mut target: Target<F::Token>,
+        summary: Summary,
+        offer: &Offer,
+    ) -> Option<Received> {
+        if summary.len.min(target.buffer.len()) == 0 {
+            return Some(self.conclude(target, &summary, Ok(())));
+        }
+        let method = self.choose_method(&mut target.buffer, &summary, offer);
+        self.start_matched(target, summary, method);
+        None
+    }
+
+    /// The best method that both buffers allow. A device starts to copy.
+    pub(crate) fn choose_method(&self, buffer: &mut Buffer, summary: &Summary, offer: &Offer) -> Method {
+        let (peer, len) = (&self.peers[summary.link], summary.len.min(buffer.len()));
+        let on_device = peer.limits.local && !offer.device.is_empty();
+        if len == 0 {
+            Method::Settling
+        } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
+            Method::Device(offer.exposed)
+        } else if summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct {
+            Method::Direct { from: offer.exposed, by: None }
+        } else {
+            Method::Stream
+        }
+    }
+
+    /// Why the sender of an announced message can no longer be asked for it.
+    fn lost(&self, summary: &Summary) -> Option<Error> {
+        let peer = &self.peers[summary.link];
+        if peer.epoch != summary.epoch {
+            return Some(self.peer_error(peer.id).unwrap_or(Error::PeerDied));
+        }
+        peer.closing.then_some(Error::Cancelled)
+    }
+
+    /// Takes the matched receive that was reserved.
+    pub(crate) fn start_matched(&mut self, target: Target<F::Token>, summary: Summary, method: Method) -> u32 {
+        let sink = Sink::Receive(target.token);
+        self.add_matched(target.with(sink).0, summary, method)
+    }
+
+    pub(crate) fn add_matched(&mut self, target: Target<Sink<F::Token>>, summary: Summary, method: Method) -> u32 {
+        let peer = &mut self.peers[summary.link];
+        peer.references += 1;
+        if peer.epoch == summary.epoch {
+            peer.pings.begin();
+        }
+        let (sequence, len) = (self.next_sequence(), summary.len.min(target.buffer.len()));
+        let id = self.matched.insert(MatchedReceive { target, summary, method, len, filled: 0, window: 0, sequence });
+        self.enlist(id);
+        id
+    }
+
+    fn enlist(&mut self, id: u32) {
+        let matched = &mut self.matched[id];
+        let (link, method) = (matched.summary.link, matched.method);
+        if method == Method::Stream {
+            matched.summary.flags &= !frame::ACK_MATCH;
+            matched.window = matched.limit();
+            let pull = frame::head(frame::PULL, matched.summary.id, [id.into(), matched.len as u64]);
+            let window = matched.window as u64;
+            self.reply(link, pull, window.as_bytes());
+            self.throttle(id);
+        } else if let Method::Direct { .. } = method {
+            self.mark_dirty(link);
+        }
+        match method {
+            Method::Frame | Method::Stream => self.matched.push(&mut self.peers[link].framed, id),
+            Method::Direct { .. } => self.matched.push(&mut self.peers[link].direct, id),
+            Method::Device(_) | Method::Settling => self.matched.push(&mut self.settling, id),
+        }
+    }
+
+    fn delist(&mut self, id: u32) {
+        let MatchedReceive { summary: Summary { link, .. }, method, .. } = self.matched[id];
+        match method {
+            Method::Frame | Method::Stream => self.matched.unlink(&mut self.peers[link].framed, id),
+            Method::Direct { .. } => self.matched.unlink(&mut self.peers[link].direct, id),
+            Method::Device(_) | Method::Settling => self.matched.unlink(&mut self.settling, id),
+        }
+    }
+
+    fn change_method(&mut self, id: u32, method: Method) {
+        self.delist(id);
+        self.matched[id].method = method;
+        self.enlist(id);
+    }
+
+    /// Notes that a frame for the matched receive has ended.
+    pub(crate) fn frame_received(&mut self, id: u32) {
+        let matched = &mut self.matched[id];
+        if matched.filled < matched.len {
+            self.throttle(id);
+        } else {
+            match matched.target.buffer.settle() {
+                Poll::Ready(result) => self.end_matched(id, result),
+                Poll::Pending => self.change_method(id, Method::Settling),
+            }
+        }
+    }
+
+    /// Has the window of a stream looked at, if it holds its sender back.
+    fn throttle(&mut self, id: u32) {
+        let MatchedReceive { summary: Summary { link, .. }, window, len, .. } = self.matched[id];
+        if window < len && !self.peers[link].throttled.contains(&id) {
+            self.peers[link].throttled.push(id);
+            self.mark_dirty(link);
+        }
+    }
+
+    /// Lets senders go on as far as their buffers have caught up. Returns whether any sender has to wait.
+    pub(crate) fn widen_windows(&mut self, link: LinkId) -> bool {
+        let mut throttled = std::mem::take(&mut self.peers[link].throttled);
+        throttled.retain(|&id| {
+            let matched = &mut self.matched[id];
+            let window = matched.limit();
+            let waits = window == matched.filled;
+            if std::mem::replace(&mut matched.window, window) < window {
+                let head = frame::head(frame::WINDOW, matched.summary.id, [id.into(), window as u64]);
+                self.reply(link, head, &[]);
+            }
+            waits
+        });
+        let any = !throttled.is_empty();
+        (self.peers[link].throttled, self.must_poll) = (throttled, self.must_poll | any);
+        any
+    }
+
+    /// Cancels the receive of a matched receive. Bytes that are on their way are dropped as they come.
+    pub(crate) fn abort_matched(&mut self, out: &mut impl Outbox, id: u32) {
+        let matched = &mut self.matched[id];
+        let (link, summary) =
+            (matched.summary.link, Summary { flags: matched.summary.flags & !frame::ACK, ..matched.summary });
+        let target = match (&matched.target.token, matched.method) {
+            (Sink::Fetch(_), _) => match matched.redirect(Next::Drop) {
+                Next::Deliver(target) => target,
+                _ => unreachable!("a receive waits for it"),
+            },
+            (&Sink::Receive(token), Method::Frame | Method::Stream) => {
+                let nothing = Target { token: Sink::Nobody, buffer: Buffer::default(), pool: NONE, offset: 0 };
+                std::mem::replace(&mut matched.target, nothing).with(token).0
+            }
+            (_, method) => {
+                if let Method::Direct { by: Some(_), .. } = method {
+                    out.revoke(link);
+                    // The link closes its copy when it finds it revoked.
+                    self.poll_direct(out, id);
+                    self.mark_dirty(link);
+                }
+                return self.end_matched(id, Err(Error::Cancelled));
+            }
+        };
+        self.report_received(target, &summary, Err(Error::Cancelled));
+    }
+
+    /// Ends the matched receives whose devices have finished.
+    pub(crate) fn settle(&mut self, out: &mut impl Outbox) -> bool {
+        let (mut next, mut any) = (self.settling.first, false);
+        while next != NONE {
+            let id = next;
+            next = self.matched.after(&self.settling, id);
+            let Poll::Ready(result) = self.matched[id].target.buffer.settle() else { continue };
+            any = true;
+            let MatchedReceive { method, summary, .. } = &self.matched[id];
+            match (*method, self.lost(summary)) {
+                // The sender may have reused its buffer during the copy.
+                (Method::Device(_), Some(error)) => self.end_matched(id, Err(error)),
+                (Method::Device(name), None) if result.is_err() || out.is_revoked(summary.link, name) => {
+                    self.change_method(id, Method::Stream)
+                }
+                _ => self.end_matched(id, result),
+            }
+        }
+        any
+    }
+
+    /// Copies one chunk of the peer's first direct matched receive.
+    pub(crate) fn copy_directly(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let moved = self.open_direct(out, link);
+        let id = self.peers[link].direct.first;
+        if id == NONE {
+            return moved;
+        }
+        match self.poll_direct(out, id) {
+            Pulled::Some => return true,
+            Pulled::Waiting => {
+                self.must_poll = true;
+                return moved;
+            }
+            Pulled::All => self.end_matched(id, Ok(())),
+            Pulled::Failed => self.change_method(id, Method::Stream),
+        }
+        self.open_direct(out, link);
+        true
+    }
+
+    fn poll_direct(&mut self, out: &mut impl Outbox, id: u32) -> Pulled {
+        let MatchedReceive { target, summary, method, len, .. } = &mut self.matched[id];
+        match *method {
+            Method::Direct { by: Some(Copier::Nic), .. } => out.poll_transfer(summary.link, Transfer::Message),
+            Method::Direct { from, .. } => out.pull(summary.link, &mut target.buffer.run_mut(0)[..*len], from),
+            _ => unreachable!("it is listed as direct"),
+        }
+    }
+
+    /// Opens the first direct matched receive, and invites the sender to help. Those that cannot be opened become streams.
+    fn open_direct(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        loop {
+            let id = self.peers[link].direct.first;
+            let Some(matched) = self.matched.get_mut(id) else { break };
+            let Method::Direct { from, by: None } = matched.method else { break };
+            let (len, buffer) = (matched.len, &matched.target.buffer);
+            if buffer.as_extent(len).and_then(|to| out.start_transfer(link, Transfer::Message, to, from)).is_some() {
+                matched.method = Method::Direct { from, by: Some(Copier::Nic) };
+                break;
+            }
+            let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len)) else {
+                self.change_method(id, Method::Stream);
+                continue;
+            };
+            matched.method = Method::Direct { from, by: Some(Copier::Processors) };
+            let to = matched.target.buffer.run_mut(0).as_mut_ptr().expose_provenance() as u64;
+            let share = frame::head(frame::SHARE, matched.summary.id, [ticket, to]);
+            self.reply(link, share, (len as u64).as_bytes());
+        }
+        self.send_replies(out, link)
+    }
+
+    /// Gives a matched receive its one outcome.
+    pub(crate) fn end_matched(&mut self, id: u32, result: Result<()>) {
+        self.delist(id);
+        let MatchedReceive { target, summary, sequence, .. } = self.matched.remove(id);
+        let link = summary.link;
+        self.peers[link].throttled.retain(|&other| other != id);
+        let (target, sink) = target.with(());
+        match sink {
+            Sink::Receive(token) => self.report_received(target.with(token).0, &summary, result),
+            Sink::Fetch(fetch) => {
+                drop(target);
+                self.end_fetch(*fetch, summary, result);
+            }
+            Sink::Nobody => self.acknowledge(&summary, Err(Error::Cancelled)),
+        }
+        if self.peers[link].epoch == summary.epoch {
+            self.peers[link].pings.end(sequence);
+            self.answer_pings(link);
+        }
+        self.drop_reference(link);
+    }
+
+    pub(crate) fn report_received(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) {
+        let token = target.token;
+        let received = self.conclude(target, summary, result);
+        self.face.received(token, &received);
+    }
+
+    /// Lets go of the buffer, answers the sender, and returns what the receiver is to be told.
+    #[inline]
+    pub(crate) fn conclude(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) -> Received {
+        let Target { buffer, pool, offset, .. } = target;
+        let mut received = Received { offset, ..summary.received(self.peers[summary.link].source(), buffer.len()) };
+        drop(buffer);
+        if result.is_err() {
+            (received.result, received.len) = (result, 0);
+        }
+        received.last = pool == NONE || self.release_pool(pool);
+        self.acknowledge(summary, result);
+        received
+    }
+
+    /// Drops a hold on a pool, and says whether it was the last.
+    pub(crate) fn release_pool(&mut self, pool: u32) -> bool {
+        self.pools[pool].holds -= 1;
+        let last = self.pools[pool].holds == 0;
+        if last {
+            self.pools.remove(pool);
+        }
+        last
+    }
+}

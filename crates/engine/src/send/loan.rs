@@ -1,0 +1,45 @@
+//! Operations that are over but for a link that still holds their buffers, in case it must send them again.
+
+use selvedge_error::Result;
+use selvedge_wire::{LinkId, Outbox, Recall};
+
+use crate::send::operation::Stage;
+use crate::{Engine, Face};
+
+impl<F: Face> Engine<F> {
+    /// Keeps an operation's outcome until the link has let go of its buffer.
+    pub(crate) fn await_return(&mut self, id: u32, result: Result<()>) {
+        self.leave_lists(id);
+        let operation = &mut self.operations[id];
+        (operation.stage, operation.result) = (Stage::Returning, Some(result));
+        let link = operation.link;
+        self.operations.push(&mut self.peers[link].returning, id);
+        self.mark_dirty(link);
+    }
+
+    /// Ends the operations whose buffers the link has let go of. Returns whether there were any.
+    pub(crate) fn recall_loans(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let mut any = false;
+        while let Some(operation) = self.operations.get(self.peers[link].returning.first) {
+            // A caller with one send is probably waiting for it, and one with many has acknowledgements coming.
+            let (id, urgent) = (self.peers[link].returning.first, self.peers[link].returning.len == 1 && !any);
+            match operation.loan.map_or(Recall::Returned, |loan| out.recall(link, loan, urgent)) {
+                Recall::Returned => self.end_returned(id),
+                Recall::Soon => {
+                    self.must_poll = true;
+                    break;
+                }
+                Recall::Later => break,
+            }
+            any = true;
+        }
+        any
+    }
+
+    pub(crate) fn end_returned(&mut self, id: u32) {
+        let operation = &mut self.operations[id];
+        operation.loan = None;
+        let result = operation.result.unwrap_or(Ok(()));
+        self.finish(id, result);
+    }
+}

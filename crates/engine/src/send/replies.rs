@@ -1,0 +1,71 @@
+//! The replies that a peer is owed, as frames laid end to end.
+
+use selvedge_error::Result;
+use selvedge_wire::{HEAD_LEN, Head, LinkId, Outbox};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::receive::matching::Summary;
+use crate::{Engine, Face, frame};
+
+/// An emptied buffer keeps at most this much, so that a burst costs no memory for good.
+const SPARE_CAPACITY: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct Replies {
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+impl Replies {
+    pub fn len(&self) -> usize {
+        self.bytes.len() - self.sent
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    pub fn push(&mut self, head: Head, payload: &[u8]) {
+        self.bytes.extend_from_slice(Head { len: payload.len() as u32, ..head }.as_bytes());
+        self.bytes.extend_from_slice(payload);
+    }
+
+    /// Sends as many as the link takes, and says whether it took any.
+    pub fn send(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let before = self.sent;
+        while let Ok((head, rest)) = Head::read_from_prefix(&self.bytes[self.sent..])
+            && out.put(link, &head, &rest[..head.len as usize], &[])
+        {
+            self.sent += HEAD_LEN + head.len as usize;
+        }
+        let any = self.sent > before;
+        if self.sent >= self.len() {
+            self.bytes.drain(..std::mem::take(&mut self.sent));
+            self.bytes.shrink_to(SPARE_CAPACITY.max(2 * self.bytes.len()));
+        }
+        any
+    }
+}
+
+impl<F: Face> Engine<F> {
+    pub(crate) fn reply(&mut self, link: LinkId, head: Head, payload: &[u8]) {
+        let peer = &mut self.peers[link];
+        if !peer.said_goodbye {
+            peer.replies.push(head, payload);
+            self.mark_dirty(link);
+        }
+    }
+
+    /// Ends the peer's operation `id`.
+    pub(crate) fn reply_done(&mut self, link: LinkId, id: u32, status: Result<()>) {
+        self.reply(link, frame::head(frame::DONE, id, frame::status_words(status)), &[]);
+    }
+
+    /// Tells a message's sender how it ended, if the sender waits for that.
+    #[inline]
+    pub(crate) fn acknowledge(&mut self, message: &Summary, status: Result<()>) {
+        if message.flags & frame::ACK != 0 && self.peers[message.link].epoch == message.epoch {
+            self.reply_done(message.link, message.id, status);
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The bulk that a peer has asked for: matched messages and long reads. It never waits behind a request.
+
+use selvedge_error::{Error, Result};
+use selvedge_memory::{Buffer, Lease, RegionCache, Rights, STAGED_WHOLE};
+use selvedge_wire::{Head, LinkId, Outbox};
+
+use crate::access::nic::NicCopy;
+use crate::send::operation::Stage;
+use crate::send::pump::{OpenFrame, Step};
+use crate::{Engine, Face, Remote, frame};
+
+pub enum Stream {
+    /// One of our operations.
+    Message(u32),
+    Read(Box<Read>),
+}
+
+/// A peer's read. The region is looked up again for each piece, since it may be closed meanwhile.
+pub struct Read {
+    id: u32,
+    remote: Remote,
+    len: usize,
+    sent: usize,
+    status: Result<()>,
+    /// If the region is on a device: the range, which is read ahead, and the open frame's payload.
+    lease: Option<Lease>,
+    staged: Vec<u8>,
+    pub nic: NicCopy,
+    /// The flags of its acknowledgement.
+    flags: u8,
+}
+
+/// Our part in a direct copy that the receiver has opened.
+#[derive(Clone, Copy)]
+pub struct SharedCopy {
+    pub id: u32,
+    pub ticket: u64,
+    pub to: u64,
+    pub len: usize,
+}
+
+impl Read {
+    pub fn new(id: u32, remote: Remote, len: usize, nic: NicCopy) -> Self {
+        Self { id, remote, len, sent: 0, status: Ok(()), lease: None, staged: Vec::new(), nic, flags: 0 }
+    }
+
+    pub fn range(&self) -> (Remote, usize) {
+        (self.remote, self.len)
+    }
+
+    /// Notes that a NIC has put every byte in the reader's buffer.
+    pub fn note_placed(&mut self) {
+        (self.sent, self.flags) = (self.len, frame::EXPOSED);
+    }
+
+    fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
+        regions.access(self.remote.key, self.remote.address + self.sent as u64, len, Rights::READ, with)
+    }
+
+    /// Opens a frame of at most `most` bytes. Returns its length and how much the link took.
+    fn begin(
+        &mut self,
+        out: &mut impl Outbox,
+        link: LinkId,
+        regions: &mut RegionCache,
+        most: usize,
+    ) -> Result<Option<(usize, usize)>> {
+        let (id, offset, len) = (self.id, self.sent as u64, (self.len - self.sent).min(most));
+        let mut begin = |len: usize, part: &[u8]| {
+            let head = Head { len: len as u32, ..frame::head(frame::READ_DATA, id, [offset, 0]) };
+            out.begin(link, &head, part).map(|taken| (len, taken))
+        };
+        if self.lease.is_none() {
+            let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| begin(len, source.run(0, len)));
+            if let Some(begun) = self.lend(regions, len, on_host)? {
+                return Ok(begun);
+            }
+            self.lease = regions.regions().lease(self.remote.key, self.remote.address, self.len, Rights::READ)?;
+        }
+        if self.staged.is_empty() {
+            let lease = self.lease.as_ref().ok_or(Error::WrongKey)?;
+            lease.with(|source| source.read_now(self.sent, len.min(4 * STAGED_WHOLE), &mut self.staged))??;
+        }
+        Ok(begin(self.staged.len(), &self.staged))
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Sends the next frame of the first stream.
+    pub(crate) fn start_stream(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+        let peer = &mut self.peers[link];
+        match peer.streams.front_mut() {
+            None => return Step::Idle,
+            Some(&mut Stream::Message(id)) => {
+                let Stage::Streaming(matched) = self.operations[id].stage else { unreachable!("it has a stream") };
+                let step = self.send_data(out, link, id, frame::head(frame::DATA, matched, [0; 2]));
+                if step == Step::Unready {
+                    self.peers[link].streams.rotate_left(1);
+                }
+                return step;
+            }
+            Some(Stream::Read(read)) if read.nic != NicCopy::Unused => return Step::Idle,
+            Some(Stream::Read(read)) if read.status.is_ok() && read.sent < read.len => {
+                match read.begin(out, link, &mut self.regions, self.fragment) {
+                    Ok(Some((len, taken))) => self.read_taken(link, taken, len),
+                    Ok(None) => return Step::Blocked,
+                    Err(error) => read.status = Err(error),
+                }
+                return Step::Moved;
+            }
+            Some(_) => {}
+        }
+        if let Some(Stream::Read(read)) = peer.streams.pop_front() {
+            let done = frame::head(frame::DONE, read.id, frame::status_words(read.status));
+            self.reply(link, Head { flags: read.flags, ..done }, &[]);
+            if read.status.is_ok() {
+                self.served(link, read.remote, read.len, Rights::READ, false, None);
+            }
+        }
+        Step::Moved
+    }
+
+    /// Continues the open frame of a read, and returns how much of it has been dealt with.
+    pub(crate) fn continue_read(&mut self, out: &mut impl Outbox, link: LinkId, left: usize) -> usize {
+        let peer = &mut self.peers[link];
+        let Some(Stream::Read(read)) = peer.streams.front_mut() else { unreachable!("a read's frame is open") };
+        let taken = match read.staged.len().checked_sub(left) {
+            Some(at) => Ok(out.extend(link, &read.staged[at..])),
+            None => read
+                .lend(&mut self.regions, left, |source| match source.as_staged() {
+                    // The key has been given to another region.
+                    Some(_) => Err(Error::WrongKey),
+                    None => Ok(out.extend(link, source.run(0, left))),
+                })
+                .flatten(),
+        };
+        match taken {
+            Ok(taken) => {
+                self.read_taken(link, taken, left);
+                taken
+            }
+            Err(error) => {
+                // The reader believes nothing before the acknowledgement, so padding can finish the frame.
+                (read.status, peer.open_frame) = (Err(error), OpenFrame::Remains(vec![0; left].into(), 0));
+                left
+            }
+        }
+    }
+
+    fn read_taken(&mut self, link: LinkId, taken: usize, left: usize) {
+        let (peer, left) = (&mut self.peers[link], left - taken);
+        peer.open_frame = if left > 0 { OpenFrame::Read { left } } else { OpenFrame::Nothing };
+        if let Some(Stream::Read(read)) = peer.streams.front_mut() {
+            read.sent += taken;
+            if left == 0 {
+                read.staged.clear();
+            }
+        }
+    }
+
+    /// Answers the peer's unfinished reads with a failure.
+    pub(crate) fn refuse_reads(&mut self, link: LinkId) {
+        for stream in std::mem::take(&mut self.peers[link].streams) {
+            match stream {
+                Stream::Message(_) => self.peers[link].streams.push_back(stream),
+                Stream::Read(read) => self.reply_done(link, read.id, Err(Error::PeerClosed)),
+            }
+        }
+    }
+
+    /// Tells the peer that no more frames of this kind come for `id`, because we close the link.
+    pub(crate) fn abort_data(&mut self, link: LinkId, kind: u8, id: u32) {
+        let head = frame::head(kind, id, frame::status_words(Err(Error::PeerClosed)));
+        self.reply(link, Head { flags: frame::ABORTED, ..head }, &[]);
+    }
+
+    /// Copies one chunk of a direct copy for the receiver.
+    pub(crate) fn copy_share(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+        let Some(SharedCopy { id, ticket, to, len }) = self.peers[link].shared_copy else { return false };
+        let copied = out.push(link, ticket, self.operations[id].buffer.run(0, len), to);
+        if !copied {
+            self.peers[link].shared_copy = None;
+        }
+        copied
+    }
+}
