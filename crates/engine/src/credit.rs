@@ -5,10 +5,11 @@
 
 use selvedge_error::{Error, Result};
 use selvedge_settings::Settings;
-use selvedge_wire::{Head, LinkId};
+use selvedge_wire::LinkId;
 
+use crate::frame::{Frame, Grant};
 use crate::receive::matching::TINY;
-use crate::{Engine, Face, frame};
+use crate::{Engine, Face};
 
 const FIRST_FRAMES: i32 = 256;
 /// The window of a peer that holds little while others have spent the budget for headers.
@@ -26,6 +27,19 @@ const STREAM_BACKLOG: usize = 4096;
 #[inline(always)]
 pub fn cost(len: usize) -> i32 {
     (len & !(TINY - 1)) as i32
+}
+
+impl Frame {
+    /// The bytes of credit that a request with a payload of `len` bytes costs. A reply is free.
+    #[inline(always)]
+    pub fn cost(&self, len: usize) -> Option<i32> {
+        match self {
+            Self::Message { .. } => Some(cost(len)),
+            Self::Announce(_) | Self::Ping { .. } => Some(0),
+            Self::Write { .. } | Self::OpenWrite { .. } | Self::Read { .. } | Self::Atomic { .. } => Some(0),
+            _ => None,
+        }
+    }
 }
 
 /// What we may still send to a peer.
@@ -78,13 +92,13 @@ impl SendCredit {
         self.granted.wrapping_sub(self.frames as u64)
     }
 
-    pub fn receive(&mut self, head: &Head) -> Result<()> {
+    pub fn receive(&mut self, grant: Grant) -> Result<()> {
         let add = |to: i32, more: u64| {
             i32::try_from(more).ok().and_then(|more| to.checked_add(more)).ok_or(Error::Malformed("too much credit"))
         };
-        (self.frames, self.bytes) = (add(self.frames, head.words[0])?, add(self.bytes, head.words[1])?);
-        self.granted = self.granted.wrapping_add(head.words[0]);
-        (self.spent, self.full) = (head.flags & frame::SPENT != 0, head.flags & frame::FULL != 0);
+        (self.frames, self.bytes) = (add(self.frames, grant.frames)?, add(self.bytes, grant.bytes)?);
+        self.granted = self.granted.wrapping_add(grant.frames);
+        (self.spent, self.full) = (grant.spent, grant.full);
         Ok(())
     }
 }
@@ -276,8 +290,8 @@ impl<F: Face> Engine<F> {
 
         let (spent, still) = (receive_credit.told_spent, receive_credit.frame_slack | receive_credit.byte_slack < 0);
         if frames > 0 || bytes > 0 || spent != was_spent || receive_credit.told_full != was_full {
-            let flags = if spent { frame::SPENT } else { 0 } | if receive_credit.told_full { frame::FULL } else { 0 };
-            self.reply(link, Head { flags, ..frame::head(frame::CREDIT, 0, [frames, bytes]) }, &[]);
+            let full = receive_credit.told_full;
+            self.reply(link, Frame::Credit(Grant { frames, bytes, spent, full }));
         }
         still
     }

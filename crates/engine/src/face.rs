@@ -4,8 +4,6 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Rights;
 use selvedge_wire::{PeerId, PeerInfo, PortId};
 
-use crate::frame;
-
 /// The label of a peer that the face has not labelled.
 pub const NO_LABEL: u64 = u64::MAX;
 
@@ -74,17 +72,6 @@ pub enum Work {
 }
 
 impl Work {
-    /// The work that a request of this kind starts.
-    pub(crate) fn of(kind: u8) -> Self {
-        match kind {
-            frame::MESSAGE | frame::ANNOUNCE => Self::Send,
-            frame::READ => Self::Read,
-            frame::ATOMIC => Self::Atomic,
-            frame::PING => Self::Flush,
-            _ => Self::Write,
-        }
-    }
-
     /// Its name in reports.
     pub fn name(self) -> &'static str {
         match self {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use selvedge_wire::{LinkId, PortId};
 
-use crate::collections::slab::NONE;
+use crate::ids::MatcherId;
 use crate::peer::State;
 use crate::peer::park::Parking;
 use crate::receive::matched::{MatchedReceive, Method};
@@ -30,12 +30,12 @@ impl<F: Face> Engine<F> {
         for peer in self.peers.iter() {
             let link = peer.id.index;
             *linked.entry(peer.port).or_default() += usize::from(peer.is_linked());
-            assert!(self.ports.get(peer.port.0).is_none_or(|port| port.peers.contains(&link)), "a port lacks a peer");
+            assert!(self.ports.get(peer.port).is_none_or(|port| port.peers.contains(&link)), "a port lacks a peer");
             assert!(peer.references > 0 || peer.is_linked() || peer.state == State::Idle, "a peer is not forgotten");
             assert!(peer.is_linked() || !peer.closing, "a link that has ended is closing");
             assert!(peer.is_up() || peer.parking == Parking::No, "a link that is not up is parked");
             let open = peer.is_up() && !peer.closing;
-            assert!(open || peer.matchers == NONE, "messages take the fast path on a link that is not open");
+            assert!(open || peer.matchers == MatcherId::NONE, "messages take the fast path on a link that is not open");
             let nothing_first =
                 peer.queue.is_empty() && matches!(peer.open_frame, OpenFrame::Nothing) && !peer.fence_next;
             let clear = open && nothing_first && peer.listed && peer.parking == Parking::No;
@@ -45,7 +45,7 @@ impl<F: Face> Engine<F> {
             }
         }
         for (id, port) in self.ports.iter() {
-            assert_eq!(port.linked, linked.get(&PortId(id)).copied().unwrap_or(0), "a port's count of links");
+            assert_eq!(port.linked, linked.get(&id).copied().unwrap_or(0), "a port's count of links");
         }
     }
 
@@ -106,7 +106,7 @@ impl<F: Face> Engine<F> {
 
     fn check_matching(&self) {
         let (mut posted, mut unclaimed) = (0, 0);
-        for (id, matcher) in (0..).zip(&self.matchers) {
+        for (id, matcher) in self.matchers.iter() {
             assert!(self.receives.walk(matcher.posted.order).all(|(_, it)| it.matcher == id), "a stray receive");
             assert!(self.unexpected.walk(matcher.unexpected.order).all(|(_, it)| it.matcher == id), "a stray message");
             assert!(
@@ -117,7 +117,7 @@ impl<F: Face> Engine<F> {
             unclaimed += matcher.unexpected.order.len as usize;
         }
         assert_eq!(posted, self.receives.iter().count(), "a receive is in no queue");
-        assert_eq!(unclaimed, self.unexpected.iter().filter(|(_, it)| it.matcher != NONE).count());
+        assert_eq!(unclaimed, self.unexpected.iter().filter(|(_, it)| it.matcher != MatcherId::NONE).count());
     }
 
     fn check_messages(&self) {

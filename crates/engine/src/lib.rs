@@ -10,6 +10,7 @@ mod credit;
 mod face;
 #[doc(hidden)]
 pub mod frame;
+mod ids;
 mod invariants;
 mod peer;
 mod receive;
@@ -23,11 +24,12 @@ use std::time::Duration;
 use selvedge_error::Result;
 use selvedge_memory::{RegionCache, Regions};
 use selvedge_settings::Settings;
-use selvedge_wire::{FRAME_MAX, LinkId, Name};
+use selvedge_wire::{FRAME_MAX, LinkId, Name, PortId};
 
 pub use credit::{BYTE_FLOOR, FRAME_WINDOW_MAX};
 pub use face::{Access, Face, Loss, NO_LABEL, PeerEvent, Received, Source, Work};
 pub use frame::SHORT_READ;
+pub use ids::GroupId;
 pub use receive::active::{Active, Fetched};
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
@@ -35,19 +37,20 @@ pub use request::{
     Protocol, QueueId, ReceiveId, Receiving, Remote,
 };
 pub use send::channel::ChannelId;
-pub use send::group::{Completion, GroupId};
+pub use send::group::Completion;
 
 use collections::slab::{List, Slab};
+use ids::{ChannelNumber, MatchedId, OperationId, PoolId, PostedId, UnexpectedId};
 
 /// The protocol state of one worker.
 pub struct Engine<F: Face> {
     /// Where outcomes go.
     pub face: F,
     peers: peer::Peers,
-    /// One for each class of each queue.
-    matchers: Vec<receive::matching::Matcher>,
-    receives: Slab<receive::matching::Receive<F::Token>>,
-    unexpected: Slab<receive::matching::Unexpected>,
+
+    matchers: receive::matching::Matchers,
+    receives: Slab<PostedId, receive::matching::Receive<F::Token>>,
+    unexpected: Slab<UnexpectedId, receive::matching::Unexpected>,
     /// Numbers receives, unexpected messages and operations in the order of their birth.
     sequence: u64,
     /// Peers that have something to send or copy.
@@ -55,28 +58,28 @@ pub struct Engine<F: Face> {
     /// Peers that are short of credit.
     needs_credit: Vec<LinkId>,
     /// Matched receives that wait for a device.
-    settling: List,
+    settling: List<MatchedId>,
 
-    operations: Slab<send::operation::Operation<F::Token>>,
-    matched: Slab<receive::matched::MatchedReceive<F::Token>>,
-    pools: Slab<receive::matched::Pool>,
-    groups: Slab<send::group::Group<F::Token>>,
+    operations: Slab<OperationId, send::operation::Operation<F::Token>>,
+    matched: Slab<MatchedId, receive::matched::MatchedReceive<F::Token>>,
+    pools: Slab<PoolId, receive::matched::Pool>,
+    groups: Slab<GroupId, send::group::Group<F::Token>>,
     actives: receive::active::Actives,
     unanswered: receive::fetch::Unanswered,
     /// Peers that may have something to flush.
     unflushed: Vec<LinkId>,
     closing: Vec<send::flush::ClosingChannel>,
-    last_channel: u32,
+    last_channel: ChannelNumber,
     /// Exposures that ended during a delivery, when there was no outbox to tell.
     to_conceal: Vec<(LinkId, Name)>,
     /// The operation that the caller is posting now. Its outcome is returned, not reported.
-    posting: u32,
+    posting: Option<OperationId>,
     posted: Option<Result<()>>,
     /// Whether work waits for something that wakes no sleeper.
     must_poll: bool,
 
-    ports: Slab<peer::ports::Port>,
-    free_queues: Vec<QueueId>,
+    ports: Slab<PortId, peer::ports::Port>,
+
     directory: peer::lifecycle::Directory,
     budget: credit::Budget,
     bounce_buffers: receive::bounce::BounceBuffers,
@@ -95,7 +98,7 @@ impl<F: Face> Engine<F> {
         Self {
             face,
             peers: Default::default(),
-            matchers: Vec::new(),
+            matchers: Default::default(),
             receives: Slab::new(),
             unexpected: Slab::new(),
             sequence: 0,
@@ -110,13 +113,13 @@ impl<F: Face> Engine<F> {
             unanswered: Default::default(),
             unflushed: Vec::new(),
             closing: Vec::new(),
-            last_channel: send::channel::FIRST,
+            last_channel: ChannelNumber::FIRST,
             to_conceal: Vec::new(),
-            posting: collections::slab::NONE,
+            posting: None,
             posted: None,
             must_poll: false,
             ports: Slab::new(),
-            free_queues: Vec::new(),
+
             directory: Default::default(),
             budget: credit::Budget::new(settings),
             bounce_buffers: Default::default(),

@@ -2,12 +2,12 @@
 
 use selvedge_wire::{Address, PeerId, PeerInfo, PortId};
 
-use crate::collections::slab::NONE;
+use crate::ids::MatcherId;
 use crate::peer::State;
 use crate::receive::matched::Method;
-use crate::receive::matching::Body;
-use crate::send::operation::{Fence, Operation, Stage};
-use crate::{Engine, Face, frame};
+use crate::receive::matching::{ANYBODY, Body};
+use crate::send::operation::{Fence, Operation, Request, Stage};
+use crate::{Engine, Face};
 
 /// One peer.
 #[derive(Clone, Debug)]
@@ -104,11 +104,13 @@ impl<F: Face> Engine<F> {
 
     /// Every unfinished operation and receive, and every unmatched message.
     pub fn items(&self) -> impl Iterator<Item = Item> {
-        let tag_of = |flags: u8, tag| (flags & frame::TAGGED != 0).then_some(tag);
         let operations = self.operations.iter().map(move |(_, it)| Item {
             kind: it.work().name(),
             peer: Some(it.link),
-            tag: tag_of(it.head.flags, it.head.words[0]).filter(|_| it.head.kind == frame::MESSAGE),
+            tag: match it.request {
+                Request::Message(message) => message.tag(),
+                _ => None,
+            },
             ignore: 0,
             len: it.buffer.len(),
             waits_for: self.obstacle(it),
@@ -116,8 +118,8 @@ impl<F: Face> Engine<F> {
         });
         let receives = self.receives.iter().map(move |(_, it)| Item {
             kind: "receive",
-            peer: Some(it.filter.from).filter(|&from| from != NONE),
-            tag: tag_of(it.matcher as u8, it.filter.tag),
+            peer: Some(it.filter.from).filter(|&from| from != ANYBODY),
+            tag: it.matcher.is_tagged().then_some(it.filter.tag),
             ignore: it.filter.ignore,
             len: self.pools.get(it.pool).map_or(it.buffer.len(), |pool| pool.buffer.len() - pool.used),
             waits_for: "a matching message",
@@ -126,7 +128,7 @@ impl<F: Face> Engine<F> {
         let matched = self.matched.iter().map(move |(_, it)| Item {
             kind: "receive",
             peer: Some(it.summary.link),
-            tag: tag_of(it.summary.flags, it.summary.tag),
+            tag: it.summary.tagged.then_some(it.summary.tag),
             ignore: 0,
             len: it.len,
             waits_for: if matches!(it.method, Method::Device(_) | Method::Settling) {
@@ -139,11 +141,11 @@ impl<F: Face> Engine<F> {
         let messages = self.unexpected.iter().map(move |(_, it)| Item {
             kind: "message",
             peer: Some(it.summary.link),
-            tag: tag_of(it.summary.flags, it.summary.tag),
+            tag: it.summary.tagged.then_some(it.summary.tag),
             ignore: 0,
             len: it.summary.len,
             waits_for: match it.body {
-                _ if it.matcher == NONE => "the receive that claimed it",
+                _ if it.matcher == MatcherId::NONE => "the receive that claimed it",
                 Body::Announced(_) => "a matching receive, while its sender waits",
                 _ => "a matching receive",
             },

@@ -4,6 +4,7 @@ use selvedge_memory::{Atomic, Buffer};
 use selvedge_wire::PeerId;
 
 use crate::Received;
+use crate::ids::{Id, PostedId, UnexpectedId};
 
 /// The most that faces should offer to copy at once.
 pub const INJECT_MAX: usize = 4096;
@@ -167,19 +168,19 @@ pub enum Receiving {
 pub struct QueueId(pub u32);
 
 macro_rules! handle {
-    ($(#[$doc:meta])* $name:ident) => {
+    ($(#[$doc:meta])* $name:ident($id:ty)) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub struct $name(u64);
 
         impl $name {
             #[inline(always)]
-            pub(crate) fn new(index: u32, sequence: u64) -> Self {
-                Self(sequence << 32 | u64::from(index))
+            pub(crate) fn new(id: $id, sequence: u64) -> Self {
+                Self(sequence << 32 | id.index() as u64)
             }
 
-            pub(crate) fn index(self) -> u32 {
-                self.0 as u32
+            pub(crate) fn slot(self) -> $id {
+<$id>::from_index(self.0 as u32)
             }
 
             /// The name as one number.
@@ -199,9 +200,9 @@ macro_rules! handle {
 
 handle! {
     /// Names a posted receive. It goes stale when the receive is matched.
-    ReceiveId
+    ReceiveId(PostedId)
 }
 handle! {
     /// Names a message that no receive has taken.
-    MessageId
+    MessageId(UnexpectedId)
 }

@@ -4,14 +4,15 @@
 //! hardware key to a region. Whatever the NIC cannot do goes as frames.
 
 use selvedge_memory::{Regions, Rights};
-use selvedge_wire::{Head, LinkId, Name, Outbox, Pulled, Transfer};
-use zerocopy::IntoBytes;
+use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
 
+use crate::frame::Frame;
+use crate::ids::{OperationId, WireId};
 use crate::peer::Peer;
-use crate::send::operation::{Operation, Prefix, Stage};
+use crate::send::operation::{Operation, Request, Stage};
 use crate::send::pump::Step;
 use crate::send::stream::Stream;
-use crate::{Engine, Face, Protocol, Remote, frame};
+use crate::{Engine, Face, Protocol, Remote, Work};
 
 /// How far the target has come with the buffer that a peer offered.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,11 +34,11 @@ impl<T> Operation<T> {
     #[inline]
     pub fn offer(&mut self, out: &mut impl Outbox, peer: &Peer) -> bool {
         let long = self.wanted >= peer.limits.direct.max(1) && !peer.limits.local;
-        let may_wait = match self.head.kind {
-            frame::MESSAGE => true,
-            frame::READ => self.wanted > frame::SHORT_READ,
-            frame::WRITE | frame::WRITE_OPEN => self.protocol != Protocol::Eager,
-            _ => false,
+        let may_wait = match self.work() {
+            Work::Send => true,
+            Work::Read => self.is_long_read(),
+            Work::Write => self.protocol != Protocol::Eager,
+            Work::Atomic | Work::Flush => false,
         };
         if long && may_wait && self.exposed.is_none() && !peer.closing {
             let memory = self.buffer.as_extent(self.wanted);
@@ -57,21 +58,18 @@ impl Peer {
 impl<F: Face> Engine<F> {
     /// Sends a write or read whose buffer is offered.
     #[cold]
-    pub(crate) fn send_offer(&mut self, out: &mut impl Outbox, link: LinkId, id: u32) -> Step {
+    pub(crate) fn send_offer(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Step {
         let operation = &mut self.operations[id];
-        if operation.head.kind == frame::WRITE {
-            operation.head.kind = frame::WRITE_OPEN;
-            operation.prefix = Prefix::new(&[[operation.wanted as u64, 0].as_bytes()]);
+        if let Request::Write { remote } = operation.request {
+            operation.request = Request::OpenWrite { remote, notice: None };
         }
         // Only an acknowledgement tells that the NIC has done with the buffer.
-        operation.head.flags |= frame::EXPOSED | frame::ACK_ARRIVAL;
-        let (prefix, name) = (operation.prefix.bytes(), operation.exposed.unwrap_or_default());
-        let head = Head { id, len: (prefix.len() + size_of_val(&name)) as u32, ..operation.head };
-        if !out.put(link, &head, prefix, name.as_bytes()) {
+        operation.ack.on_arrival = true;
+        if !operation.first_frame(id).put(out, link, &[]) {
             return Step::Blocked;
         }
         self.peers[link].send_credit.spend(0);
-        if head.kind == frame::READ {
+        if operation.work() == Work::Read {
             operation.stage = Stage::Started;
             self.all_sent(id);
         } else {
@@ -91,12 +89,12 @@ impl<F: Face> Engine<F> {
         let Some(write) = self.peers[link].open_write.as_mut().filter(|write| write.nic != NicCopy::Unused) else {
             return false;
         };
-        let (range, id) = ((write.remote(), write.left()), write.id());
+        let (range, operation) = ((write.remote(), write.left()), write.operation());
         let regions = write.is_admitted().then(|| &**self.regions.regions());
         match write.nic.advance(out, link, Transfer::IntoRegion, regions, range) {
             Pulled::Some | Pulled::Waiting => return false,
             Pulled::All => self.write_filled(link, range.1),
-            Pulled::Failed => self.reply(link, frame::head(frame::PULL, id, [0; 2]), 0u64.as_bytes()),
+            Pulled::Failed => self.reply(link, Frame::Pull { operation, receive: WireId::NONE, len: 0, window: 0 }),
         }
         true
     }

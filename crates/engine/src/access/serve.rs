@@ -1,18 +1,19 @@
 //! Serves peers' writes, reads and atomics. Each is checked here for key, bounds and rights.
 
 use selvedge_error::{Error, Result};
-use selvedge_memory::{Atomic, Buffer, Lease, RegionCache, Rights, WORD_MAX};
-use selvedge_wire::{Head, LinkId};
-use zerocopy::FromBytes;
+use selvedge_memory::{Buffer, Lease, RegionCache, Rights, WORD_MAX};
+use selvedge_wire::{LinkId, Name};
 
 use crate::access::nic::NicCopy;
-use crate::frame::AtomicHeader;
+use crate::frame::{Ack, Done, Frame, Origin, Update};
+use crate::ids::{OperationId, WireId};
 use crate::send::stream::{Read, Stream};
-use crate::{ATOMIC_MAX, Access, Engine, Face, Remote, frame};
+use crate::{Access, Engine, Face, Remote, Work, frame};
 
 /// A write whose bytes are still coming.
 pub struct OpenWrite {
-    request: Head,
+    origin: Origin,
+    remote: Remote,
     notice: Option<u64>,
     len: usize,
     filled: usize,
@@ -23,10 +24,6 @@ pub struct OpenWrite {
     /// A write that may be one word is gathered here, and stored whole.
     word: [u8; WORD_MAX],
     pub nic: NicCopy,
-}
-
-fn remote_of(head: &Head) -> Remote {
-    Remote { key: head.words[0], address: head.words[1], context: head.context }
 }
 
 #[inline]
@@ -44,12 +41,12 @@ impl OpenWrite {
         self.filled
     }
 
-    pub fn id(&self) -> u32 {
-        self.request.id
+    pub fn operation(&self) -> WireId<OperationId> {
+        self.origin.waiter().0
     }
 
     pub fn remote(&self) -> Remote {
-        remote_of(&self.request)
+        self.remote
     }
 
     pub fn is_admitted(&self) -> bool {
@@ -97,38 +94,40 @@ impl<F: Face> Engine<F> {
 
     /// Serves a write whose bytes are all here.
     #[inline]
-    pub(crate) fn on_whole_write(&mut self, link: LinkId, head: &Head, bytes: &[u8]) {
-        let remote = remote_of(head);
+    pub(crate) fn on_whole_write(&mut self, link: LinkId, origin: Origin, remote: Remote, bytes: &[u8]) {
         let status = self.serving(link).and_then(|()| {
             self.regions
                 .access(remote.key, remote.address, bytes.len(), Rights::WRITE, |target| store(target, bytes))?
         });
-        self.end_write(link, head, bytes.len(), None, status);
+        self.end_write(link, origin, remote, bytes.len(), None, status);
     }
 
-    pub(crate) fn on_write_open(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let ([len, data], offer) = frame::payload_and_offer::<[u64; 2]>(head, part)?;
-        let notice = (head.flags & frame::HAS_DATA != 0).then_some(data);
-        self.open_write(link, head, len as usize, notice)?;
-        if let Some(write) = self.peers[link].open_write.as_mut().filter(|_| offer.is_some()) {
-            write.nic = offer.into();
-            self.mark_dirty(link);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn open_write(&mut self, link: LinkId, head: &Head, len: usize, notice: Option<u64>) -> Result<()> {
+    pub(crate) fn open_write(
+        &mut self,
+        link: LinkId,
+        origin: Origin,
+        remote: Remote,
+        len: usize,
+        notice: Option<u64>,
+        offer: Option<Name>,
+    ) -> Result<()> {
         if self.peers[link].open_write.is_some() {
             return Err(Error::Malformed("a write began before the last one ended"));
         }
         let (status, nic) = (self.serving(link), NicCopy::Unused);
-        let mut write = OpenWrite { request: *head, notice, len, filled: 0, status, lease: None, word: [0; _], nic };
+        let mut write = OpenWrite { origin, remote, notice, len, filled: 0, status, lease: None, word: [0; _], nic };
         // A write of no bytes that carries a notice is a signal, and needs no region.
         if len > 0 || notice.is_none() {
             write.status = write.admit(&mut self.regions);
         }
         self.peers[link].open_write = Some(Box::new(write));
         self.write_filled(link, 0);
+        if offer.is_some()
+            && let Some(write) = &mut self.peers[link].open_write
+        {
+            write.nic = offer.into();
+            self.mark_dirty(link);
+        }
         Ok(())
     }
 
@@ -159,7 +158,7 @@ impl<F: Face> Engine<F> {
             write.left() == 0
         });
         if let Some(write) = ended {
-            self.end_write(link, &write.request, write.len, write.notice, write.status);
+            self.end_write(link, write.origin, write.remote, write.len, write.notice, write.status);
         }
     }
 
@@ -171,16 +170,29 @@ impl<F: Face> Engine<F> {
     }
 
     #[inline]
-    fn end_write(&mut self, link: LinkId, request: &Head, len: usize, notice: Option<u64>, status: Result<()>) {
+    fn end_write(
+        &mut self,
+        link: LinkId,
+        origin: Origin,
+        remote: Remote,
+        len: usize,
+        notice: Option<u64>,
+        status: Result<()>,
+    ) {
         if status.is_ok() {
-            self.served(link, remote_of(request), len, Rights::WRITE, false, notice);
+            self.served(link, remote, len, Rights::WRITE, false, notice);
         }
-        self.answer_request(link, request, status, &[]);
+        self.answer_request(link, origin, Work::Write, status, &[]);
     }
 
-    pub(crate) fn on_read(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let (len, offer) = frame::payload_and_offer::<u64>(head, part)?;
-        let (remote, len) = (remote_of(head), len as usize);
+    pub(crate) fn on_read(
+        &mut self,
+        link: LinkId,
+        operation: WireId<OperationId>,
+        remote: Remote,
+        len: usize,
+        offer: Option<Name>,
+    ) {
         let short = len <= frame::SHORT_READ;
         let mut fetched = self.take_scratch();
         let status = self.serving(link).and_then(|()| {
@@ -188,39 +200,31 @@ impl<F: Face> Engine<F> {
             self.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
         });
         if status.is_ok() && !short {
-            self.peers[link].streams.push_back(Stream::Read(Box::new(Read::new(head.id, remote, len, offer.into()))));
+            self.peers[link].streams.push_back(Stream::Read(Box::new(Read::new(operation, remote, len, offer.into()))));
             self.mark_dirty(link);
         } else {
             if status.is_ok() {
                 self.served(link, remote, len, Rights::READ, false, None);
             }
-            self.answer_request(link, head, status, &fetched);
+            self.answer_request(link, Origin::Operation(operation, Ack::ON_ARRIVAL), Work::Read, status, &fetched);
         }
         self.scratch = fetched;
-        Ok(())
     }
 
-    pub(crate) fn on_atomic(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let malformed = Error::Malformed("an atomic makes no sense");
-        let (AtomicHeader { operation, count }, inputs) =
-            AtomicHeader::read_from_prefix(part).map_err(|_| malformed)?;
-        let atomic = operation.try_into().ok().and_then(Atomic::from_bits).ok_or(malformed)?;
-        let count = count as usize;
-        let len = count.checked_mul(atomic.size()).filter(|&len| len <= ATOMIC_MAX).ok_or(malformed)?;
-        let (operand, compare) =
-            inputs.split_at_checked(if atomic.has_operand() { len } else { 0 }).ok_or(malformed)?;
-        let (remote, fetches) = (remote_of(head), head.flags & frame::FETCH != 0);
+    pub(crate) fn on_atomic(&mut self, link: LinkId, origin: Origin, remote: Remote, update: Update, inputs: &[u8]) {
+        let (atomic, count) = (update.atomic, update.count as usize);
+        let len = count * atomic.size();
+        let (operand, compare) = inputs.split_at(if atomic.has_operand() { len } else { 0 });
         let mut fetched = self.take_scratch();
         let status = self.serving(link).and_then(|()| {
-            let fetched = fetches.then_some(&mut fetched);
+            let fetched = update.fetch.then_some(&mut fetched);
             self.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, fetched)
         });
         if status.is_ok() {
-            self.served(link, remote, len, atomic.rights(fetches), true, None);
+            self.served(link, remote, len, atomic.rights(update.fetch), true, None);
         }
-        self.answer_request(link, head, status, &fetched);
+        self.answer_request(link, origin, Work::Atomic, status, &fetched);
         self.scratch = fetched;
-        Ok(())
     }
 
     #[inline]
@@ -246,24 +250,25 @@ impl<F: Face> Engine<F> {
     }
 
     #[inline]
-    pub(crate) fn answer_request(&mut self, link: LinkId, request: &Head, status: Result<()>, fetched: &[u8]) {
-        if request.flags & frame::ACK != 0 {
-            let fetched = if status.is_ok() { fetched } else { &[] };
-            let peer = &self.peers[link];
-            let flags = if peer.pings.is_clear() && !peer.closing { frame::FLUSHES } else { 0 };
-            let done = frame::head(frame::DONE, request.id, frame::status_words(status));
-            self.reply(link, Head { flags, ..done }, fetched);
-        } else if let Err(error) = status {
-            self.refuse_unanswered(link, request, error);
-        }
-    }
-
-    /// While we close the link, the goodbye says what was not served.
-    #[cold]
-    fn refuse_unanswered(&mut self, link: LinkId, request: &Head, error: Error) {
-        if !self.peers[link].closing {
-            let refusal = frame::head(frame::REFUSED, request.id, frame::status_words(Err(error)));
-            self.reply(link, Head { context: request.kind.into(), ..refusal }, &[]);
+    pub(crate) fn answer_request(
+        &mut self,
+        link: LinkId,
+        origin: Origin,
+        work: Work,
+        status: Result<()>,
+        fetched: &[u8],
+    ) {
+        let peer = &self.peers[link];
+        match (origin, status) {
+            (Origin::Operation(operation, _), _) => {
+                let done = Done { flushes: peer.pings.is_clear() && !peer.closing, ..Done::new(operation, status) };
+                self.reply_with(link, Frame::Done(done), if status.is_ok() { fetched } else { &[] });
+            }
+            // While we close the link, the goodbye says what was not served.
+            (Origin::Channel(channel), Err(error)) if !peer.closing => {
+                self.reply(link, Frame::Refused { channel, work, error })
+            }
+            (Origin::Channel(_), _) => {}
         }
     }
 

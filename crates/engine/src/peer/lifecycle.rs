@@ -7,13 +7,14 @@ use selvedge_error::{Error, Result};
 use selvedge_settings::Path;
 use selvedge_wire::{Address, Identity, Limits, LinkId, Outbox, PeerId, PeerInfo, PortId};
 
-use crate::collections::slab::NONE;
+use crate::frame::Flow;
+use crate::ids::{Id, MatcherId, OperationId};
 use crate::peer::State;
 use crate::receive::arrival::Arriving;
-use crate::receive::matching::Body;
-use crate::send::operation::Stage;
+use crate::receive::matching::{Body, NOBODY};
+use crate::send::operation::{Request, Stage};
 use crate::send::pump::OpenFrame;
-use crate::{Engine, Face, NO_LABEL, PeerEvent, frame};
+use crate::{Engine, Face, NO_LABEL, PeerEvent};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
@@ -49,7 +50,7 @@ impl<F: Face> Engine<F> {
 
     fn create_peer(&mut self, port: PortId, address: Address) -> Result<LinkId> {
         let link = self.peers.create(port, address)?;
-        self.ports[port.0].peers.insert(link);
+        self.ports[port].peers.insert(link);
         Ok(link)
     }
 
@@ -183,7 +184,7 @@ impl<F: Face> Engine<F> {
         let was_linked = peer.is_linked();
         peer.state = state;
         peer.update_fast_path();
-        if let Some(port) = self.ports.get_mut(peer.port.0) {
+        if let Some(port) = self.ports.get_mut(peer.port) {
             port.linked = port.linked + usize::from(peer.is_linked()) - usize::from(was_linked);
         }
     }
@@ -242,7 +243,7 @@ impl<F: Face> Engine<F> {
             peer.label = label;
         }
         self.directory.0.extend(peer.plain.map(|socket| ((port, Key::Socket(socket)), link)));
-        for id in self.operations.indices(self.peers[alias].queue) {
+        for id in self.operations.ids(self.peers[alias].queue) {
             self.operations.unlink(&mut self.peers[alias].queue, id);
             self.operations.push(&mut self.peers[link].queue, id);
             let operation = &mut self.operations[id];
@@ -264,13 +265,15 @@ impl<F: Face> Engine<F> {
 
     /// Lets receives that were directed at `alias` take what `link` has sent and will send.
     fn redirect_receives(&mut self, alias: LinkId, link: LinkId) {
-        let mut moved = self.receives.select(|receive| receive.filter.from == alias);
+        let moved = self.receives.select(|receive| receive.filter.from == alias);
         if moved.is_empty() {
             return;
         }
         moved.iter().for_each(|&index| self.receives[index].filter.from = link);
-        self.matchers.iter_mut().for_each(|matcher| matcher.posted.rehash());
-        moved = self.unexpected.select(|unexpected| unexpected.summary.link == link && unexpected.matcher != NONE);
+        self.matchers.rehash();
+        let mut moved = self
+            .unexpected
+            .select(|unexpected| unexpected.summary.link == link && unexpected.matcher != MatcherId::NONE);
         moved.sort_by_key(|&index| self.unexpected[index].sequence);
         moved.into_iter().for_each(|index| self.match_again(index));
     }
@@ -293,12 +296,12 @@ impl<F: Face> Engine<F> {
     pub fn link_up(&mut self, link: LinkId, info: PeerInfo, limits: Limits, data: &[u8]) {
         self.add_names(link, info.address, &info.aliases);
         tracing::debug!("linked to {:?} by {}", info.address, info.path);
-        let matchers = self.matchers_of(self.peers[link].port, 0).unwrap_or(NONE);
+        let matchers = self.matchers_of(self.peers[link].port, 0).unwrap_or(MatcherId::NONE);
         let port_closing = self.check_port(self.peers[link].port).is_err();
         let peer = &mut self.peers[link];
         (peer.info, peer.limits) = (Some(Box::new(info)), limits);
         peer.closing |= port_closing;
-        peer.matchers = if peer.closing { NONE } else { matchers };
+        peer.matchers = if peer.closing { MatcherId::NONE } else { matchers };
         self.set_state(link, State::Up);
         self.list_unflushed(link);
         self.mark_dirty(link);
@@ -360,10 +363,10 @@ impl<F: Face> Engine<F> {
             let operation = &mut self.operations[id];
             operation.loan = None;
             let arrived = operation.awaits_ack() || operation.requests <= self.peers[link].confirmed;
-            match operation.head.kind {
+            match operation.request {
                 _ if operation.stage == Stage::Returning && arrived => self.end_returned(id),
                 // What a ping was to learn is known now.
-                frame::PING if was_up && !left => self.on_ping_answered(link, id, Err(error), 0),
+                Request::Ping if was_up && !left => self.on_ping_answered(link, id, Err(error), 0),
                 _ => self.finish(id, Err(error)),
             }
         }
@@ -372,7 +375,7 @@ impl<F: Face> Engine<F> {
         (peer.send_credit, peer.receive_credit, peer.replies, peer.confirmed, peer.pings) = Default::default();
         (peer.open_write, peer.arriving_left, peer.closing, peer.said_goodbye) = Default::default();
         (peer.parking, peer.opening) = Default::default();
-        (peer.open_frame, peer.arriving, peer.matchers) = (OpenFrame::Nothing, Arriving::Skipped, NONE);
+        (peer.open_frame, peer.arriving, peer.matchers) = (OpenFrame::Nothing, Arriving::Skipped, MatcherId::NONE);
         if !left {
             self.face.peer_down(&PeerEvent { source: peer.source(), info: peer.info.as_deref(), data }, error);
         }
@@ -387,9 +390,9 @@ impl<F: Face> Engine<F> {
     }
 
     /// A peer's operations, oldest first.
-    fn operations_of(&self, link: LinkId) -> Vec<u32> {
+    fn operations_of(&self, link: LinkId) -> Vec<OperationId> {
         let peer = &self.peers[link];
-        [peer.returning, peer.waiting, peer.queue].map(|list| self.operations.indices(list)).concat()
+        [peer.returning, peer.waiting, peer.queue].map(|list| self.operations.ids(list)).concat()
     }
 
     /// Fails the receives that wait for a peer's bytes, and drops its messages that are not whole.
@@ -400,7 +403,7 @@ impl<F: Face> Engine<F> {
         if !matches!(peer.arriving, Arriving::Write) {
             peer.arriving = Arriving::Skipped;
         }
-        for id in [peer.framed, peer.direct].map(|list| self.matched.indices(list)).concat() {
+        for id in [peer.framed, peer.direct].map(|list| self.matched.ids(list)).concat() {
             self.end_matched(id, Err(error));
         }
         for index in self.unanswered.of(link) {
@@ -424,7 +427,7 @@ impl<F: Face> Engine<F> {
         if !peer.is_linked() || peer.closing {
             return;
         }
-        (peer.closing, peer.matchers) = (true, NONE);
+        (peer.closing, peer.matchers) = (true, MatcherId::NONE);
         peer.served = peer.served_so_far();
         out.revoke(link);
         self.fail_open_write(link);
@@ -445,10 +448,10 @@ impl<F: Face> Engine<F> {
             }
             match operation.stage {
                 _ if operation.moved == operation.wanted => {}
-                Stage::Started | Stage::Offered if operation.head.kind == frame::WRITE_OPEN => {
-                    self.abort_data(link, frame::WRITE_DATA, 0)
+                Stage::Started | Stage::Offered if matches!(operation.request, Request::OpenWrite { .. }) => {
+                    self.abort_data(link, Flow::Write)
                 }
-                Stage::Streaming(matched) => self.abort_data(link, frame::DATA, matched),
+                Stage::Streaming(matched) => self.abort_data(link, Flow::Message(matched)),
                 _ => {}
             }
             self.finish(id, Err(Error::Cancelled));
@@ -479,7 +482,7 @@ impl<F: Face> Engine<F> {
         }
         let (state, port) = (peer.state, peer.port);
         self.remove_names(link);
-        if let Some(port) = self.ports.get_mut(port.0) {
+        if let Some(port) = self.ports.get_mut(port) {
             port.peers.remove(&link);
         }
         // Slots are reused in batches, each of which pays for one look at every receive.
@@ -501,7 +504,7 @@ impl<F: Face> Engine<F> {
             self.remove_names(link);
             let peer = &mut self.peers[link];
             // Only active messages that the face has not recycled still name it.
-            (peer.state, peer.port, peer.plain) = (State::Down(Error::Cancelled), PortId(NONE), None);
+            (peer.state, peer.port, peer.plain) = (State::Down(Error::Cancelled), <PortId as Id>::NONE, None);
             peer.references = peer.taken;
             self.forget_if_unused(link);
         }
@@ -520,5 +523,3 @@ impl<F: Face> Engine<F> {
 }
 
 const RECEIVES_PER_SLOT: usize = 64;
-/// The sender in a filter that matches nothing.
-const NOBODY: LinkId = NONE - 1;

@@ -14,8 +14,9 @@ use selvedge_wire::{Address, Identity, Limits, LinkId, PeerId, PeerInfo, PortId}
 
 use crate::access::serve::OpenWrite;
 use crate::collections::barriers::Barriers;
-use crate::collections::slab::{List, NONE};
+use crate::collections::slab::List;
 use crate::credit::{ReceiveCredit, SendCredit};
+use crate::ids::{MatchedId, MatcherId, OperationId, WireId};
 use crate::peer::park::Parking;
 use crate::receive::active::Backlog;
 use crate::receive::arrival::Arriving;
@@ -46,8 +47,8 @@ pub struct Peer {
     pub fast_below: usize,
     pub label: u64,
     pub port: PortId,
-    /// The first matcher of the port's first queue, or [`NONE`] if messages must not be taken in the usual way.
-    pub matchers: u32,
+    /// The first matcher of the port's first queue, or [`MatcherId::NONE`] if messages must not be taken in the usual way.
+    pub matchers: MatcherId,
     pub send_credit: SendCredit,
     pub receive_credit: ReceiveCredit,
 
@@ -80,11 +81,11 @@ pub struct Peer {
     pub taken: u32,
 
     /// Operations that are not all sent, in order.
-    pub queue: List,
+    pub queue: List<OperationId>,
     /// Operations that have left the queue and not ended.
-    pub waiting: List,
+    pub waiting: List<OperationId>,
     /// Operations whose buffers the link still holds.
-    pub returning: List,
+    pub returning: List<OperationId>,
     pub parking: Parking,
     /// Whether the face wants to hear of its failure.
     pub watched: bool,
@@ -105,13 +106,13 @@ pub struct Peer {
     pub arriving_left: usize,
     pub open_write: Option<Box<OpenWrite>>,
     /// Its pings, which wait for the matched receives before them.
-    pub pings: Barriers<u32>,
+    pub pings: Barriers<WireId<OperationId>>,
     /// Matched receives whose buffers must catch up before more may come.
-    pub throttled: Vec<u32>,
+    pub throttled: Vec<MatchedId>,
     /// Matched receives whose bytes come as frames.
-    pub framed: List,
+    pub framed: List<MatchedId>,
     /// Matched receives that are copied directly, one at a time.
-    pub direct: List,
+    pub direct: List<MatchedId>,
 
     pub address: Address,
     pub identity: Option<Identity>,
@@ -131,7 +132,7 @@ impl Peer {
             fast_below: 0,
             label: NO_LABEL,
             port,
-            matchers: NONE,
+            matchers: MatcherId::NONE,
             send_credit: SendCredit::default(),
             receive_credit: ReceiveCredit::default(),
             state: State::Idle,

@@ -2,10 +2,11 @@
 //!
 //! Either end asks. The other sends what it has ready and answers, and neither sends more on that rail.
 
-use selvedge_wire::{Head, LinkId, Outbox, PeerId};
+use selvedge_wire::{LinkId, Outbox, PeerId};
 
+use crate::frame::Frame;
 use crate::send::pump::OpenFrame;
-use crate::{Engine, Face, frame};
+use crate::{Engine, Face};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Parking {
@@ -76,9 +77,7 @@ impl<F: Face> Engine<F> {
     fn put_park(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let peer = &self.peers[link];
         let served = if peer.pings.is_clear() && !peer.closing { peer.served_so_far() } else { 0 };
-        let flags = if self.is_unused(link) { frame::UNUSED } else { 0 };
-        let answer = if peer.parking == Parking::No { 0 } else { frame::ANSWER };
-        out.put(link, &Head { flags: flags | answer, ..frame::head(frame::PARK, 0, [served, 0]) }, &[], &[])
+        Frame::Park { served, unused: self.is_unused(link), answer: peer.parking != Parking::No }.put(out, link, &[])
     }
 
     fn set_parking(&mut self, link: LinkId, parking: Parking) {
@@ -88,14 +87,12 @@ impl<F: Face> Engine<F> {
         self.mark_dirty(link);
     }
 
-    pub(crate) fn on_park(&mut self, link: LinkId, head: &Head) {
-        self.peers[link].confirm(head.words[0]);
+    pub(crate) fn on_park(&mut self, link: LinkId, served: u64, unused: bool, answer: bool) {
+        self.peers[link].confirm(served);
         match self.peers[link].parking {
             Parking::Asked => self.set_parking(link, Parking::Agreed),
             // An answer that is replayed after its rail was lost comes too late.
-            Parking::No if head.flags & frame::ANSWER == 0 => {
-                self.set_parking(link, Parking::PeerAsked { unused: head.flags & frame::UNUSED != 0 })
-            }
+            Parking::No if !answer => self.set_parking(link, Parking::PeerAsked { unused }),
             _ => {}
         }
     }

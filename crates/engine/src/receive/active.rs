@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use selvedge_wire::{LinkId, PortId};
 
+use crate::ids::UnexpectedId;
 use crate::receive::bounce::BounceBuffer;
 use crate::receive::matching::{Body, Summary};
-use crate::{BYTE_FLOOR, Engine, Face, MessageId, Source, frame};
+use crate::{BYTE_FLOOR, Engine, Face, MessageId, Source};
 
 /// How an active message's payload is aligned.
 const ALIGNMENT: usize = 16;
@@ -101,6 +102,7 @@ impl Backlog {
 }
 
 impl<F: Face> Engine<F> {
+    /// If its payload is `pending` and `eager`, the face sees it only once that is fetched.
     #[inline(always)]
     pub(crate) fn queue_active(
         &mut self,
@@ -108,13 +110,14 @@ impl<F: Face> Engine<F> {
         bounce: BounceBuffer,
         header_len: usize,
         pending: Option<MessageId>,
+        eager: bool,
     ) {
         self.hold(summary.link);
         let (peer, header_len) = (&self.peers[summary.link], header_len as u32);
         let (source, word, len) = (peer.source(), summary.tag, summary.len);
         let mut active = Active { source, word, len, pending, fetched: Fetched::No, bounce, header_len };
         self.budget.held += active.surcharge();
-        if pending.is_some() && summary.flags & frame::EAGER != 0 {
+        if eager {
             active.fetched = Fetched::Due;
         } else if peer.backlog.messages.is_empty() {
             return self.actives.ready.push_back(active);
@@ -141,7 +144,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// The unexpected message whose payload an active message waits for.
-    fn awaited(&self, active: &Active) -> Option<u32> {
+    fn awaited(&self, active: &Active) -> Option<UnexpectedId> {
         self.index_of(active.pending.filter(|_| active.fetched == Fetched::Due)?)
     }
 
@@ -192,15 +195,15 @@ impl<F: Face> Engine<F> {
     }
 
     fn fetch_first_actives(&mut self, link: LinkId) -> bool {
-        let (mut indices, mut bytes) = (Vec::new(), 0);
+        let (mut ids, mut bytes) = (Vec::new(), 0);
         for active in &self.peers[link].backlog.messages {
             bytes += active.len + active.header_len as usize + Active::OVERHEAD;
             match self.awaited(active).filter(|&index| matches!(self.unexpected[index].body, Body::Announced(_))) {
-                Some(index) if indices.is_empty() || bytes <= BYTE_FLOOR as usize => indices.push(index),
+                Some(index) if ids.is_empty() || bytes <= BYTE_FLOOR as usize => ids.push(index),
                 _ => break,
             }
         }
-        indices.into_iter().fold(false, |any, index| self.start_fetch(index) | any)
+        ids.into_iter().fold(false, |any, index| self.start_fetch(index) | any)
     }
 
     /// Whether an active message waits.

@@ -1,26 +1,28 @@
 //! Checks each arriving frame, and takes it and its pieces to where they belong.
 
+use std::ops::Range;
+
 use selvedge_error::{Error, Result};
 use selvedge_settings::Path;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, Limits, LinkId};
-use zerocopy::FromBytes;
 
 use crate::access::nic::NicCopy;
-use crate::collections::slab::NONE;
 use crate::credit::cost;
-use crate::frame::Announcement;
+use crate::frame::{Ack, Announcement, Flow, Frame, MessageHead, Origin};
+use crate::ids::{MatchedId, MatcherId, OperationId};
 use crate::receive::bounce::BounceBuffer;
 use crate::receive::matched::Method;
 use crate::receive::matching::{Body, Offer, Summary, TINY};
-use crate::send::operation::Stage;
-use crate::{ACTIVE_HEADER_MAX, Active, Engine, Face, frame};
+use crate::{ACTIVE_HEADER_MAX, Active, Class, Engine, Envelope, Face, Work, frame};
+
+const STRAY_DATA: Error = Error::Malformed("data came that nothing waits for");
 
 /// Where the pieces of the open frame go.
 pub enum Arriving {
     Skipped,
-    Matched(u32),
+    Matched(MatchedId),
     /// A read of ours.
-    Read(u32),
+    Read(OperationId),
     /// The peer's open write.
     Write,
     Unexpected(Box<PartialMessage>),
@@ -36,8 +38,8 @@ impl Arriving {
 /// A message that nobody expects yet. It takes no part in matching until it is whole.
 pub struct PartialMessage {
     summary: Summary,
-    /// [`NONE`] for an active message.
-    matcher: u32,
+    /// [`MatcherId::NONE`] for an active message.
+    matcher: MatcherId,
     bounce: BounceBuffer,
     header_len: usize,
     filled: usize,
@@ -50,7 +52,8 @@ impl PartialMessage {
         let range = match self.filled.checked_sub(self.header_len) {
             None => self.filled..self.header_len,
             Some(filled) => {
-                let start = if self.matcher == NONE { Active::payload_at(&self.bounce, self.header_len) } else { 0 };
+                let start =
+                    if self.matcher == MatcherId::NONE { Active::payload_at(&self.bounce, self.header_len) } else { 0 };
                 start + filled..start + self.summary.len
             }
         };
@@ -81,16 +84,15 @@ impl<F: Face> Inbox for Engine<F> {
     /// It pauses when the last receive is used up. The caller is about to post more, which spares keeping messages.
     #[inline(always)]
     fn frame_or_pause(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<bool> {
-        let [_, sort, ..]: [u32; 8] = zerocopy::transmute!(*head);
-        let harmless = u32::from(!(frame::ACTIVE | frame::ACK)) << 8;
-        // It is a message for the first context, and asks for no answer.
-        let usual = sort & !harmless == frame::MESSAGE.into() && head.len as usize == part.len();
+        let usual = frame::is_simple_message(head) && head.len as usize == part.len();
         if usual && let Some((needs_credit, used_up)) = self.deliver_at_once(link, head, part) {
             return if needs_credit { self.note_low_credit(link).map(|()| used_up) } else { Ok(used_up) };
         }
         std::hint::cold_path();
-        let active = sort as u16 == u16::from_le_bytes([frame::MESSAGE, frame::ACTIVE]);
-        if active && head.len as usize == part.len() && self.take_active(link, head.context, head.words[0], part)? {
+        if frame::is_simple_active(head)
+            && head.len as usize == part.len()
+            && self.take_active(link, head.context, head.words[0], part)?
+        {
             return Ok(false);
         }
         self.dispatch(link, &{ *head }, part).map(|()| false)
@@ -179,7 +181,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Drops the half-arrived message of a peer, if `picks` accepts its matcher.
-    pub(crate) fn skip_partial(&mut self, link: LinkId, picks: impl Fn(u32) -> bool) {
+    pub(crate) fn skip_partial(&mut self, link: LinkId, picks: impl Fn(MatcherId) -> bool) {
         let arriving = &mut self.peers[link].arriving;
         if matches!(arriving, Arriving::Unexpected(partial) if picks(partial.matcher))
             && let Arriving::Unexpected(partial) = std::mem::replace(arriving, Arriving::Skipped)
@@ -189,9 +191,9 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    fn open(&mut self, link: LinkId, head: &Head, arriving: Arriving, part: &[u8]) -> Result<()> {
+    fn open(&mut self, link: LinkId, len: usize, arriving: Arriving, part: &[u8]) -> Result<()> {
         let peer = &mut self.peers[link];
-        (peer.arriving, peer.arriving_left) = (arriving, head.len as usize);
+        (peer.arriving, peer.arriving_left) = (arriving, len);
         self.more(link, part)
     }
 
@@ -207,121 +209,143 @@ impl<F: Face> Engine<F> {
         let ((header, payload), at) = (part.split_at(header_len), Active::payload_at(&bounce, header_len));
         selvedge_memory::copy(&mut bounce.0, header);
         selvedge_memory::copy(&mut bounce.0[at..], payload);
-        let summary = Summary { tag: word, data: 0, len: payload.len(), link, epoch: 0, id: 0, flags: 0 };
-        self.queue_active(&summary, bounce, header_len, None);
+        let summary = Summary::without_answer(link, word, payload.len());
+        self.queue_active(&summary, bounce, header_len, None, false);
         Ok(true)
     }
 
     #[inline(never)]
     fn dispatch(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         let len = head.len as usize;
-        let whole = part.len() == len;
         if len > FRAME_MAX || part.len() > len || self.peers[link].arriving_left > 0 {
             return Err(Error::Malformed("a frame has the wrong length"));
         }
-        let owes = head.kind == frame::ANNOUNCE || head.kind == frame::MESSAGE && head.flags & frame::ACK != 0;
-        if owes && self.unanswered.find(link, head.id).is_some() {
-            return Err(Error::Malformed("two messages name one operation"));
+        let (frame, body) = Frame::decode(head, part)?;
+        if let Some(cost) = frame.cost(len) {
+            self.charge(link, cost)?;
         }
-        if (frame::MESSAGE..=frame::PING).contains(&head.kind) {
-            self.charge(link, if head.kind == frame::MESSAGE { cost(len) } else { 0 })?;
-        }
-        match head.kind {
-            frame::MESSAGE => return self.on_message(link, head, part),
-            frame::DATA | frame::READ_DATA | frame::WRITE_DATA => return self.on_data(link, head, part),
-            frame::WRITE if whole => self.on_whole_write(link, head, part),
-            frame::WRITE => {
-                self.open_write(link, head, len, None)?;
-                return self.open(link, head, Arriving::Write, part);
+        match frame {
+            Frame::Message { origin, message } => self.on_message(link, origin, message, len, body)?,
+            Frame::Announce(announcement) => self.on_announce(link, announcement, body)?,
+            Frame::Write { origin, remote } if body.len() == len => self.on_whole_write(link, origin, remote, body),
+            Frame::Write { origin, remote } => {
+                self.open_write(link, origin, remote, len, None, None)?;
+                self.open(link, len, Arriving::Write, body)?;
             }
-            _ if !whole => return Err(Error::Malformed("a short frame came in pieces")),
-            frame::ANNOUNCE => return self.on_announce(link, head, part),
-            frame::WRITE_OPEN => return self.on_write_open(link, head, part),
-            frame::READ => return self.on_read(link, head, part),
-            frame::ATOMIC => return self.on_atomic(link, head, part),
-            frame::PING => self.on_ping(link, head),
-            frame::PULL => return self.on_pull(link, head, part),
-            frame::WINDOW => self.on_window(link, head),
-            frame::PARK => self.on_park(link, head),
-            frame::WITHDRAW => self.on_withdraw(link, head),
-            frame::REFUSED => return self.on_refused(link, head),
-            frame::SHARE => return self.on_share(link, head, part),
-            frame::DONE => return self.on_done(link, head, part),
-            frame::CREDIT => {
-                self.peers[link].send_credit.receive(head)?;
+            Frame::OpenWrite { origin, remote, len, notice, offer } => {
+                self.open_write(link, origin, remote, len, notice, offer)?
+            }
+            Frame::Read { operation, remote, len, offer } => self.on_read(link, operation, remote, len, offer),
+            Frame::Atomic { origin, remote, update } => self.on_atomic(link, origin, remote, update, body),
+            Frame::Ping { operation } => self.on_ping(link, operation),
+            Frame::Data { flow, offset } => self.on_data(link, flow, offset, len, body)?,
+            Frame::Abort { flow, error } => self.on_abort(link, flow, error)?,
+            Frame::Pull { operation, receive, len, window } => self.on_pull(link, operation, receive, len, window)?,
+            Frame::Window { operation, receive, window } => self.on_window(link, operation, receive, window),
+            Frame::Share { operation, ticket, to, len } => self.on_share(link, operation, ticket, to, len)?,
+            Frame::Done(done) => self.on_done(link, done, body)?,
+            Frame::Refused { channel, work, error } => self.on_refused(link, channel, work, error),
+            Frame::Withdraw { operation } => self.on_withdraw(link, operation),
+            Frame::Credit(grant) => {
+                self.peers[link].send_credit.receive(grant)?;
                 if !self.peers[link].queue.is_empty() {
                     self.mark_dirty(link);
                 }
             }
-            frame::GOODBYE => {
-                self.peers[link].confirm(head.words[0]);
+            Frame::Park { served, unused, answer } => self.on_park(link, served, unused, answer),
+            Frame::Goodbye { served } => {
+                self.peers[link].confirm(served);
                 return Err(Error::PeerClosed);
             }
-            _ => return Err(Error::Malformed("a frame is of no known kind")),
         }
         Ok(())
     }
 
-    fn on_data(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let (peer, aborted) = (&mut self.peers[link], head.flags & frame::ABORTED != 0);
-        let (arriving, room) = match head.kind {
-            frame::WRITE_DATA => {
-                let write = peer.open_write.as_ref().filter(|write| write.nic == NicCopy::Unused);
-                (Arriving::Write, write.map(|write| write.filled()..write.filled() + write.left()))
+    /// Where the data of a flow goes, and the range of it that may come.
+    fn expected(&self, link: LinkId, flow: Flow) -> Option<(Arriving, Range<usize>)> {
+        match flow {
+            Flow::Write => {
+                let write = self.peers[link].open_write.as_ref().filter(|write| write.nic == NicCopy::Unused)?;
+                Some((Arriving::Write, write.filled()..write.filled() + write.left()))
             }
-            frame::DATA => {
-                let matched =
-                    self.matched.get(head.id).filter(|it| it.summary.link == link && it.method == Method::Stream);
-                (Arriving::Matched(head.id), matched.map(|it| it.filled..it.window))
+            Flow::Message(named) => {
+                let id = self.matched.resolve(named, |it| it.summary.link == link && it.method == Method::Stream)?;
+                Some((Arriving::Matched(id), self.matched[id].filled..self.matched[id].window))
             }
-            _ => {
-                let read = self.operations.get(head.id).filter(|it| it.link == link && it.head.kind == frame::READ);
-                (Arriving::Read(head.id), read.filter(|it| it.stage == Stage::Sent).map(|it| it.moved..it.wanted))
+            Flow::Read(named) => self.read_named(link, named).map(|(id, room)| (Arriving::Read(id), room)),
+        }
+    }
+
+    fn on_data(&mut self, link: LinkId, flow: Flow, offset: u64, len: usize, part: &[u8]) -> Result<()> {
+        match self.expected(link, flow) {
+            Some((arriving, room)) if offset == room.start as u64 && len <= room.len() => {
+                self.open(link, len, arriving, part)
             }
-        };
-        match arriving {
+            None if self.peers[link].closing => self.open(link, len, Arriving::Skipped, part),
+            _ => Err(STRAY_DATA),
+        }
+    }
+
+    fn on_abort(&mut self, link: LinkId, flow: Flow, error: Error) -> Result<()> {
+        match self.expected(link, flow) {
             // An offered write may have ended before its sender gave up.
-            Arriving::Write if aborted && head.len == 0 => peer.open_write = None,
-            _ if room.is_none() && peer.closing => return self.open(link, head, Arriving::Skipped, part),
-            _ if room.is_none_or(|room| {
-                head.len as usize > room.len() || !aborted && head.words[0] != room.start as u64
-            }) || aborted != (head.len == 0) =>
-            {
-                return Err(Error::Malformed("data came that nothing waits for"));
-            }
-            Arriving::Matched(id) if aborted => {
-                self.end_matched(id, frame::status(head.words).and(Err(Error::Cancelled)))
-            }
-            arriving => return self.open(link, head, arriving, part),
+            _ if flow == Flow::Write => self.peers[link].open_write = None,
+            Some((Arriving::Matched(id), _)) => self.end_matched(id, Err(error)),
+            None if self.peers[link].closing => {}
+            _ => return Err(STRAY_DATA),
         }
         Ok(())
     }
 
-    /// The summary of a message with `len` bytes, and its matcher, which is [`NONE`] for an active message.
-    #[inline]
-    fn describe(&self, link: LinkId, head: &Head, len: usize) -> (Summary, Result<u32>) {
-        let (peer, [tag, data]) = (&self.peers[link], head.words);
-        let summary = Summary { tag, data, len, link, epoch: peer.epoch, id: head.id, flags: head.flags };
-        let matcher = match head.flags & frame::ACTIVE {
-            _ if peer.closing => Err(Error::PeerClosed),
-            0 => self.matchers_of(peer.port, head.context).map(|first| first + u32::from(head.flags & frame::TAGGED)),
-            _ => Ok(NONE),
+    /// The summary of a message with `len` bytes, and its matcher or why it is refused. An active message has none.
+    #[inline(always)]
+    fn describe(
+        &self,
+        link: LinkId,
+        origin: Origin,
+        message: MessageHead,
+        len: usize,
+    ) -> Result<(Summary, Result<MatcherId>)> {
+        let (peer, (operation, ack)) = (&self.peers[link], origin.waiter());
+        if ack.is_wanted() && self.unanswered.find(link, operation).is_some() {
+            return Err(Error::Malformed("two messages name one operation"));
+        }
+        let summary = Summary { epoch: peer.epoch, operation, ack, ..Summary::without_answer(link, 0, len) };
+        let (summary, matcher) = match message {
+            MessageHead::Active { word, .. } => (Summary { tag: word, ..summary }, Ok(MatcherId::NONE)),
+            MessageHead::Queued(Envelope { class, context, tag, data }) => (
+                Summary {
+                    tag,
+                    data: data.unwrap_or(0),
+                    has_data: data.is_some(),
+                    tagged: class == Class::Tagged,
+                    ..summary
+                },
+                self.matchers_of(peer.port, context).map(|first| first.for_class(class)),
+            ),
         };
-        (summary, matcher)
+        Ok((summary, if peer.closing { Err(Error::PeerClosed) } else { matcher }))
     }
 
-    fn on_message(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let header_len = header_len(head, head.len as usize)?;
-        let (summary, matcher) = self.describe(link, head, head.len as usize - header_len);
+    fn on_message(
+        &mut self,
+        link: LinkId,
+        origin: Origin,
+        message: MessageHead,
+        len: usize,
+        part: &[u8],
+    ) -> Result<()> {
+        let header_len = message.header_len();
+        let (summary, matcher) = self.describe(link, origin, message, len - header_len)?;
         let matcher = match matcher {
             Ok(matcher) => matcher,
             Err(error) => {
-                self.answer_request(link, head, Err(error), &[]);
-                return self.open(link, head, Arriving::Skipped, part);
+                self.answer_request(link, origin, Work::Send, Err(error), &[]);
+                return self.open(link, len, Arriving::Skipped, part);
             }
         };
-        let whole = part.len() == head.len as usize;
-        if matcher != NONE {
+        let whole = part.len() == len;
+        if matcher != MatcherId::NONE {
             self.reserve_for_message()?;
             if let Some(target) = self.match_message(matcher, &summary) {
                 if whole {
@@ -329,7 +353,7 @@ impl<F: Face> Engine<F> {
                     return Ok(());
                 }
                 let matched = self.start_matched(target, summary, Method::Frame);
-                return self.open(link, head, Arriving::Matched(matched), part);
+                return self.open(link, len, Arriving::Matched(matched), part);
             } else if whole && part.len() < TINY {
                 let mut bytes = [0; TINY];
                 selvedge_memory::copy(&mut bytes, part);
@@ -337,11 +361,10 @@ impl<F: Face> Engine<F> {
                 return Ok(());
             }
         }
-        let bounce =
-            self.bounce_buffers.take(head.len as usize + if matcher == NONE { Active::OVERHEAD } else { 0 })?;
+        let bounce = self.bounce_buffers.take(len + if matcher == MatcherId::NONE { Active::OVERHEAD } else { 0 })?;
         let mut partial = PartialMessage { summary, matcher, bounce, header_len, filled: 0 };
         if !whole {
-            return self.open(link, head, Arriving::Unexpected(Box::new(partial)), part);
+            return self.open(link, len, Arriving::Unexpected(Box::new(partial)), part);
         }
         partial.fill(part);
         self.message_complete(partial)
@@ -352,9 +375,9 @@ impl<F: Face> Engine<F> {
         &mut self,
         PartialMessage { summary, matcher, bounce, header_len, .. }: PartialMessage,
     ) -> Result<()> {
-        if matcher == NONE {
+        if matcher == MatcherId::NONE {
             self.acknowledge(&summary, Ok(()));
-            self.queue_active(&summary, bounce, header_len, None);
+            self.queue_active(&summary, bounce, header_len, None, false);
             return Ok(());
         }
         if let Err(error) = self.reserve_for_message() {
@@ -370,28 +393,24 @@ impl<F: Face> Engine<F> {
         Ok(())
     }
 
-    fn on_announce(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let malformed = Error::Malformed("an announcement makes no sense");
-        let (Announcement { len, exposed }, rest) = Announcement::read_from_prefix(part).map_err(|_| malformed)?;
-        let (header, device) = rest.split_at(header_len(head, rest.len())?);
-        if device.len() > frame::OFFER_MAX || len > isize::MAX as u64 {
-            return Err(malformed);
-        }
-        if head.flags & frame::SHORT_OF_CREDIT != 0 {
+    fn on_announce(&mut self, link: LinkId, announcement: Announcement, body: &[u8]) -> Result<()> {
+        let Announcement { operation, message, len, exposed, readable, eager, .. } = announcement;
+        let (header, device) = body.split_at(message.header_len());
+        if announcement.short_of_credit {
             self.ask_for_wider_window(link)?;
         }
-        let (mut summary, matcher) = self.describe(link, head, len as usize);
         // The sender waits for an acknowledgement, unless it is asked for a stream.
-        summary.flags |= frame::ACK_MATCH;
-        let offer = Offer { exposed, device: device.into() };
+        let ack = Ack { on_arrival: announcement.ack_arrival, on_match: true };
+        let (summary, matcher) = self.describe(link, Origin::Operation(operation, ack), message, len)?;
+        let offer = Offer { exposed, readable, eager, device: device.into() };
         self.reserve_for_message()?;
         match matcher {
             Err(error) => self.acknowledge(&summary, Err(error)),
-            Ok(NONE) => {
+            Ok(MatcherId::NONE) => {
                 let mut bounce = self.bounce_buffers.take(header.len() + Active::OVERHEAD)?;
                 bounce.0[..header.len()].copy_from_slice(header);
-                let pending = self.add_unexpected(NONE, summary, Body::Announced(offer));
-                self.queue_active(&summary, bounce, header.len(), Some(pending));
+                let pending = self.add_unexpected(MatcherId::NONE, summary, Body::Announced(offer));
+                self.queue_active(&summary, bounce, header.len(), Some(pending), eager);
             }
             Ok(matcher) => match self.match_message(matcher, &summary) {
                 Some(target) => {
@@ -411,11 +430,4 @@ impl<F: Face> Engine<F> {
     fn reserve_for_message(&mut self) -> Result<()> {
         self.matched.reserve().and_then(|()| self.unexpected.reserve())
     }
-}
-
-/// The length of an active message's header, which lies within `available` bytes.
-#[inline]
-fn header_len(head: &Head, available: usize) -> Result<usize> {
-    let len = if head.flags & frame::ACTIVE != 0 { usize::from(head.context) } else { 0 };
-    if len > available.min(ACTIVE_HEADER_MAX) { Err(Error::Malformed("a header is too long")) } else { Ok(len) }
 }

@@ -5,10 +5,9 @@ use std::collections::{HashMap, VecDeque};
 use selvedge_error::Error;
 use selvedge_wire::LinkId;
 
-use crate::collections::slab::NONE;
-use crate::receive::matching::Receive;
-use crate::receive::post::matcher_of;
-use crate::{Class, Engine, Face, QueueId, ReceiveId, Received};
+use crate::ids::{MatcherId, PoolId, PostedId};
+use crate::receive::matching::{CLASSES, Receive};
+use crate::{Engine, Face, QueueId, ReceiveId, Received};
 
 /// Finds a matcher's receives by the names that their face gives them. Receives enter it only when one is cancelled,
 /// so posting and matching pay nothing. It may name receives that have ended since.
@@ -23,18 +22,18 @@ pub struct Names {
 impl<F: Face> Engine<F> {
     /// Withdraws a receive that is not matched yet. The face hears of it now.
     pub fn cancel(&mut self, id: ReceiveId) -> bool {
-        let current = self.receives.get(id.index()).is_some_and(|it| ReceiveId::new(id.index(), it.sequence) == id);
+        let current = self.receives.get(id.slot()).is_some_and(|it| ReceiveId::new(id.slot(), it.sequence) == id);
         if current {
-            self.cancel_receive(id.index());
+            self.cancel_receive(id.slot());
         }
         current
     }
 
     /// Withdraws the oldest unmatched receive of a queue that [`Face::name_of`] gives this name.
     pub fn cancel_named(&mut self, queue: QueueId, name: u64) -> bool {
-        [Class::Plain, Class::Tagged].into_iter().any(|class| {
-            let matcher = matcher_of(queue, class) as usize;
-            if matcher >= self.matchers.len() {
+        CLASSES.into_iter().any(|class| {
+            let matcher = MatcherId::of(queue, class);
+            if !self.matchers.is_open(matcher) {
                 return false;
             }
             let mut names = self.names_of(matcher);
@@ -49,7 +48,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Takes a matcher's names, and brings them up to date.
-    fn names_of(&mut self, matcher: usize) -> Box<Names> {
+    fn names_of(&mut self, matcher: MatcherId) -> Box<Names> {
         let (names, posted) = (self.matchers[matcher].names.take(), self.matchers[matcher].posted.order);
         let mut names = names.filter(|names| names.entries <= 2 * posted.len as usize).unwrap_or_default();
         let (mut index, mut newer) = (posted.last, Vec::new());
@@ -67,9 +66,9 @@ impl<F: Face> Engine<F> {
 
     /// Withdraws every unmatched receive of a queue.
     pub fn cancel_all(&mut self, queue: QueueId) {
-        for class in [Class::Plain, Class::Tagged] {
-            let Some(matcher) = self.matchers.get(matcher_of(queue, class) as usize) else { return };
-            for index in self.receives.indices(matcher.posted.order) {
+        for class in CLASSES {
+            let Some(matcher) = self.matchers.get_mut(MatcherId::of(queue, class)) else { return };
+            for index in self.receives.ids(matcher.posted.order) {
                 self.cancel_receive(index);
             }
         }
@@ -82,15 +81,15 @@ impl<F: Face> Engine<F> {
         directed.into_iter().for_each(|index| self.fail_receive(index, error));
     }
 
-    pub(crate) fn cancel_receive(&mut self, index: u32) {
+    pub(crate) fn cancel_receive(&mut self, index: PostedId) {
         self.fail_receive(index, Error::Cancelled);
     }
 
-    fn fail_receive(&mut self, index: u32, error: Error) {
-        let matcher = &mut self.matchers[self.receives[index].matcher as usize];
+    fn fail_receive(&mut self, index: PostedId, error: Error) {
+        let matcher = &mut self.matchers[self.receives[index].matcher];
         let Receive { token, pool, filter, buffer, .. } = matcher.posted.remove(&mut self.receives, index);
         drop(buffer);
-        let last = pool == NONE || self.release_pool(pool);
+        let last = pool == PoolId::NONE || self.release_pool(pool);
         let received = Received { last, ..self.failed_receive(filter, error) };
         self.face.received(token, &received);
     }

@@ -9,43 +9,44 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::LinkId;
 
-use crate::collections::slab::NONE;
+use crate::frame::Ack;
+use crate::ids::{MatcherId, OperationId, PoolId, UnexpectedId, WireId};
 use crate::receive::bounce::BounceBuffer;
 use crate::receive::matched::{Sink, Target};
 use crate::receive::matching::{Body, Summary, TINY};
-use crate::{Engine, Face, frame};
+use crate::{Engine, Face};
 
 /// The unexpected messages that owe their senders an answer.
 #[derive(Default)]
 pub struct Unanswered {
     /// By link and by the sender's operation.
-    all: BTreeMap<(LinkId, u32), u32>,
+    all: BTreeMap<(LinkId, WireId<OperationId>), UnexpectedId>,
     /// Those to fetch, with their lengths. Short ones go first, so that one which never fits holds up none.
-    wanted: BTreeSet<(usize, u32)>,
+    wanted: BTreeSet<(usize, UnexpectedId)>,
 }
 
 impl Unanswered {
-    pub fn add(&mut self, index: u32, summary: &Summary) {
-        self.all.insert((summary.link, summary.id), index);
+    pub fn add(&mut self, index: UnexpectedId, summary: &Summary) {
+        self.all.insert((summary.link, summary.operation), index);
     }
 
-    pub fn want(&mut self, index: u32, summary: &Summary) {
+    pub fn want(&mut self, index: UnexpectedId, summary: &Summary) {
         self.wanted.insert((summary.len, index));
     }
 
-    pub fn remove(&mut self, index: u32, summary: &Summary) {
-        if self.find(summary.link, summary.id) == Some(index) {
-            self.all.remove(&(summary.link, summary.id));
+    pub fn remove(&mut self, index: UnexpectedId, summary: &Summary) {
+        if self.find(summary.link, summary.operation) == Some(index) {
+            self.all.remove(&(summary.link, summary.operation));
         }
         self.wanted.remove(&(summary.len, index));
     }
 
-    pub fn find(&self, link: LinkId, id: u32) -> Option<u32> {
-        self.all.get(&(link, id)).copied()
+    pub fn find(&self, link: LinkId, operation: WireId<OperationId>) -> Option<UnexpectedId> {
+        self.all.get(&(link, operation)).copied()
     }
 
-    pub fn of(&self, link: LinkId) -> Vec<u32> {
-        self.all.range((link, 0)..=(link, u32::MAX)).map(|(_, &index)| index).collect()
+    pub fn of(&self, link: LinkId) -> Vec<UnexpectedId> {
+        self.all.range((link, WireId::from_bits(0))..=(link, WireId::NONE)).map(|(_, &index)| index).collect()
     }
 
     #[inline(always)]
@@ -63,7 +64,7 @@ pub struct Fetch<T> {
 /// What becomes of a fetched payload.
 pub enum Next<T> {
     /// It is this unexpected message's.
-    Keep(u32),
+    Keep(UnexpectedId),
     /// A receive has matched the message meanwhile.
     Deliver(Target<T>),
     Drop,
@@ -83,7 +84,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Starts to fetch an announced message, whatever the budget says. False means that it must be tried again.
-    pub(crate) fn start_fetch(&mut self, index: u32) -> bool {
+    pub(crate) fn start_fetch(&mut self, index: UnexpectedId) -> bool {
         if self.matched.reserve().is_err() {
             return false;
         }
@@ -103,7 +104,7 @@ impl<F: Face> Engine<F> {
         self.unanswered.remove(index, &summary);
         let unexpected = &mut self.unexpected[index];
         // The matched receive answers the sender.
-        unexpected.summary.flags &= !frame::ACK;
+        unexpected.summary.ack = Ack::NONE;
         let Body::Announced(offer) = std::mem::replace(&mut unexpected.body, Body::Tiny([0; TINY])) else {
             unreachable!("only announced messages are fetched");
         };
@@ -111,7 +112,7 @@ impl<F: Face> Engine<F> {
         let mut buffer = unsafe { Buffer::host(bounce.0.as_mut_ptr(), summary.len) };
         let method = self.choose_method(&mut buffer, &summary, &offer);
         let token = Sink::Fetch(Box::new(Fetch { bounce, next: Next::Keep(index) }));
-        let matched = self.add_matched(Target { token, buffer, pool: NONE, offset: 0 }, summary, method);
+        let matched = self.add_matched(Target { token, buffer, pool: PoolId::NONE, offset: 0 }, summary, method);
         self.unexpected[index].body = Body::Fetching(matched);
         true
     }
@@ -119,7 +120,7 @@ impl<F: Face> Engine<F> {
     /// Deals with a payload that has come, or failed to.
     pub(crate) fn end_fetch(&mut self, Fetch { bounce, next }: Fetch<F::Token>, summary: Summary, result: Result<()>) {
         self.acknowledge(&summary, result);
-        let summary = Summary { flags: summary.flags & !frame::ACK, ..summary };
+        let summary = summary.without_ack();
         match (next, result) {
             (Next::Keep(index), Ok(())) => {
                 self.unexpected[index].body = Body::Buffered(bounce);
@@ -138,13 +139,13 @@ impl<F: Face> Engine<F> {
     }
 
     /// Gives up an unexpected message whose bytes will not come. If it is claimed, its receive is to fail.
-    pub(crate) fn lose_unexpected(&mut self, index: u32, error: Error) {
+    pub(crate) fn lose_unexpected(&mut self, index: UnexpectedId, error: Error) {
         let unexpected = &mut self.unexpected[index];
-        if unexpected.matcher != NONE {
+        if unexpected.matcher != MatcherId::NONE {
             return self.drop_unexpected(index, Err(error));
         }
         let summary = unexpected.summary;
-        unexpected.summary.flags &= !frame::ACK;
+        unexpected.summary.ack = Ack::NONE;
         if matches!(unexpected.body, Body::Announced(_)) {
             unexpected.body = Body::Lost(error);
         }

@@ -5,19 +5,19 @@ use std::task::Poll;
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
-use zerocopy::IntoBytes;
 
-use crate::collections::slab::NONE;
+use crate::frame::Frame;
+use crate::ids::{MatchedId, PoolId};
 use crate::receive::fetch::{Fetch, Next};
 use crate::receive::matching::{Offer, Summary};
-use crate::{Engine, Face, Received, Source, frame};
+use crate::{Engine, Face, Received, Source};
 
 /// Where a matched message goes.
 pub struct Target<T> {
     pub token: T,
     pub buffer: Buffer,
-    /// The pool that the buffer is a piece of, or [`NONE`], and its place there.
-    pub pool: u32,
+    /// The pool that the buffer is a piece of, or [`PoolId::NONE`], and its place there.
+    pub pool: PoolId,
     pub offset: usize,
 }
 
@@ -113,7 +113,7 @@ impl Summary {
             result: if room < self.len { Err(Error::Truncated) } else { Ok(()) },
             source: Some(source),
             tag: self.tag,
-            data: (self.flags & frame::HAS_DATA != 0).then_some(self.data),
+            data: self.has_data.then_some(self.data),
             len: self.len.min(room),
             full_len: self.len,
             offset: 0,
@@ -124,7 +124,7 @@ impl Summary {
 
 impl Pool {
     /// Cuts the piece for a message of `len` bytes, and says whether the pool is used up.
-    pub fn cut<T>(&mut self, token: T, pool: u32, len: usize) -> (Target<T>, bool) {
+    pub fn cut<T>(&mut self, token: T, pool: PoolId, len: usize) -> (Target<T>, bool) {
         let (offset, len) = (self.used, len.min(self.buffer.len() - self.used));
         self.used += len;
         let used_up = self.buffer.len() - self.used < self.min_free.max(1);
@@ -179,7 +179,7 @@ impl<F: Face> Engine<F> {
             Method::Settling
         } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Method::Device(offer.exposed)
-        } else if summary.flags & frame::EXPOSED != 0 && len >= peer.limits.direct {
+        } else if offer.readable && len >= peer.limits.direct {
             Method::Direct { from: offer.exposed, by: None }
         } else {
             Method::Stream
@@ -196,12 +196,17 @@ impl<F: Face> Engine<F> {
     }
 
     /// Takes the matched receive that was reserved.
-    pub(crate) fn start_matched(&mut self, target: Target<F::Token>, summary: Summary, method: Method) -> u32 {
+    pub(crate) fn start_matched(&mut self, target: Target<F::Token>, summary: Summary, method: Method) -> MatchedId {
         let sink = Sink::Receive(target.token);
         self.add_matched(target.with(sink).0, summary, method)
     }
 
-    pub(crate) fn add_matched(&mut self, target: Target<Sink<F::Token>>, summary: Summary, method: Method) -> u32 {
+    pub(crate) fn add_matched(
+        &mut self,
+        target: Target<Sink<F::Token>>,
+        summary: Summary,
+        method: Method,
+    ) -> MatchedId {
         let peer = &mut self.peers[summary.link];
         peer.references += 1;
         if peer.epoch == summary.epoch {
@@ -213,15 +218,15 @@ impl<F: Face> Engine<F> {
         id
     }
 
-    fn enlist(&mut self, id: u32) {
+    fn enlist(&mut self, id: MatchedId) {
         let matched = &mut self.matched[id];
         let (link, method) = (matched.summary.link, matched.method);
         if method == Method::Stream {
-            matched.summary.flags &= !frame::ACK_MATCH;
+            matched.summary.ack.on_match = false;
             matched.window = matched.limit();
-            let pull = frame::head(frame::PULL, matched.summary.id, [id.into(), matched.len as u64]);
-            let window = matched.window as u64;
-            self.reply(link, pull, window.as_bytes());
+            let (operation, receive) = (matched.summary.operation, id.into());
+            let pull = Frame::Pull { operation, receive, len: matched.len, window: matched.window };
+            self.reply(link, pull);
             self.throttle(id);
         } else if let Method::Direct { .. } = method {
             self.mark_dirty(link);
@@ -233,7 +238,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    fn delist(&mut self, id: u32) {
+    fn delist(&mut self, id: MatchedId) {
         let MatchedReceive { summary: Summary { link, .. }, method, .. } = self.matched[id];
         match method {
             Method::Frame | Method::Stream => self.matched.unlink(&mut self.peers[link].framed, id),
@@ -242,14 +247,14 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    fn change_method(&mut self, id: u32, method: Method) {
+    fn change_method(&mut self, id: MatchedId, method: Method) {
         self.delist(id);
         self.matched[id].method = method;
         self.enlist(id);
     }
 
     /// Notes that a frame for the matched receive has ended.
-    pub(crate) fn frame_received(&mut self, id: u32) {
+    pub(crate) fn frame_received(&mut self, id: MatchedId) {
         let matched = &mut self.matched[id];
         if matched.filled < matched.len {
             self.throttle(id);
@@ -262,7 +267,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Has the window of a stream looked at, if it holds its sender back.
-    fn throttle(&mut self, id: u32) {
+    fn throttle(&mut self, id: MatchedId) {
         let MatchedReceive { summary: Summary { link, .. }, window, len, .. } = self.matched[id];
         if window < len && !self.peers[link].throttled.contains(&id) {
             self.peers[link].throttled.push(id);
@@ -278,8 +283,8 @@ impl<F: Face> Engine<F> {
             let window = matched.limit();
             let waits = window == matched.filled;
             if std::mem::replace(&mut matched.window, window) < window {
-                let head = frame::head(frame::WINDOW, matched.summary.id, [id.into(), window as u64]);
-                self.reply(link, head, &[]);
+                let operation = matched.summary.operation;
+                self.reply(link, Frame::Window { operation, receive: id.into(), window });
             }
             waits
         });
@@ -289,17 +294,16 @@ impl<F: Face> Engine<F> {
     }
 
     /// Cancels the receive of a matched receive. Bytes that are on their way are dropped as they come.
-    pub(crate) fn abort_matched(&mut self, out: &mut impl Outbox, id: u32) {
+    pub(crate) fn abort_matched(&mut self, out: &mut impl Outbox, id: MatchedId) {
         let matched = &mut self.matched[id];
-        let (link, summary) =
-            (matched.summary.link, Summary { flags: matched.summary.flags & !frame::ACK, ..matched.summary });
+        let (link, summary) = (matched.summary.link, matched.summary.without_ack());
         let target = match (&matched.target.token, matched.method) {
             (Sink::Fetch(_), _) => match matched.redirect(Next::Drop) {
                 Next::Deliver(target) => target,
                 _ => unreachable!("a receive waits for it"),
             },
             (&Sink::Receive(token), Method::Frame | Method::Stream) => {
-                let nothing = Target { token: Sink::Nobody, buffer: Buffer::default(), pool: NONE, offset: 0 };
+                let nothing = Target { token: Sink::Nobody, buffer: Buffer::default(), pool: PoolId::NONE, offset: 0 };
                 std::mem::replace(&mut matched.target, nothing).with(token).0
             }
             (_, method) => {
@@ -318,7 +322,7 @@ impl<F: Face> Engine<F> {
     /// Ends the matched receives whose devices have finished.
     pub(crate) fn settle(&mut self, out: &mut impl Outbox) -> bool {
         let (mut next, mut any) = (self.settling.first, false);
-        while next != NONE {
+        while next != MatchedId::NONE {
             let id = next;
             next = self.matched.after(&self.settling, id);
             let Poll::Ready(result) = self.matched[id].target.buffer.settle() else { continue };
@@ -340,7 +344,7 @@ impl<F: Face> Engine<F> {
     pub(crate) fn copy_directly(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let moved = self.open_direct(out, link);
         let id = self.peers[link].direct.first;
-        if id == NONE {
+        if id == MatchedId::NONE {
             return moved;
         }
         match self.poll_direct(out, id) {
@@ -356,7 +360,7 @@ impl<F: Face> Engine<F> {
         true
     }
 
-    fn poll_direct(&mut self, out: &mut impl Outbox, id: u32) -> Pulled {
+    fn poll_direct(&mut self, out: &mut impl Outbox, id: MatchedId) -> Pulled {
         let MatchedReceive { target, summary, method, len, .. } = &mut self.matched[id];
         match *method {
             Method::Direct { by: Some(Copier::Nic), .. } => out.poll_transfer(summary.link, Transfer::Message),
@@ -382,14 +386,14 @@ impl<F: Face> Engine<F> {
             };
             matched.method = Method::Direct { from, by: Some(Copier::Processors) };
             let to = matched.target.buffer.run_mut(0).as_mut_ptr().expose_provenance() as u64;
-            let share = frame::head(frame::SHARE, matched.summary.id, [ticket, to]);
-            self.reply(link, share, (len as u64).as_bytes());
+            let operation = matched.summary.operation;
+            self.reply(link, Frame::Share { operation, ticket, to, len });
         }
         self.send_replies(out, link)
     }
 
     /// Gives a matched receive its one outcome.
-    pub(crate) fn end_matched(&mut self, id: u32, result: Result<()>) {
+    pub(crate) fn end_matched(&mut self, id: MatchedId, result: Result<()>) {
         self.delist(id);
         let MatchedReceive { target, summary, sequence, .. } = self.matched.remove(id);
         let link = summary.link;
@@ -425,13 +429,13 @@ impl<F: Face> Engine<F> {
         if result.is_err() {
             (received.result, received.len) = (result, 0);
         }
-        received.last = pool == NONE || self.release_pool(pool);
+        received.last = pool == PoolId::NONE || self.release_pool(pool);
         self.acknowledge(summary, result);
         received
     }
 
     /// Drops a hold on a pool, and says whether it was the last.
-    pub(crate) fn release_pool(&mut self, pool: u32) -> bool {
+    pub(crate) fn release_pool(&mut self, pool: PoolId) -> bool {
         self.pools[pool].holds -= 1;
         let last = self.pools[pool].holds == 0;
         if last {

@@ -4,13 +4,14 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::{Head, LinkId, Outbox};
 
-use crate::collections::slab::NONE;
 use crate::credit::cost;
+use crate::frame::Ack;
+use crate::ids::{MatcherId, PoolId, PostedId, UnexpectedId};
 use crate::peer::State;
 use crate::receive::fetch::Next;
 use crate::receive::matched::{Pool, Target};
-use crate::receive::matching::{Body, Filter, Receive, Summary, Unexpected};
-use crate::{Class, Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
+use crate::receive::matching::{ANYBODY, Body, Filter, Receive, Summary, Unexpected};
+use crate::{Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
 
 const NO_QUEUE: Error = Error::Invalid("the receive queue is closed");
 
@@ -25,14 +26,14 @@ impl<F: Face> Engine<F> {
         buffer: Buffer,
         token: F::Token,
     ) -> Result<Receiving> {
-        let (matcher, filter) = (matcher_of(queue, pattern.class), self.filter(pattern)?);
-        let found = self.matchers.get_mut(matcher as usize).filter(|it| it.open).ok_or(NO_QUEUE)?;
+        let (matcher, filter) = (MatcherId::of(queue, pattern.class), self.filter(pattern)?);
+        let found = self.matchers.get_mut(matcher).filter(|it| it.open).ok_or(NO_QUEUE)?;
         if !found.unexpected.order.is_empty()
             && let Some(index) = found.unexpected.find(&self.unexpected, self.seed, filter)
         {
-            return self.receive_unexpected(out, index, Target { token, buffer, pool: NONE, offset: 0 });
+            return self.receive_unexpected(out, index, Target { token, buffer, pool: PoolId::NONE, offset: 0 });
         }
-        if filter.from != NONE && matches!(self.peers[filter.from].state, State::Down(_)) {
+        if filter.from != ANYBODY && matches!(self.peers[filter.from].state, State::Down(_)) {
             std::hint::cold_path();
             return self.receive_from_departed(out, matcher, filter, buffer, token);
         }
@@ -41,7 +42,7 @@ impl<F: Face> Engine<F> {
         let sequence = self.sequence;
         let index = self
             .receives
-            .append(&mut found.posted.order, Receive { filter, token, buffer, sequence, matcher, pool: NONE });
+            .append(&mut found.posted.order, Receive { filter, token, buffer, sequence, matcher, pool: PoolId::NONE });
         Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
     }
 
@@ -50,7 +51,7 @@ impl<F: Face> Engine<F> {
     fn receive_from_departed(
         &mut self,
         out: &mut impl Outbox,
-        matcher: u32,
+        matcher: MatcherId,
         filter: Filter,
         buffer: Buffer,
         token: F::Token,
@@ -60,8 +61,8 @@ impl<F: Face> Engine<F> {
         }
         self.receives.reserve()?;
         let sequence = self.next_sequence();
-        let receive = Receive { filter, token, buffer, sequence, matcher, pool: NONE };
-        let index = self.receives.append(&mut self.matchers[matcher as usize].posted.order, receive);
+        let receive = Receive { filter, token, buffer, sequence, matcher, pool: PoolId::NONE };
+        let index = self.receives.append(&mut self.matchers[matcher].posted.order, receive);
         Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
     }
 
@@ -92,11 +93,13 @@ impl<F: Face> Engine<F> {
         min_free: usize,
         token: F::Token,
     ) -> Result<()> {
-        let (matcher, filter) = (matcher_of(queue, pattern.class), self.filter(pattern)?);
-        self.matchers.get(matcher as usize).filter(|it| it.open).ok_or(NO_QUEUE)?;
+        let (matcher, filter) = (MatcherId::of(queue, pattern.class), self.filter(pattern)?);
+        if !self.matchers.is_open(matcher) {
+            return Err(NO_QUEUE);
+        }
         self.receives.reserve().and(self.pools.reserve())?;
         let pool = self.pools.insert(Pool { buffer, used: 0, min_free, holds: 1 });
-        while let Some(index) = self.matchers[matcher as usize].unexpected.find(&self.unexpected, self.seed, filter) {
+        while let Some(index) = self.matchers[matcher].unexpected.find(&self.unexpected, self.seed, filter) {
             if let Err(error) = self.matched.reserve() {
                 let last = self.release_pool(pool);
                 self.face.received(token, &Received { result: Err(error), last, ..Received::CANCELLED });
@@ -112,20 +115,20 @@ impl<F: Face> Engine<F> {
         }
         let sequence = self.next_sequence();
         let receive = Receive { filter, token, buffer: Buffer::default(), sequence, matcher, pool };
-        self.receives.append(&mut self.matchers[matcher as usize].posted.order, receive);
+        self.receives.append(&mut self.matchers[matcher].posted.order, receive);
         Ok(())
     }
 
     #[inline(always)]
     fn filter(&self, Pattern { from, tag, ignore, .. }: Pattern) -> Result<Filter> {
-        Ok(Filter { tag, ignore, from: from.map_or(Ok(NONE), |peer| self.peers.link_of(peer))? })
+        Ok(Filter { tag, ignore, from: from.map_or(Ok(ANYBODY), |peer| self.peers.link_of(peer))? })
     }
 
     /// Gives an unexpected message to a receive, if it is tiny, fits, and needs no answer.
     #[inline(always)]
-    fn receive_tiny(&mut self, index: u32, buffer: &mut Buffer) -> Option<Received> {
+    fn receive_tiny(&mut self, index: UnexpectedId, buffer: &mut Buffer) -> Option<Received> {
         let Unexpected { summary, body: Body::Tiny(bytes), .. } = &self.unexpected[index] else { return None };
-        let room = buffer.contiguous_mut()?.get_mut(..summary.len).filter(|_| summary.flags & frame::ACK == 0)?;
+        let room = buffer.contiguous_mut()?.get_mut(..summary.len).filter(|_| !summary.ack.is_wanted())?;
         selvedge_memory::copy(room, &bytes[..summary.len]);
         let (link, peer) = (summary.link, &mut self.peers[summary.link]);
         let received = summary.received(peer.source(), summary.len);
@@ -141,7 +144,7 @@ impl<F: Face> Engine<F> {
     fn receive_unexpected(
         &mut self,
         out: &mut impl Outbox,
-        index: u32,
+        index: UnexpectedId,
         mut target: Target<F::Token>,
     ) -> Result<Receiving> {
         if let Some(received) = self.receive_tiny(index, &mut target.buffer) {
@@ -153,12 +156,12 @@ impl<F: Face> Engine<F> {
         if self.peers[link].dirty {
             self.send_replies(out, link);
         }
-        Ok(received.map_or(Receiving::Pending(ReceiveId::new(NONE, 0)), Receiving::Done))
+        Ok(received.map_or(Receiving::Pending(ReceiveId::new(PostedId::NONE, 0)), Receiving::Done))
     }
 
     /// Gives an unexpected message to a receive. Returns the outcome, unless the face is told.
     #[inline]
-    fn take_into(&mut self, index: u32, target: Target<F::Token>) -> Option<Received> {
+    fn take_into(&mut self, index: UnexpectedId, target: Target<F::Token>) -> Option<Received> {
         let Unexpected { summary, body, .. } = self.take_unexpected(index);
         let received = match body {
             Body::Tiny(bytes) => self.deliver(target, summary, &bytes[..summary.len]),
@@ -179,7 +182,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Offers an unexpected message to the posted receives once more, because their filters have changed.
-    pub(crate) fn match_again(&mut self, index: u32) {
+    pub(crate) fn match_again(&mut self, index: UnexpectedId) {
         let Unexpected { summary, matcher, .. } = self.unexpected[index];
         if self.matched.reserve().is_ok()
             && let Some(target) = self.match_message(matcher, &summary)
@@ -196,25 +199,26 @@ impl<F: Face> Engine<F> {
     #[inline(always)]
     pub(crate) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<(bool, bool)> {
         let (peer, [tag, data]) = (&mut self.peers[link], head.words);
-        let matcher = self.matchers.get_mut((peer.matchers | u32::from(head.flags & frame::TAGGED)) as usize)?;
+        let matcher = self.matchers.get_mut(peer.matchers.for_class(frame::class_of(head)))?;
         let index = matcher.posted.find(&self.receives, link, tag)?;
-        let receive = self.receives.get_mut(index).filter(|receive| receive.pool == NONE)?;
+        let receive = self.receives.get_mut(index).filter(|receive| receive.pool == PoolId::NONE)?;
         let (token, room) = (receive.token, receive.buffer.contiguous_mut()?.get_mut(..bytes.len())?);
         selvedge_memory::copy(room, bytes);
         matcher.posted.remove(&mut self.receives, index);
         let needs_credit = peer.receive_credit.charge(cost(bytes.len()));
-        let summary = Summary { tag, data, len: bytes.len(), link, epoch: 0, id: 0, flags: head.flags };
+        let summary =
+            Summary { data, has_data: frame::has_data(head), ..Summary::without_answer(link, tag, bytes.len()) };
         self.face.received(token, &summary.received(peer.source(), bytes.len()));
         Some((needs_credit, matcher.posted.order.is_empty()))
     }
 
     /// Takes the oldest receive, or a piece of it, that matches a message.
     #[inline]
-    pub(crate) fn match_message(&mut self, matcher: u32, message: &Summary) -> Option<Target<F::Token>> {
-        let posted = &mut self.matchers[matcher as usize].posted;
+    pub(crate) fn match_message(&mut self, matcher: MatcherId, message: &Summary) -> Option<Target<F::Token>> {
+        let posted = &mut self.matchers[matcher].posted;
         let index = posted.find(&self.receives, message.link, message.tag)?;
         let Receive { token, pool, .. } = self.receives[index];
-        if pool == NONE {
+        if pool == PoolId::NONE {
             return Some(Target { token, buffer: posted.remove(&mut self.receives, index).buffer, pool, offset: 0 });
         }
         let (target, used_up) = self.pools[pool].cut(token, pool, message.len);
@@ -226,22 +230,23 @@ impl<F: Face> Engine<F> {
 
     /// Keeps a message in the slot that was reserved. Without a matcher it counts as claimed.
     #[inline(always)]
-    pub(crate) fn add_unexpected(&mut self, matcher: u32, mut summary: Summary, body: Body) -> MessageId {
+    pub(crate) fn add_unexpected(&mut self, matcher: MatcherId, mut summary: Summary, body: Body) -> MessageId {
         let announced = matches!(body, Body::Announced(_));
-        if !announced && summary.flags & frame::ACK_ARRIVAL != 0 {
+        let eager = matches!(&body, Body::Announced(offer) if offer.eager);
+        if !announced && summary.ack.on_arrival {
             self.acknowledge(&summary, Ok(()));
-            summary.flags &= !frame::ACK;
+            summary.ack = Ack::NONE;
         }
         self.hold(summary.link);
 
         let sequence = self.next_sequence();
         let index = self.unexpected.insert(Unexpected { summary, body, sequence, matcher, spare: 0 });
-        if let Some(matcher) = self.matchers.get_mut(matcher as usize) {
+        if let Some(matcher) = self.matchers.get_mut(matcher) {
             self.unexpected.push(&mut matcher.unexpected.order, index);
         }
-        if summary.flags & frame::ACK != 0 {
+        if summary.ack.is_wanted() {
             self.unanswered.add(index, &summary);
-            if announced && matcher != NONE && summary.flags & frame::EAGER != 0 {
+            if eager && matcher != MatcherId::NONE {
                 self.unanswered.want(index, &summary);
             }
         }
@@ -258,10 +263,10 @@ impl<F: Face> Engine<F> {
 
     /// Takes an unexpected message out. The caller inherits its reference to the peer.
     #[inline]
-    pub(crate) fn take_unexpected(&mut self, index: u32) -> Unexpected {
+    pub(crate) fn take_unexpected(&mut self, index: UnexpectedId) -> Unexpected {
         self.unmatch(index);
         let unexpected = self.unexpected.remove(index);
-        if unexpected.summary.flags & frame::ACK != 0 {
+        if unexpected.summary.ack.is_wanted() {
             self.unanswered.remove(index, &unexpected.summary);
         }
         self.peers[unexpected.summary.link].held -= 1;
@@ -270,15 +275,15 @@ impl<F: Face> Engine<F> {
     }
 
     #[inline(always)]
-    fn unmatch(&mut self, index: u32) {
-        let matcher = std::mem::replace(&mut self.unexpected[index].matcher, NONE);
-        if let Some(matcher) = self.matchers.get_mut(matcher as usize) {
+    fn unmatch(&mut self, index: UnexpectedId) {
+        let matcher = std::mem::replace(&mut self.unexpected[index].matcher, MatcherId::NONE);
+        if let Some(matcher) = self.matchers.get_mut(matcher) {
             matcher.unexpected.unlink(&mut self.unexpected, index);
         }
     }
 
     /// Drops an unexpected message, and tells a sender that still waits.
-    pub(crate) fn drop_unexpected(&mut self, index: u32, status: Result<()>) {
+    pub(crate) fn drop_unexpected(&mut self, index: UnexpectedId, status: Result<()>) {
         let Unexpected { summary, body, .. } = self.take_unexpected(index);
         match body {
             Body::Buffered(bounce) => self.bounce_buffers.give_back(bounce),
@@ -292,17 +297,17 @@ impl<F: Face> Engine<F> {
     /// Looks at the message that a receive would take.
     pub fn peek(&mut self, queue: QueueId, pattern: Pattern) -> Option<(MessageId, Received)> {
         let filter = self.filter(pattern).ok()?;
-        let matcher = self.matchers.get_mut(matcher_of(queue, pattern.class) as usize)?;
+        let matcher = self.matchers.get_mut(MatcherId::of(queue, pattern.class))?;
         let index = matcher.unexpected.find(&self.unexpected, self.seed, filter)?;
         let Unexpected { summary, sequence, .. } = &self.unexpected[index];
         Some((MessageId::new(index, *sequence), summary.received(self.peers[summary.link].source(), summary.len)))
     }
 
-    pub(crate) fn index_of(&self, id: MessageId) -> Option<u32> {
+    pub(crate) fn index_of(&self, id: MessageId) -> Option<UnexpectedId> {
         self.unexpected
-            .get(id.index())
-            .filter(|unexpected| MessageId::new(id.index(), unexpected.sequence) == id)
-            .map(|_| id.index())
+            .get(id.slot())
+            .filter(|unexpected| MessageId::new(id.slot(), unexpected.sequence) == id)
+            .map(|_| id.slot())
     }
 
     /// Takes a message out of matching, until it is received or discarded.
@@ -321,7 +326,7 @@ impl<F: Face> Engine<F> {
         token: F::Token,
     ) -> Result<Receiving> {
         let index = self.index_of(id).ok_or(Error::Invalid("the message is gone"))?;
-        self.receive_unexpected(out, index, Target { token, buffer, pool: NONE, offset: 0 })
+        self.receive_unexpected(out, index, Target { token, buffer, pool: PoolId::NONE, offset: 0 })
     }
 
     /// Drops a message. A sender that still waits succeeds if `code` is zero, and is refused with it otherwise.
@@ -330,9 +335,4 @@ impl<F: Face> Engine<F> {
             self.drop_unexpected(index, if code == 0 { Ok(()) } else { Err(Error::Refused(code)) });
         }
     }
-}
-
-#[inline(always)]
-pub(crate) fn matcher_of(queue: QueueId, class: Class) -> u32 {
-    queue.0.wrapping_mul(2) | class as u32
 }

@@ -4,12 +4,13 @@
 
 use selvedge_error::Error;
 use selvedge_memory::Buffer;
-use selvedge_wire::{Head, LinkId, Outbox, PortId};
+use selvedge_wire::{LinkId, Outbox, PortId};
 
-use crate::collections::slab::NONE;
+use crate::frame::Frame;
+use crate::ids::{ChannelNumber, OperationId, WireId};
 use crate::send::operation::Stage;
 use crate::send::pump::OpenFrame;
-use crate::{ChannelId, Completion, Engine, Face, frame};
+use crate::{ChannelId, Completion, Engine, Face};
 
 impl<F: Face> Engine<F> {
     /// Cancels a channel's operations and flushes, and closes it. Other channels to the peer go on.
@@ -20,7 +21,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    pub(crate) fn abort_channel(&mut self, out: &mut impl Outbox, link: LinkId, number: u32, error: Error) {
+    pub(crate) fn abort_channel(&mut self, out: &mut impl Outbox, link: LinkId, number: ChannelNumber, error: Error) {
         if let Some(channel) = self.peers[link].channels.get(number) {
             self.abort_operations(out, channel.operations().to_vec(), error);
         }
@@ -48,15 +49,14 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    fn abort_operations(&mut self, out: &mut impl Outbox, mut ids: Vec<u32>, error: Error) {
+    fn abort_operations(&mut self, out: &mut impl Outbox, mut ids: Vec<OperationId>, error: Error) {
         ids.sort_unstable_by_key(|&id| self.operations[id].sequence);
-        let mut revoked = NONE;
+        let mut revoked = None;
         for id in ids {
             let operation = &self.operations[id];
             let (link, peer) = (operation.link, &self.peers[operation.link]);
             let open = matches!(peer.open_frame, OpenFrame::Operation { id: open, .. } if open == id);
-            if (open || operation.exposed.is_some() || operation.loan.is_some())
-                && std::mem::replace(&mut revoked, link) != link
+            if (open || operation.exposed.is_some() || operation.loan.is_some()) && revoked.replace(link) != Some(link)
             {
                 out.revoke(link);
             }
@@ -65,7 +65,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// `open` says that the link has taken a part of a frame of it.
-    fn abort(&mut self, id: u32, open: bool, error: Error) {
+    fn abort(&mut self, id: OperationId, open: bool, error: Error) {
         let link = self.operations[id].link;
         self.mark_dirty(link);
         self.operations[id].loan = None;
@@ -85,13 +85,13 @@ impl<F: Face> Engine<F> {
         if operation.is_paused() {
             self.resume(link, id, usize::MAX);
         } else if operation.awaits_match() {
-            self.reply(link, frame::head(frame::WITHDRAW, id, [0; 2]), &[]);
+            self.reply(link, Frame::Withdraw { operation: id.into() });
         }
     }
 
     /// Drops the message, unless a receive has matched it. That receive then asks for it, and is told.
-    pub(crate) fn on_withdraw(&mut self, link: LinkId, head: &Head) {
-        if let Some(index) = self.unanswered.find(link, head.id) {
+    pub(crate) fn on_withdraw(&mut self, link: LinkId, operation: WireId<OperationId>) {
+        if let Some(index) = self.unanswered.find(link, operation) {
             self.lose_unexpected(index, Error::PeerClosed);
         }
     }

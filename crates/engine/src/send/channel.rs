@@ -6,30 +6,28 @@ use selvedge_error::{Error, Result};
 use selvedge_wire::{LinkId, PeerId};
 
 use crate::collections::barriers::Barriers;
+use crate::ids::{ChannelNumber, OperationId};
 use crate::{Completion, Engine, Face, GroupId, Loss, Work};
-
-/// The number of the channel that every peer has.
-pub const FIRST: u32 = 0;
 
 /// Names a channel. A [`PeerId`] names the one that every peer has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ChannelId {
     /// The peer.
     pub peer: PeerId,
-    pub(crate) number: u32,
+    pub(crate) number: ChannelNumber,
 }
 
 impl From<PeerId> for ChannelId {
     #[inline(always)]
     fn from(peer: PeerId) -> Self {
-        Self { peer, number: FIRST }
+        Self { peer, number: ChannelNumber::FIRST }
     }
 }
 
 /// An operation's place in its channel.
 #[derive(Clone, Copy)]
 pub struct Membership {
-    pub channel: u32,
+    pub channel: ChannelNumber,
     place: u32,
     /// Whether flushes wait for it. They do not wait for a receive to be posted.
     flushed: bool,
@@ -44,7 +42,7 @@ struct Waiter {
 #[derive(Default)]
 pub struct Channel {
     /// Those that are unfinished, in no order.
-    operations: Vec<u32>,
+    operations: Vec<OperationId>,
     /// How many have ended.
     ended: u64,
     flushes: Barriers<Waiter>,
@@ -58,7 +56,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn operations(&self) -> &[u32] {
+    pub fn operations(&self) -> &[OperationId] {
         &self.operations
     }
 
@@ -127,33 +125,37 @@ impl Channel {
 #[derive(Default)]
 pub struct Channels {
     first: Channel,
-    opened: BTreeMap<u32, Box<Channel>>,
+    opened: BTreeMap<ChannelNumber, Box<Channel>>,
     /// A face that opens channels does not use the first.
     any_opened: bool,
 }
 
 impl Channels {
     #[inline]
-    pub fn get(&self, number: u32) -> Option<&Channel> {
-        if number == FIRST { Some(&self.first) } else { self.opened.get(&number).map(Box::as_ref) }
+    pub fn get(&self, number: ChannelNumber) -> Option<&Channel> {
+        if number == ChannelNumber::FIRST { Some(&self.first) } else { self.opened.get(&number).map(Box::as_ref) }
     }
 
     #[inline]
-    pub fn get_mut(&mut self, number: u32) -> Option<&mut Channel> {
-        if number == FIRST { Some(&mut self.first) } else { self.opened.get_mut(&number).map(Box::as_mut) }
+    pub fn get_mut(&mut self, number: ChannelNumber) -> Option<&mut Channel> {
+        if number == ChannelNumber::FIRST {
+            Some(&mut self.first)
+        } else {
+            self.opened.get_mut(&number).map(Box::as_mut)
+        }
     }
 
     /// The channels in use.
-    pub fn numbers(&self) -> Vec<u32> {
+    pub fn numbers(&self) -> Vec<ChannelNumber> {
         let first = !self.any_opened || !self.first.is_quiet();
-        first.then_some(FIRST).into_iter().chain(self.opened.keys().copied()).collect()
+        first.then_some(ChannelNumber::FIRST).into_iter().chain(self.opened.keys().copied()).collect()
     }
 
     pub fn are_all_closed(&self) -> bool {
         self.any_opened && self.opened.is_empty()
     }
 
-    pub fn remove(&mut self, number: u32) {
+    pub fn remove(&mut self, number: ChannelNumber) {
         self.opened.remove(&number);
     }
 }
@@ -164,7 +166,7 @@ impl<F: Face> Engine<F> {
         let link = self.peers.link_of(peer)?;
         let channels = &mut self.peers[link].channels;
         loop {
-            self.last_channel = self.last_channel.wrapping_add(1);
+            self.last_channel = self.last_channel.next();
             if channels.get(self.last_channel).is_none() {
                 channels.opened.insert(self.last_channel, Box::default());
                 channels.any_opened = true;
@@ -173,12 +175,12 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    pub(crate) fn channel(&mut self, link: LinkId, number: u32) -> &mut Channel {
+    pub(crate) fn channel(&mut self, link: LinkId, number: ChannelNumber) -> &mut Channel {
         self.peers[link].channels.get_mut(number).expect("a channel outlives its operations")
     }
 
     /// Enters a new operation in its channel.
-    pub(crate) fn join_channel(&mut self, id: u32, number: u32) {
+    pub(crate) fn join_channel(&mut self, id: OperationId, number: ChannelNumber) {
         let channel = self.channel(self.operations[id].link, number);
         let place = channel.operations.len() as u32;
         channel.operations.push(id);
@@ -187,7 +189,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Notes that an operation waits for a receive to be posted, which flushes do not.
-    pub(crate) fn exempt_from_flushes(&mut self, id: u32) {
+    pub(crate) fn exempt_from_flushes(&mut self, id: OperationId) {
         let operation = &mut self.operations[id];
         let (link, sequence) = (operation.link, operation.sequence);
         if let Some(membership) = operation.membership.as_mut().filter(|it| it.flushed) {
@@ -199,7 +201,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Takes an operation out of its channel, and reports its outcome. Nothing touches its buffer any more.
-    pub(crate) fn report(&mut self, id: u32, result: Result<()>) {
+    pub(crate) fn report(&mut self, id: OperationId, result: Result<()>) {
         let operation = &mut self.operations[id];
         let Some(Membership { channel: number, place, flushed }) = operation.membership.take() else { return };
         let (link, sequence, work) = (operation.link, operation.sequence, operation.work());
@@ -217,7 +219,7 @@ impl<F: Face> Engine<F> {
             membership.place = place;
         }
         match (completion, result) {
-            _ if id == self.posting => self.posted = Some(result),
+            _ if Some(id) == self.posting => self.posted = Some(result),
             (Completion::Token(token), _) => self.face.sent(token, result),
             (Completion::Part(group), _) => self.end_part(group, result),
             (Completion::Nobody, Err(error)) if work != Work::Flush => {
@@ -236,14 +238,14 @@ impl<F: Face> Engine<F> {
     pub(crate) fn report_loss(&mut self, link: LinkId, work: Work, error: Error) {
         let peer = &self.peers[link];
         selvedge_settings::fault!("lost one {} to {:?}: {error}", work.name(), peer.address);
-        if let Some(port) = self.ports.get_mut(peer.port.0).filter(|port| port.closing) {
+        if let Some(port) = self.ports.get_mut(peer.port).filter(|port| port.closing) {
             port.loss.get_or_insert(error);
         }
         self.face.lost(&Loss { source: peer.source(), work, error });
     }
 
     /// Ends a channel's flushes, and its close, if they have nothing left to wait for.
-    pub(crate) fn end_waiters(&mut self, link: LinkId, number: u32) {
+    pub(crate) fn end_waiters(&mut self, link: LinkId, number: ChannelNumber) {
         let now = self.sequence;
         while let Some(flush) = self.channel(link, number).next_flushed(now) {
             self.end_part(flush.group, flush.result);
@@ -270,10 +272,10 @@ impl<F: Face> Engine<F> {
         for id in operations {
             flushes.end(self.operations[id].sequence);
             self.operations[id].sequence = self.next_sequence();
-            self.join_channel(id, FIRST);
+            self.join_channel(id, ChannelNumber::FIRST);
             while let Some((_, waiter)) = flushes.next_passed() {
                 let sequence = self.next_sequence();
-                self.channel(link, FIRST).flushes.raise(sequence, waiter);
+                self.channel(link, ChannelNumber::FIRST).flushes.raise(sequence, waiter);
             }
         }
     }

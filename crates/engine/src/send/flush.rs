@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
-use selvedge_wire::{Head, LinkId, Outbox};
+use selvedge_wire::{LinkId, Outbox};
 
+use crate::frame::{Ack, Done, Frame};
+use crate::ids::{ChannelNumber, OperationId, WireId};
 use crate::peer::State;
-use crate::send::channel::FIRST;
-use crate::send::operation::{Fence, Operation, Prefix, Stage};
+use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
 use crate::send::pump::Step;
-use crate::{ChannelId, Completion, Engine, Face, GroupId, How, Posted, Work, frame};
+use crate::{ChannelId, Completion, Engine, Face, GroupId, How, Posted, Work};
 
 /// This many peers stay listed even if they are flushed, which keeps them on the fast path.
 const ALWAYS_LISTED: usize = 16;
@@ -27,8 +28,7 @@ pub struct ClosingChannel {
 }
 
 fn ping<T>() -> Operation<T> {
-    let head = Head { flags: frame::ACK_ARRIVAL, ..frame::head(frame::PING, 0, [0; 2]) };
-    Operation::new(Completion::Nobody, head, Prefix::EMPTY, Buffer::default())
+    Operation::new(Completion::Nobody, Request::Ping, Ack::ON_ARRIVAL, Prefix::EMPTY, Buffer::default())
 }
 
 impl<F: Face> Engine<F> {
@@ -112,7 +112,7 @@ impl<F: Face> Engine<F> {
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
-        number: u32,
+        number: ChannelNumber,
         group: GroupId,
         must_ping: bool,
     ) -> Result<()> {
@@ -132,7 +132,7 @@ impl<F: Face> Engine<F> {
     /// Closes a channel from [`open_channel`](Self::open_channel). It ends as a flush does, but also waits for every
     /// rendezvous. If for the time of closing the peer posts no receive that it waits for, the rest fails.
     pub fn close_channel(&mut self, out: &mut impl Outbox, channel: ChannelId, token: F::Token) -> Result<Posted> {
-        assert!(channel.number != FIRST, "a peer's first channel lasts as long as the peer");
+        assert!(channel.number != ChannelNumber::FIRST, "a peer's first channel lasts as long as the peer");
         let link = self.link_of_open(channel)?;
         let group = self.open_group(token)?;
         let added = self.add_flush(out, link, channel.number, group, false);
@@ -186,7 +186,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Takes the next step of the fence before the first operation in the queue. `None` means that it may start.
-    pub(crate) fn pass_fence(&mut self, out: &mut impl Outbox, link: LinkId, id: u32) -> Option<Step> {
+    pub(crate) fn pass_fence(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Option<Step> {
         let peer = &self.peers[link];
         // Only the peer knows which of the sends that wait are matched.
         if self.operations[id].fence == Fence::Everything && peer.waiting.len > peer.answers_due {
@@ -205,30 +205,30 @@ impl<F: Face> Engine<F> {
         (peer.answers_due > 0).then_some(Step::Idle)
     }
 
-    pub(crate) fn on_ping(&mut self, link: LinkId, head: &Head) {
+    pub(crate) fn on_ping(&mut self, link: LinkId, operation: WireId<OperationId>) {
         let sequence = self.next_sequence();
         let peer = &mut self.peers[link];
         peer.receive_credit.uncount();
-        peer.pings.raise(sequence, head.id);
+        peer.pings.raise(sequence, operation);
         self.answer_pings(link);
     }
 
     /// Answers the pings before which no message is still arriving.
     pub(crate) fn answer_pings(&mut self, link: LinkId) {
-        while let Some((_, id)) = self.peers[link].pings.next_passed() {
+        while let Some((_, operation)) = self.peers[link].pings.next_passed() {
+            let peer = &self.peers[link];
             // What came after we began to close the link was not served, so the answer says how much was.
-            match self.peers[link].closing {
-                false => self.reply_done(link, id, Ok(())),
-                true => {
-                    let [code, _] = frame::status_words(Err(Error::PeerClosed));
-                    self.reply(link, frame::head(frame::DONE, id, [code, self.peers[link].served]), &[]);
-                }
-            }
+            let done = if peer.closing {
+                Done { served: peer.served, ..Done::new(operation, Err(Error::PeerClosed)) }
+            } else {
+                Done::new(operation, Ok(()))
+            };
+            self.reply(link, Frame::Done(done));
         }
     }
 
     /// Ends a ping with the refusals that have come before its answer, which are those of the requests before it.
-    pub(crate) fn on_ping_answered(&mut self, link: LinkId, id: u32, answer: Result<()>, served: u64) {
+    pub(crate) fn on_ping_answered(&mut self, link: LinkId, id: OperationId, answer: Result<()>, served: u64) {
         let (peer, operation) = (&mut self.peers[link], &self.operations[id]);
         peer.confirm(if answer.is_ok() { operation.requests } else { served });
         let covered = if operation.stage == Stage::Queued { peer.send_credit.requests() } else { operation.requests };
@@ -238,13 +238,11 @@ impl<F: Face> Engine<F> {
         self.finish(id, refused.and(lost));
     }
 
-    pub(crate) fn on_refused(&mut self, link: LinkId, head: &Head) -> Result<()> {
-        let error = frame::status(head.words).err().ok_or(Error::Malformed("a refusal names no failure"))?;
-        if let Some(channel) = self.peers[link].channels.get_mut(head.id) {
+    pub(crate) fn on_refused(&mut self, link: LinkId, number: ChannelNumber, work: Work, error: Error) {
+        if let Some(channel) = self.peers[link].channels.get_mut(number) {
             channel.note_refusal(error);
         }
-        self.report_loss(link, Work::of(head.context as u8), error);
-        Ok(())
+        self.report_loss(link, work, error);
     }
 
     /// Fails the flushes of a peer that has gone without serving all that was sent.

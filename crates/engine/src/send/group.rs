@@ -2,11 +2,7 @@
 
 use selvedge_error::Result;
 
-use crate::{Engine, Face, Posted};
-
-/// Names a group from [`Engine::open_group`] until it is closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct GroupId(u32);
+use crate::{Engine, Face, GroupId, Posted};
 
 /// Who hears of an operation's end.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +34,7 @@ impl<F: Face> Engine<F> {
     /// Opens a group, which ends with its last part. Post those with [`Completion::Part`], and then close it.
     pub fn open_group(&mut self, token: F::Token) -> Result<GroupId> {
         self.groups.reserve()?;
-        Ok(GroupId(self.groups.insert(Group { token, unfinished: 1, result: Ok(()) })))
+        Ok(self.groups.insert(Group { token, unfinished: 1, result: Ok(()) }))
     }
 
     /// Says that no more parts come. `result` is the failure of a part that could not be posted.
@@ -50,7 +46,7 @@ impl<F: Face> Engine<F> {
     }
 
     pub(crate) fn add_part(&mut self, group: GroupId) {
-        self.groups[group.0].unfinished += 1;
+        self.groups[group].unfinished += 1;
     }
 
     pub(crate) fn end_part(&mut self, group: GroupId, result: Result<()>) {
@@ -60,9 +56,9 @@ impl<F: Face> Engine<F> {
     }
 
     fn count_off(&mut self, id: GroupId, result: Result<()>) -> Option<Group<F::Token>> {
-        let group = &mut self.groups[id.0];
+        let group = &mut self.groups[id];
         group.result = group.result.and(result);
         group.unfinished -= 1;
-        (group.unfinished == 0).then(|| self.groups.remove(id.0))
+        (group.unfinished == 0).then(|| self.groups.remove(id))
     }
 }

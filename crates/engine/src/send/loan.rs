@@ -3,12 +3,13 @@
 use selvedge_error::Result;
 use selvedge_wire::{LinkId, Outbox, Recall};
 
+use crate::ids::OperationId;
 use crate::send::operation::Stage;
 use crate::{Engine, Face};
 
 impl<F: Face> Engine<F> {
     /// Keeps an operation's outcome until the link has let go of its buffer.
-    pub(crate) fn await_return(&mut self, id: u32, result: Result<()>) {
+    pub(crate) fn await_return(&mut self, id: OperationId, result: Result<()>) {
         self.leave_lists(id);
         let operation = &mut self.operations[id];
         (operation.stage, operation.result) = (Stage::Returning, Some(result));
@@ -36,7 +37,7 @@ impl<F: Face> Engine<F> {
         any
     }
 
-    pub(crate) fn end_returned(&mut self, id: u32) {
+    pub(crate) fn end_returned(&mut self, id: OperationId) {
         let operation = &mut self.operations[id];
         operation.loan = None;
         let result = operation.result.unwrap_or(Ok(()));

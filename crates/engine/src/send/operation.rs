@@ -2,12 +2,14 @@
 
 use selvedge_error::Result;
 use selvedge_memory::Buffer;
-use selvedge_wire::{Head, LinkId, Loan, Name, Outbox};
+use selvedge_wire::{LinkId, Loan, Name, Outbox};
 
 use crate::credit::cost;
+use crate::frame::{Ack, Frame, MessageHead, Origin, Update};
+use crate::ids::{MatchedId, OperationId, WireId};
 use crate::peer::Peer;
 use crate::send::channel::Membership;
-use crate::{Completion, Protocol, Work, frame};
+use crate::{Completion, Protocol, Remote, Work, frame};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -24,9 +26,31 @@ pub enum Stage {
     /// Matched, and the receiver is copying it directly.
     Shared,
     /// Matched, and its bytes go as a stream to the receiver's matched receive of this number.
-    Streaming(u32),
+    Streaming(WireId<MatchedId>),
     /// Over, but the link still holds its buffer.
     Returning,
+}
+
+/// What an operation asks of the peer.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Message(MessageHead),
+    /// In one frame.
+    Write {
+        remote: Remote,
+    },
+    OpenWrite {
+        remote: Remote,
+        notice: Option<u64>,
+    },
+    Read {
+        remote: Remote,
+    },
+    Atomic {
+        remote: Remote,
+        update: Update,
+    },
+    Ping,
 }
 
 /// What an operation waits for before it starts.
@@ -39,21 +63,22 @@ pub enum Fence {
     Everything,
 }
 
-/// The bytes that go between a request's head and its buffer. Short ones need no allocation.
+/// The bytes that a request carries beside its buffer: a header, or an atomic's inputs.
+/// Short ones need no allocation.
 pub enum Prefix {
-    Short(u8, [u8; Prefix::SHORT]),
+    Short(u8, [u8; Prefix::INLINE]),
     Long(Box<[u8]>),
 }
 
 impl Prefix {
-    const SHORT: usize = 30;
-    pub const EMPTY: Self = Self::Short(0, [0; Self::SHORT]);
+    const INLINE: usize = 30;
+    pub const EMPTY: Self = Self::Short(0, [0; Self::INLINE]);
 
     pub fn new(parts: &[&[u8]]) -> Self {
-        if parts.iter().map(|part| part.len()).sum::<usize>() > Self::SHORT {
+        if parts.iter().map(|part| part.len()).sum::<usize>() > Self::INLINE {
             return Self::Long(parts.concat().into());
         }
-        let (mut bytes, mut len) = ([0; Self::SHORT], 0);
+        let (mut bytes, mut len) = ([0; Self::INLINE], 0);
         for part in parts {
             selvedge_memory::copy(&mut bytes[len..], part);
             len += part.len();
@@ -80,8 +105,8 @@ pub struct Operation<T> {
     pub copied: usize,
     pub link: LinkId,
     pub sequence: u64,
-    /// The head of its first frame, without length and id.
-    pub head: Head,
+    pub request: Request,
+    pub ack: Ack,
     pub prefix: Prefix,
     /// The source of a send or write, or the target of a read or atomic.
     pub buffer: Buffer,
@@ -106,7 +131,7 @@ pub struct Operation<T> {
 
 impl<T> Operation<T> {
     #[inline]
-    pub fn new(completion: Completion<T>, head: Head, prefix: Prefix, buffer: Buffer) -> Self {
+    pub fn new(completion: Completion<T>, request: Request, ack: Ack, prefix: Prefix, buffer: Buffer) -> Self {
         Self {
             completion,
             membership: None,
@@ -115,7 +140,8 @@ impl<T> Operation<T> {
             window: usize::MAX,
             link: 0,
             sequence: 0,
-            head,
+            request,
+            ack,
             prefix,
             wanted: buffer.len(),
             buffer,
@@ -132,22 +158,41 @@ impl<T> Operation<T> {
     }
 
     pub fn work(&self) -> Work {
-        Work::of(self.head.kind)
+        match self.request {
+            Request::Message(_) => Work::Send,
+            Request::Write { .. } | Request::OpenWrite { .. } => Work::Write,
+            Request::Read { .. } => Work::Read,
+            Request::Atomic { .. } => Work::Atomic,
+            Request::Ping => Work::Flush,
+        }
     }
 
     /// Whether its caller has been told that it is done. It must then leave even if the port closes.
     pub fn must_leave(&self) -> bool {
-        matches!(self.completion, Completion::Nobody) && !self.aborted && self.head.kind != frame::PING
+        matches!(self.completion, Completion::Nobody) && !self.aborted && self.work() != Work::Flush
     }
 
-    /// The `id` of its first frame, if that is not an announcement.
-    pub fn wire_id(&self, id: u32) -> u32 {
-        self.membership.filter(|_| !self.awaits_ack()).map_or(id, |membership| membership.channel)
+    /// Its first frame, unless that is an announcement.
+    #[inline]
+    pub fn first_frame(&self, id: OperationId) -> Frame {
+        let (operation, len, offer) = (id.into(), self.wanted, self.exposed);
+        let origin = match self.membership {
+            Some(membership) if !self.awaits_ack() => Origin::Channel(membership.channel),
+            _ => Origin::Operation(operation, self.ack),
+        };
+        match self.request {
+            Request::Message(message) => Frame::Message { origin, message },
+            Request::Write { remote } => Frame::Write { origin, remote },
+            Request::OpenWrite { remote, notice } => Frame::OpenWrite { origin, remote, len, notice, offer },
+            Request::Read { remote } => Frame::Read { operation, remote, len, offer },
+            Request::Atomic { remote, update } => Frame::Atomic { origin, remote, update },
+            Request::Ping => Frame::Ping { operation },
+        }
     }
 
     /// Whether it has left, and no receive is known to have matched it.
     pub fn awaits_match(&self) -> bool {
-        self.stage == Stage::Announced || self.stage == Stage::Sent && self.head.flags & frame::ACK_MATCH != 0
+        self.stage == Stage::Announced || self.stage == Stage::Sent && self.ack.on_match
     }
 
     /// Whether the peer will answer it whatever its program does.
@@ -167,16 +212,16 @@ impl<T> Operation<T> {
 
     /// Whether later writes could change what it reads.
     pub fn is_long_read(&self) -> bool {
-        self.head.kind == frame::READ && self.wanted > frame::SHORT_READ
+        self.work() == Work::Read && self.wanted > frame::SHORT_READ
     }
 
     pub fn awaits_ack(&self) -> bool {
-        self.head.flags & frame::ACK != 0
+        self.ack.is_wanted()
     }
 
     /// Whether the buffer is read rather than written.
     pub fn sends_buffer(&self) -> bool {
-        matches!(self.head.kind, frame::MESSAGE | frame::WRITE | frame::WRITE_OPEN)
+        matches!(self.work(), Work::Send | Work::Write)
     }
 
     /// Whether a send or write would, if it left now, leave whole in one frame that the link copies.
@@ -185,7 +230,7 @@ impl<T> Operation<T> {
         let eager = self.protocol == Protocol::Eager && peer.queue.is_empty() && peer.send_credit.bytes >= cost(len);
         len <= peer.limits.inline
             && self.buffer.contiguous().is_some()
-            && (self.head.kind == frame::WRITE || self.head.kind == frame::MESSAGE && eager)
+            && (matches!(self.request, Request::Write { .. }) || self.work() == Work::Send && eager)
     }
 
     /// The next bytes of an open frame that still lacks `left`.

@@ -1,18 +1,22 @@
 //! Ends operations: when their bytes have left, or when the peer answers.
 
+use std::ops::Range;
+
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
-use selvedge_wire::{Head, LinkId};
+use selvedge_wire::LinkId;
 
+use crate::frame::{Done, Flow};
+use crate::ids::{MatchedId, OperationId, WireId};
 use crate::send::operation::{Operation, Stage};
 use crate::send::stream::{SharedCopy, Stream};
-use crate::{Engine, Face, frame};
+use crate::{Engine, Face, Work};
 
 const UNKNOWN: Error = Error::Malformed("a reply names no operation that waits for it");
 
 impl<F: Face> Engine<F> {
     /// Notes that the link has taken the last byte of an operation.
-    pub(crate) fn all_sent(&mut self, id: u32) {
+    pub(crate) fn all_sent(&mut self, id: OperationId) {
         let operation = &mut self.operations[id];
         if operation.stage == Stage::Started {
             operation.requests = self.peers[operation.link].send_credit.requests();
@@ -37,7 +41,7 @@ impl<F: Face> Engine<F> {
 
     /// Takes an operation out of the lists of its stage.
     #[inline]
-    pub(crate) fn leave_lists(&mut self, id: u32) {
+    pub(crate) fn leave_lists(&mut self, id: OperationId) {
         let operation = &self.operations[id];
         let (link, stage) = (operation.link, operation.stage);
         let peer = &mut self.peers[link];
@@ -63,7 +67,7 @@ impl<F: Face> Engine<F> {
 
     /// Drops an operation that is in no channel.
     #[inline]
-    pub(crate) fn drop_operation(&mut self, id: u32) {
+    pub(crate) fn drop_operation(&mut self, id: OperationId) {
         self.leave_lists(id);
         let operation = &self.operations[id];
         let Operation { link, exposed, copied, .. } = *operation;
@@ -81,7 +85,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Gives an operation its one outcome.
-    pub(crate) fn finish(&mut self, id: u32, result: Result<()>) {
+    pub(crate) fn finish(&mut self, id: OperationId, result: Result<()>) {
         if self.operations[id].loan.is_some() {
             return self.await_return(id, result);
         }
@@ -92,23 +96,29 @@ impl<F: Face> Engine<F> {
     }
 
     /// The operation that a reply names. While we close the link, replies to cancelled operations are no fault.
-    pub(crate) fn operation_named(&mut self, link: LinkId, id: u32) -> Result<Option<&mut Operation<F::Token>>> {
-        match self
-            .operations
-            .get_mut(id)
-            .filter(|it| it.link == link && !matches!(it.stage, Stage::Queued | Stage::Returning))
-        {
+    fn operation_named(&self, link: LinkId, named: WireId<OperationId>) -> Result<Option<OperationId>> {
+        let sent = |it: &Operation<_>| it.link == link && !matches!(it.stage, Stage::Queued | Stage::Returning);
+        match self.operations.resolve(named, sent) {
             None if !self.peers[link].closing => Err(UNKNOWN),
             found => Ok(found),
         }
     }
 
-    pub(crate) fn on_done(&mut self, link: LinkId, head: &Head, fetched: &[u8]) -> Result<()> {
-        let Some(operation) = self.operation_named(link, head.id)? else { return Ok(()) };
-        let mut result = operation.result.unwrap_or(frame::status(head.words));
+    /// The read that a data frame names, and the range that it still lacks.
+    pub(crate) fn read_named(&self, link: LinkId, named: WireId<OperationId>) -> Option<(OperationId, Range<usize>)> {
+        let id = self
+            .operations
+            .resolve(named, |it| it.link == link && it.work() == Work::Read && it.stage == Stage::Sent)?;
+        Some((id, self.operations[id].moved..self.operations[id].wanted))
+    }
+
+    pub(crate) fn on_done(&mut self, link: LinkId, done: Done, fetched: &[u8]) -> Result<()> {
+        let Some(id) = self.operation_named(link, done.operation)? else { return Ok(()) };
+        let operation = &mut self.operations[id];
+        let mut result = operation.result.unwrap_or(done.status);
         match operation.stage {
-            _ if operation.head.kind == frame::PING => {
-                self.on_ping_answered(link, head.id, result, head.words[1]);
+            _ if operation.work() == Work::Flush => {
+                self.on_ping_answered(link, id, result, done.served);
                 return Ok(());
             }
             Stage::Sent | Stage::Announced | Stage::Shared | Stage::Offered => {}
@@ -119,7 +129,7 @@ impl<F: Face> Engine<F> {
             }
             _ => return Err(UNKNOWN),
         }
-        let placed = head.flags & frame::EXPOSED != 0 && operation.exposed.is_some();
+        let placed = done.placed && operation.exposed.is_some();
         if result.is_ok() && !operation.sends_buffer() && !placed {
             if operation.moved + fetched.len() != operation.wanted {
                 return Err(Error::Malformed("a reply has the wrong length"));
@@ -127,50 +137,61 @@ impl<F: Face> Engine<F> {
             operation.buffer.write(operation.moved, fetched);
             result = operation.buffer.settle_now();
         }
-        if head.flags & frame::FLUSHES != 0 {
+        if done.flushes {
             let covered = operation.requests;
             self.peers[link].confirm(covered);
         }
-        self.finish(head.id, result);
+        self.finish(id, result);
         Ok(())
     }
 
-    pub(crate) fn on_pull(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let ([matched, wanted], window) = (head.words, frame::payload::<u64>(part)? as usize);
-        let Some(operation) = self.operation_named(link, head.id)? else {
+    pub(crate) fn on_pull(
+        &mut self,
+        link: LinkId,
+        named: WireId<OperationId>,
+        receive: WireId<MatchedId>,
+        wanted: usize,
+        window: usize,
+    ) -> Result<()> {
+        let Some(id) = self.operation_named(link, named)? else {
             // A cancelled write has been aborted already.
             if wanted > 0 {
-                self.abort_data(link, frame::DATA, matched as u32);
+                self.abort_data(link, Flow::Message(receive));
             }
             return Ok(());
         };
+        let operation = &mut self.operations[id];
         if operation.stage == Stage::Offered {
             operation.stage = Stage::Started;
             self.mark_dirty(link);
             return Ok(());
         }
-        if !matches!(operation.stage, Stage::Announced | Stage::Shared)
-            || !(1..=operation.wanted as u64).contains(&wanted)
-        {
+        if !matches!(operation.stage, Stage::Announced | Stage::Shared) || !(1..=operation.wanted).contains(&wanted) {
             return Err(UNKNOWN);
         }
-        (operation.stage, operation.wanted) = (Stage::Streaming(matched as u32), wanted as usize);
+        (operation.stage, operation.wanted) = (Stage::Streaming(receive), wanted);
         operation.window = 0;
-        self.peers[link].shared_copy.take_if(|copy| copy.id == head.id);
-        self.resume(link, head.id, window);
+        self.peers[link].shared_copy.take_if(|copy| copy.id == id);
+        self.resume(link, id, window);
         Ok(())
     }
 
     /// The stream may have ended while this was on its way.
-    pub(crate) fn on_window(&mut self, link: LinkId, head: &Head) {
-        let stage = Stage::Streaming(head.words[0] as u32);
-        if self.operations.get(head.id).is_some_and(|it| it.link == link && it.stage == stage) {
-            self.resume(link, head.id, head.words[1] as usize);
+    pub(crate) fn on_window(
+        &mut self,
+        link: LinkId,
+        named: WireId<OperationId>,
+        receive: WireId<MatchedId>,
+        window: usize,
+    ) {
+        if let Some(id) = self.operations.resolve(named, |it| it.link == link && it.stage == Stage::Streaming(receive))
+        {
+            self.resume(link, id, window);
         }
     }
 
     /// Lets a stream go on until `window` bytes have moved. One that is aborted only has to say so.
-    pub(crate) fn resume(&mut self, link: LinkId, id: u32, window: usize) {
+    pub(crate) fn resume(&mut self, link: LinkId, id: OperationId, window: usize) {
         let operation = &mut self.operations[id];
         let was_paused = operation.is_paused();
         operation.window = if operation.aborted { usize::MAX } else { operation.window.max(window) };
@@ -180,9 +201,16 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    pub(crate) fn on_share(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let len = frame::payload::<u64>(part)? as usize;
-        let Some(operation) = self.operation_named(link, head.id)? else { return Ok(()) };
+    pub(crate) fn on_share(
+        &mut self,
+        link: LinkId,
+        named: WireId<OperationId>,
+        ticket: u64,
+        to: u64,
+        len: usize,
+    ) -> Result<()> {
+        let Some(id) = self.operation_named(link, named)? else { return Ok(()) };
+        let operation = &mut self.operations[id];
         let readable = operation.exposed.and(operation.buffer.contiguous()).is_some();
         if operation.stage != Stage::Announced || !readable || len > operation.wanted {
             return Err(UNKNOWN);
@@ -191,7 +219,7 @@ impl<F: Face> Engine<F> {
         if operation.aborted {
             return Ok(());
         }
-        self.peers[link].shared_copy = Some(SharedCopy { id: head.id, ticket: head.words[0], to: head.words[1], len });
+        self.peers[link].shared_copy = Some(SharedCopy { id, ticket, to, len });
         self.mark_dirty(link);
         Ok(())
     }

@@ -3,12 +3,11 @@
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox, PeerId};
-use zerocopy::IntoBytes;
 
-use crate::collections::slab::NONE;
 use crate::credit::cost;
-use crate::frame::AtomicHeader;
-use crate::send::operation::{Fence, Operation, Prefix, Stage};
+use crate::frame::{Ack, MessageHead, Update};
+use crate::ids::{ChannelNumber, OperationId};
+use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
 use crate::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, How, Level, Posted,
     Protocol, Remote, frame,
@@ -49,7 +48,8 @@ impl<F: Face> Engine<F> {
         header: &[u8],
         bytes: &[u8],
     ) -> bool {
-        self.try_put(out, peer, active_head(word, header), header, bytes, cost(header.len() + bytes.len()))
+        let head = frame::active_head(word, header.len() as u16);
+        self.try_put(out, peer, head, header, bytes, cost(header.len() + bytes.len()))
     }
 
     /// Sends a short write at once, or returns false and does nothing. Its failure is a [`Loss`](crate::Loss).
@@ -62,7 +62,7 @@ impl<F: Face> Engine<F> {
         bytes: &[u8],
     ) -> bool {
         let ChannelId { peer, number } = channel.into();
-        self.try_put(out, peer, Head { id: number, ..remote_head(frame::WRITE, remote) }, bytes, &[], 0)
+        self.try_put(out, peer, frame::write_head(number, remote), bytes, &[], 0)
     }
 
     #[inline(always)]
@@ -96,7 +96,8 @@ impl<F: Face> Engine<F> {
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        let operation = Operation::new(completion.into(), frame::message_head(envelope), Prefix::EMPTY, buffer);
+        let request = Request::Message(MessageHead::Queued(envelope));
+        let operation = Operation::new(completion.into(), request, Ack::NONE, Prefix::EMPTY, buffer);
         self.post_message(out, channel.into(), operation, how)
     }
 
@@ -115,7 +116,8 @@ impl<F: Face> Engine<F> {
         if header.len() > ACTIVE_HEADER_MAX {
             return Err(Error::TooLarge("the header of an active message is longer than 8192 bytes"));
         }
-        let operation = Operation::new(completion.into(), active_head(word, header), Prefix::new(&[header]), buffer);
+        let request = Request::Message(MessageHead::Active { word, header_len: header.len() as u16 });
+        let operation = Operation::new(completion.into(), request, Ack::NONE, Prefix::new(&[header]), buffer);
         self.post_message(out, channel.into(), operation, How { level: how.level.min(Level::Delivery), ..how })
     }
 
@@ -128,12 +130,12 @@ impl<F: Face> Engine<F> {
         how: How,
     ) -> Result<Posted> {
         let link = self.reach_by(out, channel)?;
-        operation.head.flags |= match how.level {
-            Level::Inject => 0,
+        operation.ack = match how.level {
+            Level::Inject => Ack::NONE,
             // Shared memory outlives the sender.
-            Level::Transmit if self.peers[link].is_up() && self.peers[link].limits.local => 0,
-            Level::Transmit | Level::Delivery => frame::ACK_ARRIVAL,
-            Level::Match => frame::ACK_MATCH,
+            Level::Transmit if self.peers[link].is_up() && self.peers[link].limits.local => Ack::NONE,
+            Level::Transmit | Level::Delivery => Ack::ON_ARRIVAL,
+            Level::Match => Ack::ON_MATCH,
         };
         // The caller of an injection may be gone by the time a receive is posted.
         operation.protocol = if how.copy && how.protocol == Protocol::Auto { Protocol::Eager } else { how.protocol };
@@ -154,17 +156,12 @@ impl<F: Face> Engine<F> {
     ) -> Result<Posted> {
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
-        let mut head = Head { flags: ack_flag(how), ..remote_head(frame::WRITE, remote) };
-        let mut prefix = Prefix::EMPTY;
-        if notice.is_some() || buffer.len() > self.fragment || buffer.as_staged().is_some() {
-            head.kind = frame::WRITE_OPEN;
-            head.flags |= notice.map_or(0, |_| frame::HAS_DATA);
-            prefix = Prefix::new(&[[buffer.len() as u64, notice.unwrap_or(0)].as_bytes()]);
-        }
+        let one_frame = notice.is_none() && buffer.len() <= self.fragment && buffer.as_staged().is_none();
+        let request = if one_frame { Request::Write { remote } } else { Request::OpenWrite { remote, notice } };
         // A buffer that is free on return cannot be offered.
         let protocol = if how.copy { Protocol::Eager } else { Protocol::Auto };
-        let operation = Operation { protocol, ..Operation::new(completion.into(), head, prefix, buffer) };
-        self.post(out, link, channel.number, operation, how)
+        let operation = Operation::new(completion.into(), request, ack_for(how), Prefix::EMPTY, buffer);
+        self.post(out, link, channel.number, Operation { protocol, ..operation }, how)
     }
 
     /// Reads from a peer's memory.
@@ -179,9 +176,8 @@ impl<F: Face> Engine<F> {
     ) -> Result<Posted> {
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
-        let head = Head { flags: frame::ACK_ARRIVAL, ..remote_head(frame::READ, remote) };
-        let prefix = Prefix::new(&[(buffer.len() as u64).as_bytes()]);
-        let operation = Operation::new(completion.into(), head, prefix, buffer);
+        let operation =
+            Operation::new(completion.into(), Request::Read { remote }, Ack::ON_ARRIVAL, Prefix::EMPTY, buffer);
         self.post(out, link, channel.number, operation, How { copy: false, ..how })
     }
 
@@ -205,12 +201,10 @@ impl<F: Face> Engine<F> {
         }
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
-        let flags = if result.is_some() { frame::FETCH | frame::ACK_ARRIVAL } else { ack_flag(how) };
-        let head = Head { flags, ..remote_head(frame::ATOMIC, remote) };
-        let header = AtomicHeader { operation: atomic.to_bits().into(), count: count as u32 };
-        let prefix = Prefix::new(&[header.as_bytes(), operand, compare]);
-        let wanted = if result.is_some() { len } else { 0 };
-        let operation = Operation::new(completion.into(), head, prefix, result.unwrap_or_default());
+        let update = Update { atomic, count: count as u32, fetch: result.is_some() };
+        let (ack, wanted) = if update.fetch { (Ack::ON_ARRIVAL, len) } else { (ack_for(how), 0) };
+        let (request, prefix) = (Request::Atomic { remote, update }, Prefix::new(&[operand, compare]));
+        let operation = Operation::new(completion.into(), request, ack, prefix, result.unwrap_or_default());
         self.post(out, link, channel.number, Operation { wanted, ..operation }, how)
     }
 
@@ -233,7 +227,7 @@ impl<F: Face> Engine<F> {
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
-        channel: u32,
+        channel: ChannelNumber,
         mut operation: Operation<F::Token>,
         how: How,
     ) -> Result<Posted> {
@@ -261,12 +255,19 @@ impl<F: Face> Engine<F> {
     /// Sends what it can of an operation that has just joined its queue.
     /// If it has `borrowed` a buffer, that must leave now or be copied.
     #[inline(never)]
-    fn start(&mut self, out: &mut impl Outbox, id: u32, how: How, borrowed: bool, copies: bool) -> Result<Posted> {
+    fn start(
+        &mut self,
+        out: &mut impl Outbox,
+        id: OperationId,
+        how: How,
+        borrowed: bool,
+        copies: bool,
+    ) -> Result<Posted> {
         let operation = &self.operations[id];
         let (link, done_on_return) = (operation.link, how.copy && !operation.awaits_ack());
         // Waiting would cost such an operation a copy, so while the link works the caller had better try again.
         let refusable = done_on_return && !how.queue && operation.fence == Fence::None && self.peers[link].is_up();
-        self.posting = id;
+        self.posting = Some(id);
         let mut accepted = if copies { self.own_buffer(id) } else { Ok(()) };
         if accepted.is_ok() {
             self.pump(out, link);
@@ -281,7 +282,7 @@ impl<F: Face> Engine<F> {
         if accepted.is_err() {
             self.finish(id, accepted);
         }
-        self.posting = NONE;
+        self.posting = None;
         if let Some(result) = self.posted.take() {
             return result.map(|()| Posted::Done);
         }
@@ -296,7 +297,7 @@ impl<F: Face> Engine<F> {
         Ok(Posted::Pending)
     }
 
-    fn own_buffer(&mut self, id: u32) -> Result<()> {
+    fn own_buffer(&mut self, id: OperationId) -> Result<()> {
         let operation = &mut self.operations[id];
         let cost = operation.own_buffer()?;
         self.peers[operation.link].copied += cost;
@@ -310,16 +311,6 @@ impl<F: Face> Engine<F> {
     }
 }
 
-#[inline(always)]
-fn active_head(word: u64, header: &[u8]) -> Head {
-    Head { flags: frame::ACTIVE, context: header.len() as u16, ..frame::head(frame::MESSAGE, 0, [word, 0]) }
-}
-
-#[inline(always)]
-fn remote_head(kind: u8, remote: Remote) -> Head {
-    Head { context: remote.context, ..frame::head(kind, 0, [remote.key, remote.address]) }
-}
-
-fn ack_flag(how: How) -> u8 {
-    if how.level > Level::Inject { frame::ACK_ARRIVAL } else { 0 }
+fn ack_for(how: How) -> Ack {
+    if how.level > Level::Inject { Ack::ON_ARRIVAL } else { Ack::NONE }
 }

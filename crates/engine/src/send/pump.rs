@@ -3,13 +3,13 @@
 use selvedge_error::{Error, Result};
 use selvedge_memory::STAGED_WHOLE;
 use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox};
-use zerocopy::IntoBytes;
 
 use crate::credit::cost;
-use crate::frame::Announcement;
+use crate::frame::{Ack, Announcement, Flow, Frame, MessageHead};
+use crate::ids::OperationId;
 use crate::peer::park::Parking;
-use crate::send::operation::{Fence, Stage};
-use crate::{Engine, Face, Protocol, frame};
+use crate::send::operation::{Fence, Request, Stage};
+use crate::{Engine, Face, Protocol, Work, frame};
 
 /// One call sends at most this many frames to a peer, so that arrivals and other peers get their turn.
 const FRAMES_IN_A_ROW: usize = 256;
@@ -19,7 +19,7 @@ pub enum OpenFrame {
     Nothing,
     /// It lacks `left` more bytes of an operation.
     Operation {
-        id: u32,
+        id: OperationId,
         left: usize,
     },
     /// It lacks `left` more bytes of the read that is first among the streams.
@@ -112,7 +112,7 @@ impl<F: Face> Engine<F> {
         }
         let peer = &mut self.peers[link];
         if peer.closing && peer.parking.may_send() && !more && peer.queue.is_empty() && peer.waiting.is_empty() {
-            peer.said_goodbye = out.put(link, &frame::head(frame::GOODBYE, 0, [peer.served, 0]), &[], &[]);
+            peer.said_goodbye = Frame::Goodbye { served: peer.served }.put(out, link, &[]);
             (moved, more) = (moved | peer.said_goodbye, !peer.said_goodbye);
             if peer.said_goodbye {
                 out.hang_up(link);
@@ -221,7 +221,13 @@ impl<F: Face> Engine<F> {
     }
 
     /// Opens a frame that carries the operation's next `head.len` bytes.
-    pub(crate) fn open_frame(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, head: &Head) -> Option<usize> {
+    pub(crate) fn open_frame(
+        &mut self,
+        out: &mut impl Outbox,
+        link: LinkId,
+        id: OperationId,
+        head: &Head,
+    ) -> Option<usize> {
         let (operation, len, zero_copy) =
             (&mut self.operations[id], head.len as usize, self.peers[link].limits.zero_copy);
         if !operation.lends(len, zero_copy) {
@@ -231,7 +237,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Notes that the link took `taken` of the `left` bytes that an operation's frame lacked.
-    pub(crate) fn took(&mut self, link: LinkId, id: u32, taken: usize, left: usize) {
+    pub(crate) fn took(&mut self, link: LinkId, id: OperationId, taken: usize, left: usize) {
         let operation = &mut self.operations[id];
         operation.advance(taken);
         let left = left - taken;
@@ -242,7 +248,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Notes that the link has all of one of an operation's frames.
-    pub(crate) fn frame_sent(&mut self, link: LinkId, id: u32) {
+    pub(crate) fn frame_sent(&mut self, link: LinkId, id: OperationId) {
         let operation = &self.operations[id];
         if operation.moved == operation.wanted {
             self.all_sent(id);
@@ -257,7 +263,7 @@ impl<F: Face> Engine<F> {
         let id = peer.queue.first;
         let operation = &mut self.operations[id];
         if operation.stage == Stage::Started {
-            return self.send_data(out, link, id, frame::head(frame::WRITE_DATA, 0, [0; 2]));
+            return self.send_data(out, link, id, Flow::Write);
         }
         if peer.send_credit.frames == 0 || operation.stage == Stage::Offered {
             return Step::Idle;
@@ -267,36 +273,34 @@ impl<F: Face> Engine<F> {
             return step;
         }
         let operation = &mut self.operations[id];
-        if operation.head.kind != frame::MESSAGE && operation.offer(out, &self.peers[link]) {
+        if operation.work() != Work::Send && operation.offer(out, &self.peers[link]) {
             return self.send_offer(out, link, id);
         }
-        match operation.head.kind {
-            frame::MESSAGE => self.start_message(out, link, id),
-            frame::WRITE => self.send_whole(out, link, id, 0),
+        match operation.request {
+            Request::Message(message) => self.start_message(out, link, id, message),
+            Request::Write { .. } => self.send_whole(out, link, id, 0),
             _ => self.send_short(out, link, id),
         }
     }
 
     /// Sends a request whose first frame has nothing of its buffer.
-    pub(crate) fn send_short(&mut self, out: &mut impl Outbox, link: LinkId, id: u32) -> Step {
+    pub(crate) fn send_short(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Step {
         let (peer, operation) = (&mut self.peers[link], &mut self.operations[id]);
-        let prefix = operation.prefix.bytes();
-        if !out.put(link, &Head { id: operation.wire_id(id), len: prefix.len() as u32, ..operation.head }, prefix, &[])
-        {
+        if !operation.first_frame(id).put(out, link, operation.prefix.bytes()) {
             return Step::Blocked;
         }
         peer.send_credit.spend(0);
-        if operation.head.kind == frame::PING {
+        if operation.work() == Work::Flush {
             peer.send_credit.uncount();
         }
         operation.stage = Stage::Started;
-        if operation.head.kind != frame::WRITE_OPEN || operation.wanted == 0 {
+        if operation.work() != Work::Write || operation.wanted == 0 {
             self.all_sent(id);
         }
         Step::Moved
     }
 
-    fn start_message(&mut self, out: &mut impl Outbox, link: LinkId, id: u32) -> Step {
+    fn start_message(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, message: MessageHead) -> Step {
         let (peer, operation) = (&self.peers[link], &mut self.operations[id]);
         let len = operation.prefix.bytes().len() + operation.wanted;
         let most = if operation.buffer.as_staged().is_some() { STAGED_WHOLE } else { FRAME_MAX };
@@ -305,18 +309,18 @@ impl<F: Face> Engine<F> {
             wish => wish != Protocol::Rendezvous,
         };
         if !eager || len > most {
-            self.announce(out, link, id, eager, 0)
+            self.announce(out, id, message, eager, false)
         } else if peer.send_credit.covers(cost(len)) {
             self.send_whole(out, link, id, cost(len))
         } else if peer.send_credit.worth_waiting_for(cost(len)) {
             Step::Idle
         } else {
-            self.announce(out, link, id, eager, frame::SHORT_OF_CREDIT)
+            self.announce(out, id, message, eager, true)
         }
     }
 
     /// Sends a message or a write as one frame.
-    fn send_whole(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, cost: i32) -> Step {
+    fn send_whole(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, cost: i32) -> Step {
         let operation = &mut self.operations[id];
         match operation.buffer.fetch(0, operation.wanted) {
             Ok(ready) if ready == operation.wanted => {}
@@ -325,7 +329,7 @@ impl<F: Face> Engine<F> {
         }
         let prefix = operation.prefix.bytes();
         let len = prefix.len() + operation.wanted;
-        let head = Head { id: operation.wire_id(id), len: len as u32, ..operation.head };
+        let head = operation.first_frame(id).head(len);
         match operation.buffer.contiguous().filter(|_| len <= self.peers[link].limits.inline) {
             Some(bytes) if out.put(link, &head, prefix, bytes) => {
                 self.peers[link].send_credit.spend(cost);
@@ -345,16 +349,19 @@ impl<F: Face> Engine<F> {
     }
 
     /// `eager` says that it would have gone whole, if it could.
-    fn announce(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, eager: bool, mut flags: u8) -> Step {
-        let (peer, operation) = (&mut self.peers[link], &mut self.operations[id]);
-        let eager = eager && operation.head.flags & frame::ACK_MATCH == 0;
-        if eager && operation.protocol != Protocol::Paced {
-            flags |= frame::EAGER;
-        }
-        if !peer.limits.local {
-            // What a socket has taken may still be lost with its process, and no ping need follow it.
-            flags |= frame::ACK_ARRIVAL;
-        }
+    fn announce(
+        &mut self,
+        out: &mut impl Outbox,
+        id: OperationId,
+        message: MessageHead,
+        eager: bool,
+        short_of_credit: bool,
+    ) -> Step {
+        let operation = &mut self.operations[id];
+        let (link, peer) = (operation.link, &mut self.peers[operation.link]);
+        let eager = eager && !operation.ack.on_match;
+        // What a socket has taken may still be lost with its process, and no ping need follow it.
+        let ack_arrival = operation.ack.on_arrival || !peer.limits.local;
         if !operation.offer(out, peer) && operation.wanted >= peer.limits.direct.max(1) && !peer.closing {
             operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
         }
@@ -364,19 +371,26 @@ impl<F: Face> Engine<F> {
             operation.exposed = out.expose(link, &[]);
         }
         let readable = operation.exposed.is_some() && !(peer.limits.local && operation.buffer.contiguous().is_none());
-        flags |= operation.head.flags & !frame::ACK_MATCH | if readable { frame::EXPOSED } else { 0 };
-        let announcement =
-            Announcement { len: operation.wanted as u64, exposed: operation.exposed.unwrap_or_default() };
+        let announcement = Announcement {
+            operation: id.into(),
+            message,
+            len: operation.wanted,
+            exposed: operation.exposed.unwrap_or_default(),
+            readable,
+            ack_arrival,
+            eager: eager && operation.protocol != Protocol::Paced,
+            short_of_credit,
+        };
         self.scratch.clear();
         self.scratch.extend_from_slice(operation.prefix.bytes());
-        self.scratch.extend(offer.filter(|offer| offer.len() <= frame::OFFER_MAX).into_iter().flatten());
-        let len = (size_of::<Announcement>() + self.scratch.len()) as u32;
-        let head = Head { kind: frame::ANNOUNCE, flags, id, len, ..operation.head };
-        if !out.put(link, &head, announcement.as_bytes(), &self.scratch) {
+        if let Some(offer) = offer.filter(|offer| offer.len() <= frame::OFFER_MAX) {
+            self.scratch.extend(offer);
+        }
+        if !Frame::Announce(announcement).put(out, link, &self.scratch) {
             return Step::Blocked;
         }
         // A pull shows that the message is matched.
-        operation.head.flags = operation.head.flags & !frame::ACK_MATCH | flags & frame::ACK_ARRIVAL;
+        operation.ack = Ack { on_arrival: ack_arrival, on_match: false };
         (operation.stage, operation.prefix_left) = (Stage::Announced, 0);
         peer.send_credit.spend(0);
         self.operations.unlink(&mut peer.queue, id);
@@ -388,24 +402,25 @@ impl<F: Face> Engine<F> {
     }
 
     /// Sends the next fragment of a long write or of a pulled message.
-    pub(crate) fn send_data(&mut self, out: &mut impl Outbox, link: LinkId, id: u32, head: Head) -> Step {
+    pub(crate) fn send_data(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, flow: Flow) -> Step {
         let operation = &mut self.operations[id];
         let most = (operation.wanted.min(operation.window) - operation.moved).min(self.fragment);
-        match if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch(operation.moved, most) } {
+        let ready =
+            if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch(operation.moved, most) };
+        match ready {
             Ok(0) => self.wait_for_device(),
             Ok(len) => {
-                let head = Head { len: len as u32, words: [operation.moved as u64, 0], ..head };
+                let head = Frame::Data { flow, offset: operation.moved as u64 }.head(len);
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
                 self.took(link, id, taken, len);
                 Step::Moved
             }
             Err(error) => {
-                let words = frame::status_words(Err(error));
-                if !out.put(link, &Head { flags: frame::ABORTED, words, ..head }, &[], &[]) {
+                if !(Frame::Abort { flow, error }).put(out, link, &[]) {
                     return Step::Blocked;
                 }
                 // A receiver that owes an acknowledgement may have sent it already, so the operation must stay to take it.
-                if head.kind == frame::DATA && operation.awaits_ack() && operation.result.is_none() {
+                if flow != Flow::Write && operation.awaits_ack() && operation.result.is_none() {
                     self.all_sent(id);
                     self.operations[id].result = Some(Err(error));
                     return Step::Moved;
@@ -420,7 +435,7 @@ impl<F: Face> Engine<F> {
         Step::Unready
     }
 
-    fn fail(&mut self, id: u32, result: Result<()>) -> Step {
+    fn fail(&mut self, id: OperationId, result: Result<()>) -> Step {
         self.finish(id, result);
         Step::Moved
     }

@@ -4,8 +4,10 @@ use selvedge_error::Result;
 use selvedge_wire::{HEAD_LEN, Head, LinkId, Outbox};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::frame::{Done, Frame};
+use crate::ids::{OperationId, WireId};
 use crate::receive::matching::Summary;
-use crate::{Engine, Face, frame};
+use crate::{Engine, Face};
 
 /// An emptied buffer keeps at most this much, so that a burst costs no memory for good.
 const SPARE_CAPACITY: usize = 16 << 10;
@@ -25,9 +27,11 @@ impl Replies {
         self.bytes.is_empty()
     }
 
-    pub fn push(&mut self, head: Head, payload: &[u8]) {
-        self.bytes.extend_from_slice(Head { len: payload.len() as u32, ..head }.as_bytes());
-        self.bytes.extend_from_slice(payload);
+    pub fn push(&mut self, frame: Frame, body: &[u8]) {
+        let (head, fields) = frame.encode(body.len());
+        self.bytes.extend_from_slice(head.as_bytes());
+        self.bytes.extend_from_slice(fields.bytes());
+        self.bytes.extend_from_slice(body);
     }
 
     /// Sends as many as the link takes, and says whether it took any.
@@ -48,24 +52,28 @@ impl Replies {
 }
 
 impl<F: Face> Engine<F> {
-    pub(crate) fn reply(&mut self, link: LinkId, head: Head, payload: &[u8]) {
+    pub(crate) fn reply(&mut self, link: LinkId, frame: Frame) {
+        self.reply_with(link, frame, &[]);
+    }
+
+    pub(crate) fn reply_with(&mut self, link: LinkId, frame: Frame, body: &[u8]) {
         let peer = &mut self.peers[link];
         if !peer.said_goodbye {
-            peer.replies.push(head, payload);
+            peer.replies.push(frame, body);
             self.mark_dirty(link);
         }
     }
 
-    /// Ends the peer's operation `id`.
-    pub(crate) fn reply_done(&mut self, link: LinkId, id: u32, status: Result<()>) {
-        self.reply(link, frame::head(frame::DONE, id, frame::status_words(status)), &[]);
+    /// Ends an operation of the peer.
+    pub(crate) fn reply_done(&mut self, link: LinkId, operation: WireId<OperationId>, status: Result<()>) {
+        self.reply(link, Frame::Done(Done::new(operation, status)));
     }
 
     /// Tells a message's sender how it ended, if the sender waits for that.
     #[inline]
     pub(crate) fn acknowledge(&mut self, message: &Summary, status: Result<()>) {
-        if message.flags & frame::ACK != 0 && self.peers[message.link].epoch == message.epoch {
-            self.reply_done(message.link, message.id, status);
+        if message.ack.is_wanted() && self.peers[message.link].epoch == message.epoch {
+            self.reply_done(message.link, message.operation, status);
         }
     }
 }

@@ -2,22 +2,24 @@
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::{Buffer, Lease, RegionCache, Rights, STAGED_WHOLE};
-use selvedge_wire::{Head, LinkId, Outbox};
+use selvedge_wire::{LinkId, Outbox};
 
 use crate::access::nic::NicCopy;
+use crate::frame::{Done, Flow, Frame};
+use crate::ids::{OperationId, WireId};
 use crate::send::operation::Stage;
 use crate::send::pump::{OpenFrame, Step};
-use crate::{Engine, Face, Remote, frame};
+use crate::{Engine, Face, Remote};
 
 pub enum Stream {
     /// One of our operations.
-    Message(u32),
+    Message(OperationId),
     Read(Box<Read>),
 }
 
 /// A peer's read. The region is looked up again for each piece, since it may be closed meanwhile.
 pub struct Read {
-    id: u32,
+    operation: WireId<OperationId>,
     remote: Remote,
     len: usize,
     sent: usize,
@@ -26,22 +28,22 @@ pub struct Read {
     lease: Option<Lease>,
     staged: Vec<u8>,
     pub nic: NicCopy,
-    /// The flags of its acknowledgement.
-    flags: u8,
+    /// Whether a NIC has put the bytes in place.
+    placed: bool,
 }
 
 /// Our part in a direct copy that the receiver has opened.
 #[derive(Clone, Copy)]
 pub struct SharedCopy {
-    pub id: u32,
+    pub id: OperationId,
     pub ticket: u64,
     pub to: u64,
     pub len: usize,
 }
 
 impl Read {
-    pub fn new(id: u32, remote: Remote, len: usize, nic: NicCopy) -> Self {
-        Self { id, remote, len, sent: 0, status: Ok(()), lease: None, staged: Vec::new(), nic, flags: 0 }
+    pub fn new(operation: WireId<OperationId>, remote: Remote, len: usize, nic: NicCopy) -> Self {
+        Self { operation, remote, len, sent: 0, status: Ok(()), lease: None, staged: Vec::new(), nic, placed: false }
     }
 
     pub fn range(&self) -> (Remote, usize) {
@@ -50,7 +52,7 @@ impl Read {
 
     /// Notes that a NIC has put every byte in the reader's buffer.
     pub fn note_placed(&mut self) {
-        (self.sent, self.flags) = (self.len, frame::EXPOSED);
+        (self.sent, self.placed) = (self.len, true);
     }
 
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
@@ -65,11 +67,9 @@ impl Read {
         regions: &mut RegionCache,
         most: usize,
     ) -> Result<Option<(usize, usize)>> {
-        let (id, offset, len) = (self.id, self.sent as u64, (self.len - self.sent).min(most));
-        let mut begin = |len: usize, part: &[u8]| {
-            let head = Head { len: len as u32, ..frame::head(frame::READ_DATA, id, [offset, 0]) };
-            out.begin(link, &head, part).map(|taken| (len, taken))
-        };
+        let frame = Frame::Data { flow: Flow::Read(self.operation), offset: self.sent as u64 };
+        let len = (self.len - self.sent).min(most);
+        let mut begin = |len: usize, part: &[u8]| out.begin(link, &frame.head(len), part).map(|taken| (len, taken));
         if self.lease.is_none() {
             let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| begin(len, source.run(0, len)));
             if let Some(begun) = self.lend(regions, len, on_host)? {
@@ -93,7 +93,7 @@ impl<F: Face> Engine<F> {
             None => return Step::Idle,
             Some(&mut Stream::Message(id)) => {
                 let Stage::Streaming(matched) = self.operations[id].stage else { unreachable!("it has a stream") };
-                let step = self.send_data(out, link, id, frame::head(frame::DATA, matched, [0; 2]));
+                let step = self.send_data(out, link, id, Flow::Message(matched));
                 if step == Step::Unready {
                     self.peers[link].streams.rotate_left(1);
                 }
@@ -111,8 +111,7 @@ impl<F: Face> Engine<F> {
             Some(_) => {}
         }
         if let Some(Stream::Read(read)) = peer.streams.pop_front() {
-            let done = frame::head(frame::DONE, read.id, frame::status_words(read.status));
-            self.reply(link, Head { flags: read.flags, ..done }, &[]);
+            self.reply(link, Frame::Done(Done { placed: read.placed, ..Done::new(read.operation, read.status) }));
             if read.status.is_ok() {
                 self.served(link, read.remote, read.len, Rights::READ, false, None);
             }
@@ -163,15 +162,14 @@ impl<F: Face> Engine<F> {
         for stream in std::mem::take(&mut self.peers[link].streams) {
             match stream {
                 Stream::Message(_) => self.peers[link].streams.push_back(stream),
-                Stream::Read(read) => self.reply_done(link, read.id, Err(Error::PeerClosed)),
+                Stream::Read(read) => self.reply_done(link, read.operation, Err(Error::PeerClosed)),
             }
         }
     }
 
-    /// Tells the peer that no more frames of this kind come for `id`, because we close the link.
-    pub(crate) fn abort_data(&mut self, link: LinkId, kind: u8, id: u32) {
-        let head = frame::head(kind, id, frame::status_words(Err(Error::PeerClosed)));
-        self.reply(link, Head { flags: frame::ABORTED, ..head }, &[]);
+    /// Tells the peer that no more data comes for a flow, because we close the link.
+    pub(crate) fn abort_data(&mut self, link: LinkId, flow: Flow) {
+        self.reply(link, Frame::Abort { flow, error: Error::PeerClosed });
     }
 
     /// Copies one chunk of a direct copy for the receiver.

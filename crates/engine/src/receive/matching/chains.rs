@@ -3,7 +3,7 @@
 //! A key's bucket is its remainder by a prime. So tags that count up never collide, whichever bits they lie in, and
 //! the branches of a search stay predictable.
 
-use crate::collections::slab::NONE;
+use crate::ids::Id;
 
 #[derive(Clone, Copy)]
 struct Bucket {
@@ -19,10 +19,11 @@ struct Node {
     key: u64,
 }
 
+const NONE: u32 = u32::MAX;
 const ABSENT: u32 = NONE - 1;
 const EMPTY: Bucket = Bucket { first: NONE, last: NONE };
 
-pub struct Chains {
+pub struct Chains<I> {
     /// A prime number of them, or none.
     buckets: Vec<Bucket>,
     /// `u64::MAX` divided by that number, which spares a division.
@@ -31,25 +32,26 @@ pub struct Chains {
     nodes: Vec<Node>,
     pub len: usize,
     /// The table holds the list up to and including this entry.
-    pub frontier: u32,
+    pub frontier: I,
 }
 
-impl Default for Chains {
+impl<I: Id> Default for Chains<I> {
     fn default() -> Self {
-        Self { buckets: Vec::new(), reciprocal: 0, nodes: Vec::new(), len: 0, frontier: NONE }
+        Self { buckets: Vec::new(), reciprocal: 0, nodes: Vec::new(), len: 0, frontier: I::NONE }
     }
 }
 
-impl Chains {
+impl<I: Id> Chains<I> {
     /// Adds the entry that follows the frontier.
     #[inline(always)]
-    pub fn advance(&mut self, index: u32, key: u64) {
+    pub fn advance(&mut self, id: I, key: u64) {
+        let index = id.index() as u32;
         if 2 * self.len >= self.buckets.len() || index as usize >= self.nodes.len() {
             self.grow(index);
         }
         self.append(index, key);
         self.len += 1;
-        self.frontier = index;
+        self.frontier = id;
     }
 
     #[inline(always)]
@@ -84,8 +86,8 @@ impl Chains {
 
     /// Takes an entry out, and says whether it was in. `before` is the entry before it in the list.
     #[inline(always)]
-    pub fn remove(&mut self, index: u32, before: u32) -> bool {
-        let Some(node) = self.nodes.get_mut(index as usize).filter(|node| node.previous != ABSENT) else {
+    pub fn remove(&mut self, id: I, before: I) -> bool {
+        let Some(node) = self.nodes.get_mut(id.index()).filter(|node| node.previous != ABSENT) else {
             return false;
         };
         let Node { previous, next, key } = *node;
@@ -100,7 +102,7 @@ impl Chains {
             Some(node) => node.previous = previous,
             None => bucket.last = previous,
         }
-        if self.frontier == index {
+        if self.frontier == id {
             self.frontier = before;
         }
         self.len -= 1;
@@ -109,12 +111,12 @@ impl Chains {
 
     /// The oldest entry with this key that `wanted` accepts.
     #[inline(always)]
-    pub fn find(&self, key: u64, wanted: impl Fn(u32) -> bool) -> Option<u32> {
+    pub fn find(&self, key: u64, wanted: impl Fn(I) -> bool) -> Option<I> {
         let mut index = self.buckets.get(self.bucket_of(key))?.first;
         loop {
             let node = self.nodes.get(index as usize)?;
-            if node.key == key && wanted(index) {
-                return Some(index);
+            if node.key == key && wanted(I::from_index(index)) {
+                return Some(I::from_index(index));
             }
             index = node.next;
         }

@@ -3,13 +3,14 @@
 use selvedge_wire::LinkId;
 
 use crate::collections::slab::{List, Slab};
+use crate::ids::PostedId;
 use crate::receive::matching::chains::Chains;
 use crate::receive::matching::{Mask, Receive, SHORT};
 
 #[derive(Default)]
 pub struct PostedQueue {
-    pub order: List,
-    chains: Chains,
+    pub order: List<PostedId>,
+    chains: Chains<PostedId>,
     /// The masks of the hashed receives, each with their number.
     masks: Vec<(Mask, u32)>,
 }
@@ -17,7 +18,7 @@ pub struct PostedQueue {
 impl PostedQueue {
     /// The oldest receive that takes the message.
     #[inline(always)]
-    pub fn find<T>(&mut self, receives: &Slab<Receive<T>>, link: LinkId, tag: u64) -> Option<u32> {
+    pub fn find<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, link: LinkId, tag: u64) -> Option<PostedId> {
         if self.chains.len == 0 && receives.get(self.order.first)?.filter.matches(link, tag) {
             return Some(self.order.first);
         }
@@ -31,7 +32,7 @@ impl PostedQueue {
     }
 
     #[inline(never)]
-    fn search<T>(&mut self, receives: &Slab<Receive<T>>, link: LinkId, tag: u64) -> Option<u32> {
+    fn search<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, link: LinkId, tag: u64) -> Option<PostedId> {
         if self.order.len <= SHORT {
             return receives.walk(self.order).find(|(_, it)| it.filter.matches(link, tag)).map(|(index, _)| index);
         }
@@ -61,7 +62,7 @@ impl PostedQueue {
     }
 
     #[inline(always)]
-    pub fn remove<T>(&mut self, receives: &mut Slab<Receive<T>>, index: u32) -> Receive<T> {
+    pub fn remove<T>(&mut self, receives: &mut Slab<PostedId, Receive<T>>, index: PostedId) -> Receive<T> {
         if self.chains.len > 0 {
             self.unhash(receives, index);
         }
@@ -69,7 +70,7 @@ impl PostedQueue {
     }
 
     #[inline(always)]
-    fn unhash<T>(&mut self, receives: &Slab<Receive<T>>, index: u32) {
+    fn unhash<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, index: PostedId) {
         if !self.chains.remove(index, receives.before(index)) {
             return;
         }

@@ -5,6 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::collections::slab::Slab;
+use crate::ids::{PostedId, UnexpectedId};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -15,7 +16,7 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let ignore = prop::sample::select(vec![0, 0, 0, 0, 1, 2, 64, 128]);
-    let from = prop::sample::select(vec![NONE, 0, 1, 2]);
+    let from = prop::sample::select(vec![ANYBODY, 0, 1, 2]);
     prop_oneof![
         8 => (0..256u64, ignore, from).prop_map(|(tag, ignore, from)| Step::Receive { tag, ignore, from }),
         8 => (0..256u64, 0..3u32).prop_map(|(tag, link)| Step::Message { tag, link }),
@@ -31,7 +32,7 @@ proptest! {
     #[test]
     fn the_oldest_match_wins(seed: u64, steps in prop::collection::vec(step(), 0..1500)) {
         let (mut matcher, mut receives, mut messages) = (Matcher::default(), Slab::new(), Slab::new());
-        let (mut posted, mut unexpected) = (Vec::<(u32, Filter)>::new(), Vec::<(u32, LinkId, u64)>::new());
+        let (mut posted, mut unexpected) = (Vec::<(PostedId, Filter)>::new(), Vec::<(UnexpectedId, LinkId, u64)>::new());
         for (sequence, step) in (0..).zip(steps) {
             match step {
                 Step::Receive { tag, ignore, from } => {
@@ -45,7 +46,7 @@ proptest! {
                     } else {
                         receives.reserve().unwrap();
                         let buffer = Buffer::default();
-                        let index = receives.insert(Receive { filter, token: (), buffer, sequence, matcher: 0, pool: NONE });
+                        let index = receives.insert(Receive { filter, token: (), buffer, sequence, matcher: MatcherId::NONE, pool: PoolId::NONE });
                         receives.push(&mut matcher.posted.order, index);
                         posted.push((index, filter));
                     }
@@ -58,8 +59,8 @@ proptest! {
                         matcher.posted.remove(&mut receives, index);
                     } else {
                         messages.reserve().unwrap();
-                        let summary = Summary { tag, data: 0, len: 0, link, epoch: 0, id: 0, flags: 0 };
-                        let index = messages.insert(Unexpected { summary, body: Body::Tiny([0; TINY]), sequence, matcher: 0, spare: 0 });
+                        let summary = Summary::without_answer(link, tag, 0);
+                        let index = messages.insert(Unexpected { summary, body: Body::Tiny([0; TINY]), sequence, matcher: MatcherId::NONE, spare: 0 });
                         messages.push(&mut matcher.unexpected.order, index);
                         unexpected.push((index, link, tag));
                     }

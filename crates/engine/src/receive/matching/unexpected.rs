@@ -1,6 +1,7 @@
 //! The messages that wait for a receive.
 
 use crate::collections::slab::{List, Slab};
+use crate::ids::UnexpectedId;
 use crate::receive::matching::chains::Chains;
 use crate::receive::matching::{Filter, Mask, SHORT, Unexpected};
 
@@ -9,15 +10,20 @@ const TABLES: usize = 6;
 
 #[derive(Default)]
 pub struct UnexpectedQueue {
-    pub order: List,
+    pub order: List<UnexpectedId>,
     /// The one used last comes first.
-    tables: Vec<(Mask, Chains)>,
+    tables: Vec<(Mask, Chains<UnexpectedId>)>,
 }
 
 impl UnexpectedQueue {
     /// The oldest message that the filter takes.
     #[inline(always)]
-    pub fn find(&mut self, messages: &Slab<Unexpected>, seed: u64, filter: Filter) -> Option<u32> {
+    pub fn find(
+        &mut self,
+        messages: &Slab<UnexpectedId, Unexpected>,
+        seed: u64,
+        filter: Filter,
+    ) -> Option<UnexpectedId> {
         let oldest = &messages.get(self.order.first)?.summary;
         if filter.matches(oldest.link, oldest.tag) {
             Some(self.order.first)
@@ -27,7 +33,12 @@ impl UnexpectedQueue {
     }
 
     #[inline(never)]
-    fn search(&mut self, messages: &Slab<Unexpected>, seed: u64, filter: &Filter) -> Option<u32> {
+    fn search(
+        &mut self,
+        messages: &Slab<UnexpectedId, Unexpected>,
+        seed: u64,
+        filter: &Filter,
+    ) -> Option<UnexpectedId> {
         let takes = |message: &Unexpected| filter.matches(message.summary.link, message.summary.tag);
         if self.order.len <= SHORT {
             return messages.walk(self.order).find(|(_, message)| takes(message)).map(|(index, _)| index);
@@ -58,7 +69,7 @@ impl UnexpectedQueue {
 
     /// Takes a message out of matching. It stays in the slab.
     #[inline]
-    pub fn unlink(&mut self, messages: &mut Slab<Unexpected>, index: u32) {
+    pub fn unlink(&mut self, messages: &mut Slab<UnexpectedId, Unexpected>, index: UnexpectedId) {
         for (_, chains) in &mut self.tables {
             chains.remove(index, messages.before(index));
         }
