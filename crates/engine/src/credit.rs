@@ -44,10 +44,10 @@ impl Frame {
 
 /// What we may still send to a peer.
 pub struct SendCredit {
-    pub frames: i32,
-    pub bytes: i32,
+    frames: i32,
+    bytes: i32,
     /// Whether the peer has said that no more bytes come for now.
-    pub spent: bool,
+    spent: bool,
     /// Whether the peer has said that no more frames come for now.
     full: bool,
     /// All frames granted so far, less the pings sent, with wrapping.
@@ -64,6 +64,16 @@ impl SendCredit {
     #[inline(always)]
     pub fn covers(&self, cost: i32) -> bool {
         self.frames > 0 && self.bytes >= cost
+    }
+
+    #[inline(always)]
+    pub fn has_frames(&self) -> bool {
+        self.frames > 0
+    }
+
+    #[inline]
+    pub fn has_bytes(&self, cost: i32) -> bool {
+        self.bytes >= cost
     }
 
     #[inline(always)]
@@ -96,9 +106,11 @@ impl SendCredit {
         let add = |to: i32, more: u64| {
             i32::try_from(more).ok().and_then(|more| to.checked_add(more)).ok_or(Error::Malformed("too much credit"))
         };
-        (self.frames, self.bytes) = (add(self.frames, grant.frames)?, add(self.bytes, grant.bytes)?);
+        self.frames = add(self.frames, grant.frames)?;
+        self.bytes = add(self.bytes, grant.bytes)?;
         self.granted = self.granted.wrapping_add(grant.frames);
-        (self.spent, self.full) = (grant.spent, grant.full);
+        self.spent = grant.spent;
+        self.full = grant.full;
         Ok(())
     }
 }
@@ -161,21 +173,23 @@ impl ReceiveCredit {
     }
 
     /// The part of the window that is set aside from the budget.
-    pub fn promised(&self) -> usize {
+    fn promised(&self) -> usize {
         (self.byte_window - BYTE_FLOOR) as usize
     }
 
     /// Fills a window of a new size, and returns the credit that this takes.
     fn fill_frames(&mut self, window: i32) -> u64 {
         let (had, window) = (self.frames(), window.max(self.frames()));
-        (self.frame_window, self.frame_slack) = (window, window - window / 2);
+        self.frame_window = window;
+        self.frame_slack = window - window / 2;
         self.granted = self.granted.wrapping_add((window - had) as u64);
         (window - had) as u64
     }
 
     fn fill_bytes(&mut self, window: i32) -> u64 {
         let (had, window) = (self.bytes(), window.max(self.bytes()));
-        (self.byte_window, self.byte_slack) = (window, window - window / 2);
+        self.byte_window = window;
+        self.byte_slack = window - window / 2;
         (window - had) as u64
     }
 }
@@ -184,11 +198,11 @@ pub struct Budget {
     payloads: usize,
     headers: usize,
     /// The unexpected messages.
-    pub held: usize,
+    held: usize,
     /// The sum of every [`ReceiveCredit::promised`].
-    pub promised: usize,
+    promised: usize,
     /// The bytes of operations that own a copy of what they send.
-    pub copied: usize,
+    copied: usize,
     warned: bool,
 }
 
@@ -203,96 +217,138 @@ impl Budget {
             warned: false,
         }
     }
+
+    #[inline(always)]
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    #[inline(always)]
+    pub fn promised(&self) -> usize {
+        self.promised
+    }
+
+    #[inline(always)]
+    pub fn copied(&self) -> usize {
+        self.copied
+    }
+
+    #[inline(always)]
+    pub fn add_held(&mut self, count: usize) {
+        self.held += count;
+    }
+
+    #[inline(always)]
+    pub fn remove_held(&mut self, count: usize) {
+        self.held -= count;
+    }
+
+    #[inline(always)]
+    pub fn add_copied(&mut self, bytes: usize) {
+        self.copied += bytes;
+    }
+
+    #[inline(always)]
+    pub fn remove_copied(&mut self, bytes: usize) {
+        self.copied -= bytes;
+    }
+
+    /// Frees what was set aside for a link that has ended.
+    pub fn take_back_window(&mut self, credit: &ReceiveCredit) {
+        self.promised -= credit.promised();
+    }
 }
 
 impl<F: Face> Engine<F> {
     #[inline(always)]
     pub(crate) fn charge(&mut self, link: LinkId, cost: i32) -> Result<()> {
-        if self.peers[link].receive_credit.charge(cost) { self.note_low_credit(link) } else { Ok(()) }
+        if self.peers[link].link.receive_credit.charge(cost) { self.note_low_credit(link) } else { Ok(()) }
     }
 
     /// Whether the budget for payloads has room for `len` more bytes.
     pub fn has_room_for(&self, len: usize) -> bool {
-        len <= self.budget.payloads.saturating_sub(self.bounce_buffers.held + self.budget.promised)
+        len <= self.budget.payloads.saturating_sub(self.receiver.payload_bytes() + self.budget.promised)
     }
 
     /// Whether we may keep one more copy of something for a peer. One peer cannot use up another's share.
     pub(crate) fn may_copy_for(&self, link: LinkId) -> bool {
-        self.budget.copied < self.budget.payloads || self.peers[link].copied < BYTE_FLOOR as usize
+        self.budget.copied < self.budget.payloads || self.peers[link].sends.copied() < BYTE_FLOOR as usize
     }
 
     pub(crate) fn ask_for_wider_window(&mut self, link: LinkId) -> Result<()> {
-        let receive_credit = &mut self.peers[link].receive_credit;
-        receive_credit.wants_more = !receive_credit.told_spent;
+        let credit = &mut self.peers[link].link.receive_credit;
+        credit.wants_more = !credit.told_spent;
         self.note_low_credit(link)
     }
 
     #[cold]
     pub(crate) fn note_low_credit(&mut self, link: LinkId) -> Result<()> {
-        let peer = &mut self.peers[link];
-        if peer.receive_credit.frames() < 0 || peer.receive_credit.bytes() < 0 {
+        let peer = &self.peers[link];
+        if peer.link.receive_credit.frames() < 0 || peer.link.receive_credit.bytes() < 0 {
             return Err(Error::Malformed("the peer sent more than its credit"));
         }
-        if !std::mem::replace(&mut peer.needs_credit, true) {
-            self.needs_credit.push(link);
-        }
+        self.work.note_needs_credit(link);
         Ok(())
     }
 
-    /// Gives the peers that need credit what the budgets allow.
-    pub(crate) fn grant_credit(&mut self) {
-        let unread = self.face.unread();
-        let mut needs_credit = std::mem::take(&mut self.needs_credit);
-        needs_credit.retain(|&link| {
-            let still = self.peers[link].is_up() && self.grant_credit_to(link, unread);
-            self.peers[link].needs_credit = still;
-            still
-        });
-        self.needs_credit = needs_credit;
-    }
-
-    /// Returns whether the peer still needs credit.
-    fn grant_credit_to(&mut self, link: LinkId, unread: usize) -> bool {
+    /// Gives a peer what the budgets allow. Returns whether it still needs credit.
+    pub(crate) fn grant_credit_to(&mut self, link: LinkId, unread: usize) -> bool {
         let (peer, budget) = (&mut self.peers[link], &mut self.budget);
-        let receive_credit = &mut peer.receive_credit;
-        let (mut frames, mut bytes, was_spent, was_full) = (0, 0, receive_credit.told_spent, receive_credit.told_full);
+        let closing = peer.link.is_closing();
+        let credit = &mut peer.link.receive_credit;
+        let (mut frames, mut bytes) = (0, 0);
+        let (was_spent, was_full) = (credit.told_spent, credit.told_full);
 
-        let backlog = peer.replies.len() > REPLY_BACKLOG || peer.streams.len() > STREAM_BACKLOG;
-        if receive_credit.frame_slack < 0 && !backlog {
-            if peer.closing || budget.held + unread < budget.headers {
+        let backlog =
+            peer.link.outgoing.reply_bytes() > REPLY_BACKLOG || peer.link.outgoing.stream_count() > STREAM_BACKLOG;
+        if credit.frame_slack < 0 && !backlog {
+            if closing || budget.held + unread < budget.headers {
                 let widest = budget.headers.clamp(FIRST_FRAMES as usize, FRAME_WINDOW_MAX as usize) as i32;
-                frames = receive_credit.fill_frames((2 * receive_credit.frame_window).min(widest));
-            } else if peer.held < FRAME_FLOOR as u32 && unread < budget.headers {
-                frames = receive_credit.fill_frames(FRAME_FLOOR);
+                frames = credit.fill_frames((2 * credit.frame_window).min(widest));
+            } else if peer.messages.held() < FRAME_FLOOR as u32 && unread < budget.headers {
+                frames = credit.fill_frames(FRAME_FLOOR);
             } else if !std::mem::replace(&mut budget.warned, true) {
                 selvedge_settings::fault!(
                     "{} messages are unmatched or unread, so new messages wait",
                     budget.held + unread
                 );
             }
-            receive_credit.told_full = frames == 0;
+            credit.told_full = frames == 0;
         }
 
-        if receive_credit.byte_slack < 0 || receive_credit.wants_more {
-            let others = budget.promised - receive_credit.promised();
-            let free = budget.payloads.saturating_sub(self.bounce_buffers.held + others);
+        if credit.byte_slack < 0 || credit.wants_more {
+            let others = budget.promised - credit.promised();
+            let free = budget.payloads.saturating_sub(self.receiver.payload_bytes() + others);
             // After a shortage, a trickle of free bytes is not worth a frame each time.
             let enough = if was_spent { budget.payloads / 16 } else { 0 };
-            let spent = free <= enough && !peer.closing;
+            let spent = free <= enough && !closing;
             if !spent {
                 let extra = free.min((budget.payloads / 4).saturating_sub(others)).min(BYTE_WINDOW_MAX as usize);
-                let growth = if receive_credit.wants_more { 4 } else { 2 };
-                bytes = receive_credit.fill_bytes((growth * receive_credit.byte_window).min(BYTE_FLOOR + extra as i32));
-                budget.promised = others + receive_credit.promised();
+                let growth = if credit.wants_more { 4 } else { 2 };
+                bytes = credit.fill_bytes((growth * credit.byte_window).min(BYTE_FLOOR + extra as i32));
+                budget.promised = others + credit.promised();
             }
-            (receive_credit.told_spent, receive_credit.wants_more) = (spent && receive_credit.byte_slack < 0, false);
+            credit.told_spent = spent && credit.byte_slack < 0;
+            credit.wants_more = false;
         }
 
-        let (spent, still) = (receive_credit.told_spent, receive_credit.frame_slack | receive_credit.byte_slack < 0);
-        if frames > 0 || bytes > 0 || spent != was_spent || receive_credit.told_full != was_full {
-            let full = receive_credit.told_full;
+        let (spent, still) = (credit.told_spent, credit.frame_slack | credit.byte_slack < 0);
+        if frames > 0 || bytes > 0 || spent != was_spent || credit.told_full != was_full {
+            let full = credit.told_full;
             self.reply(link, Frame::Credit(Grant { frames, bytes, spent, full }));
         }
         still
+    }
+
+    pub(crate) fn check_credit(&self) {
+        let promised = self.peers.iter().map(|peer| peer.link.receive_credit.promised()).sum();
+        assert_eq!(self.budget.promised, promised, "the budget for payloads");
+        for peer in self.peers.iter() {
+            assert!(
+                peer.link.send_credit.frames >= 0 && peer.link.send_credit.bytes >= 0,
+                "more was sent than the credit"
+            );
+            assert!(!peer.link.has_confirmed(peer.link.send_credit.requests() + 1), "more is confirmed than was sent");
+        }
     }
 }

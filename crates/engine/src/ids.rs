@@ -111,7 +111,7 @@ impl ChannelNumber {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WireId<I>(u32, PhantomData<I>);
 
-impl<I> WireId<I> {
+impl<I: Id> WireId<I> {
     pub const NONE: Self = Self::from_bits(u32::MAX);
 
     pub const fn from_bits(bits: u32) -> Self {

@@ -7,7 +7,7 @@ use selvedge_wire::{LinkId, Name};
 use crate::access::nic::NicCopy;
 use crate::frame::{Ack, Done, Frame, Origin, Update};
 use crate::ids::{OperationId, WireId};
-use crate::send::stream::{Read, Stream};
+use crate::send::stream::Read;
 use crate::{Access, Engine, Face, Remote, Work, frame};
 
 /// A write whose bytes are still coming.
@@ -53,6 +53,10 @@ impl OpenWrite {
         self.status.is_ok()
     }
 
+    pub fn fail(&mut self, error: Error) {
+        self.status = Err(error);
+    }
+
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
         self.status?;
         let Remote { key, address, .. } = self.remote();
@@ -88,15 +92,16 @@ impl OpenWrite {
 impl<F: Face> Engine<F> {
     /// Refuses access on behalf of a port that is closing.
     #[inline]
-    fn serving(&self, link: LinkId) -> Result<()> {
-        if self.peers[link].closing { Err(Error::PeerClosed) } else { Ok(()) }
+    fn check_open(&self, link: LinkId) -> Result<()> {
+        if self.peers[link].link.is_closing() { Err(Error::PeerClosed) } else { Ok(()) }
     }
 
     /// Serves a write whose bytes are all here.
     #[inline]
     pub(crate) fn on_whole_write(&mut self, link: LinkId, origin: Origin, remote: Remote, bytes: &[u8]) {
-        let status = self.serving(link).and_then(|()| {
-            self.regions
+        let status = self.check_open(link).and_then(|()| {
+            self.server
+                .regions
                 .access(remote.key, remote.address, bytes.len(), Rights::WRITE, |target| store(target, bytes))?
         });
         self.end_write(link, origin, remote, bytes.len(), None, status);
@@ -111,29 +116,29 @@ impl<F: Face> Engine<F> {
         notice: Option<u64>,
         offer: Option<Name>,
     ) -> Result<()> {
-        if self.peers[link].open_write.is_some() {
+        if self.peers[link].link.serving.open_write.is_some() {
             return Err(Error::Malformed("a write began before the last one ended"));
         }
-        let (status, nic) = (self.serving(link), NicCopy::Unused);
+        let (status, nic) = (self.check_open(link), NicCopy::Unused);
         let mut write = OpenWrite { origin, remote, notice, len, filled: 0, status, lease: None, word: [0; _], nic };
         // A write of no bytes that carries a notice is a signal, and needs no region.
         if len > 0 || notice.is_none() {
-            write.status = write.admit(&mut self.regions);
+            write.status = write.admit(&mut self.server.regions);
         }
-        self.peers[link].open_write = Some(Box::new(write));
+        self.peers[link].link.serving.open_write = Some(Box::new(write));
         self.write_filled(link, 0);
         if offer.is_some()
-            && let Some(write) = &mut self.peers[link].open_write
+            && let Some(write) = &mut self.peers[link].link.serving.open_write
         {
             write.nic = offer.into();
-            self.mark_dirty(link);
+            self.work.mark_dirty(link);
         }
         Ok(())
     }
 
     pub(crate) fn fill_write(&mut self, link: LinkId, bytes: &[u8]) {
-        if let Some(write) = &mut self.peers[link].open_write {
-            write.status = write.fill(&mut self.regions, bytes);
+        if let Some(write) = &mut self.peers[link].link.serving.open_write {
+            write.status = write.fill(&mut self.server.regions, bytes);
             self.write_filled(link, bytes.len());
         }
     }
@@ -145,27 +150,25 @@ impl<F: Face> Engine<F> {
         most: usize,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Option<usize> {
-        let write =
-            self.peers[link].open_write.as_ref().filter(|write| write.lease.is_none() && write.len > WORD_MAX)?;
-        let placed = write
-            .lend(&mut self.regions, most, |target| Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill));
+        let write = self.peers[link]
+            .link
+            .serving
+            .open_write
+            .as_ref()
+            .filter(|write| write.lease.is_none() && write.len > WORD_MAX)?;
+        let placed = write.lend(&mut self.server.regions, most, |target| {
+            Some(target.run_mut(0)).filter(|run| !run.is_empty()).map(fill)
+        });
         placed.ok().flatten()
     }
 
     pub(crate) fn write_filled(&mut self, link: LinkId, len: usize) {
-        let ended = self.peers[link].open_write.take_if(|write| {
+        let ended = self.peers[link].link.serving.open_write.take_if(|write| {
             write.filled += len;
             write.left() == 0
         });
         if let Some(write) = ended {
             self.end_write(link, write.origin, write.remote, write.len, write.notice, write.status);
-        }
-    }
-
-    /// Makes the rest of the open write miss its target.
-    pub(crate) fn fail_open_write(&mut self, link: LinkId) {
-        if let Some(write) = &mut self.peers[link].open_write {
-            write.status = Err(Error::PeerClosed);
         }
     }
 
@@ -195,20 +198,20 @@ impl<F: Face> Engine<F> {
     ) {
         let short = len <= frame::SHORT_READ;
         let mut fetched = self.take_scratch();
-        let status = self.serving(link).and_then(|()| {
+        let status = self.check_open(link).and_then(|()| {
             let fetch = |source: &mut Buffer| if short { source.read_now(0, len, &mut fetched) } else { Ok(()) };
-            self.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
+            self.server.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
         });
         if status.is_ok() && !short {
-            self.peers[link].streams.push_back(Stream::Read(Box::new(Read::new(operation, remote, len, offer.into()))));
-            self.mark_dirty(link);
+            self.peers[link].link.outgoing.add_read(Read::new(operation, remote, len, offer.into()));
+            self.work.mark_dirty(link);
         } else {
             if status.is_ok() {
                 self.served(link, remote, len, Rights::READ, false, None);
             }
             self.answer_request(link, Origin::Operation(operation, Ack::ON_ARRIVAL), Work::Read, status, &fetched);
         }
-        self.scratch = fetched;
+        self.server.scratch = fetched;
     }
 
     pub(crate) fn on_atomic(&mut self, link: LinkId, origin: Origin, remote: Remote, update: Update, inputs: &[u8]) {
@@ -216,15 +219,15 @@ impl<F: Face> Engine<F> {
         let len = count * atomic.size();
         let (operand, compare) = inputs.split_at(if atomic.has_operand() { len } else { 0 });
         let mut fetched = self.take_scratch();
-        let status = self.serving(link).and_then(|()| {
+        let status = self.check_open(link).and_then(|()| {
             let fetched = update.fetch.then_some(&mut fetched);
-            self.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, fetched)
+            self.server.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, fetched)
         });
         if status.is_ok() {
             self.served(link, remote, len, atomic.rights(update.fetch), true, None);
         }
         self.answer_request(link, origin, Work::Atomic, status, &fetched);
-        self.scratch = fetched;
+        self.server.scratch = fetched;
     }
 
     #[inline]
@@ -237,7 +240,7 @@ impl<F: Face> Engine<F> {
         atomic: bool,
         notice: Option<u64>,
     ) {
-        self.regions.regions().observe(at.key, rights);
+        self.server.regions.regions().observe(at.key, rights);
         self.face.accessed(&Access {
             source: self.peers[link].source(),
             rights,
@@ -261,11 +264,11 @@ impl<F: Face> Engine<F> {
         let peer = &self.peers[link];
         match (origin, status) {
             (Origin::Operation(operation, _), _) => {
-                let done = Done { flushes: peer.pings.is_clear() && !peer.closing, ..Done::new(operation, status) };
+                let done = Done { flushes: peer.link.would_answer_ping(), ..Done::new(operation, status) };
                 self.reply_with(link, Frame::Done(done), if status.is_ok() { fetched } else { &[] });
             }
             // While we close the link, the goodbye says what was not served.
-            (Origin::Channel(channel), Err(error)) if !peer.closing => {
+            (Origin::Channel(channel), Err(error)) if !peer.link.is_closing() => {
                 self.reply(link, Frame::Refused { channel, work, error })
             }
             (Origin::Channel(_), _) => {}
@@ -273,7 +276,7 @@ impl<F: Face> Engine<F> {
     }
 
     fn take_scratch(&mut self) -> Vec<u8> {
-        self.scratch.clear();
-        std::mem::take(&mut self.scratch)
+        self.server.scratch.clear();
+        std::mem::take(&mut self.server.scratch)
     }
 }

@@ -38,7 +38,8 @@ impl<I: Id> List<I> {
     fn link<T>(&mut self, slots: &mut [Slot<I, T>], id: I) {
         let previous = std::mem::replace(&mut self.last, id);
         let slot = &mut slots[id.index()];
-        (slot.previous, slot.next) = (previous, I::NONE);
+        slot.previous = previous;
+        slot.next = I::NONE;
         match slots.get_mut(previous.index()) {
             Some(before) => before.next = id,
             None => self.first = id,
@@ -63,6 +64,12 @@ impl<I: Id> List<I> {
 impl<I: Id> Default for List<I> {
     fn default() -> Self {
         Self::EMPTY
+    }
+}
+
+impl<I: Id, T> Default for Slab<I, T> {
+    fn default() -> Self {
+        Self::new()
     }
 }
 
@@ -116,7 +123,8 @@ impl<I: Id, T> Slab<I, T> {
     pub fn discard(&mut self, id: I) {
         let slot = &mut self.slots[id.index()];
         assert!(slot.value.is_some(), "the slot is in use");
-        (slot.value, slot.next) = (None, std::mem::replace(&mut self.free, id));
+        slot.value = None;
+        slot.next = std::mem::replace(&mut self.free, id);
     }
 
     #[inline(always)]

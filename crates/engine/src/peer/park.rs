@@ -5,7 +5,7 @@
 use selvedge_wire::{LinkId, Outbox, PeerId};
 
 use crate::frame::Frame;
-use crate::send::pump::OpenFrame;
+use crate::machine::Transitions;
 use crate::{Engine, Face};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,6 +32,21 @@ impl Parking {
     }
 }
 
+impl Transitions for Parking {
+    fn may_become(self, next: Self) -> bool {
+        use Parking::{Agreed, Asked, No, Parked, PeerAsked, Waking};
+        // A new rail may come at any time.
+        matches!(
+            (self, next),
+            (No, Asked | PeerAsked { .. })
+                | (Asked | PeerAsked { .. }, Agreed)
+                | (Agreed, Parked)
+                | (Parked, Waking)
+                | (_, No)
+        )
+    }
+}
+
 impl<F: Face> Engine<F> {
     /// Says that the face wants to hear of the peer's failure, and not only of its operations'.
     pub fn watch(&mut self, peer: PeerId) {
@@ -43,18 +58,18 @@ impl<F: Face> Engine<F> {
     /// Whether the caller has asked to hear of the peer's failure, or has shown that it could act on one.
     pub fn is_watched(&self, link: LinkId) -> bool {
         let peer = &self.peers[link];
-        F::WATCHES_EVERY_PEER || peer.watched || peer.connection || peer.plain.is_some()
+        F::WATCHES_EVERY_PEER || peer.watched || peer.contact.connection || peer.contact.plain.is_some()
     }
 
     /// Whether anything would fail, or anybody be told, if the peer had gone.
     pub fn depends_on(&self, link: LinkId) -> bool {
         let peer = &self.peers[link];
-        self.is_watched(link) || !(peer.waiting.is_empty() && peer.framed.is_empty())
+        self.is_watched(link) || peer.sends.has_waiting() || peer.link.incoming.awaits_data()
     }
 
     /// Whether a link that has lost its rail needs another now.
     pub fn needs_rail(&self, link: LinkId) -> bool {
-        !matches!(self.peers[link].parking, Parking::Agreed | Parking::Parked)
+        !matches!(self.peers[link].link.parking(), Parking::Agreed | Parking::Parked)
     }
 
     /// Whether the face has closed every channel that it had opened to the peer.
@@ -65,8 +80,11 @@ impl<F: Face> Engine<F> {
     /// Asks the peer to park the link's rail, unless it is in use. Returns whether it did.
     pub fn park(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let peer = &self.peers[link];
-        let quiet = peer.is_up() && !peer.closing && !peer.dirty && matches!(peer.open_frame, OpenFrame::Nothing);
-        if !quiet || peer.parking != Parking::No || !self.put_park(out, link) {
+        let quiet = peer.is_up()
+            && !peer.link.is_closing()
+            && !self.work.is_dirty(link)
+            && peer.link.outgoing.is_between_frames();
+        if !quiet || peer.link.parking() != Parking::No || !self.put_park(out, link) {
             return false;
         }
         self.set_parking(link, Parking::Asked);
@@ -76,20 +94,24 @@ impl<F: Face> Engine<F> {
     /// The frame says what was served, so that a flush need not wake the link.
     fn put_park(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let peer = &self.peers[link];
-        let served = if peer.pings.is_clear() && !peer.closing { peer.served_so_far() } else { 0 };
-        Frame::Park { served, unused: self.is_unused(link), answer: peer.parking != Parking::No }.put(out, link, &[])
+        let served = if peer.link.would_answer_ping() { peer.link.served() } else { 0 };
+        Frame::Park { served, unused: self.is_unused(link), answer: peer.link.parking() != Parking::No }.put(
+            out,
+            link,
+            &[],
+        )
     }
 
     fn set_parking(&mut self, link: LinkId, parking: Parking) {
         let peer = &mut self.peers[link];
-        peer.parking = parking;
+        peer.link.parking.enter(parking);
         peer.update_fast_path();
-        self.mark_dirty(link);
+        self.work.mark_dirty(link);
     }
 
     pub(crate) fn on_park(&mut self, link: LinkId, served: u64, unused: bool, answer: bool) {
-        self.peers[link].confirm(served);
-        match self.peers[link].parking {
+        self.peers[link].link.confirm(served);
+        match self.peers[link].link.parking() {
             Parking::Asked => self.set_parking(link, Parking::Agreed),
             // An answer that is replayed after its rail was lost comes too late.
             Parking::No if !answer => self.set_parking(link, Parking::PeerAsked { unused }),
@@ -98,7 +120,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Notes that a link has a rail again. Whatever was said about parking was about the last one.
-    pub(crate) fn unpark(&mut self, link: LinkId) {
+    pub(super) fn unpark(&mut self, link: LinkId) {
         self.set_parking(link, Parking::No);
     }
 
@@ -106,26 +128,27 @@ impl<F: Face> Engine<F> {
     #[cold]
     pub(crate) fn advance_parking(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let mut watching = false;
-        if let Parking::PeerAsked { unused } = self.peers[link].parking {
+        if let Parking::PeerAsked { unused } = self.peers[link].link.parking() {
             let peer = &self.peers[link];
-            if peer.closing {
+            if peer.link.is_closing() {
                 // The goodbye does as well.
                 return false;
-            } else if !matches!(peer.open_frame, OpenFrame::Nothing) || !self.put_park(out, link) {
+            }
+            if !peer.link.outgoing.is_between_frames() || !self.put_park(out, link) {
                 return true;
             }
             // Only a rail tells of a death at once, so one that the peer merely has no use for comes back.
             watching = unused && self.peers[link].watched && !self.is_unused(link);
             self.set_parking(link, Parking::Agreed);
         }
-        if self.peers[link].parking == Parking::Agreed {
+        if self.peers[link].link.parking() == Parking::Agreed {
             out.park(link);
-            self.peers[link].parking = Parking::Parked;
+            self.peers[link].link.parking.enter(Parking::Parked);
         }
         let peer = &mut self.peers[link];
-        let has_frames = !(peer.queue.is_empty() && peer.replies.is_empty() && peer.streams.is_empty());
-        if peer.parking == Parking::Parked && (has_frames || watching || peer.closing) {
-            peer.parking = Parking::Waking;
+        let has_frames = peer.sends.has_queued() || peer.link.outgoing.has_frames();
+        if peer.link.parking() == Parking::Parked && (has_frames || watching || peer.link.is_closing()) {
+            peer.link.parking.enter(Parking::Waking);
             out.wake(link);
         }
         false

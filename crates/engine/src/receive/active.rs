@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use selvedge_wire::{LinkId, PortId};
 
+use crate::collections::link_queue::LinkQueue;
 use crate::ids::UnexpectedId;
 use crate::receive::bounce::BounceBuffer;
 use crate::receive::matching::{Body, Summary};
@@ -48,7 +49,7 @@ impl Active {
 
     /// An announcement costs no byte credit, so a long header counts as this many more messages while it waits.
     #[inline]
-    fn surcharge(&self) -> usize {
+    pub(super) fn surcharge(&self) -> usize {
         if self.pending.is_some() { self.header_len as usize / 128 } else { 0 }
     }
 
@@ -81,30 +82,15 @@ impl Active {
 
 #[derive(Default)]
 pub struct Actives {
-    ready: VecDeque<Active>,
+    pub ready: VecDeque<Active>,
     /// The peers whose first message waits for its payload.
-    stalled: VecDeque<LinkId>,
-}
-
-/// The messages of one peer from the first that waits for its payload.
-#[derive(Default)]
-pub struct Backlog {
-    messages: VecDeque<Active>,
-    /// Whether the peer is in [`Actives::stalled`].
-    listed: bool,
-}
-
-impl Backlog {
-    /// What the next peer in the same slot starts with.
-    pub fn inherit(&self) -> Self {
-        Self { messages: VecDeque::new(), listed: self.listed }
-    }
+    stalled: LinkQueue,
 }
 
 impl<F: Face> Engine<F> {
     /// If its payload is `pending` and `eager`, the face sees it only once that is fetched.
     #[inline(always)]
-    pub(crate) fn queue_active(
+    pub(super) fn queue_active(
         &mut self,
         summary: &Summary,
         bounce: BounceBuffer,
@@ -116,11 +102,11 @@ impl<F: Face> Engine<F> {
         let (peer, header_len) = (&self.peers[summary.link], header_len as u32);
         let (source, word, len) = (peer.source(), summary.tag, summary.len);
         let mut active = Active { source, word, len, pending, fetched: Fetched::No, bounce, header_len };
-        self.budget.held += active.surcharge();
+        self.budget.add_held(active.surcharge());
         if eager {
             active.fetched = Fetched::Due;
-        } else if peer.backlog.messages.is_empty() {
-            return self.actives.ready.push_back(active);
+        } else if peer.messages.backlog.is_empty() {
+            return self.receiver.actives.ready.push_back(active);
         }
         self.hold_back(active);
     }
@@ -129,17 +115,14 @@ impl<F: Face> Engine<F> {
     fn hold_back(&mut self, active: Active) {
         let link = active.source.peer.index;
         if let Some(index) =
-            self.awaited(&active).filter(|&index| matches!(self.unexpected[index].body, Body::Announced(_)))
+            self.awaited(&active).filter(|&index| matches!(self.receiver.unexpected[index].body, Body::Announced(_)))
         {
-            let unexpected = &mut self.unexpected[index];
+            let unexpected = &mut self.receiver.unexpected[index];
             unexpected.spare = active.header_len as u16;
-            self.unanswered.want(index, &unexpected.summary);
+            self.receiver.unanswered.want(index, &unexpected.summary);
         }
-        let backlog = &mut self.peers[link].backlog;
-        backlog.messages.push_back(active);
-        if !std::mem::replace(&mut backlog.listed, true) {
-            self.actives.stalled.push_back(link);
-        }
+        self.peers[link].messages.backlog.push_back(active);
+        self.receiver.actives.stalled.push(link);
         self.release_actives(link);
     }
 
@@ -149,43 +132,42 @@ impl<F: Face> Engine<F> {
     }
 
     /// Lets a peer's messages go on to the face, up to the first whose payload is still to come.
-    pub(crate) fn release_actives(&mut self, link: LinkId) {
-        while let Some(first) = self.peers[link].backlog.messages.front() {
+    pub(super) fn release_actives(&mut self, link: LinkId) {
+        while let Some(first) = self.peers[link].messages.backlog.front() {
             let awaited = self.awaited(first);
-            if awaited
-                .is_some_and(|index| matches!(self.unexpected[index].body, Body::Announced(_) | Body::Fetching(_)))
-            {
+            if awaited.is_some_and(|index| {
+                matches!(self.receiver.unexpected[index].body, Body::Announced(_) | Body::Fetching(_))
+            }) {
                 return;
             }
-            let Some(mut active) = self.peers[link].backlog.messages.pop_front() else { return };
+            let Some(mut active) = self.peers[link].messages.backlog.pop_front() else { return };
             if active.fetched == Fetched::Due {
-                self.budget.held -= active.surcharge();
-                (active.pending, active.fetched) = (None, Fetched::Failed);
+                self.budget.remove_held(active.surcharge());
+                active.pending = None;
+                active.fetched = Fetched::Failed;
             }
             if let Some(index) = awaited {
                 if let Body::Buffered(mut bounce) = self.take_unexpected(index).body {
                     bounce.0[active.len..][..active.header().len()].copy_from_slice(active.header());
-                    self.bounce_buffers.give_back(std::mem::replace(&mut active.bounce, bounce));
+                    self.receiver.bounce_buffers.give_back(std::mem::replace(&mut active.bounce, bounce));
                     active.fetched = Fetched::Yes;
                 }
                 self.drop_reference(link);
             }
-            self.actives.ready.push_back(active);
+            self.receiver.actives.ready.push_back(active);
         }
     }
 
     /// Once the face has taken every message, lets one peer's next few come beyond the budget. Unmatched messages may
     /// hold all of that while their program waits for an active one.
     pub(crate) fn overdraw_for_actives(&mut self) -> bool {
-        if !self.actives.ready.is_empty() {
+        if !self.receiver.actives.ready.is_empty() {
             return false;
         }
-        for _ in 0..self.actives.stalled.len() {
-            let Some(link) = self.actives.stalled.pop_front() else { break };
-            let backlog = &mut self.peers[link].backlog;
-            backlog.listed = !backlog.messages.is_empty();
-            if backlog.listed {
-                self.actives.stalled.push_back(link);
+        for _ in 0..self.receiver.actives.stalled.len() {
+            let Some(link) = self.receiver.actives.stalled.pop() else { break };
+            if !self.peers[link].messages.backlog.is_empty() {
+                self.receiver.actives.stalled.push(link);
                 if self.fetch_first_actives(link) {
                     return true;
                 }
@@ -196,40 +178,47 @@ impl<F: Face> Engine<F> {
 
     fn fetch_first_actives(&mut self, link: LinkId) -> bool {
         let (mut ids, mut bytes) = (Vec::new(), 0);
-        for active in &self.peers[link].backlog.messages {
+        for active in &self.peers[link].messages.backlog {
             bytes += active.len + active.header_len as usize + Active::OVERHEAD;
-            match self.awaited(active).filter(|&index| matches!(self.unexpected[index].body, Body::Announced(_))) {
+            match self
+                .awaited(active)
+                .filter(|&index| matches!(self.receiver.unexpected[index].body, Body::Announced(_)))
+            {
                 Some(index) if ids.is_empty() || bytes <= BYTE_FLOOR as usize => ids.push(index),
                 _ => break,
             }
         }
-        ids.into_iter().fold(false, |any, index| self.start_fetch(index) | any)
+        let mut any = false;
+        for index in ids {
+            any |= self.start_fetch(index);
+        }
+        any
     }
 
     /// Whether an active message waits.
     #[inline(always)]
     pub fn has_active(&self) -> bool {
-        !self.actives.ready.is_empty()
+        !self.receiver.actives.ready.is_empty()
     }
 
     /// The oldest active message. Give it back with [`recycle`](Self::recycle).
     #[inline(always)]
     pub fn next_active(&mut self) -> Option<Active> {
-        let mut active = self.actives.ready.pop_front()?;
+        let mut active = self.receiver.actives.ready.pop_front()?;
         let peer = &mut self.peers[active.source.peer.index];
-        peer.held -= 1;
-        peer.taken += 1;
-        self.budget.held -= 1 + active.surcharge();
-        active.source.label = peer.label;
+        peer.messages.held -= 1;
+        peer.messages.taken += 1;
+        self.budget.remove_held(1 + active.surcharge());
+        active.source.label = peer.source().label;
         Some(active)
     }
 
     /// Takes back an active message whose payload is pending. It comes again when that is here, or has failed.
     pub fn fetch_active(&mut self, mut active: Active) {
         let peer = &mut self.peers[active.source.peer.index];
-        peer.taken -= 1;
-        peer.held += 1;
-        self.budget.held += 1 + active.surcharge();
+        peer.messages.taken -= 1;
+        peer.messages.held += 1;
+        self.budget.add_held(1 + active.surcharge());
         active.fetched = Fetched::Due;
         self.hold_back(active);
     }
@@ -237,19 +226,19 @@ impl<F: Face> Engine<F> {
     /// Returns an active message's memory to the budget. A pending payload stays to be received or discarded.
     #[inline(always)]
     pub fn recycle(&mut self, active: Active) {
-        self.bounce_buffers.give_back(active.bounce);
-        self.peers[active.source.peer.index].taken -= 1;
+        self.receiver.bounce_buffers.give_back(active.bounce);
+        self.peers[active.source.peer.index].messages.taken -= 1;
         self.drop_reference(active.source.peer.index);
     }
 
     /// Drops the active messages of a port, whose unexpected messages are gone.
-    pub(crate) fn drop_actives(&mut self, port: PortId) {
+    pub(super) fn drop_actives(&mut self, port: PortId) {
         for link in self.peers_of(port) {
             self.release_actives(link);
         }
-        for _ in 0..self.actives.ready.len() {
-            if self.actives.ready[0].source.port != port {
-                self.actives.ready.rotate_left(1);
+        for _ in 0..self.receiver.actives.ready.len() {
+            if self.receiver.actives.ready[0].source.port != port {
+                self.receiver.actives.ready.rotate_left(1);
             } else if let Some(active) = self.next_active() {
                 self.recycle(active);
             }

@@ -74,7 +74,7 @@ impl<F: Face> Engine<F> {
     /// Starts the fetches that the budget has room for, and says whether there were any.
     pub(crate) fn start_fetches(&mut self) -> bool {
         let mut any = false;
-        while let Some(&(len, index)) = self.unanswered.wanted.first()
+        while let Some(&(len, index)) = self.receiver.unanswered.wanted.first()
             && self.has_room_for(len)
             && self.start_fetch(index)
         {
@@ -84,25 +84,26 @@ impl<F: Face> Engine<F> {
     }
 
     /// Starts to fetch an announced message, whatever the budget says. False means that it must be tried again.
-    pub(crate) fn start_fetch(&mut self, index: UnexpectedId) -> bool {
-        if self.matched.reserve().is_err() {
+    pub(super) fn start_fetch(&mut self, index: UnexpectedId) -> bool {
+        if self.receiver.matched.reserve().is_err() {
             return false;
         }
-        let summary = self.unexpected[index].summary;
-        let mut bounce = match self.bounce_buffers.take(summary.len + usize::from(self.unexpected[index].spare)) {
-            Ok(bounce) => bounce,
-            Err(error) => {
-                selvedge_settings::fault!(
-                    "dropped {} bytes from {:?}: {error}",
-                    summary.len,
-                    self.peers[summary.link].address
-                );
-                self.lose_unexpected(index, error);
-                return true;
-            }
-        };
-        self.unanswered.remove(index, &summary);
-        let unexpected = &mut self.unexpected[index];
+        let summary = self.receiver.unexpected[index].summary;
+        let mut bounce =
+            match self.receiver.bounce_buffers.take(summary.len + usize::from(self.receiver.unexpected[index].spare)) {
+                Ok(bounce) => bounce,
+                Err(error) => {
+                    selvedge_settings::fault!(
+                        "dropped {} bytes from {:?}: {error}",
+                        summary.len,
+                        self.peers[summary.link].address()
+                    );
+                    self.lose_unexpected(index, error);
+                    return true;
+                }
+            };
+        self.receiver.unanswered.remove(index, &summary);
+        let unexpected = &mut self.receiver.unexpected[index];
         // The matched receive answers the sender.
         unexpected.summary.ack = Ack::NONE;
         let Body::Announced(offer) = std::mem::replace(&mut unexpected.body, Body::Tiny([0; TINY])) else {
@@ -113,21 +114,21 @@ impl<F: Face> Engine<F> {
         let method = self.choose_method(&mut buffer, &summary, &offer);
         let token = Sink::Fetch(Box::new(Fetch { bounce, next: Next::Keep(index) }));
         let matched = self.add_matched(Target { token, buffer, pool: PoolId::NONE, offset: 0 }, summary, method);
-        self.unexpected[index].body = Body::Fetching(matched);
+        self.receiver.unexpected[index].body = Body::Fetching(matched);
         true
     }
 
     /// Deals with a payload that has come, or failed to.
-    pub(crate) fn end_fetch(&mut self, Fetch { bounce, next }: Fetch<F::Token>, summary: Summary, result: Result<()>) {
+    pub(super) fn end_fetch(&mut self, Fetch { bounce, next }: Fetch<F::Token>, summary: Summary, result: Result<()>) {
         self.acknowledge(&summary, result);
         let summary = summary.without_ack();
         match (next, result) {
             (Next::Keep(index), Ok(())) => {
-                self.unexpected[index].body = Body::Buffered(bounce);
+                self.receiver.unexpected[index].body = Body::Buffered(bounce);
                 return self.release_actives(summary.link);
             }
             (Next::Keep(index), Err(error)) => {
-                self.unexpected[index].body = Body::Lost(error);
+                self.receiver.unexpected[index].body = Body::Lost(error);
                 self.lose_unexpected(index, error);
             }
             // The matched receive that has just ended leaves room for one that a device needs.
@@ -135,12 +136,12 @@ impl<F: Face> Engine<F> {
             (Next::Deliver(target), Err(_)) => self.report_received(target, &summary, result),
             (Next::Drop, _) => {}
         }
-        self.bounce_buffers.give_back(bounce);
+        self.receiver.bounce_buffers.give_back(bounce);
     }
 
     /// Gives up an unexpected message whose bytes will not come. If it is claimed, its receive is to fail.
-    pub(crate) fn lose_unexpected(&mut self, index: UnexpectedId, error: Error) {
-        let unexpected = &mut self.unexpected[index];
+    pub(super) fn lose_unexpected(&mut self, index: UnexpectedId, error: Error) {
+        let unexpected = &mut self.receiver.unexpected[index];
         if unexpected.matcher != MatcherId::NONE {
             return self.drop_unexpected(index, Err(error));
         }
@@ -149,7 +150,7 @@ impl<F: Face> Engine<F> {
         if matches!(unexpected.body, Body::Announced(_)) {
             unexpected.body = Body::Lost(error);
         }
-        self.unanswered.remove(index, &summary);
+        self.receiver.unanswered.remove(index, &summary);
         self.acknowledge(&summary, Err(error));
         self.release_actives(summary.link);
     }

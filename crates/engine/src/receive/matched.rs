@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
-use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
+use selvedge_wire::{LinkId, Name, Outbox};
 
 use crate::frame::Frame;
 use crate::ids::{MatchedId, PoolId};
@@ -33,15 +33,6 @@ pub enum Sink<T> {
     Fetch(Box<Fetch<T>>),
     /// Its receive was cancelled.
     Nobody,
-}
-
-/// A buffer that takes many messages, end to end.
-pub struct Pool {
-    pub buffer: Buffer,
-    pub used: usize,
-    pub min_free: usize,
-    /// Its unfinished pieces, and one more while it is posted.
-    pub holds: usize,
 }
 
 /// How a matched receive's bytes come.
@@ -82,13 +73,10 @@ impl<T> MatchedReceive<T> {
     pub fn receive(&self) -> Option<&Buffer> {
         match &self.target.token {
             Sink::Receive(_) => Some(&self.target.buffer),
-            Sink::Fetch(fetch) => {
-                if let Next::Deliver(target) = &fetch.next {
-                    Some(&target.buffer)
-                } else {
-                    None
-                }
-            }
+            Sink::Fetch(fetch) => match &fetch.next {
+                Next::Deliver(target) => Some(&target.buffer),
+                Next::Keep(_) | Next::Drop => None,
+            },
             Sink::Nobody => None,
         }
     }
@@ -122,23 +110,10 @@ impl Summary {
     }
 }
 
-impl Pool {
-    /// Cuts the piece for a message of `len` bytes, and says whether the pool is used up.
-    pub fn cut<T>(&mut self, token: T, pool: PoolId, len: usize) -> (Target<T>, bool) {
-        let (offset, len) = (self.used, len.min(self.buffer.len() - self.used));
-        self.used += len;
-        let used_up = self.buffer.len() - self.used < self.min_free.max(1);
-        self.holds += usize::from(!used_up);
-        // SAFETY: the piece has a hold on the pool, so the pool's buffer outlives it.
-        let buffer = unsafe { self.buffer.part(offset, len) };
-        (Target { token, buffer, pool, offset }, used_up)
-    }
-}
-
 impl<F: Face> Engine<F> {
-    /// Places a whole message. Returns the outcome, unless a device must finish first. A matched receive is reserved.
+    /// Places a whole message. Returns the outcome, unless a device must finish first. A slot for a matched receive is reserved.
     #[inline]
-    pub(crate) fn deliver(&mut self, mut target: Target<F::Token>, summary: Summary, bytes: &[u8]) -> Option<Received> {
+    pub(super) fn deliver(&mut self, mut target: Target<F::Token>, summary: Summary, bytes: &[u8]) -> Option<Received> {
         target.buffer.write(0, bytes);
         match target.buffer.settle() {
             Poll::Ready(result) => Some(self.conclude(target, &summary, result)),
@@ -149,7 +124,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    pub(crate) fn deliver_and_report(&mut self, target: Target<F::Token>, summary: Summary, bytes: &[u8]) {
+    pub(super) fn deliver_and_report(&mut self, target: Target<F::Token>, summary: Summary, bytes: &[u8]) {
         let token = target.token;
         if let Some(received) = self.deliver(target, summary, bytes) {
             self.face.received(token, &received);
@@ -157,7 +132,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Starts to get the bytes of an announced message. Returns the outcome if there are none to get.
-    pub(crate) fn receive_announced(
+    pub(super) fn receive_announced(
         &mut self,
         mut target: Target<F::Token>,
         summary: Summary,
@@ -172,14 +147,14 @@ impl<F: Face> Engine<F> {
     }
 
     /// The best method that both buffers allow. A device starts to copy.
-    pub(crate) fn choose_method(&self, buffer: &mut Buffer, summary: &Summary, offer: &Offer) -> Method {
+    pub(super) fn choose_method(&self, buffer: &mut Buffer, summary: &Summary, offer: &Offer) -> Method {
         let (peer, len) = (&self.peers[summary.link], summary.len.min(buffer.len()));
-        let on_device = peer.limits.local && !offer.device.is_empty();
+        let on_device = peer.limits().local && !offer.device.is_empty();
         if len == 0 {
             Method::Settling
         } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Method::Device(offer.exposed)
-        } else if offer.readable && len >= peer.limits.direct {
+        } else if offer.readable && len >= peer.limits().direct {
             Method::Direct { from: offer.exposed, by: None }
         } else {
             Method::Stream
@@ -189,37 +164,45 @@ impl<F: Face> Engine<F> {
     /// Why the sender of an announced message can no longer be asked for it.
     fn lost(&self, summary: &Summary) -> Option<Error> {
         let peer = &self.peers[summary.link];
-        if peer.epoch != summary.epoch {
-            return Some(self.peer_error(peer.id).unwrap_or(Error::PeerDied));
+        if peer.epoch() != summary.epoch {
+            return Some(self.peer_error(peer.id()).unwrap_or(Error::PeerDied));
         }
-        peer.closing.then_some(Error::Cancelled)
+        peer.link.is_closing().then_some(Error::Cancelled)
     }
 
-    /// Takes the matched receive that was reserved.
-    pub(crate) fn start_matched(&mut self, target: Target<F::Token>, summary: Summary, method: Method) -> MatchedId {
+    /// Takes the slot that was reserved.
+    pub(super) fn start_matched(&mut self, target: Target<F::Token>, summary: Summary, method: Method) -> MatchedId {
         let sink = Sink::Receive(target.token);
         self.add_matched(target.with(sink).0, summary, method)
     }
 
-    pub(crate) fn add_matched(
+    pub(super) fn add_matched(
         &mut self,
         target: Target<Sink<F::Token>>,
         summary: Summary,
         method: Method,
     ) -> MatchedId {
         let peer = &mut self.peers[summary.link];
-        peer.references += 1;
-        if peer.epoch == summary.epoch {
-            peer.pings.begin();
+        peer.add_reference();
+        if peer.epoch() == summary.epoch {
+            peer.link.incoming.pings.begin();
         }
         let (sequence, len) = (self.next_sequence(), summary.len.min(target.buffer.len()));
-        let id = self.matched.insert(MatchedReceive { target, summary, method, len, filled: 0, window: 0, sequence });
+        let id = self.receiver.matched.insert(MatchedReceive {
+            target,
+            summary,
+            method,
+            len,
+            filled: 0,
+            window: 0,
+            sequence,
+        });
         self.enlist(id);
         id
     }
 
     fn enlist(&mut self, id: MatchedId) {
-        let matched = &mut self.matched[id];
+        let matched = &mut self.receiver.matched[id];
         let (link, method) = (matched.summary.link, matched.method);
         if method == Method::Stream {
             matched.summary.ack.on_match = false;
@@ -229,33 +212,37 @@ impl<F: Face> Engine<F> {
             self.reply(link, pull);
             self.throttle(id);
         } else if let Method::Direct { .. } = method {
-            self.mark_dirty(link);
+            self.work.mark_dirty(link);
         }
         match method {
-            Method::Frame | Method::Stream => self.matched.push(&mut self.peers[link].framed, id),
-            Method::Direct { .. } => self.matched.push(&mut self.peers[link].direct, id),
-            Method::Device(_) | Method::Settling => self.matched.push(&mut self.settling, id),
+            Method::Frame | Method::Stream => {
+                self.receiver.matched.push(&mut self.peers[link].link.incoming.framed, id)
+            }
+            Method::Direct { .. } => self.receiver.matched.push(&mut self.peers[link].link.incoming.direct, id),
+            Method::Device(_) | Method::Settling => self.receiver.matched.push(&mut self.receiver.settling, id),
         }
     }
 
     fn delist(&mut self, id: MatchedId) {
-        let MatchedReceive { summary: Summary { link, .. }, method, .. } = self.matched[id];
+        let MatchedReceive { summary: Summary { link, .. }, method, .. } = self.receiver.matched[id];
         match method {
-            Method::Frame | Method::Stream => self.matched.unlink(&mut self.peers[link].framed, id),
-            Method::Direct { .. } => self.matched.unlink(&mut self.peers[link].direct, id),
-            Method::Device(_) | Method::Settling => self.matched.unlink(&mut self.settling, id),
+            Method::Frame | Method::Stream => {
+                self.receiver.matched.unlink(&mut self.peers[link].link.incoming.framed, id)
+            }
+            Method::Direct { .. } => self.receiver.matched.unlink(&mut self.peers[link].link.incoming.direct, id),
+            Method::Device(_) | Method::Settling => self.receiver.matched.unlink(&mut self.receiver.settling, id),
         }
     }
 
-    fn change_method(&mut self, id: MatchedId, method: Method) {
+    pub(super) fn change_method(&mut self, id: MatchedId, method: Method) {
         self.delist(id);
-        self.matched[id].method = method;
+        self.receiver.matched[id].method = method;
         self.enlist(id);
     }
 
     /// Notes that a frame for the matched receive has ended.
-    pub(crate) fn frame_received(&mut self, id: MatchedId) {
-        let matched = &mut self.matched[id];
+    pub(super) fn frame_received(&mut self, id: MatchedId) {
+        let matched = &mut self.receiver.matched[id];
         if matched.filled < matched.len {
             self.throttle(id);
         } else {
@@ -268,18 +255,18 @@ impl<F: Face> Engine<F> {
 
     /// Has the window of a stream looked at, if it holds its sender back.
     fn throttle(&mut self, id: MatchedId) {
-        let MatchedReceive { summary: Summary { link, .. }, window, len, .. } = self.matched[id];
-        if window < len && !self.peers[link].throttled.contains(&id) {
-            self.peers[link].throttled.push(id);
-            self.mark_dirty(link);
+        let MatchedReceive { summary: Summary { link, .. }, window, len, .. } = self.receiver.matched[id];
+        if window < len && !self.peers[link].link.incoming.throttled.contains(&id) {
+            self.peers[link].link.incoming.throttled.push(id);
+            self.work.mark_dirty(link);
         }
     }
 
     /// Lets senders go on as far as their buffers have caught up. Returns whether any sender has to wait.
     pub(crate) fn widen_windows(&mut self, link: LinkId) -> bool {
-        let mut throttled = std::mem::take(&mut self.peers[link].throttled);
+        let mut throttled = std::mem::take(&mut self.peers[link].link.incoming.throttled);
         throttled.retain(|&id| {
-            let matched = &mut self.matched[id];
+            let matched = &mut self.receiver.matched[id];
             let window = matched.limit();
             let waits = window == matched.filled;
             if std::mem::replace(&mut matched.window, window) < window {
@@ -289,13 +276,16 @@ impl<F: Face> Engine<F> {
             waits
         });
         let any = !throttled.is_empty();
-        (self.peers[link].throttled, self.must_poll) = (throttled, self.must_poll | any);
+        self.peers[link].link.incoming.throttled = throttled;
+        if any {
+            self.work.keep_polling();
+        }
         any
     }
 
-    /// Cancels the receive of a matched receive. Bytes that are on their way are dropped as they come.
-    pub(crate) fn abort_matched(&mut self, out: &mut impl Outbox, id: MatchedId) {
-        let matched = &mut self.matched[id];
+    /// Cancels a matched receive. Bytes that are on their way are dropped as they come.
+    pub(super) fn abort_matched(&mut self, out: &mut impl Outbox, id: MatchedId) {
+        let matched = &mut self.receiver.matched[id];
         let (link, summary) = (matched.summary.link, matched.summary.without_ack());
         let target = match (&matched.target.token, matched.method) {
             (Sink::Fetch(_), _) => match matched.redirect(Next::Drop) {
@@ -311,7 +301,7 @@ impl<F: Face> Engine<F> {
                     out.revoke(link);
                     // The link closes its copy when it finds it revoked.
                     self.poll_direct(out, id);
-                    self.mark_dirty(link);
+                    self.work.mark_dirty(link);
                 }
                 return self.end_matched(id, Err(Error::Cancelled));
             }
@@ -321,13 +311,13 @@ impl<F: Face> Engine<F> {
 
     /// Ends the matched receives whose devices have finished.
     pub(crate) fn settle(&mut self, out: &mut impl Outbox) -> bool {
-        let (mut next, mut any) = (self.settling.first, false);
+        let (mut next, mut any) = (self.receiver.settling.first, false);
         while next != MatchedId::NONE {
             let id = next;
-            next = self.matched.after(&self.settling, id);
-            let Poll::Ready(result) = self.matched[id].target.buffer.settle() else { continue };
+            next = self.receiver.matched.after(&self.receiver.settling, id);
+            let Poll::Ready(result) = self.receiver.matched[id].target.buffer.settle() else { continue };
             any = true;
-            let MatchedReceive { method, summary, .. } = &self.matched[id];
+            let MatchedReceive { method, summary, .. } = &self.receiver.matched[id];
             match (*method, self.lost(summary)) {
                 // The sender may have reused its buffer during the copy.
                 (Method::Device(_), Some(error)) => self.end_matched(id, Err(error)),
@@ -340,64 +330,12 @@ impl<F: Face> Engine<F> {
         any
     }
 
-    /// Copies one chunk of the peer's first direct matched receive.
-    pub(crate) fn copy_directly(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
-        let moved = self.open_direct(out, link);
-        let id = self.peers[link].direct.first;
-        if id == MatchedId::NONE {
-            return moved;
-        }
-        match self.poll_direct(out, id) {
-            Pulled::Some => return true,
-            Pulled::Waiting => {
-                self.must_poll = true;
-                return moved;
-            }
-            Pulled::All => self.end_matched(id, Ok(())),
-            Pulled::Failed => self.change_method(id, Method::Stream),
-        }
-        self.open_direct(out, link);
-        true
-    }
-
-    fn poll_direct(&mut self, out: &mut impl Outbox, id: MatchedId) -> Pulled {
-        let MatchedReceive { target, summary, method, len, .. } = &mut self.matched[id];
-        match *method {
-            Method::Direct { by: Some(Copier::Nic), .. } => out.poll_transfer(summary.link, Transfer::Message),
-            Method::Direct { from, .. } => out.pull(summary.link, &mut target.buffer.run_mut(0)[..*len], from),
-            _ => unreachable!("it is listed as direct"),
-        }
-    }
-
-    /// Opens the first direct matched receive, and invites the sender to help. Those that cannot be opened become streams.
-    fn open_direct(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
-        loop {
-            let id = self.peers[link].direct.first;
-            let Some(matched) = self.matched.get_mut(id) else { break };
-            let Method::Direct { from, by: None } = matched.method else { break };
-            let (len, buffer) = (matched.len, &matched.target.buffer);
-            if buffer.as_extent(len).and_then(|to| out.start_transfer(link, Transfer::Message, to, from)).is_some() {
-                matched.method = Method::Direct { from, by: Some(Copier::Nic) };
-                break;
-            }
-            let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len)) else {
-                self.change_method(id, Method::Stream);
-                continue;
-            };
-            matched.method = Method::Direct { from, by: Some(Copier::Processors) };
-            let to = matched.target.buffer.run_mut(0).as_mut_ptr().expose_provenance() as u64;
-            let operation = matched.summary.operation;
-            self.reply(link, Frame::Share { operation, ticket, to, len });
-        }
-        self.send_replies(out, link)
-    }
-
     /// Gives a matched receive its one outcome.
-    pub(crate) fn end_matched(&mut self, id: MatchedId, result: Result<()>) {
+    pub(super) fn end_matched(&mut self, id: MatchedId, result: Result<()>) {
         self.delist(id);
-        let MatchedReceive { target, summary, sequence, .. } = self.matched.remove(id);
+        let MatchedReceive { target, summary, sequence, .. } = self.receiver.matched.remove(id);
         let link = summary.link;
-        self.peers[link].throttled.retain(|&other| other != id);
+        self.peers[link].link.incoming.throttled.retain(|&other| other != id);
         let (target, sink) = target.with(());
         match sink {
             Sink::Receive(token) => self.report_received(target.with(token).0, &summary, result),
@@ -407,14 +345,14 @@ impl<F: Face> Engine<F> {
             }
             Sink::Nobody => self.acknowledge(&summary, Err(Error::Cancelled)),
         }
-        if self.peers[link].epoch == summary.epoch {
-            self.peers[link].pings.end(sequence);
+        if self.peers[link].epoch() == summary.epoch {
+            self.peers[link].link.incoming.pings.end(sequence);
             self.answer_pings(link);
         }
         self.drop_reference(link);
     }
 
-    pub(crate) fn report_received(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) {
+    pub(super) fn report_received(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) {
         let token = target.token;
         let received = self.conclude(target, summary, result);
         self.face.received(token, &received);
@@ -422,25 +360,16 @@ impl<F: Face> Engine<F> {
 
     /// Lets go of the buffer, answers the sender, and returns what the receiver is to be told.
     #[inline]
-    pub(crate) fn conclude(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) -> Received {
+    pub(super) fn conclude(&mut self, target: Target<F::Token>, summary: &Summary, result: Result<()>) -> Received {
         let Target { buffer, pool, offset, .. } = target;
         let mut received = Received { offset, ..summary.received(self.peers[summary.link].source(), buffer.len()) };
         drop(buffer);
         if result.is_err() {
-            (received.result, received.len) = (result, 0);
+            received.result = result;
+            received.len = 0;
         }
         received.last = pool == PoolId::NONE || self.release_pool(pool);
         self.acknowledge(summary, result);
         received
-    }
-
-    /// Drops a hold on a pool, and says whether it was the last.
-    pub(crate) fn release_pool(&mut self, pool: PoolId) -> bool {
-        self.pools[pool].holds -= 1;
-        let last = self.pools[pool].holds == 0;
-        if last {
-            self.pools.remove(pool);
-        }
-        last
     }
 }

@@ -90,7 +90,8 @@ impl Channel {
     pub fn fail_waiters(&mut self, sequence: u64, error: Error) -> bool {
         let mut any = false;
         for waiter in [self.flushes.waiter_after(sequence), self.close.as_mut()].into_iter().flatten() {
-            (waiter.result, any) = (waiter.result.and(Err(error)), true);
+            waiter.result = waiter.result.and(Err(error));
+            any = true;
         }
         any
     }
@@ -155,6 +156,10 @@ impl Channels {
         self.any_opened && self.opened.is_empty()
     }
 
+    pub fn waiting_flushes(&self) -> usize {
+        self.first.flushes.waiting() + self.opened.values().map(|it| it.flushes.waiting()).sum::<usize>()
+    }
+
     pub fn remove(&mut self, number: ChannelNumber) {
         self.opened.remove(&number);
     }
@@ -166,31 +171,31 @@ impl<F: Face> Engine<F> {
         let link = self.peers.link_of(peer)?;
         let channels = &mut self.peers[link].channels;
         loop {
-            self.last_channel = self.last_channel.next();
-            if channels.get(self.last_channel).is_none() {
-                channels.opened.insert(self.last_channel, Box::default());
+            self.sender.last_channel = self.sender.last_channel.next();
+            if channels.get(self.sender.last_channel).is_none() {
+                channels.opened.insert(self.sender.last_channel, Box::default());
                 channels.any_opened = true;
-                return Ok(ChannelId { peer, number: self.last_channel });
+                return Ok(ChannelId { peer, number: self.sender.last_channel });
             }
         }
     }
 
-    pub(crate) fn channel(&mut self, link: LinkId, number: ChannelNumber) -> &mut Channel {
+    pub(super) fn channel(&mut self, link: LinkId, number: ChannelNumber) -> &mut Channel {
         self.peers[link].channels.get_mut(number).expect("a channel outlives its operations")
     }
 
     /// Enters a new operation in its channel.
-    pub(crate) fn join_channel(&mut self, id: OperationId, number: ChannelNumber) {
-        let channel = self.channel(self.operations[id].link, number);
+    pub(super) fn join_channel(&mut self, id: OperationId, number: ChannelNumber) {
+        let channel = self.channel(self.sender.operations[id].link, number);
         let place = channel.operations.len() as u32;
         channel.operations.push(id);
         channel.flushes.begin();
-        self.operations[id].membership = Some(Membership { channel: number, place, flushed: true });
+        self.sender.operations[id].membership = Some(Membership { channel: number, place, flushed: true });
     }
 
     /// Notes that an operation waits for a receive to be posted, which flushes do not.
-    pub(crate) fn exempt_from_flushes(&mut self, id: OperationId) {
-        let operation = &mut self.operations[id];
+    pub(super) fn exempt_from_flushes(&mut self, id: OperationId) {
+        let operation = &mut self.sender.operations[id];
         let (link, sequence) = (operation.link, operation.sequence);
         if let Some(membership) = operation.membership.as_mut().filter(|it| it.flushed) {
             membership.flushed = false;
@@ -201,8 +206,8 @@ impl<F: Face> Engine<F> {
     }
 
     /// Takes an operation out of its channel, and reports its outcome. Nothing touches its buffer any more.
-    pub(crate) fn report(&mut self, id: OperationId, result: Result<()>) {
-        let operation = &mut self.operations[id];
+    pub(super) fn report(&mut self, id: OperationId, result: Result<()>) {
+        let operation = &mut self.sender.operations[id];
         let Some(Membership { channel: number, place, flushed }) = operation.membership.take() else { return };
         let (link, sequence, work) = (operation.link, operation.sequence, operation.work());
         let completion = std::mem::replace(&mut operation.completion, Completion::Nobody);
@@ -214,12 +219,12 @@ impl<F: Face> Engine<F> {
         }
         let flush_tells = result.is_err_and(|error| channel.fail_waiters(sequence, error));
         if let Some(&moved) = channel.operations.get(place as usize)
-            && let Some(membership) = &mut self.operations[moved].membership
+            && let Some(membership) = &mut self.sender.operations[moved].membership
         {
             membership.place = place;
         }
         match (completion, result) {
-            _ if Some(id) == self.posting => self.posted = Some(result),
+            _ if Some(id) == self.sender.posting => self.sender.posted = Some(result),
             (Completion::Token(token), _) => self.face.sent(token, result),
             (Completion::Part(group), _) => self.end_part(group, result),
             (Completion::Nobody, Err(error)) if work != Work::Flush => {
@@ -235,17 +240,15 @@ impl<F: Face> Engine<F> {
 
     /// Tells of a failure that no request carries.
     #[cold]
-    pub(crate) fn report_loss(&mut self, link: LinkId, work: Work, error: Error) {
+    pub(super) fn report_loss(&mut self, link: LinkId, work: Work, error: Error) {
         let peer = &self.peers[link];
-        selvedge_settings::fault!("lost one {} to {:?}: {error}", work.name(), peer.address);
-        if let Some(port) = self.ports.get_mut(peer.port).filter(|port| port.closing) {
-            port.loss.get_or_insert(error);
-        }
+        selvedge_settings::fault!("lost one {} to {:?}: {error}", work.name(), peer.address());
         self.face.lost(&Loss { source: peer.source(), work, error });
+        self.note_loss(peer.port(), error);
     }
 
     /// Ends a channel's flushes, and its close, if they have nothing left to wait for.
-    pub(crate) fn end_waiters(&mut self, link: LinkId, number: ChannelNumber) {
+    pub(super) fn end_waiters(&mut self, link: LinkId, number: ChannelNumber) {
         let now = self.sequence;
         while let Some(flush) = self.channel(link, number).next_flushed(now) {
             self.end_part(flush.group, flush.result);
@@ -260,7 +263,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Gives `link` the channels of `alias`, which has sent nothing.
-    pub(crate) fn merge_channels(&mut self, alias: LinkId, link: LinkId) {
+    pub(super) fn merge_channels(&mut self, alias: LinkId, link: LinkId) {
         let Channels { first, mut opened, any_opened } = std::mem::take(&mut self.peers[alias].channels);
         let channels = &mut self.peers[link].channels;
         channels.any_opened |= any_opened;
@@ -268,23 +271,15 @@ impl<F: Face> Engine<F> {
         channels.first.unreported = channels.first.unreported.or(first.unreported).or(first.refused);
         // They are numbered anew, to come after what the other has.
         let Channel { mut operations, mut flushes, .. } = first;
-        operations.sort_unstable_by_key(|&id| self.operations[id].sequence);
+        operations.sort_unstable_by_key(|&id| self.sender.operations[id].sequence);
         for id in operations {
-            flushes.end(self.operations[id].sequence);
-            self.operations[id].sequence = self.next_sequence();
+            flushes.end(self.sender.operations[id].sequence);
+            self.sender.operations[id].sequence = self.next_sequence();
             self.join_channel(id, ChannelNumber::FIRST);
             while let Some((_, waiter)) = flushes.next_passed() {
                 let sequence = self.next_sequence();
                 self.channel(link, ChannelNumber::FIRST).flushes.raise(sequence, waiter);
             }
         }
-    }
-
-    /// The flushes that wait, at both ends.
-    pub(crate) fn waiting_flushes(&self) -> usize {
-        let of = |channels: &Channels| {
-            channels.first.flushes.waiting() + channels.opened.values().map(|it| it.flushes.waiting()).sum::<usize>()
-        };
-        self.peers.iter().map(|peer| of(&peer.channels) + peer.pings.waiting()).sum()
     }
 }

@@ -10,9 +10,9 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::{LinkId, Outbox};
 
-use crate::frame::{Ack, Done, Frame};
-use crate::ids::{ChannelNumber, OperationId, WireId};
-use crate::peer::State;
+use crate::frame::Ack;
+use crate::ids::{ChannelNumber, OperationId};
+use crate::peer::state::State;
 use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
 use crate::send::pump::Step;
 use crate::{ChannelId, Completion, Engine, Face, GroupId, How, Posted, Work};
@@ -37,8 +37,8 @@ impl<F: Face> Engine<F> {
     pub fn is_flushed(&self, channel: impl Into<ChannelId>) -> bool {
         let ChannelId { peer, number } = channel.into();
         self.peers.link_of(peer).map(|link| &self.peers[link]).is_ok_and(|peer| {
-            matches!(peer.state, State::Idle | State::Up)
-                && peer.is_confirmed()
+            matches!(peer.state(), State::Idle | State::Up)
+                && peer.link.is_confirmed()
                 && peer.channels.get(number).is_some_and(|channel| channel.is_quiet())
         })
     }
@@ -47,7 +47,9 @@ impl<F: Face> Engine<F> {
     #[inline]
     pub fn has_served_accesses(&self, channel: impl Into<ChannelId>) -> bool {
         let peer = self.peers.link_of(channel.into().peer).map(|link| &self.peers[link]);
-        peer.is_ok_and(|peer| peer.is_up() && peer.is_confirmed() && peer.queue.is_empty() && peer.long_reads == 0)
+        peer.is_ok_and(|peer| {
+            peer.is_up() && peer.link.is_confirmed() && !peer.sends.has_queued() && !peer.sends.has_long_reads()
+        })
     }
 
     /// Ends when everything before it on the channel is delivered and has ended, but for rendezvous that no receive has
@@ -64,12 +66,12 @@ impl<F: Face> Engine<F> {
         }
         let link = self.link_of_open(channel)?;
         let group = self.open_group(token)?;
-        let alive = match self.peers[link].state {
+        let alive = match self.peers[link].state() {
             State::Down(error) if error != Error::PeerClosed => Err(error),
             _ => Ok(()),
         };
         // Callers flush in order to wait for a connection.
-        let connecting = self.peers[link].state == State::Dialling;
+        let connecting = self.peers[link].state() == State::Dialling;
         let added = self.add_flush(out, link, channel.number, group, connecting);
         self.close_group(group, added.and(alive))
     }
@@ -77,34 +79,31 @@ impl<F: Face> Engine<F> {
     /// Flushes every channel. A peer that has gone is an error only if it took something with it.
     pub fn flush_channels(&mut self, out: &mut impl Outbox, token: F::Token) -> Result<Posted> {
         let (group, mut result) = (self.open_group(token)?, Ok(()));
-        let mut listed = std::mem::take(&mut self.unflushed);
+        let mut listed = std::mem::take(&mut self.sender.unflushed);
         let crowded = listed.len() > ALWAYS_LISTED;
         listed.retain(|&link| {
             let mut any = false;
             for number in self.peers[link].channels.numbers() {
                 let peer = &self.peers[link];
-                let quiet = peer.is_confirmed() && peer.channels.get(number).is_none_or(|it| it.is_quiet());
-                if !quiet && !peer.closing {
+                let quiet = peer.link.is_confirmed() && peer.channels.get(number).is_none_or(|it| it.is_quiet());
+                if !quiet && !peer.link.is_closing() {
                     result = result.and(self.add_flush(out, link, number, group, false));
                     any = true;
                 }
             }
-            let peer = &mut self.peers[link];
-            peer.listed = any || !crowded;
-            peer.update_fast_path();
-            peer.listed
+            let stays = any || !crowded;
+            self.peers[link].set_listed(stays);
+            stays
         });
-        self.unflushed = listed;
+        self.sender.unflushed = listed;
         self.close_group(group, result)
     }
 
     /// Makes sure that flushes of all channels, and fences, look at a peer.
     #[inline]
     pub(crate) fn list_unflushed(&mut self, link: LinkId) {
-        let peer = &mut self.peers[link];
-        if !std::mem::replace(&mut peer.listed, true) {
-            peer.update_fast_path();
-            self.unflushed.push(link);
+        if self.peers[link].set_listed(true) {
+            self.sender.unflushed.push(link);
         }
     }
 
@@ -116,10 +115,11 @@ impl<F: Face> Engine<F> {
         group: GroupId,
         must_ping: bool,
     ) -> Result<()> {
-        let idle = self.channel(link, number).operations().is_empty() && self.peers[link].is_confirmed();
-        if self.peers[link].closing {
+        let idle = self.channel(link, number).operations().is_empty() && self.peers[link].link.is_confirmed();
+        if self.peers[link].link.is_closing() {
             return Err(Error::Cancelled);
-        } else if must_ping || !idle {
+        }
+        if must_ping || !idle {
             self.post(out, link, number, ping(), How { queue: true, ..How::default() })?;
         }
         let sequence = self.next_sequence();
@@ -140,48 +140,47 @@ impl<F: Face> Engine<F> {
         self.add_part(group);
         self.end_waiters(link, channel.number);
         if self.peers[link].channels.get(channel.number).is_some() {
-            self.closing.push(ClosingChannel { channel, ended: 0, since: None });
+            self.sender.closing.push(ClosingChannel { channel, ended: 0, since: None });
         }
         self.close_group(group, added)
     }
 
     /// Whether [`tick`](Self::tick) has anything to time.
     pub fn needs_ticks(&self) -> bool {
-        !self.closing.is_empty()
+        !self.sender.closing.is_empty()
     }
 
     /// Gives up the closes that have waited too long for a receive. `now` is the time since any fixed moment.
     pub fn tick(&mut self, out: &mut impl Outbox, now: Duration) {
-        let mut closing = std::mem::take(&mut self.closing);
+        let mut closing = std::mem::take(&mut self.sender.closing);
         closing.retain_mut(|close| {
             let Ok(link) = self.peers.link_of(close.channel.peer) else { return false };
             let peer = &self.peers[link];
             let Some(channel) = peer.channels.get(close.channel.number) else { return false };
             let stalled = std::mem::replace(&mut close.ended, channel.ended()) == channel.ended()
-                && channel.operations().iter().all(|&id| self.operations[id].waits_for_receive(peer));
+                && channel.operations().iter().all(|&id| self.sender.operations[id].waits_for_receive(peer));
             close.since = stalled.then(|| close.since.unwrap_or(now));
-            if close.since.is_none_or(|since| now - since < self.close_timeout) {
+            if close.since.is_none_or(|since| now - since < self.sender.close_timeout) {
                 return true;
             }
-            let count = channel.operations().iter().filter(|&&id| self.operations[id].work() == Work::Send).count();
+            let count =
+                channel.operations().iter().filter(|&&id| self.sender.operations[id].work() == Work::Send).count();
             selvedge_settings::fault!(
                 "closing gave up {count} sends to {:?}, which posted no receive for them",
-                peer.address
+                peer.address()
             );
             self.abort_channel(out, link, close.channel.number, Error::TimedOut);
             false
         });
-        self.closing = closing;
+        self.sender.closing = closing;
     }
 
     /// Orders all later operations after all earlier ones. They are already, but for long reads.
     pub fn fence(&mut self) {
-        for &link in &self.unflushed {
+        for &link in &self.sender.unflushed {
             let peer = &mut self.peers[link];
-            if peer.long_reads > 0 {
-                peer.fence_next = true;
-                peer.update_fast_path();
-            }
+            peer.sends.fence();
+            peer.update_fast_path();
         }
     }
 
@@ -189,50 +188,29 @@ impl<F: Face> Engine<F> {
     pub(crate) fn pass_fence(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Option<Step> {
         let peer = &self.peers[link];
         // Only the peer knows which of the sends that wait are matched.
-        if self.operations[id].fence == Fence::Everything && peer.waiting.len > peer.answers_due {
-            if self.operations.reserve().is_err() {
+        if self.sender.operations[id].fence == Fence::Everything && peer.sends.may_have_matched() {
+            if self.sender.operations.reserve().is_err() {
                 return Some(Step::Blocked);
             }
             let probe = Operation { link, sequence: self.next_sequence(), ..ping() };
-            let probe = self.operations.append(&mut self.peers[link].queue, probe);
+            let probe = self.peers[link].sends.append(&mut self.sender.operations, probe);
             let step = self.send_short(out, link, probe);
             match step {
-                Step::Moved => self.operations[id].fence = Fence::Answers,
+                Step::Moved => self.sender.operations[id].fence = Fence::Answers,
                 _ => self.drop_operation(probe),
             }
             return Some(step);
         }
-        (peer.answers_due > 0).then_some(Step::Idle)
-    }
-
-    pub(crate) fn on_ping(&mut self, link: LinkId, operation: WireId<OperationId>) {
-        let sequence = self.next_sequence();
-        let peer = &mut self.peers[link];
-        peer.receive_credit.uncount();
-        peer.pings.raise(sequence, operation);
-        self.answer_pings(link);
-    }
-
-    /// Answers the pings before which no message is still arriving.
-    pub(crate) fn answer_pings(&mut self, link: LinkId) {
-        while let Some((_, operation)) = self.peers[link].pings.next_passed() {
-            let peer = &self.peers[link];
-            // What came after we began to close the link was not served, so the answer says how much was.
-            let done = if peer.closing {
-                Done { served: peer.served, ..Done::new(operation, Err(Error::PeerClosed)) }
-            } else {
-                Done::new(operation, Ok(()))
-            };
-            self.reply(link, Frame::Done(done));
-        }
+        peer.sends.has_answers_due().then_some(Step::Idle)
     }
 
     /// Ends a ping with the refusals that have come before its answer, which are those of the requests before it.
     pub(crate) fn on_ping_answered(&mut self, link: LinkId, id: OperationId, answer: Result<()>, served: u64) {
-        let (peer, operation) = (&mut self.peers[link], &self.operations[id]);
-        peer.confirm(if answer.is_ok() { operation.requests } else { served });
-        let covered = if operation.stage == Stage::Queued { peer.send_credit.requests() } else { operation.requests };
-        let lost = if peer.confirmed >= covered { Ok(()) } else { answer };
+        let (peer, operation) = (&mut self.peers[link], &self.sender.operations[id]);
+        peer.link.confirm(if answer.is_ok() { operation.requests } else { served });
+        let covered =
+            if operation.stage() == Stage::Queued { peer.link.send_credit.requests() } else { operation.requests };
+        let lost = if peer.link.has_confirmed(covered) { Ok(()) } else { answer };
         let channel = operation.membership.and_then(|it| peer.channels.get_mut(it.channel));
         let refused = channel.map_or(Ok(()), |channel| channel.take_refusal());
         self.finish(id, refused.and(lost));
@@ -247,7 +225,7 @@ impl<F: Face> Engine<F> {
 
     /// Fails the flushes of a peer that has gone without serving all that was sent.
     pub(crate) fn fail_unconfirmed(&mut self, link: LinkId, error: Error) {
-        if self.peers[link].is_confirmed() {
+        if self.peers[link].link.is_confirmed() {
             return;
         }
         for number in self.peers[link].channels.numbers() {

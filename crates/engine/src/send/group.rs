@@ -33,8 +33,8 @@ pub struct Group<T> {
 impl<F: Face> Engine<F> {
     /// Opens a group, which ends with its last part. Post those with [`Completion::Part`], and then close it.
     pub fn open_group(&mut self, token: F::Token) -> Result<GroupId> {
-        self.groups.reserve()?;
-        Ok(self.groups.insert(Group { token, unfinished: 1, result: Ok(()) }))
+        self.sender.groups.reserve()?;
+        Ok(self.sender.groups.insert(Group { token, unfinished: 1, result: Ok(()) }))
     }
 
     /// Says that no more parts come. `result` is the failure of a part that could not be posted.
@@ -45,20 +45,20 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    pub(crate) fn add_part(&mut self, group: GroupId) {
-        self.groups[group].unfinished += 1;
+    pub(super) fn add_part(&mut self, group: GroupId) {
+        self.sender.groups[group].unfinished += 1;
     }
 
-    pub(crate) fn end_part(&mut self, group: GroupId, result: Result<()>) {
+    pub(super) fn end_part(&mut self, group: GroupId, result: Result<()>) {
         if let Some(ended) = self.count_off(group, result) {
             self.face.sent(ended.token, ended.result);
         }
     }
 
     fn count_off(&mut self, id: GroupId, result: Result<()>) -> Option<Group<F::Token>> {
-        let group = &mut self.groups[id];
+        let group = &mut self.sender.groups[id];
         group.result = group.result.and(result);
         group.unfinished -= 1;
-        (group.unfinished == 0).then(|| self.groups.remove(id))
+        (group.unfinished == 0).then(|| self.sender.groups.remove(id))
     }
 }

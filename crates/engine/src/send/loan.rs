@@ -9,25 +9,25 @@ use crate::{Engine, Face};
 
 impl<F: Face> Engine<F> {
     /// Keeps an operation's outcome until the link has let go of its buffer.
-    pub(crate) fn await_return(&mut self, id: OperationId, result: Result<()>) {
-        self.leave_lists(id);
-        let operation = &mut self.operations[id];
-        (operation.stage, operation.result) = (Stage::Returning, Some(result));
-        let link = operation.link;
-        self.operations.push(&mut self.peers[link].returning, id);
-        self.mark_dirty(link);
+    pub(super) fn await_return(&mut self, id: OperationId, result: Result<()>) {
+        self.stop_sending(id);
+        self.set_stage(id, Stage::Returning);
+        let operation = &mut self.sender.operations[id];
+        operation.result = Some(result);
+        self.work.mark_dirty(operation.link);
     }
 
     /// Ends the operations whose buffers the link has let go of. Returns whether there were any.
     pub(crate) fn recall_loans(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let mut any = false;
-        while let Some(operation) = self.operations.get(self.peers[link].returning.first) {
+        while let Some(operation) = self.sender.operations.get(self.peers[link].sends.returning().first) {
             // A caller with one send is probably waiting for it, and one with many has acknowledgements coming.
-            let (id, urgent) = (self.peers[link].returning.first, self.peers[link].returning.len == 1 && !any);
+            let (id, urgent) =
+                (self.peers[link].sends.returning().first, self.peers[link].sends.returning().len == 1 && !any);
             match operation.loan.map_or(Recall::Returned, |loan| out.recall(link, loan, urgent)) {
                 Recall::Returned => self.end_returned(id),
                 Recall::Soon => {
-                    self.must_poll = true;
+                    self.work.keep_polling();
                     break;
                 }
                 Recall::Later => break,
@@ -37,8 +37,8 @@ impl<F: Face> Engine<F> {
         any
     }
 
-    pub(crate) fn end_returned(&mut self, id: OperationId) {
-        let operation = &mut self.operations[id];
+    pub(super) fn end_returned(&mut self, id: OperationId) {
+        let operation = &mut self.sender.operations[id];
         operation.loan = None;
         let result = operation.result.unwrap_or(Ok(()));
         self.finish(id, result);

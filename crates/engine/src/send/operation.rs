@@ -7,13 +7,15 @@ use selvedge_wire::{LinkId, Loan, Name, Outbox};
 use crate::credit::cost;
 use crate::frame::{Ack, Frame, MessageHead, Origin, Update};
 use crate::ids::{MatchedId, OperationId, WireId};
+use crate::machine::{Machine, Transitions};
 use crate::peer::Peer;
 use crate::send::channel::Membership;
 use crate::{Completion, Protocol, Remote, Work, frame};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
     /// In the queue, and nothing has left.
+    #[default]
     Queued,
     /// First in the queue, and partly sent.
     Started,
@@ -29,6 +31,23 @@ pub enum Stage {
     Streaming(WireId<MatchedId>),
     /// Over, but the link still holds its buffer.
     Returning,
+}
+
+impl Transitions for Stage {
+    /// An operation may also end in any stage.
+    fn may_become(self, next: Self) -> bool {
+        use Stage::{Announced, Offered, Queued, Returning, Sent, Shared, Started, Streaming};
+        match self {
+            Queued => matches!(next, Started | Offered | Announced),
+            // The peer's NIC could not read it, so it goes as frames.
+            Offered => matches!(next, Started),
+            Announced => matches!(next, Shared | Streaming(_)),
+            Shared => matches!(next, Streaming(_)),
+            Started | Streaming(_) => matches!(next, Sent | Returning),
+            Sent => matches!(next, Returning),
+            Returning => false,
+        }
+    }
 }
 
 /// What an operation asks of the peer.
@@ -110,7 +129,8 @@ pub struct Operation<T> {
     pub prefix: Prefix,
     /// The source of a send or write, or the target of a read or atomic.
     pub buffer: Buffer,
-    pub stage: Stage,
+    /// Only [`Sends::set_stage`](super::queue::Sends::set_stage) changes it.
+    pub stage: Machine<Stage>,
     /// The bytes of the prefix that the open frame still has to carry.
     pub prefix_left: usize,
     /// The bytes of the buffer that have moved, and how many must.
@@ -125,7 +145,8 @@ pub struct Operation<T> {
     pub exposed: Option<Name>,
     /// The last of its bytes that the link has borrowed.
     pub loan: Option<Loan>,
-    /// An acknowledgement that came while the link still held the buffer, or our own failure while the peer's is on its way.
+    /// An outcome that is known early: the peer's while the link holds the buffer, or our own failure while the
+    /// peer's answer is on its way.
     pub result: Option<Result<()>>,
 }
 
@@ -145,7 +166,7 @@ impl<T> Operation<T> {
             prefix,
             wanted: buffer.len(),
             buffer,
-            stage: Stage::Queued,
+            stage: Machine::default(),
             prefix_left: 0,
             moved: 0,
             requests: 0,
@@ -155,6 +176,11 @@ impl<T> Operation<T> {
             loan: None,
             result: None,
         }
+    }
+
+    #[inline(always)]
+    pub fn stage(&self) -> Stage {
+        self.stage.get()
     }
 
     pub fn work(&self) -> Work {
@@ -192,22 +218,22 @@ impl<T> Operation<T> {
 
     /// Whether it has left, and no receive is known to have matched it.
     pub fn awaits_match(&self) -> bool {
-        self.stage == Stage::Announced || self.stage == Stage::Sent && self.ack.on_match
+        self.stage() == Stage::Announced || self.stage() == Stage::Sent && self.ack.on_match
     }
 
     /// Whether the peer will answer it whatever its program does.
     pub fn answer_is_due(&self) -> bool {
-        self.stage == Stage::Sent && !self.awaits_match()
+        self.stage() == Stage::Sent && !self.awaits_match()
     }
 
     /// Whether it goes on only if the peer's program receives.
     pub fn waits_for_receive(&self, peer: &Peer) -> bool {
-        self.awaits_match() || self.stage == Stage::Queued && peer.send_credit.is_withheld()
+        self.awaits_match() || self.stage() == Stage::Queued && peer.link.send_credit.is_withheld()
     }
 
     /// Whether it waits for the receiver to ask for more.
     pub fn is_paused(&self) -> bool {
-        matches!(self.stage, Stage::Streaming(_)) && self.moved == self.window
+        matches!(self.stage(), Stage::Streaming(_)) && self.moved == self.window
     }
 
     /// Whether later writes could change what it reads.
@@ -227,8 +253,9 @@ impl<T> Operation<T> {
     /// Whether a send or write would, if it left now, leave whole in one frame that the link copies.
     pub fn is_one_put(&self, peer: &Peer) -> bool {
         let len = self.prefix.bytes().len() + self.buffer.len();
-        let eager = self.protocol == Protocol::Eager && peer.queue.is_empty() && peer.send_credit.bytes >= cost(len);
-        len <= peer.limits.inline
+        let eager =
+            self.protocol == Protocol::Eager && !peer.sends.has_queued() && peer.link.send_credit.has_bytes(cost(len));
+        len <= peer.limits().inline
             && self.buffer.contiguous().is_some()
             && (matches!(self.request, Request::Write { .. }) || self.work() == Work::Send && eager)
     }

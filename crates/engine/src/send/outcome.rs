@@ -1,7 +1,5 @@
 //! Ends operations: when their bytes have left, or when the peer answers.
 
-use std::ops::Range;
-
 use selvedge_error::{Error, Result};
 use selvedge_memory::Buffer;
 use selvedge_wire::LinkId;
@@ -16,107 +14,91 @@ const UNKNOWN: Error = Error::Malformed("a reply names no operation that waits f
 
 impl<F: Face> Engine<F> {
     /// Notes that the link has taken the last byte of an operation.
-    pub(crate) fn all_sent(&mut self, id: OperationId) {
-        let operation = &mut self.operations[id];
-        if operation.stage == Stage::Started {
-            operation.requests = self.peers[operation.link].send_credit.requests();
+    pub(super) fn all_sent(&mut self, id: OperationId) {
+        let operation = &mut self.sender.operations[id];
+        if operation.stage() == Stage::Started {
+            operation.requests = self.peers[operation.link].link.send_credit.requests();
         }
         if !operation.awaits_ack() || operation.result.is_some() {
             let result = operation.result.unwrap_or(Ok(()));
             return self.finish(id, result);
         }
-        let peer = &mut self.peers[operation.link];
-        if std::mem::replace(&mut operation.stage, Stage::Sent) == Stage::Started {
-            self.operations.unlink(&mut peer.queue, id);
-            self.operations.push(&mut peer.waiting, id);
-        } else {
-            peer.streams.pop_front();
+        if let Stage::Streaming(_) = operation.stage() {
+            self.peers[operation.link].link.outgoing.streams.pop_front();
         }
-        if self.operations[id].answer_is_due() {
-            peer.answers_due += 1;
-        } else {
+        self.set_stage(id, Stage::Sent);
+        if self.sender.operations[id].awaits_match() {
             self.exempt_from_flushes(id);
         }
     }
 
-    /// Takes an operation out of the lists of its stage.
     #[inline]
-    pub(crate) fn leave_lists(&mut self, id: OperationId) {
-        let operation = &self.operations[id];
-        let (link, stage) = (operation.link, operation.stage);
+    #[track_caller]
+    pub(crate) fn set_stage(&mut self, id: OperationId, stage: Stage) {
+        let link = self.sender.operations[id].link;
+        self.peers[link].sends.set_stage(&mut self.sender.operations, id, stage);
+    }
+
+    /// Makes sure that nothing more of an operation is sent or copied.
+    #[inline]
+    pub(crate) fn stop_sending(&mut self, id: OperationId) {
+        let (link, stage) = (self.sender.operations[id].link, self.sender.operations[id].stage());
         let peer = &mut self.peers[link];
-        peer.answers_due -= u32::from(operation.answer_is_due());
-        let queued = matches!(stage, Stage::Queued | Stage::Started | Stage::Offered);
-        let list = match stage {
-            _ if queued => &mut peer.queue,
-            Stage::Returning => &mut peer.returning,
-            _ => &mut peer.waiting,
-        };
-        self.operations.unlink(list, id);
+        let outgoing = &mut peer.link.outgoing;
         if let Stage::Streaming(_) = stage
-            && let Some(at) = peer.streams.iter().position(|stream| matches!(stream, Stream::Message(it) if *it == id))
+            && let Some(at) =
+                outgoing.streams.iter().position(|stream| matches!(stream, Stream::Message(it) if *it == id))
         {
-            peer.streams.remove(at);
+            outgoing.streams.remove(at);
         }
-        peer.shared_copy.take_if(|copy| copy.id == id);
+        outgoing.shared_copy.take_if(|copy| copy.id == id);
         // A fence or a goodbye may have waited for this.
-        if !queued && (peer.closing || !peer.queue.is_empty()) {
-            self.mark_dirty(link);
+        let queued = matches!(stage, Stage::Queued | Stage::Started | Stage::Offered);
+        if !queued && (peer.link.is_closing() || peer.sends.has_queued()) {
+            self.work.mark_dirty(link);
         }
     }
 
     /// Drops an operation that is in no channel.
     #[inline]
     pub(crate) fn drop_operation(&mut self, id: OperationId) {
-        self.leave_lists(id);
-        let operation = &self.operations[id];
-        let Operation { link, exposed, copied, .. } = *operation;
+        self.stop_sending(id);
+        let Operation { link, exposed, copied, .. } = self.sender.operations[id];
         let peer = &mut self.peers[link];
-        peer.long_reads -= u32::from(operation.is_long_read());
-        peer.fence_next &= peer.long_reads > 0;
-        peer.copied -= copied;
-        self.budget.copied -= copied;
+        peer.sends.remove(&mut self.sender.operations, id);
+        self.budget.remove_copied(copied);
         peer.update_fast_path();
         if let Some(name) = exposed.filter(|_| peer.is_up()) {
-            self.to_conceal.push((link, name));
-            self.mark_dirty(link);
+            self.sender.to_conceal.push((link, name));
+            self.work.mark_dirty(link);
         }
-        self.operations.discard(id);
     }
 
     /// Gives an operation its one outcome.
     pub(crate) fn finish(&mut self, id: OperationId, result: Result<()>) {
-        if self.operations[id].loan.is_some() {
+        if self.sender.operations[id].loan.is_some() {
             return self.await_return(id, result);
         }
         // Dropping the buffer waits for a device's copies.
-        self.operations[id].buffer = Buffer::default();
+        self.sender.operations[id].buffer = Buffer::default();
         self.report(id, result);
         self.drop_operation(id);
     }
 
     /// The operation that a reply names. While we close the link, replies to cancelled operations are no fault.
     fn operation_named(&self, link: LinkId, named: WireId<OperationId>) -> Result<Option<OperationId>> {
-        let sent = |it: &Operation<_>| it.link == link && !matches!(it.stage, Stage::Queued | Stage::Returning);
-        match self.operations.resolve(named, sent) {
-            None if !self.peers[link].closing => Err(UNKNOWN),
+        let sent = |it: &Operation<_>| it.link == link && !matches!(it.stage(), Stage::Queued | Stage::Returning);
+        match self.sender.operations.resolve(named, sent) {
+            None if !self.peers[link].link.is_closing() => Err(UNKNOWN),
             found => Ok(found),
         }
     }
 
-    /// The read that a data frame names, and the range that it still lacks.
-    pub(crate) fn read_named(&self, link: LinkId, named: WireId<OperationId>) -> Option<(OperationId, Range<usize>)> {
-        let id = self
-            .operations
-            .resolve(named, |it| it.link == link && it.work() == Work::Read && it.stage == Stage::Sent)?;
-        Some((id, self.operations[id].moved..self.operations[id].wanted))
-    }
-
     pub(crate) fn on_done(&mut self, link: LinkId, done: Done, fetched: &[u8]) -> Result<()> {
         let Some(id) = self.operation_named(link, done.operation)? else { return Ok(()) };
-        let operation = &mut self.operations[id];
+        let operation = &mut self.sender.operations[id];
         let mut result = operation.result.unwrap_or(done.status);
-        match operation.stage {
+        match operation.stage() {
             _ if operation.work() == Work::Flush => {
                 self.on_ping_answered(link, id, result, done.served);
                 return Ok(());
@@ -124,7 +106,8 @@ impl<F: Face> Engine<F> {
             Stage::Sent | Stage::Announced | Stage::Shared | Stage::Offered => {}
             Stage::Streaming(_) if operation.is_paused() => {}
             _ if operation.awaits_ack() => {
-                (operation.result, operation.window) = (Some(result), usize::MAX);
+                operation.result = Some(result);
+                operation.window = usize::MAX;
                 return Ok(());
             }
             _ => return Err(UNKNOWN),
@@ -139,7 +122,7 @@ impl<F: Face> Engine<F> {
         }
         if done.flushes {
             let covered = operation.requests;
-            self.peers[link].confirm(covered);
+            self.peers[link].link.confirm(covered);
         }
         self.finish(id, result);
         Ok(())
@@ -160,18 +143,19 @@ impl<F: Face> Engine<F> {
             }
             return Ok(());
         };
-        let operation = &mut self.operations[id];
-        if operation.stage == Stage::Offered {
-            operation.stage = Stage::Started;
-            self.mark_dirty(link);
+        let operation = &mut self.sender.operations[id];
+        if operation.stage() == Stage::Offered {
+            self.set_stage(id, Stage::Started);
+            self.work.mark_dirty(link);
             return Ok(());
         }
-        if !matches!(operation.stage, Stage::Announced | Stage::Shared) || !(1..=operation.wanted).contains(&wanted) {
+        if !matches!(operation.stage(), Stage::Announced | Stage::Shared) || !(1..=operation.wanted).contains(&wanted) {
             return Err(UNKNOWN);
         }
-        (operation.stage, operation.wanted) = (Stage::Streaming(receive), wanted);
+        operation.wanted = wanted;
         operation.window = 0;
-        self.peers[link].shared_copy.take_if(|copy| copy.id == id);
+        self.set_stage(id, Stage::Streaming(receive));
+        self.peers[link].link.outgoing.shared_copy.take_if(|copy| copy.id == id);
         self.resume(link, id, window);
         Ok(())
     }
@@ -184,7 +168,8 @@ impl<F: Face> Engine<F> {
         receive: WireId<MatchedId>,
         window: usize,
     ) {
-        if let Some(id) = self.operations.resolve(named, |it| it.link == link && it.stage == Stage::Streaming(receive))
+        if let Some(id) =
+            self.sender.operations.resolve(named, |it| it.link == link && it.stage() == Stage::Streaming(receive))
         {
             self.resume(link, id, window);
         }
@@ -192,12 +177,12 @@ impl<F: Face> Engine<F> {
 
     /// Lets a stream go on until `window` bytes have moved. One that is aborted only has to say so.
     pub(crate) fn resume(&mut self, link: LinkId, id: OperationId, window: usize) {
-        let operation = &mut self.operations[id];
+        let operation = &mut self.sender.operations[id];
         let was_paused = operation.is_paused();
         operation.window = if operation.aborted { usize::MAX } else { operation.window.max(window) };
         if was_paused && !operation.is_paused() {
-            self.peers[link].streams.push_back(Stream::Message(id));
-            self.mark_dirty(link);
+            self.peers[link].link.outgoing.streams.push_back(Stream::Message(id));
+            self.work.mark_dirty(link);
         }
     }
 
@@ -210,17 +195,17 @@ impl<F: Face> Engine<F> {
         len: usize,
     ) -> Result<()> {
         let Some(id) = self.operation_named(link, named)? else { return Ok(()) };
-        let operation = &mut self.operations[id];
+        let operation = &mut self.sender.operations[id];
         let readable = operation.exposed.and(operation.buffer.contiguous()).is_some();
-        if operation.stage != Stage::Announced || !readable || len > operation.wanted {
+        if operation.stage() != Stage::Announced || !readable || len > operation.wanted {
             return Err(UNKNOWN);
         }
-        operation.stage = Stage::Shared;
-        if operation.aborted {
+        self.set_stage(id, Stage::Shared);
+        if self.sender.operations[id].aborted {
             return Ok(());
         }
-        self.peers[link].shared_copy = Some(SharedCopy { id, ticket, to, len });
-        self.mark_dirty(link);
+        self.peers[link].link.outgoing.shared_copy = Some(SharedCopy { id, ticket, to, len });
+        self.work.mark_dirty(link);
         Ok(())
     }
 }

@@ -27,13 +27,13 @@ impl<F: Face> Engine<F> {
     /// Spares an eager message that is too long to go inline the cost of an operation.
     #[inline(never)]
     fn try_put_in_pieces(&mut self, out: &mut impl Outbox, id: PeerId, head: Head, bytes: &[u8]) -> bool {
-        let Some(peer) = self.peers.named(id).filter(|peer| peer.fast_below > 0) else { return false };
+        let Some(peer) = self.peers.named(id).filter(|peer| peer.fast_below() > 0) else { return false };
         let len = bytes.len();
-        let sent = (peer.fast_below..peer.limits.rendezvous.min(FRAME_MAX)).contains(&len)
-            && peer.send_credit.covers(cost(len))
+        let sent = (peer.fast_below()..peer.limits().rendezvous.min(FRAME_MAX)).contains(&len)
+            && peer.link.send_credit.covers(cost(len))
             && out.put_in_pieces(id.index, &Head { len: len as u32, ..head }, bytes);
         if sent {
-            peer.send_credit.spend(cost(len));
+            peer.link.send_credit.spend(cost(len));
         }
         sent
     }
@@ -77,11 +77,11 @@ impl<F: Face> Engine<F> {
     ) -> bool {
         let Some(peer) = self.peers.named(id) else { return false };
         let len = first.len() + second.len();
-        let sent = len < peer.fast_below
-            && peer.send_credit.covers(cost)
+        let sent = len < peer.fast_below()
+            && peer.link.send_credit.covers(cost)
             && out.put(id.index, &Head { len: len as u32, ..head }, first, second);
         if sent {
-            peer.send_credit.spend(cost);
+            peer.link.send_credit.spend(cost);
         }
         sent
     }
@@ -133,7 +133,7 @@ impl<F: Face> Engine<F> {
         operation.ack = match how.level {
             Level::Inject => Ack::NONE,
             // Shared memory outlives the sender.
-            Level::Transmit if self.peers[link].is_up() && self.peers[link].limits.local => Ack::NONE,
+            Level::Transmit if self.peers[link].is_up() && self.peers[link].limits().local => Ack::NONE,
             Level::Transmit | Level::Delivery => Ack::ON_ARRIVAL,
             Level::Match => Ack::ON_MATCH,
         };
@@ -156,7 +156,7 @@ impl<F: Face> Engine<F> {
     ) -> Result<Posted> {
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
-        let one_frame = notice.is_none() && buffer.len() <= self.fragment && buffer.as_staged().is_none();
+        let one_frame = notice.is_none() && buffer.len() <= self.sender.fragment && buffer.as_staged().is_none();
         let request = if one_frame { Request::Write { remote } } else { Request::OpenWrite { remote, notice } };
         // A buffer that is free on return cannot be offered.
         let protocol = if how.copy { Protocol::Eager } else { Protocol::Auto };
@@ -210,7 +210,7 @@ impl<F: Face> Engine<F> {
 
     /// The link of a channel that takes operations.
     #[inline]
-    pub(crate) fn link_of_open(&self, channel: ChannelId) -> Result<LinkId> {
+    pub(super) fn link_of_open(&self, channel: ChannelId) -> Result<LinkId> {
         let link = self.peers.link_of(channel.peer)?;
         let open = self.peers[link].channels.get(channel.number).is_some_and(|it| !it.is_closing());
         if open { Ok(link) } else { Err(Error::Cancelled) }
@@ -223,7 +223,7 @@ impl<F: Face> Engine<F> {
     }
 
     #[inline(always)]
-    pub(crate) fn post(
+    pub(super) fn post(
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
@@ -234,20 +234,20 @@ impl<F: Face> Engine<F> {
         let peer = &self.peers[link];
         let borrowed = how.copy && operation.sends_buffer();
         let copies = borrowed && !operation.is_one_put(peer);
-        if !how.queue && (peer.queue.len as usize >= self.send_queue || copies && !self.may_copy_for(link)) {
+        if !how.queue
+            && (peer.sends.queued().len as usize >= self.sender.queue_limit || copies && !self.may_copy_for(link))
+        {
             return self.busy();
         }
-        self.operations.reserve()?;
-        operation.fence = match (how.fence, peer.fence_next) {
+        self.sender.operations.reserve()?;
+        operation.fence = match (how.fence, self.peers[link].sends.take_fence()) {
             (true, _) => Fence::Everything,
             (false, true) => Fence::Answers,
             (false, false) => Fence::None,
         };
-        (operation.link, operation.sequence) = (link, self.next_sequence());
-        let peer = &mut self.peers[link];
-        peer.long_reads += u32::from(operation.is_long_read());
-        peer.fence_next = false;
-        let id = self.operations.append(&mut peer.queue, operation);
+        operation.link = link;
+        operation.sequence = self.next_sequence();
+        let id = self.peers[link].sends.append(&mut self.sender.operations, operation);
         self.join_channel(id, channel);
         self.start(out, id, how, borrowed && !copies, copies)
     }
@@ -263,16 +263,16 @@ impl<F: Face> Engine<F> {
         borrowed: bool,
         copies: bool,
     ) -> Result<Posted> {
-        let operation = &self.operations[id];
+        let operation = &self.sender.operations[id];
         let (link, done_on_return) = (operation.link, how.copy && !operation.awaits_ack());
         // Waiting would cost such an operation a copy, so while the link works the caller had better try again.
         let refusable = done_on_return && !how.queue && operation.fence == Fence::None && self.peers[link].is_up();
-        self.posting = Some(id);
+        self.sender.posting = Some(id);
         let mut accepted = if copies { self.own_buffer(id) } else { Ok(()) };
         if accepted.is_ok() {
             self.pump(out, link);
         }
-        if accepted.is_ok() && self.posted.is_none() && self.operations[id].stage == Stage::Queued {
+        if accepted.is_ok() && self.sender.posted.is_none() && self.sender.operations[id].stage() == Stage::Queued {
             accepted = match (refusable, borrowed) {
                 (true, _) => self.busy().map(drop),
                 (false, true) => self.own_buffer(id),
@@ -282,13 +282,13 @@ impl<F: Face> Engine<F> {
         if accepted.is_err() {
             self.finish(id, accepted);
         }
-        self.posting = None;
-        if let Some(result) = self.posted.take() {
+        self.sender.posting = None;
+        if let Some(result) = self.sender.posted.take() {
             return result.map(|()| Posted::Done);
         }
-        match self.operations[id].completion {
+        match self.sender.operations[id].completion {
             _ if done_on_return => {
-                self.operations[id].completion = Completion::Nobody;
+                self.sender.operations[id].completion = Completion::Nobody;
                 return Ok(Posted::Done);
             }
             Completion::Part(group) => self.add_part(group),
@@ -298,15 +298,15 @@ impl<F: Face> Engine<F> {
     }
 
     fn own_buffer(&mut self, id: OperationId) -> Result<()> {
-        let operation = &mut self.operations[id];
+        let operation = &mut self.sender.operations[id];
         let cost = operation.own_buffer()?;
-        self.peers[operation.link].copied += cost;
-        self.budget.copied += cost;
+        self.peers[operation.link].sends.add_copied(cost);
+        self.budget.add_copied(cost);
         Ok(())
     }
 
     fn busy(&mut self) -> Result<Posted> {
-        self.refusals += 1;
+        self.sender.refusals += 1;
         Err(Error::Busy)
     }
 }

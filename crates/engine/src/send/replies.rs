@@ -6,7 +6,6 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::frame::{Done, Frame};
 use crate::ids::{OperationId, WireId};
-use crate::receive::matching::Summary;
 use crate::{Engine, Face};
 
 /// An emptied buffer keeps at most this much, so that a burst costs no memory for good.
@@ -58,22 +57,14 @@ impl<F: Face> Engine<F> {
 
     pub(crate) fn reply_with(&mut self, link: LinkId, frame: Frame, body: &[u8]) {
         let peer = &mut self.peers[link];
-        if !peer.said_goodbye {
-            peer.replies.push(frame, body);
-            self.mark_dirty(link);
+        if !peer.link.has_said_goodbye() {
+            peer.link.outgoing.replies.push(frame, body);
+            self.work.mark_dirty(link);
         }
     }
 
     /// Ends an operation of the peer.
     pub(crate) fn reply_done(&mut self, link: LinkId, operation: WireId<OperationId>, status: Result<()>) {
         self.reply(link, Frame::Done(Done::new(operation, status)));
-    }
-
-    /// Tells a message's sender how it ended, if the sender waits for that.
-    #[inline]
-    pub(crate) fn acknowledge(&mut self, message: &Summary, status: Result<()>) {
-        if message.ack.is_wanted() && self.peers[message.link].epoch == message.epoch {
-            self.reply_done(message.link, message.operation, status);
-        }
     }
 }

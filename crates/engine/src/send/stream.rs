@@ -52,7 +52,8 @@ impl Read {
 
     /// Notes that a NIC has put every byte in the reader's buffer.
     pub fn note_placed(&mut self) {
-        (self.sent, self.placed) = (self.len, true);
+        self.sent = self.len;
+        self.placed = true;
     }
 
     fn lend<R>(&self, regions: &mut RegionCache, len: usize, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
@@ -87,21 +88,23 @@ impl Read {
 
 impl<F: Face> Engine<F> {
     /// Sends the next frame of the first stream.
-    pub(crate) fn start_stream(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+    pub(super) fn start_stream(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
         let peer = &mut self.peers[link];
-        match peer.streams.front_mut() {
+        match peer.link.outgoing.streams.front_mut() {
             None => return Step::Idle,
             Some(&mut Stream::Message(id)) => {
-                let Stage::Streaming(matched) = self.operations[id].stage else { unreachable!("it has a stream") };
+                let Stage::Streaming(matched) = self.sender.operations[id].stage() else {
+                    unreachable!("it has a stream")
+                };
                 let step = self.send_data(out, link, id, Flow::Message(matched));
                 if step == Step::Unready {
-                    self.peers[link].streams.rotate_left(1);
+                    self.peers[link].link.outgoing.streams.rotate_left(1);
                 }
                 return step;
             }
             Some(Stream::Read(read)) if read.nic != NicCopy::Unused => return Step::Idle,
             Some(Stream::Read(read)) if read.status.is_ok() && read.sent < read.len => {
-                match read.begin(out, link, &mut self.regions, self.fragment) {
+                match read.begin(out, link, self.server.regions(), self.sender.fragment) {
                     Ok(Some((len, taken))) => self.read_taken(link, taken, len),
                     Ok(None) => return Step::Blocked,
                     Err(error) => read.status = Err(error),
@@ -110,7 +113,7 @@ impl<F: Face> Engine<F> {
             }
             Some(_) => {}
         }
-        if let Some(Stream::Read(read)) = peer.streams.pop_front() {
+        if let Some(Stream::Read(read)) = peer.link.outgoing.streams.pop_front() {
             self.reply(link, Frame::Done(Done { placed: read.placed, ..Done::new(read.operation, read.status) }));
             if read.status.is_ok() {
                 self.served(link, read.remote, read.len, Rights::READ, false, None);
@@ -120,13 +123,15 @@ impl<F: Face> Engine<F> {
     }
 
     /// Continues the open frame of a read, and returns how much of it has been dealt with.
-    pub(crate) fn continue_read(&mut self, out: &mut impl Outbox, link: LinkId, left: usize) -> usize {
+    pub(super) fn continue_read(&mut self, out: &mut impl Outbox, link: LinkId, left: usize) -> usize {
         let peer = &mut self.peers[link];
-        let Some(Stream::Read(read)) = peer.streams.front_mut() else { unreachable!("a read's frame is open") };
+        let Some(Stream::Read(read)) = peer.link.outgoing.streams.front_mut() else {
+            unreachable!("a read's frame is open")
+        };
         let taken = match read.staged.len().checked_sub(left) {
             Some(at) => Ok(out.extend(link, &read.staged[at..])),
             None => read
-                .lend(&mut self.regions, left, |source| match source.as_staged() {
+                .lend(self.server.regions(), left, |source| match source.as_staged() {
                     // The key has been given to another region.
                     Some(_) => Err(Error::WrongKey),
                     None => Ok(out.extend(link, source.run(0, left))),
@@ -140,7 +145,8 @@ impl<F: Face> Engine<F> {
             }
             Err(error) => {
                 // The reader believes nothing before the acknowledgement, so padding can finish the frame.
-                (read.status, peer.open_frame) = (Err(error), OpenFrame::Remains(vec![0; left].into(), 0));
+                read.status = Err(error);
+                peer.link.outgoing.open_frame = OpenFrame::Remains(vec![0; left].into(), 0);
                 left
             }
         }
@@ -148,8 +154,8 @@ impl<F: Face> Engine<F> {
 
     fn read_taken(&mut self, link: LinkId, taken: usize, left: usize) {
         let (peer, left) = (&mut self.peers[link], left - taken);
-        peer.open_frame = if left > 0 { OpenFrame::Read { left } } else { OpenFrame::Nothing };
-        if let Some(Stream::Read(read)) = peer.streams.front_mut() {
+        peer.link.outgoing.open_frame = if left > 0 { OpenFrame::Read { left } } else { OpenFrame::Nothing };
+        if let Some(Stream::Read(read)) = peer.link.outgoing.streams.front_mut() {
             read.sent += taken;
             if left == 0 {
                 read.staged.clear();
@@ -158,26 +164,26 @@ impl<F: Face> Engine<F> {
     }
 
     /// Answers the peer's unfinished reads with a failure.
-    pub(crate) fn refuse_reads(&mut self, link: LinkId) {
-        for stream in std::mem::take(&mut self.peers[link].streams) {
+    pub(super) fn refuse_reads(&mut self, link: LinkId) {
+        for stream in std::mem::take(&mut self.peers[link].link.outgoing.streams) {
             match stream {
-                Stream::Message(_) => self.peers[link].streams.push_back(stream),
+                Stream::Message(_) => self.peers[link].link.outgoing.streams.push_back(stream),
                 Stream::Read(read) => self.reply_done(link, read.operation, Err(Error::PeerClosed)),
             }
         }
     }
 
     /// Tells the peer that no more data comes for a flow, because we close the link.
-    pub(crate) fn abort_data(&mut self, link: LinkId, flow: Flow) {
+    pub(super) fn abort_data(&mut self, link: LinkId, flow: Flow) {
         self.reply(link, Frame::Abort { flow, error: Error::PeerClosed });
     }
 
     /// Copies one chunk of a direct copy for the receiver.
     pub(crate) fn copy_share(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
-        let Some(SharedCopy { id, ticket, to, len }) = self.peers[link].shared_copy else { return false };
-        let copied = out.push(link, ticket, self.operations[id].buffer.run(0, len), to);
+        let Some(SharedCopy { id, ticket, to, len }) = self.peers[link].link.outgoing.shared_copy else { return false };
+        let copied = out.push(link, ticket, self.sender.operations[id].buffer.run(0, len), to);
         if !copied {
-            self.peers[link].shared_copy = None;
+            self.peers[link].link.outgoing.shared_copy = None;
         }
         copied
     }

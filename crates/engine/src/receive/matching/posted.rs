@@ -86,6 +86,7 @@ impl PostedQueue {
 
     /// Forgets the hashes, because filters have changed.
     pub fn rehash(&mut self) {
-        (self.chains, self.masks) = Default::default();
+        self.chains = Chains::default();
+        self.masks.clear();
     }
 }

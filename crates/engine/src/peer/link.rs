@@ -1,0 +1,93 @@
+//! What lasts as long as one link to a peer, over all its rails. When it ends, all of this is replaced at once.
+
+use selvedge_wire::PeerInfo;
+
+use crate::access::Serving;
+use crate::credit::{ReceiveCredit, SendCredit};
+use crate::machine::Machine;
+use crate::peer::park::Parking;
+use crate::receive::Incoming;
+use crate::send::Outgoing;
+
+/// The credits come first, since a small message touches them.
+#[derive(Default)]
+#[repr(C)]
+pub struct Link {
+    pub send_credit: SendCredit,
+    pub receive_credit: ReceiveCredit,
+    /// How many of our requests the peer is known to have served.
+    confirmed: u64,
+    closing: Option<Closing>,
+    pub(super) parking: Machine<Parking>,
+    /// What a handshake has learnt and brought, until the link has its first rail.
+    pub(super) opening: Option<Box<(PeerInfo, Vec<u8>)>>,
+    pub outgoing: Outgoing,
+    pub incoming: Incoming,
+    pub serving: Serving,
+}
+
+struct Closing {
+    /// How many of the peer's requests we had served when we began.
+    served: u64,
+    said_goodbye: bool,
+}
+
+impl Link {
+    #[inline]
+    pub fn parking(&self) -> Parking {
+        self.parking.get()
+    }
+
+    /// Whether the peer is known to have served every request that has left.
+    #[inline]
+    pub fn is_confirmed(&self) -> bool {
+        self.has_confirmed(self.send_credit.requests())
+    }
+
+    /// Whether the peer is known to have served this many requests.
+    #[inline]
+    pub fn has_confirmed(&self, requests: u64) -> bool {
+        requests <= self.confirmed
+    }
+
+    pub fn confirm(&mut self, requests: u64) {
+        self.confirmed = self.confirmed.max(requests.min(self.send_credit.requests()));
+    }
+
+    /// How many of the peer's requests we have served in full.
+    pub fn served(&self) -> u64 {
+        match &self.closing {
+            Some(closing) => closing.served,
+            None => {
+                self.receive_credit.requests()
+                    - u64::from(self.serving.has_open_write() || self.incoming.has_partial_message())
+            }
+        }
+    }
+
+    /// Whether a ping would be answered at once, and with success.
+    #[inline]
+    pub fn would_answer_ping(&self) -> bool {
+        self.incoming.holds_up_no_ping() && !self.is_closing()
+    }
+
+    /// Whether we are closing it. Only what is complete for its caller still goes out, and nothing more is served.
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_some()
+    }
+
+    #[inline]
+    pub fn has_said_goodbye(&self) -> bool {
+        self.closing.as_ref().is_some_and(|closing| closing.said_goodbye)
+    }
+
+    pub(super) fn begin_closing(&mut self) {
+        let served = self.served();
+        self.closing.get_or_insert(Closing { served, said_goodbye: false });
+    }
+
+    pub(super) fn note_goodbye_sent(&mut self) {
+        self.closing = Some(Closing { served: self.served(), said_goodbye: true });
+    }
+}

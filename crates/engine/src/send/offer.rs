@@ -1,0 +1,52 @@
+//! Offers long buffers to the peer's NIC.
+
+use selvedge_wire::{LinkId, Outbox};
+
+use crate::ids::OperationId;
+use crate::peer::Peer;
+use crate::send::operation::{Operation, Request, Stage};
+use crate::send::pump::Step;
+use crate::{Engine, Face, Protocol, Work};
+
+impl<T> Operation<T> {
+    /// Offers a long buffer to the peer's NIC, and says whether the peer can reach it.
+    #[inline]
+    pub fn offer(&mut self, out: &mut impl Outbox, peer: &Peer) -> bool {
+        let long = self.wanted >= peer.limits().direct.max(1) && !peer.limits().local;
+        let may_wait = match self.work() {
+            Work::Send => true,
+            Work::Read => self.is_long_read(),
+            Work::Write => self.protocol != Protocol::Eager,
+            Work::Atomic | Work::Flush => false,
+        };
+        if long && may_wait && self.exposed.is_none() && !peer.link.is_closing() {
+            let memory = self.buffer.as_extent(self.wanted);
+            self.exposed = memory.and_then(|memory| out.offer(self.link, memory, !self.sends_buffer()));
+        }
+        self.exposed.is_some()
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// Sends a write or read whose buffer is offered.
+    #[cold]
+    pub(super) fn send_offer(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Step {
+        let operation = &mut self.sender.operations[id];
+        if let Request::Write { remote } = operation.request {
+            operation.request = Request::OpenWrite { remote, notice: None };
+        }
+        // Only an acknowledgement tells that the NIC has done with the buffer.
+        operation.ack.on_arrival = true;
+        if !operation.first_frame(id).put(out, link, &[]) {
+            return Step::Blocked;
+        }
+        self.peers[link].link.send_credit.spend(0);
+        if operation.work() == Work::Read {
+            self.set_stage(id, Stage::Started);
+            self.all_sent(id);
+        } else {
+            self.set_stage(id, Stage::Offered);
+        }
+        Step::Moved
+    }
+}

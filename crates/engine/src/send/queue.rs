@@ -1,0 +1,181 @@
+//! The operations for one peer. Each is in the list of its stage, and counted.
+
+use selvedge_wire::LinkId;
+
+use crate::collections::slab::List;
+use crate::ids::OperationId;
+use crate::send::Operations;
+use crate::send::operation::{Operation, Stage};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    /// Not all sent, in order.
+    Queue,
+    /// Sent or announced, and not ended.
+    Waiting,
+    /// The link still holds its buffer.
+    Returning,
+}
+
+impl Place {
+    #[inline]
+    fn of(stage: Stage) -> Self {
+        match stage {
+            Stage::Queued | Stage::Started | Stage::Offered => Self::Queue,
+            Stage::Sent | Stage::Announced | Stage::Shared | Stage::Streaming(_) => Self::Waiting,
+            Stage::Returning => Self::Returning,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Sends {
+    /// By [`Place`].
+    lists: [List<OperationId>; 3],
+    /// Their share of the budget for copies.
+    copied: usize,
+    long_reads: u32,
+    /// How many the peer will answer whatever its program does.
+    answers_due: u32,
+    /// Whether a fence holds up the next operation.
+    fenced: bool,
+}
+
+impl Sends {
+    #[inline(always)]
+    pub(super) fn queued(&self) -> List<OperationId> {
+        self.lists[Place::Queue as usize]
+    }
+
+    #[inline(always)]
+    pub(super) fn returning(&self) -> List<OperationId> {
+        self.lists[Place::Returning as usize]
+    }
+
+    #[inline(always)]
+    pub fn has_queued(&self) -> bool {
+        !self.queued().is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_waiting(&self) -> bool {
+        !self.lists[Place::Waiting as usize].is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_loans(&self) -> bool {
+        !self.returning().is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_long_reads(&self) -> bool {
+        self.long_reads > 0
+    }
+
+    #[inline(always)]
+    pub fn has_answers_due(&self) -> bool {
+        self.answers_due > 0
+    }
+
+    #[inline(always)]
+    pub fn copied(&self) -> usize {
+        self.copied
+    }
+
+    #[inline(always)]
+    pub fn is_fenced(&self) -> bool {
+        self.fenced
+    }
+
+    /// Whether any that waits may be a send that the peer has matched.
+    pub fn may_have_matched(&self) -> bool {
+        self.lists[Place::Waiting as usize].len > self.answers_due
+    }
+
+    /// Makes the next operation wait for the long reads, if there are any.
+    pub(super) fn fence(&mut self) {
+        self.fenced = self.has_long_reads();
+    }
+
+    #[inline]
+    pub(super) fn take_fence(&mut self) -> bool {
+        std::mem::take(&mut self.fenced)
+    }
+
+    pub(super) fn add_copied(&mut self, bytes: usize) {
+        self.copied += bytes;
+    }
+
+    /// Queues a new operation, in the slot that was reserved.
+    #[inline(always)]
+    pub(super) fn append<T>(&mut self, operations: &mut Operations<T>, operation: Operation<T>) -> OperationId {
+        self.long_reads += u32::from(operation.is_long_read());
+        operations.append(&mut self.lists[Place::Queue as usize], operation)
+    }
+
+    /// The one way in which an operation changes its stage.
+    #[inline]
+    #[track_caller]
+    pub(super) fn set_stage<T>(&mut self, operations: &mut Operations<T>, id: OperationId, stage: Stage) {
+        let operation = &mut operations[id];
+        let (from, to) = (Place::of(operation.stage()), Place::of(stage));
+        self.answers_due -= u32::from(operation.answer_is_due());
+        operation.stage.enter(stage);
+        self.answers_due += u32::from(operation.answer_is_due());
+        if from != to {
+            operations.unlink(&mut self.lists[from as usize], id);
+            operations.push(&mut self.lists[to as usize], id);
+        }
+    }
+
+    /// Drops an operation.
+    #[inline]
+    pub(super) fn remove<T>(&mut self, operations: &mut Operations<T>, id: OperationId) {
+        let operation = &operations[id];
+        self.answers_due -= u32::from(operation.answer_is_due());
+        self.long_reads -= u32::from(operation.is_long_read());
+        self.fenced &= self.has_long_reads();
+        self.copied -= operation.copied;
+        operations.unlink(&mut self.lists[Place::of(operation.stage()) as usize], id);
+        operations.discard(id);
+    }
+
+    /// Takes over the operations of another name for `link`, none of which has started.
+    pub(super) fn absorb<T>(&mut self, operations: &mut Operations<T>, mut other: Self, link: LinkId) {
+        for id in operations.ids(other.queued()) {
+            operations.unlink(&mut other.lists[Place::Queue as usize], id);
+            operations.push(&mut self.lists[Place::Queue as usize], id);
+            operations[id].link = link;
+        }
+        self.copied += other.copied;
+        self.long_reads += other.long_reads;
+        self.fenced |= other.fenced;
+    }
+
+    /// All of them, oldest first.
+    pub(super) fn ids<T>(&self, operations: &Operations<T>) -> Vec<OperationId> {
+        self.lists.iter().rev().flat_map(|&list| operations.walk(list)).map(|(id, _)| id).collect()
+    }
+
+    /// Checks lists and counts, and returns the number of operations.
+    pub(super) fn check<T>(&self, operations: &Operations<T>, link: LinkId) -> usize {
+        let (mut copied, mut long_reads, mut answers_due) = (0, 0, 0);
+        for (place, &list) in self.lists.iter().enumerate() {
+            assert_eq!(operations.walk(list).count(), list.len as usize, "the length of a list");
+            for (id, operation) in operations.walk(list) {
+                assert!(
+                    Place::of(operation.stage()) as usize == place && operation.link == link,
+                    "an operation is in the wrong list"
+                );
+                let started = matches!(operation.stage(), Stage::Started | Stage::Offered);
+                assert!(!started || id == list.first, "an operation has started out of turn");
+                copied += operation.copied;
+                long_reads += u32::from(operation.is_long_read());
+                answers_due += u32::from(operation.answer_is_due());
+            }
+        }
+        assert_eq!((self.copied, self.long_reads, self.answers_due), (copied, long_reads, answers_due));
+        assert!(!self.fenced || self.has_long_reads(), "a fence waits for nothing");
+        self.lists.iter().map(|list| list.len as usize).sum()
+    }
+}
