@@ -181,7 +181,9 @@ exports! {
     }
 
     fn ucp_mem_query(memh: &Memory, attr: Record<ucp_mem_attr_t>) -> Status {
-        answer!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, memh.address());
+        // As in UCX, memory of no length has no address.
+        let address = if memh.extent.len == 0 { std::ptr::null_mut() } else { memh.address() };
+        answer!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, address);
         answer!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, memh.extent.len);
         answer!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, place::memory_type(memh.extent.place));
         Ok(UCS_OK)

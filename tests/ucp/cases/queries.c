@@ -116,3 +116,16 @@ CASE(a_configuration_is_modified_and_printed)
     OK(ucp_init(&context_params, config, &context));
     ucp_config_release(config);
 }
+
+CASE(memory_of_no_length_has_no_address)
+{
+    start_alone();
+    char byte;
+    ucp_mem_h handle;
+    ucp_mem_map_params_t params = {UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH, &byte, 0};
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH};
+    OK(ucp_mem_map(context, &params, &handle));
+    OK(ucp_mem_query(handle, &attr));
+    CHECK(attr.address == NULL && attr.length == 0);
+    OK(ucp_mem_unmap(context, handle));
+}
