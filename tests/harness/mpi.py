@@ -38,7 +38,9 @@ class Launcher:
     def start(self, host: Host, ranks: int, *command: Word, env: Environment | None = None) -> Process:
         return host.spawn(*self.mpiexec(), "-n", ranks, *command, env={**self.environment(), **(env or {})})
 
-    def start_across(self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None) -> Process:
+    def start_across(
+        self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None
+    ) -> Process:
         """Start on `sandbox` and `sandbox.remote`, through a stand-in for ssh."""
         sandbox.remote.shell("hostname remote")
         agent = sandbox.folder / "ssh"

@@ -32,7 +32,7 @@ pub use selvedge_settings::{Path, Paths, Settings};
 pub use selvedge_transport::service::{Timer, is_current as is_service_thread};
 pub use selvedge_transport::{
     Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, PortOptions, Traffic, direct_copy_allowed,
-    interfaces, lending, limits,
+    interfaces, limits,
 };
 pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
 pub use session::Session;

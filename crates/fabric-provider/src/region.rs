@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use selvedge_endpoint::{Device, Error, Extent, Kind, Place, Region, Registration, Rights};
 use selvedge_fabric_abi::*;
 use selvedge_fabric_info::{limits, read_prefix};
+use selvedge_memory::OpenRegion;
 
 use crate::call::*;
 use crate::counter::{Counter, Tally};
@@ -23,7 +24,7 @@ struct MemoryRegion {
     base: u64,
     key: u64,
     /// Only regions that peers may reach are in the domain's table, and so need keys of their own.
-    remote: bool,
+    remote: Option<OpenRegion>,
     counters: Mutex<Vec<(Arc<Tally>, Rights)>>,
 }
 
@@ -32,7 +33,7 @@ impl MemoryRegion {
         self.domain.check_same(&counter.domain)?;
         let mut counters = lock(&self.counters);
         counters.push((counter.attach_all(), rights));
-        if self.remote {
+        if self.remote.is_some() {
             let counters = counters.clone();
             let observer = move |access: Rights| {
                 let kind = if access.contains(Rights::WRITE) { Rights::WRITE } else { Rights::READ };
@@ -46,9 +47,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        if self.remote {
-            self.domain.regions.deregister(self.key);
-        }
+        self.remote = None;
         if let Some(registration) = self.domain.descriptors.close(self.descriptor).filter(Registration::is_carried) {
             // Work moves from the scheduler to a worker, and never back.
             self.domain.scheduler.cancel_carriers(&registration);
@@ -132,20 +131,19 @@ fn place_of(locator: Locator, attr: &fi_mr_attr, first: Option<&Extent>) -> Outc
     }
 }
 
-/// Puts a region in the domain's table, and returns its key.
-unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> Outcome<u64> {
+/// Puts a region in the domain's table.
+unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> Outcome<OpenRegion> {
     if domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0 {
         if requested_key == FI_KEY_NOTAVAIL {
             return refuse(FI_EKEYREJECTED, "this key stands for no key");
         }
-        domain.regions.register(requested_key, region)?;
-        return Ok(requested_key);
+        return Ok(OpenRegion::new(&domain.regions, requested_key, region)?);
     }
     loop {
         let key = selvedge_system::random::<u64>()? >> 1;
-        match domain.regions.register(key, region.clone()) {
+        match OpenRegion::new(&domain.regions, key, region.clone()) {
             Err(Error::KeyInUse) => {}
-            result => return Ok(result.map(|()| key)?),
+            result => return Ok(result?),
         }
     }
 }
@@ -175,10 +173,10 @@ unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut 
     let rights = rights(attr.access);
     let descriptor = domain.descriptors.open(Described { place, registration: Registration::default() })?;
     let (key, counters) = (attr.requested_key, Mutex::default());
-    let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: false, counters };
+    let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: None, counters };
     if rights != Rights::NONE {
-        region.key = open_to_peers(domain, Region { memory, base, rights, observer: None }, key)?;
-        region.remote = true;
+        region.key =
+            region.remote.insert(open_to_peers(domain, Region { memory, base, rights, observer: None }, key)?).key();
     }
     let fid = fid_for::<MemoryRegion>(FI_CLASS_MR, attr.context);
     *out = publish(fid_mr { fid, mem_desc: descriptor.to_pointer(), key: region.key }, Arc::new(region));

@@ -1,4 +1,4 @@
-//! Buffers, regions and atomics, on host and device memory.
+//! What a domain owns: buffers, regions, registrations, allocations and remote keys, on host and device memory.
 
 mod atomic;
 mod buffer;
@@ -6,6 +6,7 @@ mod copy;
 mod device;
 mod driver;
 mod extent;
+mod mapped;
 mod place;
 mod region;
 mod watched;
@@ -16,6 +17,7 @@ pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
 pub use copy::{cache_size, copy, copy_past_cache};
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
+pub use mapped::{Allocation, Mapping, RemoteKey, Spot};
 pub use place::{Device, DeviceInfo, Kind, Place};
-pub use region::{Grip, Holder, Lease, Observer, Region, RegionCache, Regions, Registration, Rights};
+pub use region::{Grip, Holder, Lease, Observer, OpenRegion, Region, RegionCache, Regions, Registration, Rights};
 pub use watched::{WORD_MAX, get, put};

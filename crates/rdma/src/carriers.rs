@@ -366,6 +366,11 @@ impl Carriers {
         self.attend(link);
     }
 
+    /// Whether the link has left its device, so that its packets go as notes.
+    pub fn is_halted(&mut self, link: LinkId) -> bool {
+        self.agreed(link).and_then(|carrier| carrier.link(link)).is_some_and(|end| end.is_halted())
+    }
+
     /// Whether everything that the link took has arrived or has gone into its socket.
     pub fn is_drained(&mut self, link: LinkId) -> bool {
         find(&mut self.peers, link).is_none_or(|peer| peer.notes.is_empty())

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use selvedge_memory::Buffer;
+use selvedge_memory::{Buffer, OpenRegion};
 
 use crate::{Endpoint, Key, Result, Rights, Sink};
 
@@ -16,6 +16,7 @@ pub struct Region<B> {
 }
 
 struct Exposure {
+    _region: OpenRegion,
     endpoint: Endpoint,
     key: Key,
 }
@@ -40,8 +41,8 @@ impl Endpoint {
         buffer.extents_mut(0..key.size(), &mut memory);
         let region = selvedge_memory::Region { memory, rights, ..Default::default() };
         // SAFETY: the region keeps the buffer, and lets nobody look at it, until the key is deregistered.
-        unsafe { self.shared.regions.register(key.secret, region) }?;
-        Ok(Region { exposure: Exposure { endpoint: self.clone(), key }, buffer })
+        let region = unsafe { OpenRegion::new(&self.shared.regions, key.secret, region) }?;
+        Ok(Region { exposure: Exposure { _region: region, endpoint: self.clone(), key }, buffer })
     }
 }
 
@@ -73,16 +74,10 @@ impl<B> Region<B> {
     }
 
     fn access(&self, offset: usize, len: usize, with: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {
-        let Exposure { endpoint, key } = &self.exposure;
+        let Exposure { endpoint, key, .. } = &self.exposure;
         // The session keeps out other threads, and the engine as it serves peers.
         let _session = endpoint.enter()?;
         endpoint.shared.regions.access(key.secret, offset as u64, len, Rights::NONE, with)?
-    }
-}
-
-impl Drop for Exposure {
-    fn drop(&mut self) {
-        self.endpoint.shared.regions.deregister(self.key.secret);
     }
 }
 

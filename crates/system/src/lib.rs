@@ -4,6 +4,7 @@ mod barrier;
 pub mod clock;
 pub mod files;
 pub mod foreign;
+pub mod pages;
 mod per_process;
 pub mod process;
 mod segment;

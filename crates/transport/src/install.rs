@@ -32,6 +32,7 @@ impl Links {
             route,
             outage: Default::default(),
             idle: (0, Instant::now()),
+            renewals: 0,
             spared_at: 0,
             _claim: claim,
         };

@@ -36,6 +36,6 @@ pub use limits::limits;
 pub use links::Links;
 pub use mailbox::Mailbox;
 pub use poll::Sleep;
-pub use shm::{direct_copy_allowed, lending};
+pub use shm::direct_copy_allowed;
 pub use socket::{LocalName, Socket};
 pub use traffic::Traffic;

@@ -72,6 +72,8 @@ pub(crate) struct Open {
     pub outage: Outage,
     /// The rail's [mark](crate::rail::Rail::mark) at the last chores, and since when it has been that.
     pub idle: (u64, Instant),
+    /// How many rails it has given up because they had left their devices.
+    pub renewals: u32,
     /// Its mark when it was last considered for parking.
     pub spared_at: u64,
     pub _claim: Option<LinkClaim>,

@@ -4,9 +4,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use rustix::mm::{mlock, munlock};
-use selvedge_endpoint::lending::{Loan, Pages, Spot};
+
 use selvedge_error::Error;
-use selvedge_memory::{DeviceMemory, Extent, Region, Regions, Registration, Rights};
+use selvedge_memory::{Allocation, Extent, OpenRegion, Region, Regions, Registration, RemoteKey, Rights, Spot};
 use selvedge_settings::Path;
 use selvedge_ucp_abi::*;
 
@@ -21,18 +21,10 @@ const ALL_RIGHTS: u32 = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_W
 pub struct Memory {
     regions: Arc<Regions>,
     pub registration: Registration,
-    pub key: u64,
     pub extent: Extent,
-    /// Present if local peers may map the memory.
-    pub loan: Option<Loan>,
+    region: Option<OpenRegion>,
     allocation: Option<Allocation>,
     locked: bool,
-}
-
-#[expect(dead_code, reason = "each is held for its drop")]
-enum Allocation {
-    Host(Pages),
-    Device(DeviceMemory),
 }
 
 /// The parameters of `ucp_mem_map`, with their defaults.
@@ -90,17 +82,18 @@ impl Memory {
         let mut memory = Self {
             regions,
             registration: Registration::default(),
-            key,
             extent,
-            loan: None,
+            region: None,
             allocation: None,
             locked: false,
         };
         match (wish.len, wish.has(UCP_MEM_MAP_ALLOCATE)) {
             (0, _) => {}
             (len, false) => memory.extent = Hint::of_type(wish.memory_type)?.extent(wish.address, len)?,
-            // SAFETY: the caller's promise.
-            (_, true) => unsafe { memory.allocate(context, wish) }?,
+            (_, true) => {
+                // SAFETY: the caller's promise.
+                memory.extent = memory.allocation.insert(unsafe { allocate(context, wish, key) }?).extent();
+            }
         }
         if wish.has(UCP_MEM_MAP_LOCK) && memory.extent.place.is_host() {
             // SAFETY: locking changes no memory.
@@ -110,7 +103,7 @@ impl Memory {
         let (base, rights) = (memory.extent.start as u64, wish.rights());
         let region = Region { memory: vec![memory.extent], base, rights, observer: None };
         // SAFETY: the memory is the caller's or the handle's, and dropping the handle deregisters it first.
-        unsafe { memory.regions.register(key, region) }?;
+        memory.region = Some(unsafe { OpenRegion::new(&memory.regions, key, region) }?);
         Ok(memory)
     }
 
@@ -118,49 +111,33 @@ impl Memory {
         ptr::with_exposed_provenance_mut(self.extent.start)
     }
 
-    /// # Safety
-    /// Nothing may use a fixed address.
-    unsafe fn allocate(&mut self, context: &Context, wish: &Wish) -> Result<()> {
-        let spot = Spot { address: wish.address, fixed: wish.has(UCP_MEM_MAP_FIXED) };
-        if let Some(device) = place::allocate(wish.memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), wish.len)? {
-            if spot.fixed {
-                return Err(unsupported("device memory cannot be allocated at a fixed address"));
-            }
-            (self.extent, self.allocation) = (device.extent(), Some(Allocation::Device(device)));
-            return Ok(());
+    pub fn remote_key(&self) -> RemoteKey {
+        let (key, exporter) =
+            (self.region.as_ref().map_or(0, OpenRegion::key), self.allocation.as_ref().and_then(Allocation::exporter));
+        RemoteKey { key, start: self.extent.start as u64, len: self.extent.len as u64, exporter }
+    }
+}
+
+/// # Safety
+/// Nothing may use a fixed address.
+unsafe fn allocate(context: &Context, wish: &Wish, key: u64) -> Result<Allocation> {
+    let spot = Spot { address: wish.address, fixed: wish.has(UCP_MEM_MAP_FIXED) };
+    match place::allocate(wish.memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), wish.len)? {
+        Some(_) if spot.fixed => Err(unsupported("device memory cannot be allocated at a fixed address")),
+        Some(device) => Ok(Allocation::device(&context.regions, device)),
+        None => {
+            // Nobody checks a peer's loads and stores, so only memory with every right may be mapped.
+            let open = wish.prot & ALL_RIGHTS == ALL_RIGHTS && context.settings.transports.contains(Path::Shm);
+            // SAFETY: the caller's promise.
+            Ok(unsafe { Allocation::host(&context.regions, wish.len, spot, open.then_some(key)) }?)
         }
-        // Nobody checks a peer's loads and stores, so only memory with every right is lent.
-        let lendable = wish.prot & ALL_RIGHTS == ALL_RIGHTS && context.settings.transports.contains(Path::Shm);
-        // SAFETY: the caller's promise.
-        let pages = match lendable.then(|| unsafe { Loan::new(self.key, wish.len, spot) }) {
-            Some(Ok((loan, pages))) => {
-                self.loan = Some(loan);
-                pages
-            }
-            refused => {
-                // SAFETY: the caller's promise.
-                let pages = unsafe { Pages::private(wish.len, spot) }.map_err(Error::system("allocate memory"))?;
-                if let Some(Err(error)) = refused {
-                    selvedge_settings::fault!(
-                        "local peers cannot map {} new bytes, and reach them by messages: {error}",
-                        wish.len
-                    );
-                }
-                pages
-            }
-        };
-        (self.extent, self.allocation) = (Extent::host(pages.start.as_ptr(), wish.len), Some(Allocation::Host(pages)));
-        Ok(())
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.regions.deregister(self.key);
+        self.region = None;
         self.regions.close_registration(&self.registration);
-        if self.allocation.is_some() {
-            self.regions.abort(&|buffer| buffer.overlaps(self.extent));
-        }
         if self.locked {
             // SAFETY: unlocking changes no memory.
             let _ = unsafe { munlock(self.address().cast(), self.extent.len) };

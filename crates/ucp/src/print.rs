@@ -109,7 +109,7 @@ exports! {
     fn ucp_mem_print_info(mem_spec: Text, context: &Context, stream: Stream) {
         let spec = mem_spec.read();
         let line = match allocate(context, &spec) {
-            Ok(memory) if memory.loan.is_some() => "allocated; local peers map it".to_owned(),
+            Ok(memory) if memory.remote_key().exporter.is_some() => "allocated; local peers map it".to_owned(),
             Ok(_) => "allocated; peers reach it by messages".to_owned(),
             Err(fault) => format!("not allocated: {fault}"),
         };

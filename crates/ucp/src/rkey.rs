@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 
-use selvedge_endpoint::lending::{self, Loan, Pages};
 use selvedge_endpoint::{PeerId, Remote};
+use selvedge_memory::{Mapping, RemoteKey};
 use selvedge_settings::Path;
 use selvedge_ucp_abi::*;
 
@@ -13,7 +13,6 @@ use crate::fault::{Fault, Result, Status, invalid, unsupported};
 use crate::memory::Memory;
 use crate::packed::{self, Form};
 
-/// Four words: the region's key, its address, its length, and its lender or zero.
 const KEY: Form<32> = Form {
     mark: *b"\xEFSvK",
     status: UCS_ERR_INVALID_PARAM,
@@ -23,29 +22,17 @@ const KEY: Form<32> = Form {
 
 /// `ucp_rkey_t`.
 pub struct Rkey {
-    key: u64,
-    start: u64,
-    len: u64,
+    key: RemoteKey,
     /// The region itself, if a local peer allocated it.
-    mapped: Option<Pages>,
+    mapped: Option<Mapping>,
     peer: PeerId,
 }
 
 impl Rkey {
     fn unpack(ep: &Endpoint, body: [u8; 32]) -> Result<Self> {
-        let [key, start, len, lender] = std::array::from_fn(|word| u64::from_le_bytes(body.as_chunks().0[word]));
-        let worker = ep.worker();
-        let mapped = (lender != 0 && worker.settings.transports.contains(Path::Shm)).then(|| {
-            let refused = |error: &std::io::Error| match error.raw_os_error() {
-                // The owner is on another host, or has unmapped the memory.
-                Some(libc::ECONNREFUSED | libc::ECONNRESET | libc::ENOKEY) => {}
-                _ => selvedge_settings::fault!(
-                    "a local peer's memory at {start:#x} is not mapped, and goes by messages: {error}"
-                ),
-            };
-            lending::borrow(lender, key, len as usize).inspect_err(refused).ok()
-        });
-        let rkey = Self { key, start, len, mapped: mapped.flatten(), peer: ep.channel.peer };
+        let (key, worker) = (RemoteKey::from_bytes(body), ep.worker());
+        let mapped = worker.settings.transports.contains(Path::Shm).then(|| key.map()).flatten();
+        let rkey = Self { key, mapped, peer: ep.channel.peer };
         if rkey.mapped.is_some() {
             // Loads and stores do not notice a peer's death, but a link does.
             let _held = worker.hold();
@@ -54,17 +41,11 @@ impl Rkey {
         Ok(rkey)
     }
 
-    #[inline(always)]
-    fn offset(&self, address: u64, len: usize) -> Option<usize> {
-        let offset = address.wrapping_sub(self.start);
-        (offset <= self.len && len as u64 <= self.len - offset).then_some(offset as usize)
-    }
-
     /// The range as the engine names it. The target checks it too, but a put would not hear of that before a flush.
     #[inline(always)]
     pub fn remote(&self, address: u64, len: usize) -> Result<Remote> {
-        match self.offset(address, len) {
-            Some(_) => Ok(Remote { key: self.key, address, context: 0 }),
+        match self.key.offset(address, len) {
+            Some(_) => Ok(Remote { key: self.key.key, address, context: 0 }),
             None => Err(Fault::Call(UCS_ERR_OUT_OF_RANGE, "the range lies outside the key's memory")),
         }
     }
@@ -76,15 +57,13 @@ impl Rkey {
             .mapped
             .as_ref()
             .filter(|_| ep.peer.allows_direct_access(ep.worker()) || ep.peer.catch_up(ep.worker()))?;
-        Some(pages.start.as_ptr().wrapping_add(self.offset(address, len)?))
+        Some(pages.at(self.key.offset(address, len)?))
     }
 }
 
 /// Packs the key of `memory` into a buffer that the caller releases.
 pub fn pack(memory: &Memory, buffer: Out<Opaque>, size: Out<usize>) -> Result<Status> {
-    let lender = memory.loan.as_ref().map_or(0, Loan::lender);
-    let words = [memory.key, memory.extent.start as u64, memory.extent.len as u64, lender].map(u64::to_le_bytes);
-    buffer.set(KEY.pack(&std::array::from_fn(|at| words.as_flattened()[at]))?);
+    buffer.set(KEY.pack(&memory.remote_key().to_bytes())?);
     size.set(KEY.size());
     Ok(UCS_OK)
 }
@@ -119,7 +98,7 @@ exports! {
         // Callers ask in order to find out, so this is not a fault to log.
         let Some(pages) = &rkey.mapped else { return Ok(UCS_ERR_UNREACHABLE) };
         let outside = Fault::Call(UCS_ERR_INVALID_ADDR, "the address lies outside the key's memory");
-        addr_p.set(pages.start.as_ptr().wrapping_add(rkey.offset(raddr, 1).ok_or(outside)?));
+        addr_p.set(pages.at(rkey.key.offset(raddr, 1).ok_or(outside)?));
         Ok(UCS_OK)
     }
 
@@ -133,7 +112,7 @@ exports! {
         if params.has(u64::MAX) {
             return Err(invalid("`field_mask` is not zero"));
         }
-        result.set((rkey1.peer, rkey1.key).cmp(&(rkey2.peer, rkey2.key)) as i32);
+        result.set((rkey1.peer, rkey1.key.key).cmp(&(rkey2.peer, rkey2.key.key)) as i32);
         Ok(UCS_OK)
     }
 

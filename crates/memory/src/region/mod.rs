@@ -2,6 +2,7 @@
 
 mod cache;
 mod lease;
+mod owned;
 mod registration;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use selvedge_system::{PerProcess, lock};
 use crate::{Buffer, Extent};
 pub use cache::RegionCache;
 pub use lease::{Grip, Lease};
+pub use owned::OpenRegion;
 pub use registration::{Holder, Registration};
 
 /// Multiplying by it spreads a key over the high bits.

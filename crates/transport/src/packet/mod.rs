@@ -8,6 +8,7 @@ mod notes;
 
 use std::net::SocketAddr;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_error::{Error, Result};
@@ -16,7 +17,7 @@ use selvedge_replay::{FrameRail, Replay};
 use selvedge_settings::{Path, Paths, Settings};
 use selvedge_wire::{Head, Inbox, LinkId, Pulled, Transfer};
 
-use crate::link;
+use crate::link::{self, Phase};
 use crate::poll::LinkSet;
 use crate::rail::{Fault, Loss, Rail};
 use crate::tcp::Stream;
@@ -31,12 +32,17 @@ const SOCKETS_EVERY: u64 = 256;
 /// The most notes that one delivery reads.
 const NOTES_MAX: usize = 64;
 
+/// How long a rail that has left its device goes on by its socket: the first time, and at most.
+const RENEW_AFTER: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
+
 pub struct PacketRail {
     /// The path that is agreed, or on trial.
     pub path: Path,
     pub traffic: Traffic,
     pub notes: Notes,
     is_attached: bool,
+    /// When it was first seen to have left its device.
+    halted_at: Option<Instant>,
 }
 
 impl PacketRail {
@@ -125,7 +131,7 @@ impl Links {
         packets.carriers.meet(id, peer, shared);
         packets.rails += 1;
         let (traffic, notes) = (Traffic::default(), Notes::new(stream));
-        Ok(Rail::Packet(Box::new(PacketRail { path, traffic, notes, is_attached: false })))
+        Ok(Rail::Packet(Box::new(PacketRail { path, traffic, notes, is_attached: false, halted_at: None })))
     }
 
     /// Does something to a link's carrier and counts it, if the link has a packet rail.
@@ -160,6 +166,28 @@ impl Links {
         if self.on_card(id, |carriers, _| carriers.leave(id)).is_some() {
             self.mailbox.hurry();
         }
+    }
+
+    /// Lets go of a rail that has left its device, after an error or a revocation, so that the next may use that again.
+    /// Returns whether it did.
+    pub(crate) fn renew_if_halted(&mut self, id: LinkId, now: Instant) -> bool {
+        let (Some(link), Rail::Packet(rail), Some(packets)) =
+            (link::open(&mut self.table, id), &mut self.rails[id as usize], &mut self.packets)
+        else {
+            return false;
+        };
+        let leads = link.route.as_ref().is_some_and(|route| route.link.leads);
+        if !(leads && !link.leaving && matches!(link.phase, Phase::Railed(_)) && packets.carriers.is_halted(id)) {
+            return false;
+        }
+        let due = now - *rail.halted_at.get_or_insert(now)
+            >= (RENEW_AFTER.0 * (1 << link.renewals.min(8))).min(RENEW_AFTER.1);
+
+        if due {
+            link.renewals += 1;
+            self.lose_rail(id, Loss::HungUp);
+        }
+        due
     }
 
     /// Whether this poll may leave the sockets alone.

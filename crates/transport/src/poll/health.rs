@@ -62,6 +62,9 @@ impl Links {
     pub(super) fn check_active(&mut self, now: Instant) {
         for at in (0..self.sockets.active.len()).rev() {
             let id = self.sockets.active[at];
+            if self.renew_if_halted(id, now) {
+                continue;
+            }
             let (rail, mark) = (&self.rails[id as usize], self.rails[id as usize].mark());
             let Some(link) = link::open(&mut self.table, id) else { continue };
             let holds = matches!(rail, Rail::Tcp(rail) if rail.holds_bytes(&link.replay));

@@ -7,7 +7,7 @@ use rustix::mm;
 use selvedge_error::{Error, Result};
 use selvedge_system::process::{self, Descriptor};
 
-use super::file::{Pages, SharedFile, Spot};
+use selvedge_system::pages::{Pages, SharedFile, Spot};
 
 pub struct Mapping {
     pages: ManuallyDrop<Pages>,

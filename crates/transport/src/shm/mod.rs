@@ -6,9 +6,7 @@
 mod contest;
 mod direct;
 mod doorbell;
-mod file;
 mod lap;
-pub mod lending;
 mod mapping;
 mod ring;
 mod stores;

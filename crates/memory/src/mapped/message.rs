@@ -1,4 +1,4 @@
-//! What a borrower and a lender send each other: two words and a descriptor.
+//! What an importer and an exporter send each other: two words and a descriptor.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -11,8 +11,6 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 use zerocopy::IntoBytes;
-
-use crate::service::timespec;
 
 pub type Words = [u64; 2];
 
@@ -46,6 +44,6 @@ pub fn patiently<T>(socket: &OwnedFd, ready: PollFlags, deadline: Instant, call:
             result => return result,
         }
         let left = deadline.checked_duration_since(Instant::now()).ok_or(Errno::TIMEDOUT)?;
-        _ = rustix::event::poll(&mut [PollFd::new(socket, ready)], Some(&timespec(left)));
+        _ = rustix::event::poll(&mut [PollFd::new(socket, ready)], left.try_into().ok().as_ref());
     }
 }

@@ -1,11 +1,8 @@
-//! Memory that local peers can map.
+//! Hands the files of allocations to the local peers that ask for them.
 //!
 //! While there are allocations, one thread sleeps on an abstract socket with a random name. It hands an allocation's
-//! file to whoever sends it the key. The request carries the socket to answer on, so a borrower hears at once if the
-//! lender dies.
-
-mod message;
-mod store;
+//! file to whoever sends it the key. The request carries the socket to answer on, so an importer hears at once if the
+//! exporter dies.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,14 +18,14 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, Soc
 use selvedge_system::process::Descriptor;
 use selvedge_system::{Singleton, lock, random, spawn_without_signals};
 
-pub use super::file::{Pages, Spot};
-use message::{patiently, receive, send};
-use store::{Range, Store};
+use super::message::{patiently, receive, send};
+use super::store::{Range, Store};
+use selvedge_system::pages::{Pages, Spot};
 
-/// How long a borrower waits for a lender that is stopped. After that it uses messages instead.
+/// How long an importer waits for an exporter that is stopped. After that it uses messages instead.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// What the thread shares with the owners of loans.
+/// What the thread shares with the owners of exports.
 struct Offers {
     socket: Descriptor,
     ranges: Mutex<HashMap<u64, Range>>,
@@ -51,14 +48,14 @@ impl Offers {
     }
 }
 
-struct Lender {
+struct Exporter {
     name: u64,
     offers: Arc<Offers>,
     store: Mutex<Store>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Lender {
+impl Exporter {
     fn start() -> io::Result<Self> {
         let name = random::<u64>().map_err(io::Error::other)?.max(1);
         let open = || net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
@@ -66,7 +63,7 @@ impl Lender {
         net::bind(&socket, &socket_name(name)?)?;
         let offers = Arc::new(Offers { socket, ranges: Mutex::default(), closed: false.into() });
         let serving = Arc::clone(&offers);
-        let thread = spawn_without_signals("selvedge-lender", move || serving.serve()).map_err(io::Error::other)?;
+        let thread = spawn_without_signals("selvedge-export", move || serving.serve()).map_err(io::Error::other)?;
         Ok(Self { name, offers, store: Mutex::default(), thread: Some(thread) })
     }
 
@@ -75,7 +72,7 @@ impl Lender {
     }
 }
 
-impl Drop for Lender {
+impl Drop for Exporter {
     fn drop(&mut self) {
         let thread = self.thread.take();
         if self.is_inherited() {
@@ -91,46 +88,46 @@ impl Drop for Lender {
 }
 
 /// An allocation that is on offer. Dropping it frees the memory, whoever still maps it.
-pub struct Loan {
-    lender: Arc<Lender>,
+pub struct Export {
+    exporter: Arc<Exporter>,
     key: u64,
     range: Range,
 }
 
-impl Loan {
+impl Export {
     /// Maps `len` zero bytes, and offers them to the holders of `key`.
     ///
     /// # Safety
     /// As [`Pages::private`].
     pub unsafe fn new(key: u64, len: usize, spot: Spot) -> io::Result<(Self, Pages)> {
-        static LENDER: Singleton<Lender> = Singleton::new();
-        let lender = LENDER.get_or_make(Lender::start)?;
-        let range = lock(&lender.store).allocate(len)?;
+        static EXPORTER: Singleton<Exporter> = Singleton::new();
+        let exporter = EXPORTER.get_or_make(Exporter::start)?;
+        let range = lock(&exporter.store).allocate(len)?;
         // SAFETY: the caller's promise.
         let pages = unsafe { Pages::shared(&range.file.descriptor, range.offset, len, spot) }?;
-        lock(&lender.offers.ranges).insert(key, Range { len, ..range.clone() });
-        Ok((Self { lender, key, range }, pages))
+        lock(&exporter.offers.ranges).insert(key, Range { len, ..range.clone() });
+        Ok((Self { exporter, key, range }, pages))
     }
 
-    /// What a borrower needs beside the key. It is never zero.
-    pub fn lender(&self) -> u64 {
-        self.lender.name
+    /// What an importer needs beside the key. It is never zero.
+    pub fn exporter(&self) -> u64 {
+        self.exporter.name
     }
 }
 
-impl Drop for Loan {
+impl Drop for Export {
     fn drop(&mut self) {
-        if !self.lender.is_inherited() {
-            lock(&self.lender.offers.ranges).remove(&self.key);
+        if !self.exporter.is_inherited() {
+            lock(&self.exporter.offers.ranges).remove(&self.key);
             self.range.file.discard(self.range.offset, self.range.len);
         }
     }
 }
 
-/// Maps the `len` bytes that `lender` offers under `key`. It fails at once if the lender is on another host.
-pub fn borrow(lender: u64, key: u64, len: usize) -> io::Result<Pages> {
+/// Maps the `len` bytes that `exporter` offers under `key`. It fails at once if the exporter is on another host.
+pub fn import(exporter: u64, key: u64, len: usize) -> io::Result<Pages> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    net::connect(&socket, &socket_name(lender)?)?;
+    net::connect(&socket, &socket_name(exporter)?)?;
     let (answers, answer_to) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let deadline = Instant::now() + PATIENCE;
     patiently(&socket, PollFlags::OUT, deadline, || send(&socket, [key, 0], answer_to.as_fd()))?;
@@ -145,54 +142,54 @@ pub fn borrow(lender: u64, key: u64, len: usize) -> io::Result<Pages> {
     unsafe { Pages::shared(file, offset as usize, len, Spot::ANYWHERE) }
 }
 
-fn socket_name(lender: u64) -> rustix::io::Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(format!("selvedge-memory-{lender:016x}").as_bytes())
+fn socket_name(exporter: u64) -> rustix::io::Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format!("selvedge-memory-{exporter:016x}").as_bytes())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn lend(key: u64, len: usize) -> (Loan, Pages) {
+    fn offer(key: u64, len: usize) -> (Export, Pages) {
         // SAFETY: the kernel chooses the spot.
-        unsafe { Loan::new(key, len, Spot::ANYWHERE) }.unwrap()
+        unsafe { Export::new(key, len, Spot::ANYWHERE) }.unwrap()
     }
 
-    fn refusal(lender: u64, key: u64, len: usize) -> Option<Errno> {
-        Errno::from_io_error(&borrow(lender, key, len).err()?)
+    fn refusal(exporter: u64, key: u64, len: usize) -> Option<Errno> {
+        Errno::from_io_error(&import(exporter, key, len).err()?)
     }
 
     #[test]
-    fn only_the_key_of_a_standing_loan_maps_it() {
-        let ((loan, own), _other) = (lend(7, 100), lend(9, 100));
-        let lender = loan.lender();
-        let borrowed = borrow(lender, 7, 100).unwrap();
+    fn only_the_key_of_a_standing_export_maps_it() {
+        let ((export, own), _other) = (offer(7, 100), offer(9, 100));
+        let exporter = export.exporter();
+        let imported = import(exporter, 7, 100).unwrap();
         // SAFETY: both map the same 100 bytes.
         unsafe {
             own.start.add(99).write_volatile(42);
-            assert_eq!(borrowed.start.add(99).read_volatile(), 42);
+            assert_eq!(imported.start.add(99).read_volatile(), 42);
         }
-        assert_eq!(rustix::fs::ftruncate(&loan.range.file.descriptor, 1), Err(Errno::PERM));
-        assert_eq!(refusal(lender, 8, 100), Some(Errno::NOKEY));
-        assert_eq!(refusal(lender, 7, 101), Some(Errno::PERM));
-        assert_eq!(refusal(lender ^ 1, 7, 100), Some(Errno::CONNREFUSED));
-        drop(loan);
-        assert_eq!(refusal(lender, 7, 100), Some(Errno::NOKEY));
+        assert_eq!(rustix::fs::ftruncate(&export.range.file.descriptor, 1), Err(Errno::PERM));
+        assert_eq!(refusal(exporter, 8, 100), Some(Errno::NOKEY));
+        assert_eq!(refusal(exporter, 7, 101), Some(Errno::PERM));
+        assert_eq!(refusal(exporter ^ 1, 7, 100), Some(Errno::CONNREFUSED));
+        drop(export);
+        assert_eq!(refusal(exporter, 7, 100), Some(Errno::NOKEY));
     }
 
     #[test]
-    fn a_loan_in_a_shared_file_frees_its_memory_and_is_never_lent_again() {
-        let _apart: Vec<_> = (100..120).map(|key| lend(key, 1)).collect();
-        let (loan, own) = lend(200, 1 << 20);
-        let (file, stale) = (loan.range.file.clone(), borrow(loan.lender(), 200, 1 << 20).unwrap());
+    fn an_export_in_a_shared_file_frees_its_memory_and_is_never_offered_again() {
+        let _apart: Vec<_> = (100..120).map(|key| offer(key, 1)).collect();
+        let (export, own) = offer(200, 1 << 20);
+        let (file, stale) = (export.range.file.clone(), import(export.exporter(), 200, 1 << 20).unwrap());
         let blocks = || rustix::fs::fstat(&file.descriptor).unwrap().st_blocks;
         // SAFETY: each range is mapped.
         unsafe {
             own.start.write_bytes(1, 1 << 20);
             let before = blocks();
-            drop((loan, own));
+            drop((export, own));
             assert!(before - blocks() >= 2000);
-            let (next, pages) = lend(201, 1 << 20);
+            let (next, pages) = offer(201, 1 << 20);
             stale.start.write_volatile(1);
             assert!(Arc::ptr_eq(&next.range.file, &file) && pages.start.read_volatile() == 0);
         }

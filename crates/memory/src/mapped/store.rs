@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use selvedge_system::files;
 
-use crate::shm::file::SharedFile;
+use selvedge_system::pages::SharedFile;
 
 /// Until there are this many files, each allocation has its own, so that a peer's mapping keeps no other alive.
 const FILES_APART: usize = 16;

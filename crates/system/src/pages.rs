@@ -7,11 +7,11 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
+use crate::process::Descriptor;
+use crate::{Segment, files};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom, Timespec, Timestamps};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
-use selvedge_system::process::Descriptor;
-use selvedge_system::{Segment, files};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -62,7 +62,7 @@ pub struct Spot {
 }
 
 impl Spot {
-    pub(super) const ANYWHERE: Self = Self { address: ptr::null_mut(), fixed: false };
+    pub const ANYWHERE: Self = Self { address: ptr::null_mut(), fixed: false };
 
     fn flags(self) -> MapFlags {
         if self.fixed { MapFlags::FIXED } else { MapFlags::empty() }
@@ -94,7 +94,7 @@ impl Pages {
     ///
     /// # Safety
     /// As [`private`](Self::private).
-    pub(super) unsafe fn shared(file: impl AsFd, offset: usize, len: usize, spot: Spot) -> io::Result<Self> {
+    pub unsafe fn shared(file: impl AsFd, offset: usize, len: usize, spot: Spot) -> io::Result<Self> {
         let file = file.as_fd();
         let (size, segment) = inspect(file)?;
         if offset.checked_add(len).is_none_or(|end| end > size) {
