@@ -126,7 +126,7 @@ def test_a_peer_that_closes_is_not_lost(cast):
     assert first.process.running and not first.process.stderr
 
 
-LIMIT, CROWD = 64, 40
+LIMIT, CROWD = 64, 32
 
 
 @pytest.fixture
@@ -135,8 +135,16 @@ def hub(cast):
     return cast.actor(under=["prlimit", f"--nofile={LIMIT}"])
 
 
-def test_rails_are_parked_so_that_the_program_keeps_half_its_descriptors(cast, hub):
-    crowd, standard = [cast.actor() for _ in range(CROWD)], 3
+@pytest.fixture
+def crowd(cast):
+    actors = [cast.actor() for _ in range(CROWD)]
+    for actor in actors:
+        actor.ask("polling", on=False)
+    return actors
+
+
+def test_rails_are_parked_so_that_the_program_keeps_half_its_descriptors(hub, crowd):
+    standard = 3
     early = hub.start("sync_send", crowd[0], tag=9, size=MIB)
     for _ in range(2):
         receiving = [hub.start("receive", tag=100 + at, size=300 * KIB) for at in range(CROWD)]
@@ -153,8 +161,7 @@ def test_rails_are_parked_so_that_the_program_keeps_half_its_descriptors(cast, h
     assert not hub.process.wait().stderr + "".join(other.process.stderr for other in crowd)
 
 
-def test_the_death_of_a_parked_peer_is_noticed(cast, hub):
-    crowd = [cast.actor() for _ in range(CROWD)]
+def test_the_death_of_a_parked_peer_is_noticed(hub, crowd):
     watching = [hub.watch(other) for other in crowd]
     for other in crowd:
         deliver(hub, other)

@@ -74,7 +74,7 @@ impl Links {
     /// Dials a listener. `from` has passed [`check_source`](crate::check_source).
     pub fn connect(&mut self, link: LinkId, port: PortId, from: SocketAddr, to: SocketAddr, data: &[u8]) {
         let Some(local) = self.local_port(link, port) else { return };
-        let connection = Some(Connection { from, data: data.to_vec() });
+        let connection = Some(Connection { from, ends: Arc::default(), data: data.to_vec() });
         self.start_call(
             link,
             Call { connection, ..Call::new(local, Address::plain(to)) },
@@ -120,12 +120,12 @@ impl Links {
         self.start_attempt(link, local.clone(), role, async move { request.accept(&local, &mailbox, &data).await });
     }
 
-    /// Our end and the peer's of a connection that we are accepting.
+    /// Our end and the peer's of a connection whose handshake is under way, if they are known.
     pub fn early_ends(&self, link: LinkId) -> Option<(SocketAddr, SocketAddr)> {
         match self.table.get(link as usize)? {
-            Link::Dialling(dialling) => match dialling.role {
-                Role::Acceptor(ends) => Some(ends),
-                Role::Dialler(..) => None,
+            Link::Dialling(dialling) => match &dialling.role {
+                Role::Acceptor(ends) => Some(*ends),
+                Role::Dialler(call, _) => *selvedge_system::lock(&call.connection.as_ref()?.ends),
             },
 
             _ => None,

@@ -100,7 +100,7 @@ impl<F: Face> Session<'_, F> {
         Ok(peer)
     }
 
-    /// Our end of a connection and the peer's. The server knows them from accepting on, and the client once it is up.
+    /// Our end of a connection and the peer's. The server knows them from accepting on, and the client from its request.
     pub fn connection_ends(&self, peer: PeerId) -> Option<(SocketAddr, SocketAddr)> {
         let State { engine, links, .. } = &*self.entry;
         let early = || engine.link_of(peer).and_then(|link| engine.opening_ends(link).or(links.early_ends(link)));

@@ -52,6 +52,8 @@ pub struct Call {
 pub struct Connection {
     /// Our end. The address may be the wildcard, and the port zero.
     pub from: SocketAddr,
+    /// Our end and the listener's, from the moment that the server may hear of the request.
+    pub ends: Arc<Mutex<Option<(SocketAddr, SocketAddr)>>>,
     pub data: Vec<u8>,
 }
 
@@ -246,6 +248,9 @@ impl Dialler<'_> {
         let mut commit = port.introduction(Step::Commit, connection.as_ref().map_or(&[], |it| &it.data));
         let our_bell = mailbox.next_bell();
         (commit.header.bell, commit.header.ring_slots, commit.header.rail) = (our_bell, slots as u32, rail);
+        if let Some(connection) = connection {
+            *lock(&connection.ends) = Some(ends);
+        }
         commit.header.ends = [ends.0.into(), ends.1.into()];
         let descriptors: Vec<_> = file.iter().flat_map(|file| [mailbox.doorbell_file.as_fd(), file.as_fd()]).collect();
         prover.sign(commit).send(&socket, &descriptors).await?;

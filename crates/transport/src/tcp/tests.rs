@@ -62,9 +62,11 @@ fn open(socket: Socket, resumed: bool) -> (TcpRail, Replay) {
 
 /// Adds as much of `part` as is taken, as a loan if it is long enough.
 fn add(rail: &mut TcpRail, replay: &mut Replay, part: &[u8], zero_copy: usize, round: Round) -> usize {
-    // SAFETY: each test's bytes outlast its link.
-    let (taken, loan) =
-        if part.len() >= zero_copy { unsafe { replay.lend(part) } } else { (replay.extend(part), None) };
+    let (taken, loan) = match part.len() >= zero_copy {
+        // SAFETY: each test's bytes outlast its link.
+        true => unsafe { replay.lend(part) },
+        false => (replay.extend(part), None),
+    };
     rail.send(replay, loan.is_some(), round);
     taken
 }
