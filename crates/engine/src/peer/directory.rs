@@ -22,14 +22,14 @@ impl<F: Face> Engine<F> {
     /// The peer at an address, retained. It is dialled when first used.
     pub fn resolve(&mut self, port: PortId, address: &Address) -> Result<PeerId> {
         self.check_port(port)?;
-        let name = address.identity().map_or_else(|| Key::Socket(address.socket_addr()), Key::Identity);
-        let link = match self.directory.names.get(&(port, name)) {
+        let key = address.identity().map_or_else(|| Key::Socket(address.socket_addr()), Key::Identity);
+        let link = match self.directory.names.get(&(port, key)) {
             Some(&link) => link,
             None => self.create_peer(port, *address)?,
         };
-        self.directory.names.insert((port, name), link);
+        self.directory.names.insert((port, key), link);
         let peer = &mut self.peers[link];
-        match name {
+        match key {
             Key::Identity(identity) => peer.contact.identity = Some(identity),
             Key::Socket(socket) => _ = peer.contact.plain.get_or_insert(socket),
         }
@@ -86,7 +86,7 @@ impl<F: Face> Engine<F> {
     /// The peer that a new link belongs to. `dialled` is the peer for which it was made, if we made it.
     /// If that peer is still up, the caller reports its old link down before the new one up.
     pub fn admit(&mut self, port: PortId, info: &PeerInfo, dialled: Option<LinkId>) -> Result<LinkId> {
-        let find = |name| self.directory.names.get(&(port, name)).copied();
+        let find = |key| self.directory.names.get(&(port, key)).copied();
         let known = info.address.identity().and_then(|identity| find(Key::Identity(identity)));
         let vacant = |&link: &LinkId| {
             self.peers[link].contact.plain.is_some()
@@ -125,10 +125,9 @@ impl<F: Face> Engine<F> {
     pub(super) fn merge(&mut self, alias: LinkId, link: LinkId) {
         self.remove_names(alias);
         self.set_state(alias, State::Merged(link));
-        let (label, plain, port) =
-            (self.peers[alias].label, self.peers[alias].contact.plain.take(), self.peers[alias].port);
-        let watched = self.peers[alias].watched;
-        let merged = std::mem::take(&mut self.peers[alias].contact.merged);
+        let old = &mut self.peers[alias];
+        let (label, port, watched) = (old.label, old.port, old.watched);
+        let (plain, merged) = (old.contact.plain.take(), std::mem::take(&mut old.contact.merged));
         self.peers[link].contact.merged.extend(merged.iter().chain([&alias]));
         for other in merged {
             self.set_state(other, State::Merged(link));
@@ -162,17 +161,17 @@ impl<F: Face> Engine<F> {
             peer.contact.address = address;
         }
         let sockets = aliases.iter().chain(&peer.contact.plain).map(|&socket| Key::Socket(socket));
-        let names = sockets.chain(peer.contact.identity.map(Key::Identity));
-        self.directory.names.extend(names.map(|name| ((peer.port, name), link)));
+        let keys = sockets.chain(peer.contact.identity.map(Key::Identity));
+        self.directory.names.extend(keys.map(|key| ((peer.port, key), link)));
     }
 
     /// Removes the names that lead to a peer.
     fn remove_names(&mut self, link: LinkId) {
         let peer = &self.peers[link];
         let aliases = peer.contact.info.iter().flat_map(|info| &info.aliases).chain(&peer.contact.plain);
-        for name in aliases.map(|&socket| Key::Socket(socket)).chain(peer.contact.identity.map(Key::Identity)) {
-            if self.directory.names.get(&(peer.port, name)) == Some(&link) {
-                self.directory.names.remove(&(peer.port, name));
+        for key in aliases.map(|&socket| Key::Socket(socket)).chain(peer.contact.identity.map(Key::Identity)) {
+            if self.directory.names.get(&(peer.port, key)) == Some(&link) {
+                self.directory.names.remove(&(peer.port, key));
             }
         }
     }
@@ -212,12 +211,12 @@ impl<F: Face> Engine<F> {
     pub(super) fn forget_peers_of(&mut self, port: PortId) {
         for link in self.peers_of(port) {
             self.remove_names(link);
+            self.set_state(link, State::Down(Error::Cancelled));
             let peer = &mut self.peers[link];
+            peer.port = PortId::NONE;
             // Only active messages that the face has not recycled still name it.
-            peer.state.enter(State::Down(Error::Cancelled));
-            peer.port = <PortId as Id>::NONE;
-            peer.contact.plain = None;
             peer.references = peer.messages.taken();
+            peer.contact.plain = None;
             self.forget_if_unused(link);
         }
     }

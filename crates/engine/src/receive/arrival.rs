@@ -55,11 +55,11 @@ impl<F: Face> Inbox for Engine<F> {
     }
 
     fn more(&mut self, link: LinkId, part: &[u8]) -> Result<()> {
-        let peer = &mut self.peers[link];
-        if part.len() > peer.link.incoming.arriving_left {
+        let incoming = &mut self.peers[link].link.incoming;
+        if part.len() > incoming.arriving_left {
             return Err(Error::Malformed("a frame is longer than it said"));
         }
-        match &mut peer.link.incoming.arriving {
+        match &mut incoming.arriving {
             Arriving::Skipped => {}
             &mut Arriving::Matched(id) => {
                 let matched = &mut self.receiver.matched[id];
@@ -73,9 +73,9 @@ impl<F: Face> Inbox for Engine<F> {
     }
 
     fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        let peer = &mut self.peers[link];
-        let left = peer.link.incoming.arriving_left;
-        let run = match &mut peer.link.incoming.arriving {
+        let incoming = &mut self.peers[link].link.incoming;
+        let left = incoming.arriving_left;
+        let run = match &mut incoming.arriving {
             &mut Arriving::Matched(id) => {
                 let matched = &mut self.receiver.matched[id];
                 matched.target.buffer.run_mut(matched.filled)
@@ -95,7 +95,7 @@ impl<F: Face> Inbox for Engine<F> {
                 }
                 let placed = fill(&mut room[..len]);
                 partial.advance(placed);
-                peer.link.incoming.arriving_left -= placed;
+                incoming.arriving_left -= placed;
                 return true;
             }
             Arriving::Skipped => return false,
@@ -112,17 +112,17 @@ impl<F: Face> Inbox for Engine<F> {
 impl<F: Face> Engine<F> {
     /// Notes that `len` more bytes of the open frame are in place.
     fn placed(&mut self, link: LinkId, len: usize) -> Result<()> {
-        let peer = &mut self.peers[link];
-        peer.link.incoming.arriving_left -= len;
-        match peer.link.incoming.arriving {
+        let incoming = &mut self.peers[link].link.incoming;
+        incoming.arriving_left -= len;
+        match incoming.arriving {
             Arriving::Matched(id) => self.receiver.matched[id].filled += len,
             Arriving::Read(id) => self.sender.advance_read(id, len),
             _ => {}
         }
-        if peer.link.incoming.arriving_left > 0 {
+        if incoming.arriving_left > 0 {
             return Ok(());
         }
-        match std::mem::replace(&mut peer.link.incoming.arriving, Arriving::Skipped) {
+        match std::mem::take(&mut incoming.arriving) {
             Arriving::Matched(id) => self.frame_received(id),
             Arriving::Unexpected(partial) => return self.message_complete(*partial),
             _ => {}
@@ -130,10 +130,10 @@ impl<F: Face> Engine<F> {
         Ok(())
     }
 
-    pub(super) fn open(&mut self, link: LinkId, len: usize, arriving: Arriving, part: &[u8]) -> Result<()> {
-        let peer = &mut self.peers[link];
-        peer.link.incoming.arriving = arriving;
-        peer.link.incoming.arriving_left = len;
+    pub(super) fn begin_arrival(&mut self, link: LinkId, len: usize, arriving: Arriving, part: &[u8]) -> Result<()> {
+        let incoming = &mut self.peers[link].link.incoming;
+        incoming.arriving = arriving;
+        incoming.arriving_left = len;
         self.more(link, part)
     }
 
@@ -153,7 +153,7 @@ impl<F: Face> Engine<F> {
             Frame::Write { origin, remote } if body.len() == len => self.on_whole_write(link, origin, remote, body),
             Frame::Write { origin, remote } => {
                 self.open_write(link, origin, remote, len, None, None)?;
-                self.open(link, len, Arriving::Write, body)?;
+                self.begin_arrival(link, len, Arriving::Write, body)?;
             }
             Frame::OpenWrite { origin, remote, len, notice, offer } => {
                 self.open_write(link, origin, remote, len, notice, offer)?
@@ -189,11 +189,9 @@ impl<F: Face> Engine<F> {
         match flow {
             Flow::Write => self.peers[link].link.serving.expected().map(|room| (Arriving::Write, room)),
             Flow::Message(named) => {
-                let id = self
-                    .receiver
-                    .matched
-                    .resolve(named, |it| it.summary.link == link && it.method == Method::Stream)?;
-                Some((Arriving::Matched(id), self.receiver.matched[id].filled..self.receiver.matched[id].window))
+                let all = &self.receiver.matched;
+                let id = all.resolve(named, |it| it.summary.link == link && it.method == Method::Stream)?;
+                Some((Arriving::Matched(id), all[id].filled..all[id].window))
             }
             Flow::Read(named) => self.sender.read_named(link, named).map(|(id, room)| (Arriving::Read(id), room)),
         }
@@ -202,9 +200,9 @@ impl<F: Face> Engine<F> {
     fn on_data(&mut self, link: LinkId, flow: Flow, offset: u64, len: usize, part: &[u8]) -> Result<()> {
         match self.expected(link, flow) {
             Some((arriving, room)) if offset == room.start as u64 && len <= room.len() => {
-                self.open(link, len, arriving, part)
+                self.begin_arrival(link, len, arriving, part)
             }
-            None if self.peers[link].link.is_closing() => self.open(link, len, Arriving::Skipped, part),
+            None if self.peers[link].link.is_closing() => self.begin_arrival(link, len, Arriving::Skipped, part),
             _ => Err(STRAY_DATA),
         }
     }

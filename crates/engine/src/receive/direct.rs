@@ -8,7 +8,7 @@ use crate::receive::matched::{Copier, MatchedReceive, Method};
 use crate::{Engine, Face};
 
 impl<F: Face> Engine<F> {
-    /// Copies one chunk of the peer's first direct matched receive.
+    /// Copies one chunk of the peer's first direct copy.
     pub(crate) fn copy_directly(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let moved = self.open_direct(out, link);
         let id = self.peers[link].link.incoming.direct.first;
@@ -37,7 +37,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Opens the first direct matched receive, and invites the sender to help. Those that cannot be opened become streams.
+    /// Opens the first direct copy, and invites the sender to help. Those that cannot be opened become streams.
     fn open_direct(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         loop {
             let id = self.peers[link].link.incoming.direct.first;

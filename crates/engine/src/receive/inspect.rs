@@ -108,7 +108,8 @@ impl<F: Face> Engine<F> {
             *held.entry(message.summary.link).or_default() += 1;
             charged += 1;
             if let Body::Fetching(matched) = message.body {
-                let fetches_it = matches!(&self.receiver.matched[matched].target.token, Sink::Fetch(it) if matches!(it.next, Next::Keep(it) if it == id));
+                let sink = &self.receiver.matched[matched].target.token;
+                let fetches_it = matches!(sink, Sink::Fetch(it) if matches!(it.next, Next::Keep(it) if it == id));
                 assert!(fetches_it, "a message waits for another's payload");
             }
         }

@@ -111,7 +111,7 @@ impl Summary {
 }
 
 impl<F: Face> Engine<F> {
-    /// Places a whole message. Returns the outcome, unless a device must finish first. A slot for a matched receive is reserved.
+    /// Places a whole message. Returns the outcome, unless a device must finish first, for which a slot is reserved.
     #[inline]
     pub(super) fn deliver(&mut self, mut target: Target<F::Token>, summary: Summary, bytes: &[u8]) -> Option<Received> {
         target.buffer.write(0, bytes);
@@ -162,7 +162,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Why the sender of an announced message can no longer be asked for it.
-    fn lost(&self, summary: &Summary) -> Option<Error> {
+    fn sender_error(&self, summary: &Summary) -> Option<Error> {
         let peer = &self.peers[summary.link];
         if peer.epoch() != summary.epoch {
             return Some(self.peer_error(peer.id()).unwrap_or(Error::PeerDied));
@@ -197,11 +197,11 @@ impl<F: Face> Engine<F> {
             window: 0,
             sequence,
         });
-        self.enlist(id);
+        self.link_matched(id);
         id
     }
 
-    fn enlist(&mut self, id: MatchedId) {
+    fn link_matched(&mut self, id: MatchedId) {
         let matched = &mut self.receiver.matched[id];
         let (link, method) = (matched.summary.link, matched.method);
         if method == Method::Stream {
@@ -223,7 +223,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    fn delist(&mut self, id: MatchedId) {
+    fn unlink_matched(&mut self, id: MatchedId) {
         let MatchedReceive { summary: Summary { link, .. }, method, .. } = self.receiver.matched[id];
         match method {
             Method::Frame | Method::Stream => {
@@ -235,9 +235,9 @@ impl<F: Face> Engine<F> {
     }
 
     pub(super) fn change_method(&mut self, id: MatchedId, method: Method) {
-        self.delist(id);
+        self.unlink_matched(id);
         self.receiver.matched[id].method = method;
-        self.enlist(id);
+        self.link_matched(id);
     }
 
     /// Notes that a frame for the matched receive has ended.
@@ -318,7 +318,7 @@ impl<F: Face> Engine<F> {
             let Poll::Ready(result) = self.receiver.matched[id].target.buffer.settle() else { continue };
             any = true;
             let MatchedReceive { method, summary, .. } = &self.receiver.matched[id];
-            match (*method, self.lost(summary)) {
+            match (*method, self.sender_error(summary)) {
                 // The sender may have reused its buffer during the copy.
                 (Method::Device(_), Some(error)) => self.end_matched(id, Err(error)),
                 (Method::Device(name), None) if result.is_err() || out.is_revoked(summary.link, name) => {
@@ -332,7 +332,7 @@ impl<F: Face> Engine<F> {
 
     /// Gives a matched receive its one outcome.
     pub(super) fn end_matched(&mut self, id: MatchedId, result: Result<()>) {
-        self.delist(id);
+        self.unlink_matched(id);
         let MatchedReceive { target, summary, sequence, .. } = self.receiver.matched.remove(id);
         let link = summary.link;
         self.peers[link].link.incoming.throttled.retain(|&other| other != id);

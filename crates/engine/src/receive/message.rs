@@ -89,19 +89,19 @@ impl<F: Face> Engine<F> {
         if ack.is_wanted() && self.receiver.unanswered.find(link, operation).is_some() {
             return Err(Error::Malformed("two messages name one operation"));
         }
-        let summary = Summary { epoch: peer.epoch(), operation, ack, ..Summary::without_answer(link, 0, len) };
-        let (summary, matcher) = match message {
-            MessageHead::Active { word, .. } => (Summary { tag: word, ..summary }, Ok(MatcherId::NONE)),
-            MessageHead::Queued(Envelope { class, context, tag, data }) => (
-                Summary {
-                    tag,
-                    data: data.unwrap_or(0),
-                    has_data: data.is_some(),
-                    tagged: class == Class::Tagged,
-                    ..summary
-                },
-                self.matchers_of(peer.port(), context).map(|first| first.for_class(class)),
-            ),
+        let mut summary = Summary { epoch: peer.epoch(), operation, ack, ..Summary::without_answer(link, 0, len) };
+        let matcher = match message {
+            MessageHead::Active { word, .. } => {
+                summary.tag = word;
+                Ok(MatcherId::NONE)
+            }
+            MessageHead::Queued(Envelope { class, context, tag, data }) => {
+                summary.tag = tag;
+                summary.tagged = class == Class::Tagged;
+                summary.data = data.unwrap_or(0);
+                summary.has_data = data.is_some();
+                self.matchers_of(peer.port(), context).map(|first| first.for_class(class))
+            }
         };
         Ok((summary, if peer.link.is_closing() { Err(Error::PeerClosed) } else { matcher }))
     }
@@ -120,7 +120,7 @@ impl<F: Face> Engine<F> {
             Ok(matcher) => matcher,
             Err(error) => {
                 self.answer_request(link, origin, Work::Send, Err(error), &[]);
-                return self.open(link, len, Arriving::Skipped, part);
+                return self.begin_arrival(link, len, Arriving::Skipped, part);
             }
         };
         let whole = part.len() == len;
@@ -132,8 +132,9 @@ impl<F: Face> Engine<F> {
                     return Ok(());
                 }
                 let matched = self.start_matched(target, summary, Method::Frame);
-                return self.open(link, len, Arriving::Matched(matched), part);
-            } else if whole && part.len() < TINY {
+                return self.begin_arrival(link, len, Arriving::Matched(matched), part);
+            }
+            if whole && part.len() < TINY {
                 let mut bytes = [0; TINY];
                 selvedge_memory::copy(&mut bytes, part);
                 self.add_unexpected(matcher, summary, Body::Tiny(bytes));
@@ -144,7 +145,7 @@ impl<F: Face> Engine<F> {
             self.receiver.bounce_buffers.take(len + if matcher == MatcherId::NONE { Active::OVERHEAD } else { 0 })?;
         let mut partial = PartialMessage { summary, matcher, bounce, header_len, filled: 0 };
         if !whole {
-            return self.open(link, len, Arriving::Unexpected(Box::new(partial)), part);
+            return self.begin_arrival(link, len, Arriving::Unexpected(Box::new(partial)), part);
         }
         partial.fill(part);
         self.message_complete(partial)

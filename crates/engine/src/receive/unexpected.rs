@@ -158,11 +158,8 @@ impl<F: Face> Engine<F> {
     }
 
     pub(super) fn index_of(&self, id: MessageId) -> Option<UnexpectedId> {
-        self.receiver
-            .unexpected
-            .get(id.slot())
-            .filter(|unexpected| MessageId::new(id.slot(), unexpected.sequence) == id)
-            .map(|_| id.slot())
+        let message = self.receiver.unexpected.get(id.slot())?;
+        (MessageId::new(id.slot(), message.sequence) == id).then_some(id.slot())
     }
 
     /// Takes a message out of matching, until it is received or discarded.

@@ -1,8 +1,8 @@
 //! Flushes, fences, and the closing of channels.
 //!
-//! A flush waits for the channel's earlier operations, and for the answer to a ping. The peer answers once it has served
-//! every earlier request, and has all of each message that a receive had matched. Nothing here waits for a receive to be
-//! posted, unless the message is one that its sender takes for eager and the peer has no room for it.
+//! A flush waits for the channel's earlier operations, and for the answer to a ping. The peer answers once it has
+//! served every earlier request, and has all of each message that a receive had matched. Nothing here waits for a
+//! receive to be posted, unless the message is one that its sender takes for eager and the peer has no room for it.
 
 use std::time::Duration;
 
@@ -185,7 +185,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Takes the next step of the fence before the first operation in the queue. `None` means that it may start.
-    pub(crate) fn pass_fence(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Option<Step> {
+    pub(super) fn pass_fence(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Option<Step> {
         let peer = &self.peers[link];
         // Only the peer knows which of the sends that wait are matched.
         if self.sender.operations[id].fence == Fence::Everything && peer.sends.may_have_matched() {
@@ -205,7 +205,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Ends a ping with the refusals that have come before its answer, which are those of the requests before it.
-    pub(crate) fn on_ping_answered(&mut self, link: LinkId, id: OperationId, answer: Result<()>, served: u64) {
+    pub(super) fn on_ping_answered(&mut self, link: LinkId, id: OperationId, answer: Result<()>, served: u64) {
         let (peer, operation) = (&mut self.peers[link], &self.sender.operations[id]);
         peer.link.confirm(if answer.is_ok() { operation.requests } else { served });
         let covered =

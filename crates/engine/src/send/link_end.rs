@@ -11,8 +11,8 @@ use crate::{Engine, Face};
 impl<F: Face> Engine<F> {
     /// Cancels all but what must leave, because we close the link.
     pub(crate) fn cancel_operations(&mut self, link: LinkId) {
-        if !matches!(self.peers[link].link.outgoing.open_frame, OpenFrame::Operation { id, .. } if self.sender.operations[id].must_leave())
-        {
+        let open_frame = &self.peers[link].link.outgoing.open_frame;
+        if !matches!(*open_frame, OpenFrame::Operation { id, .. } if self.sender.operations[id].must_leave()) {
             self.detach_open_frame(link);
         }
         // The goodbye may wait long for a message to be matched, so the peer hears now of what will not come.

@@ -34,14 +34,14 @@ impl<F: Face> Engine<F> {
 
     #[inline]
     #[track_caller]
-    pub(crate) fn set_stage(&mut self, id: OperationId, stage: Stage) {
+    pub(super) fn set_stage(&mut self, id: OperationId, stage: Stage) {
         let link = self.sender.operations[id].link;
         self.peers[link].sends.set_stage(&mut self.sender.operations, id, stage);
     }
 
     /// Makes sure that nothing more of an operation is sent or copied.
     #[inline]
-    pub(crate) fn stop_sending(&mut self, id: OperationId) {
+    pub(super) fn stop_sending(&mut self, id: OperationId) {
         let (link, stage) = (self.sender.operations[id].link, self.sender.operations[id].stage());
         let peer = &mut self.peers[link];
         let outgoing = &mut peer.link.outgoing;
@@ -61,7 +61,7 @@ impl<F: Face> Engine<F> {
 
     /// Drops an operation that is in no channel.
     #[inline]
-    pub(crate) fn drop_operation(&mut self, id: OperationId) {
+    pub(super) fn drop_operation(&mut self, id: OperationId) {
         self.stop_sending(id);
         let Operation { link, exposed, copied, .. } = self.sender.operations[id];
         let peer = &mut self.peers[link];
@@ -75,7 +75,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Gives an operation its one outcome.
-    pub(crate) fn finish(&mut self, id: OperationId, result: Result<()>) {
+    pub(super) fn finish(&mut self, id: OperationId, result: Result<()>) {
         if self.sender.operations[id].loan.is_some() {
             return self.await_return(id, result);
         }
@@ -176,7 +176,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Lets a stream go on until `window` bytes have moved. One that is aborted only has to say so.
-    pub(crate) fn resume(&mut self, link: LinkId, id: OperationId, window: usize) {
+    pub(super) fn resume(&mut self, link: LinkId, id: OperationId, window: usize) {
         let operation = &mut self.sender.operations[id];
         let was_paused = operation.is_paused();
         operation.window = if operation.aborted { usize::MAX } else { operation.window.max(window) };

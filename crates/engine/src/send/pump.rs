@@ -187,13 +187,13 @@ impl<F: Face> Engine<F> {
                 if !(Frame::Abort { flow, error }).put(out, link, &[]) {
                     return Step::Blocked;
                 }
-                // A receiver that owes an acknowledgement may have sent it already, so the operation must stay to take it.
+                // The receiver's acknowledgement may be on its way, so the operation must stay to take it.
                 if flow != Flow::Write && operation.awaits_ack() && operation.result.is_none() {
                     self.all_sent(id);
                     self.sender.operations[id].result = Some(Err(error));
                     return Step::Moved;
                 }
-                self.fail(id, Err(error))
+                self.fail_unsent(id, Err(error))
             }
         }
     }
@@ -203,7 +203,7 @@ impl<F: Face> Engine<F> {
         Step::Unready
     }
 
-    pub(super) fn fail(&mut self, id: OperationId, result: Result<()>) -> Step {
+    pub(super) fn fail_unsent(&mut self, id: OperationId, result: Result<()>) -> Step {
         self.finish(id, result);
         Step::Moved
     }

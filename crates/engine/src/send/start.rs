@@ -39,7 +39,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Sends a request whose first frame has nothing of its buffer.
-    pub(crate) fn send_short(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Step {
+    pub(super) fn send_short(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Step {
         let (peer, operation) = (&mut self.peers[link], &mut self.sender.operations[id]);
         if !operation.first_frame(id).put(out, link, operation.prefix.bytes()) {
             return Step::Blocked;
@@ -81,7 +81,7 @@ impl<F: Face> Engine<F> {
         match operation.buffer.fetch(0, operation.wanted) {
             Ok(ready) if ready == operation.wanted => {}
             Ok(_) => return self.wait_for_device(),
-            Err(error) => return self.fail(id, Err(error)),
+            Err(error) => return self.fail_unsent(id, Err(error)),
         }
         let prefix = operation.prefix.bytes();
         let len = prefix.len() + operation.wanted;

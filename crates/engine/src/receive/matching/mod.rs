@@ -23,7 +23,7 @@ use crate::{Class, QueueId};
 
 /// Lists up to this long are searched without hashing.
 pub const SHORT: u32 = 8;
-/// Messages shorter than this are kept without a bounce buffer, and cost no byte credit.
+/// Messages shorter than this need no bounce buffer, and cost no byte credit.
 pub const TINY: usize = 32;
 pub const CLASSES: [Class; 2] = [Class::Plain, Class::Tagged];
 /// The sender in a filter that takes any.

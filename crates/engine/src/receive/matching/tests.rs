@@ -32,7 +32,9 @@ proptest! {
     #[test]
     fn the_oldest_match_wins(seed: u64, steps in prop::collection::vec(step(), 0..1500)) {
         let (mut matcher, mut receives, mut messages) = (Matcher::default(), Slab::new(), Slab::new());
-        let (mut posted, mut unexpected) = (Vec::<(PostedId, Filter)>::new(), Vec::<(UnexpectedId, LinkId, u64)>::new());
+        let mut posted = Vec::<(PostedId, Filter)>::new();
+        let mut unexpected = Vec::<(UnexpectedId, LinkId, u64)>::new();
+        let (id, pool) = (MatcherId::NONE, PoolId::NONE);
         for (sequence, step) in (0..).zip(steps) {
             match step {
                 Step::Receive { tag, ignore, from } => {
@@ -46,7 +48,7 @@ proptest! {
                     } else {
                         receives.reserve().unwrap();
                         let buffer = Buffer::default();
-                        let index = receives.insert(Receive { filter, token: (), buffer, sequence, matcher: MatcherId::NONE, pool: PoolId::NONE });
+                        let index = receives.insert(Receive { filter, token: (), buffer, sequence, matcher: id, pool });
                         receives.push(&mut matcher.posted.order, index);
                         posted.push((index, filter));
                     }
@@ -60,7 +62,8 @@ proptest! {
                     } else {
                         messages.reserve().unwrap();
                         let summary = Summary::without_answer(link, tag, 0);
-                        let index = messages.insert(Unexpected { summary, body: Body::Tiny([0; TINY]), sequence, matcher: MatcherId::NONE, spare: 0 });
+                        let body = Body::Tiny([0; TINY]);
+                        let index = messages.insert(Unexpected { summary, body, sequence, matcher: id, spare: 0 });
                         messages.push(&mut matcher.unexpected.order, index);
                         unexpected.push((index, link, tag));
                     }
