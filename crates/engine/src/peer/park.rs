@@ -130,8 +130,8 @@ impl<F: Face> Engine<F> {
         let mut watching = false;
         if let Parking::PeerAsked { unused } = self.peers[link].link.parking() {
             let peer = &self.peers[link];
-            if peer.link.is_closing() {
-                // The goodbye does as well.
+            if peer.link.is_closing() && !peer.sends.has_queued() && !peer.sends.has_waiting() {
+                // The goodbye does as well, unless it waits for the peer, which says nothing until it is answered.
                 return false;
             }
             if !peer.link.outgoing.is_between_frames() || !self.put_park(out, link) {

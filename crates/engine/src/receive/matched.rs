@@ -333,8 +333,12 @@ impl<F: Face> Engine<F> {
     /// Gives a matched receive its one outcome.
     pub(super) fn end_matched(&mut self, id: MatchedId, result: Result<()>) {
         self.unlink_matched(id);
-        let MatchedReceive { target, summary, sequence, .. } = self.receiver.matched.remove(id);
+        let MatchedReceive { target, summary, sequence, method, window, len, .. } = self.receiver.matched.remove(id);
         let link = summary.link;
+        if method == Method::Stream && window < len && self.peers[link].link.is_closing() && self.peers[link].is_up() {
+            // A sender that is closing too would wait for the window, and each goodbye for the other.
+            self.reply(link, Frame::Window { operation: summary.operation, receive: id.into(), window: len });
+        }
         self.peers[link].link.incoming.throttled.retain(|&other| other != id);
         let (target, sink) = target.with(());
         match sink {
