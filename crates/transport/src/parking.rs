@@ -155,7 +155,8 @@ impl Links {
         (link.phase, link.outage) = (Phase::Parked(Instant::now()), Default::default());
         link.replay.shrink();
         self.parking.parked.links.push(id);
-        if woken {
+        // A peer that took an old request to park for an answer may have let go without reading on.
+        if woken || !link.replay.is_acknowledged() {
             self.unpark(id);
         }
     }

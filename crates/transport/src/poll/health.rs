@@ -52,7 +52,9 @@ impl Links {
             let Some(link) = link::open(&mut self.table, id) else { continue };
             match link.phase {
                 _ if link.leaving && (delivered || link.replay.is_acknowledged()) => self.end(id, Error::Cancelled),
-                Phase::Parking { woken, .. } if delivered => self.finish_parking(id, woken),
+                Phase::Parking { woken, .. } if delivered && link.replay.is_acknowledged() => {
+                    self.finish_parking(id, woken)
+                }
                 _ => {}
             }
         }
