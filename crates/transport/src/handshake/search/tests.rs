@@ -1,5 +1,8 @@
 //! Searches on virtual time, against candidates that follow a script.
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
 use super::*;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -20,11 +23,14 @@ enum Does {
 use Does::*;
 use Standing::*;
 
+fn search_of(standings: &[Standing], patient: bool) -> Search {
+    let candidate = |&standing| Candidate { address: ([10, 0, 0, 2], 7).into(), own: false, standing };
+    Search::new(&standings.iter().map(candidate).collect::<Vec<_>>(), patient, TIMEOUT, RunTime::default())
+}
+
 /// Runs a search to its end, and says how many seconds that took. The script gets a candidate and the second.
 fn run(standings: &[Standing], patient: bool, script: impl Fn(usize, f64) -> Does) -> (Result<usize, Error>, f64) {
-    let candidate = |&standing| Candidate { address: ([10, 0, 0, 2], 7).into(), own: false, standing };
-    let start = RunTime::default();
-    let mut search = Search::new(&standings.iter().map(candidate).collect::<Vec<_>>(), patient, TIMEOUT, start);
+    let (mut search, start) = (search_of(standings, patient), RunTime::default());
     let (mut running, mut alarm) = (Vec::<(usize, bool)>::new(), Some(start));
     for now in (0..200_000).map(|step| start + step * STEP) {
         let second = (now - start).as_secs_f64();
@@ -146,4 +152,52 @@ fn when_a_network_fails_under_a_call_the_others_are_tried_afresh() {
         (_, false) => Answer,
     };
     assert_ends(run(&[Likely; 2], false, script), Ok(1), 100.0..100.1);
+}
+
+/// A clock that moves on by anything from an instant to days between two looks.
+fn jumps() -> impl Strategy<Value = Vec<Duration>> {
+    proptest::collection::vec((0..28u32).prop_map(|bits| Duration::from_millis(1 << bits)), 1..60)
+}
+
+/// Starts every try that is due at each of some moments, and lets `ends` deal with it. Returns the verdict, if any.
+fn jump(search: &mut Search, jumps: &[Duration], mut ends: impl FnMut(&mut Search, usize, RunTime)) -> Option<Error> {
+    let mut now = RunTime::default();
+    for &jump in jumps {
+        now = now + jump;
+        for tries in 0.. {
+            assert!(tries <= search.tracks.len(), "a jump of the clock makes a burst of tries");
+            match search.next(now) {
+                Action::Try(at, _) => {
+                    search.handle_start(at, now);
+                    ends(search, at, now);
+                }
+                Action::Wait(_) => break,
+                Action::GiveUp(error) => return Some(error),
+            }
+        }
+    }
+    None
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_jump_of_the_clock_loses_a_peer_whose_kernel_holds_the_call(jumps in jumps(), others in 0..3usize) {
+        let mut search = search_of(&vec![Likely; 1 + others], false);
+        let ends = |search: &mut Search, at, now| match at {
+            0 => search.handle_connected(at, false, now),
+            _ => search.handle_failure(at, Failure::Refused, now),
+        };
+        prop_assert_eq!(jump(&mut search, &jumps, ends), None);
+    }
+
+    #[test]
+    fn however_the_clock_jumps_a_fault_that_lasts_takes_the_whole_time_out(jumps in jumps()) {
+        let mut search = search_of(&[Likely], false);
+        let verdict = jump(&mut search, &jumps, |search, at, now| search.handle_failure(at, Failure::NoRoute, now));
+        // The time counts from the first try.
+        let is_over = jumps[1..].iter().sum::<Duration>() >= TIMEOUT;
+        prop_assert_eq!(verdict, is_over.then(|| Failure::NoRoute.error()));
+    }
 }
