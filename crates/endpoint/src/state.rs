@@ -126,7 +126,9 @@ impl<F: Face> State<F> {
         let admitted = self.engine.admit(port, &handshake.info, attempt);
         let link =
             admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()?;
-        if !self.engine.is_up(link) {
+        if self.links.is_overtaken(link, handshake) {
+            return None;
+        } else if !self.engine.is_up(link) {
             return Some(link);
         } else if handshake.info.path == Path::Loopback {
             return None;

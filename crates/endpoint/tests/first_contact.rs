@@ -3,6 +3,7 @@
 mod support;
 
 use std::collections::HashSet;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -42,6 +43,42 @@ fn a_handshake_that_is_cut_short_is_tried_again() {
     let peer = near.peer(&Address::full(far.address.incarnation().unwrap(), socket.port(), &[socket.ip()]));
     near.reaches(peer, &far);
     assert_eq!(near.enter().peer_info(peer).unwrap().candidates, [target]);
+}
+
+#[test]
+fn a_commit_that_comes_after_its_caller_has_called_again_ends_no_link() {
+    let settings = settings(&[("TRANSPORTS", "tcp")]);
+    let mut nodes = [Node::new(&settings), Node::new(&settings)];
+    // The callee is not the one that sees to it that they have one link.
+    nodes.sort_by_key(|node| node.address.identity());
+    let ([near, far], relay) = (nodes, TcpListener::bind("127.0.0.1:0").unwrap());
+    let (socket, target) = (relay.local_addr().unwrap(), far.address.socket_addr());
+    let read_message = |mut from: &TcpStream| {
+        let mut bytes = vec![0; 1 << 16];
+        let len = from.read(&mut bytes).unwrap();
+        bytes[..len].to_vec()
+    };
+    let (hold, held) = mpsc::channel();
+    std::thread::spawn(move || {
+        let (mut caller, mut callee) = (relay.accept().unwrap().0, TcpStream::connect(target).unwrap());
+        callee.write_all(&read_message(&caller)).unwrap();
+        caller.write_all(&read_message(&callee)).unwrap();
+        hold.send((callee, read_message(&caller))).unwrap();
+        drop(caller);
+        let (caller, callee) = (relay.accept().unwrap().0, TcpStream::connect(target).unwrap());
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &caller, &mut &callee));
+            _ = std::io::copy(&mut &callee, &mut &caller);
+        });
+    });
+    let peer = near.peer(&Address::full(far.address.incarnation().unwrap(), socket.port(), &[socket.ip()]));
+    near.reaches(peer, &far);
+    let (mut callee, commit) = held.recv().unwrap();
+    callee.write_all(&commit).unwrap();
+    assert!(!read_message(&callee).is_empty(), "the commit came too late to be answered");
+    assert!(read_message(&callee).is_empty(), "the callee took the socket for a rail");
+    near.reaches(peer, &far);
+    assert!(far.enter().face().down.is_empty());
 }
 
 #[test]

@@ -17,7 +17,7 @@ impl Links {
     /// Makes a handshake the link of a peer that has none, and returns what it learnt and brought.
     /// The link works from [`Inbox::rail_up`] on.
     pub fn install(&mut self, id: LinkId, handshake: Handshake) -> (PeerInfo, Vec<u8>) {
-        let Handshake { info, data, medium, claim, turn, connection } = handshake;
+        let Handshake { info, data, medium, claim, serial, turn, connection } = handshake;
         let route = turn.as_ref().map(|turn| {
             _ = turn.link.id.set(id);
             Route { link: turn.link.clone(), address: info.address, candidates: info.candidates.clone() }
@@ -34,6 +34,7 @@ impl Links {
             idle: (0, Instant::now()),
             renewals: 0,
             spared_at: 0,
+            serial,
             _claim: claim,
         };
         self.replace(id, Link::Open(Box::new(link)));
@@ -41,6 +42,11 @@ impl Links {
             self.end(id, error);
         }
         (info, data)
+    }
+
+    /// Whether the peer had given a handshake up before it made the link that it has now.
+    pub fn is_overtaken(&mut self, id: LinkId, handshake: &Handshake) -> bool {
+        link::open(&mut self.table, id).is_some_and(|link| link.serial > handshake.serial)
     }
 
     /// Answers [`Event::Resumed`](crate::Event::Resumed). What the old rail still holds is delivered first.

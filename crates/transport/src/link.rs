@@ -76,6 +76,8 @@ pub(crate) struct Open {
     pub renewals: u32,
     /// Its mark when it was last considered for parking.
     pub spared_at: u64,
+    /// That of its first handshake.
+    pub serial: u64,
     pub _claim: Option<LinkClaim>,
 }
 

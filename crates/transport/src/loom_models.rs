@@ -125,7 +125,10 @@ fn pair(fenced: bool) -> [Side; 2] {
             path: Path::Shm,
         };
         let medium = Medium::Shm(link);
-        links.install(LINK, Handshake { info, data: Vec::new(), connection: false, medium, claim: None, turn: None });
+        links.install(
+            LINK,
+            Handshake { info, data: Vec::new(), connection: false, medium, claim: None, serial: 0, turn: None },
+        );
         Side { links, inbox: Arrivals { count: 0, witnesses: witnesses.clone() }, sent: 0 }
     });
     sides.iter_mut().for_each(|side| _ = side.poll());

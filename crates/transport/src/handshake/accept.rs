@@ -14,7 +14,7 @@ use selvedge_system::random;
 use selvedge_wire::{Address, Identity};
 
 use super::binding::Sockets;
-use super::local_port::{LocalPort, uses_network};
+use super::local_port::{LinkClaim, LocalPort, uses_network};
 use super::message::{Header, Message, Prover, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};
 use super::resume::{Resumable, Turn};
@@ -105,8 +105,8 @@ impl Admit for MakeLinks {
             return refuse(&caller.socket, Refusal::Linked, &[]);
         };
         self.service.detach(async move {
-            if let Ok(handshake) = caller.welcome(&local, &mailbox, &[]).await {
-                let ending = Ending::Connected(Box::new(Handshake { claim, ..handshake }));
+            if let Ok(handshake) = caller.welcome(&local, claim, &mailbox, &[]).await {
+                let ending = Ending::Connected(Box::new(handshake));
                 mailbox.post(Mail { local, attempt: None, ending });
             }
         });
@@ -238,12 +238,13 @@ impl Caller {
     pub(super) async fn welcome(
         self,
         port: &Arc<LocalPort>,
+        claim: Option<LinkClaim>,
         mailbox: &Arc<Mailbox>,
         data: &[u8],
     ) -> Result<Handshake, Stop> {
         let Credentials { prover, shm, .. } = &self.credentials;
         let turn = Resumable::open(prover, false, shm.is_some(), port, mailbox);
-        self.finish(turn, mailbox, data).await
+        self.finish(turn, claim, mailbox, data).await
     }
 
     /// Gives a link its next rail, unless another call has got there first.
@@ -253,7 +254,7 @@ impl Caller {
         let (Some(turn), Some(mailbox)) = (turn, link.mailbox.upgrade()) else {
             return refuse(&self.socket, Refusal::Linked, &[]);
         };
-        if let Ok(handshake) = self.finish(turn, &mailbox, &[]).await {
+        if let Ok(handshake) = self.finish(turn, None, &mailbox, &[]).await {
             mailbox.post(Mail {
                 local: link.port.clone(),
                 attempt: None,
@@ -262,14 +263,20 @@ impl Caller {
         }
     }
 
-    async fn finish(self, turn: Turn, mailbox: &Mailbox, data: &[u8]) -> Result<Handshake, Stop> {
+    async fn finish(
+        self,
+        turn: Turn,
+        claim: Option<LinkClaim>,
+        mailbox: &Mailbox,
+        data: &[u8],
+    ) -> Result<Handshake, Stop> {
         let Self { socket, credentials: Credentials { commit, prover, shm, ends, .. } } = self;
         let (mut welcome, our_bell) = (turn.link.port.introduction(Step::Welcome, data), mailbox.next_bell());
-        (welcome.header.bell, welcome.header.rail) = (our_bell, turn.number);
+        (welcome.header.bell, welcome.header.rail) = (our_bell, claim.as_ref().map_or(turn.number, |it| it.serial));
         let shared = shm.map(|(memory, their_doorbell)| Shared { memory, their_doorbell, our_bell, dialled: false });
         let doorbell = [mailbox.doorbell_file.as_fd()];
         prover.sign(welcome).send(&socket, &doorbell[..usize::from(shared.is_some())]).await?;
         let handshake = Handshake::conclude(&turn.link.port, socket, commit, shared, ends)?;
-        Ok(Handshake { data: Vec::new(), turn: Some(turn), ..handshake })
+        Ok(Handshake { data: Vec::new(), claim, turn: Some(turn), ..handshake })
     }
 }

@@ -206,7 +206,8 @@ impl Dialler<'_> {
         let prover = Prover::new(address.incarnation(), &port.key, &answer.hello, &answer.challenge);
         // The peer may call for a second rail before we have read its welcome to the first.
         let turn = Some(Resumable::open(&prover, true, answer.connected.local, port, mailbox));
-        let handshake = match self.finish(answer, &prover, 0, mailbox).await {
+        let serial = claim.as_ref().map_or(0, |claim| claim.serial);
+        let handshake = match self.finish(answer, &prover, serial, mailbox).await {
             Err(Stop::Refused(Refusal::Linked, _)) if connection.is_none() => return Ok(Ending::Linked(peer)),
             finished => finished?.0,
         };

@@ -123,7 +123,7 @@ impl ConnectRequest {
 
     pub(crate) async fn accept(mut self, port: &Arc<LocalPort>, mailbox: &Arc<Mailbox>, data: &[u8]) -> Ending {
         let Some(caller) = self.take_caller() else { return Ending::Failed(Error::PeerDied, Vec::new()) };
-        match caller.welcome(port, mailbox, data).await {
+        match caller.welcome(port, None, mailbox, data).await {
             Ok(handshake) => Ending::Connected(Box::new(Handshake { connection: true, ..handshake })),
             Err(Stop::Failed(error)) => Ending::Failed(error, Vec::new()),
             Err(_) => Ending::Failed(Error::PeerDied, Vec::new()),

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use selvedge_settings::{Path, Paths, Settings};
@@ -41,7 +41,12 @@ pub struct LocalPort {
 }
 
 /// A peer's right to the one link with a port. The link keeps it.
-pub struct LinkClaim(Arc<LocalPort>, Identity);
+pub struct LinkClaim {
+    port: Arc<LocalPort>,
+    peer: Identity,
+    /// A later claim has a higher one, by which the peer knows a handshake that was overtaken.
+    pub(super) serial: u64,
+}
 
 /// Whether any of `paths` meets over TCP.
 pub fn uses_network(paths: Paths) -> bool {
@@ -63,8 +68,9 @@ impl LocalPort {
         if self.identity > peer {
             return Ok(None);
         }
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
         let free = lock(&self.claimed).insert(peer);
-        free.then(|| Some(LinkClaim(self.clone(), peer))).ok_or(())
+        free.then(|| Some(LinkClaim { port: self.clone(), peer, serial: SERIAL.fetch_add(1, Relaxed) })).ok_or(())
     }
 
     pub(super) fn is_local(&self, ip: IpAddr) -> bool {
@@ -96,6 +102,6 @@ impl LocalPort {
 
 impl Drop for LinkClaim {
     fn drop(&mut self) {
-        lock(&self.0.claimed).remove(&self.1);
+        lock(&self.port.claimed).remove(&self.peer);
     }
 }

@@ -82,6 +82,7 @@ pub struct Header {
     /// The name of the link that is resumed.
     pub link: u64,
     /// From the leader, the number of the new rail. From the other end, that of the last which it had.
+    /// For a new link, the serial of the sender's claim, if it has one.
     pub rail: u64,
     pub ring_slots: u32,
     /// How long the sender lets a rail be silent.

@@ -57,6 +57,8 @@ pub struct Handshake {
     pub connection: bool,
     pub(crate) medium: Medium,
     pub(crate) claim: Option<LinkClaim>,
+    /// The serial of the peer's claim on a new link, or zero.
+    pub(crate) serial: u64,
     /// A port's link to itself has none.
     pub(crate) turn: Option<Turn>,
 }
@@ -99,14 +101,17 @@ impl Handshake {
         let Some(Shared { memory, their_doorbell, our_bell, dialled }) = shared else {
             tcp::keep_alive(&socket, port.settings.silence_timeout(), Duration::from_secs(header.timeout_s.into()));
             let paths = Paths::from_bits(header.paths & port.paths.bits());
-            return Ok(Self::new(info, data, Medium::Network(socket, paths)));
+            return Ok(Self { serial: header.rail, ..Self::new(info, data, Medium::Network(socket, paths)) });
         };
         let both = |flag| port.flags & header.flags & flag != 0;
         let pid = socket.local_peer().ok().flatten();
         let (fenced, direct) = (!both(Header::BARRIER), both(Header::DIRECT));
         let terms = Terms { dialled, their_bell: header.bell % crate::shm::BELLS, our_bell, fenced, direct, pid };
         let rail = ShmRail::new(socket, memory, their_doorbell, terms);
-        Ok(Self::new(PeerInfo { pid, path: Path::Shm, ..info }, data, Medium::Shm(rail)))
+        Ok(Self {
+            serial: header.rail,
+            ..Self::new(PeerInfo { pid, path: Path::Shm, ..info }, data, Medium::Shm(rail))
+        })
     }
 
     pub(crate) fn with_itself(port: &LocalPort) -> Self {
@@ -124,6 +129,6 @@ impl Handshake {
     }
 
     fn new(info: PeerInfo, data: Vec<u8>, medium: Medium) -> Self {
-        Self { info, data, medium, claim: None, turn: None, connection: false }
+        Self { info, data, medium, claim: None, serial: 0, turn: None, connection: false }
     }
 }
