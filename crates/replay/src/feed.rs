@@ -53,8 +53,8 @@ impl Replay {
         let (len, (before, tail)) = (head.len as usize, padding(head.len as usize));
         let payload = self.sent + (HEAD_LEN + before) as u64;
         if len <= WHOLE_MAX {
-            let whole = self.sent + span(len) <= self.log.end();
-            let taken = whole && rail.put(&head, &self.log.run_at(self.sent).0[HEAD_LEN + before..][..len]);
+            let whole = self.log.run_at(self.sent).0.get(..span(len) as usize);
+            let taken = whole.is_some_and(|frame| rail.put(&head, &frame[HEAD_LEN + before..][..len]));
             self.advance(if taken { span(len) as usize } else { 0 });
             return taken;
         }

@@ -315,7 +315,8 @@ impl Replay {
     fn handle_resumption(&mut self, position: u64) -> Result<(Path, Limits)> {
         let rail = self.rail.as_mut().filter(|rail| !rail.resumed);
         let rail = rail.ok_or(Error::Malformed("the peer resumes a rail twice"))?;
-        if !self.log.starts_frame(position) {
+        let unfinished = if self.lacking > 0 { self.lacking + self.tail } else { 0 };
+        if !self.log.starts_frame(position, self.log.end() + unfinished as u64) {
             return Err(Error::Malformed("the peer resumes where no frame starts"));
         }
         (rail.resumed, self.sent) = (true, position);

@@ -51,7 +51,7 @@ pub struct Log {
     earlier: VecDeque<Run>,
     /// The bytes that those have copied.
     earlier_copied: usize,
-    /// How far the peer has acknowledged. It is always the start of a frame.
+    /// How far the peer has acknowledged. With an honest peer, it is the start of a frame.
     start: u64,
     /// Nothing before this is borrowed.
     returned: u64,
@@ -179,14 +179,17 @@ impl Log {
         Head::read_from_bytes(self.run_at(position).0.get(..HEAD_LEN)?).ok()
     }
 
-    /// Whether a frame that is still here starts at `position`, or the next one will.
-    pub fn starts_frame(&self, position: u64) -> bool {
-        let mut at = self.start;
-        while at < position.min(self.end())
+    /// Whether a frame that is still here starts at `position`, or the next one will. The last ends at `end`.
+    ///
+    /// The peer may have acknowledged half a frame, so the heads must lead from the start all the way to the end.
+    pub fn starts_frame(&self, position: u64, end: u64) -> bool {
+        let (mut at, mut found) = (self.start, false);
+        while at < self.end()
             && let Some(head) = self.head_at(at)
         {
+            found |= at == position;
             at += span(head.len as usize);
         }
-        at == position && position <= self.end()
+        at == end && (found || position == end && end == self.end())
     }
 }
