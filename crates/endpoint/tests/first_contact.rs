@@ -42,7 +42,7 @@ fn a_handshake_that_is_cut_short_is_tried_again() {
     });
     let peer = near.peer(&Address::full(far.address.incarnation().unwrap(), socket.port(), &[socket.ip()]));
     near.reaches(peer, &far);
-    assert_eq!(near.enter().peer_info(peer).unwrap().candidates, [target]);
+    assert_eq!(near.enter().peer_info(peer).unwrap().candidates, [socket, target]);
 }
 
 #[test]

@@ -53,9 +53,9 @@ impl Card {
         grip
     }
 
-    /// The name that a transfer has for the far end's memory.
-    pub fn name_in(&self, transfer: Transfer) -> u64 {
-        self.copies[transfer as usize].as_ref().expect("what is polled has started").name
+    /// The name that a transfer has for the far end's memory, if it was started on this rail.
+    pub fn name_in(&self, transfer: Transfer) -> Option<u64> {
+        self.copies[transfer as usize].as_ref().map(|copy| copy.name)
     }
 
     pub fn offered(&self, name: u64, transfer: Transfer) -> Extent {

@@ -1,10 +1,10 @@
-//! The frames that travel one way on a link.
+//! The frames that travel one way on a ring, or between two cards.
 
 use std::collections::VecDeque;
 
 use fastrand::Rng;
 use selvedge_error::Result;
-use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
+use selvedge_wire::{Head, Inbox, LinkId};
 
 use crate::scenario::{Dice, Temper};
 
@@ -16,24 +16,17 @@ struct Frame {
     whole: bool,
 }
 
-/// One delivery.
-pub struct Piece {
-    pub head: Head,
-    pub first: bool,
-    pub last: bool,
-    pub landed: bool,
-    pub result: Result<()>,
-}
-
 #[derive(Default)]
 pub struct Channel {
     frames: VecDeque<Frame>,
+    /// How many of them are known to have reached the far card.
+    safe: usize,
     /// How much of the first frame's payload is delivered, once its head is.
     delivered: Option<usize>,
     /// The payload that is written and not delivered.
     held: usize,
-    /// The bytes of the open frame that are still to be written.
-    untaken: usize,
+    /// The bytes of the open frame that have left, though the sender has not been told that they are taken.
+    left_early: Vec<u8>,
 }
 
 impl Channel {
@@ -41,38 +34,30 @@ impl Channel {
         self.frames.len() < temper.frames && self.held < temper.bytes
     }
 
-    pub fn put(&mut self, head: &Head, bytes: Vec<u8>) {
-        assert!(bytes.len() == head.len as usize && bytes.len() <= WHOLE_MAX, "a whole frame has the wrong length");
+    /// Adds a frame with all its payload, or with none if [`extend`](Self::extend) is to bring that.
+    pub fn push(&mut self, head: &Head, bytes: Vec<u8>, whole: bool) {
         self.held += bytes.len();
-        self.push(Frame { head: *head, bytes, whole: true });
+        self.frames.push_back(Frame { head: *head, bytes, whole });
     }
 
-    pub fn put_in_pieces(&mut self, head: &Head, bytes: &[u8]) {
-        assert!(bytes.len() == head.len as usize && bytes.len() <= FRAME_MAX, "a frame has the wrong length");
-        self.held += bytes.len();
-        self.push(Frame { head: *head, bytes: bytes.to_vec(), whole: false });
-    }
-
-    pub fn begin(&mut self, head: &Head) {
-        assert!(head.len as usize <= FRAME_MAX, "a frame is too long");
-        self.push(Frame { head: *head, bytes: Vec::new(), whole: false });
-        self.untaken = head.len as usize;
-    }
-
-    fn push(&mut self, frame: Frame) {
-        assert!(self.untaken == 0, "a frame began inside another");
-        assert!(frame.head.kind != 0 && frame.head.link == 0, "a head uses what belongs to the transport");
-        self.frames.push_back(frame);
-    }
-
-    /// Takes some of `part`.
-    pub fn extend(&mut self, part: &[u8], temper: &Temper) -> usize {
-        assert!(part.len() <= self.untaken, "more was written than the frame holds");
-        let written = part.len().min(temper.bytes.saturating_sub(self.held));
+    /// Takes some of `part`. If it is `late`, the bytes leave now, and later calls report them taken.
+    pub fn extend(&mut self, part: &[u8], late: bool, temper: &Temper, rng: &mut Rng) -> usize {
+        if self.is_taking_late() {
+            assert!(part == self.left_early, "bytes changed while a card was reading them");
+            return if rng.bool() { std::mem::take(&mut self.left_early).len() } else { 0 };
+        }
+        let written = if late { part.len() } else { part.len().min(temper.bytes.saturating_sub(self.held)) };
         self.frames.back_mut().expect("a frame is open").bytes.extend_from_slice(&part[..written]);
         self.held += written;
-        self.untaken -= written;
+        if late {
+            self.left_early = part.to_vec();
+            return 0;
+        }
         written
+    }
+
+    pub fn is_taking_late(&self) -> bool {
+        !self.left_early.is_empty()
     }
 
     /// Whether there is something to deliver.
@@ -80,37 +65,54 @@ impl Channel {
         self.frames.front().is_some_and(|frame| self.delivered.is_none_or(|done| done < frame.bytes.len()))
     }
 
-    /// Loses what follows some point, as a connection does that breaks.
+    pub fn settle(&mut self) {
+        self.safe = self.frames.len();
+    }
+
+    /// Loses what follows some point. Nothing may be written afterwards.
     pub fn lose_tail(&mut self, rng: &mut Rng) {
-        self.frames.truncate(rng.usize(..=self.frames.len()));
+        let kept = rng.usize(self.safe..=self.frames.len());
+        self.frames.truncate(kept);
+        if let Some(last) = self.frames.back_mut().filter(|last| kept > self.safe && !last.whole && rng.bool()) {
+            last.bytes.truncate(rng.usize(..=last.bytes.len()));
+        }
     }
 
     /// Delivers the next piece of a channel that [`is_ready`](Self::is_ready).
-    pub fn deliver(&mut self, to: &mut impl Inbox, link: LinkId, temper: &Temper, rng: &mut Rng) -> Piece {
+    pub fn deliver(&mut self, to: &mut impl Inbox, link: LinkId, temper: &Temper, rng: &mut Rng) -> Result<()> {
         let frame = &self.frames[0];
-        let (head, first, done) = (frame.head, self.delivered.is_none(), self.delivered.unwrap_or(0));
+        let (len, first, done) = (frame.head.len as usize, self.delivered.is_none(), self.delivered.unwrap_or(0));
         let most = if frame.whole { usize::MAX } else { rng.usize(usize::from(!first)..=temper.piece) };
         let part = &frame.bytes[done..][..most.min(frame.bytes.len() - done)];
-        let mut placed = part.len();
-        let would_block = rng.percent(5);
-        let landed = !first
-            && rng.bool()
-            && to.land(link, &mut |room| {
-                assert!(!room.is_empty() && room.len() <= head.len as usize - done, "the room is not the frame's");
-                placed = if would_block { 0 } else { room.len().min(part.len()) };
-                room[..placed].copy_from_slice(&part[..placed]);
-                placed
-            });
-        let result = match (first, landed) {
-            (true, _) => to.frame(link, &head, part),
-            (false, false) => to.more(link, part),
-            (false, true) => Ok(()),
+        let (placed, result) = match first {
+            true => (part.len(), to.frame(link, &frame.head, part)),
+            false => continue_frame(to, link, part, len - done, rng),
         };
         self.held -= placed;
-        self.delivered = Some(done + placed).filter(|&done| done < head.len as usize);
+        self.delivered = Some(done + placed).filter(|&done| done < len);
         if self.delivered.is_none() {
             self.frames.pop_front();
+            self.safe = self.safe.saturating_sub(1);
         }
-        Piece { head, first, last: self.delivered.is_none(), landed, result }
+        result
     }
+}
+
+/// Delivers some of `part` for a frame that lacks `left` bytes, in either way, and says how much.
+pub fn continue_frame(
+    to: &mut impl Inbox,
+    link: LinkId,
+    part: &[u8],
+    left: usize,
+    rng: &mut Rng,
+) -> (usize, Result<()>) {
+    let (mut placed, would_block) = (part.len(), rng.percent(5));
+    let landed = rng.bool()
+        && to.land(link, &mut |room| {
+            assert!(!room.is_empty() && room.len() <= left, "the room is not the frame's");
+            placed = if would_block { 0 } else { room.len().min(part.len()) };
+            room[..placed].copy_from_slice(&part[..placed]);
+            placed
+        });
+    (placed, if landed { Ok(()) } else { to.more(link, part) })
 }

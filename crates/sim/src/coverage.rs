@@ -1,6 +1,5 @@
 //! Counts what runs have met, so that a test can tell when they stop meeting something.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::AddAssign;
 
@@ -19,37 +18,46 @@ macro_rules! seen {
 seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
     Fetched Withdrawn Window Group Fence Loss ChannelClosed CloseTimedOut ChannelCancelled BufferClosed
-Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
-    BusyCaller BusyLink PutInPieces Landed DirectPull DirectPush DirectFailure
+    Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
+    BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
     CardReceived CardWrote CardRead CardFailure
-    Merge SimultaneousConnect Connection Death Cut Disconnect PortClosed Restart FailedByPeer DirectedFailure
+    Merge SimultaneousConnect Connection Death Disconnect PortClosed Restart FailedByPeer DirectedFailure
+    RailBroken BrokenAtOneEnd Stall Silence LostInFrame ReplayedAsBytes ReplayedAsFrames RailReplaced LateFromOldRail
+    StaleRail StaleName Loan LoanCopied CallsCrossed CommitLost WelcomeLost LateCommit Unmade LinkReplaced
+    Stop CalledWhileStopped ClockJump ParkedLocally ParkedOnNetwork ParkedWithWork Woken GivenUp TriedAfresh
 }
 
 /// How often each thing was seen.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Coverage(BTreeMap<Seen, u64>);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Coverage([u64; Seen::ALL.len()]);
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
 
 impl Coverage {
     pub(crate) fn note(&mut self, seen: Seen) {
-        *self.0.entry(seen).or_default() += 1;
+        self.0[seen as usize] += 1;
     }
 
     /// What was never seen.
     pub fn gaps(&self) -> Vec<Seen> {
-        Seen::ALL.iter().copied().filter(|seen| !self.0.contains_key(seen)).collect()
+        Seen::ALL.iter().copied().filter(|&seen| self.0[seen as usize] == 0).collect()
     }
 }
 
 impl AddAssign for Coverage {
     fn add_assign(&mut self, other: Self) {
-        for (seen, count) in other.0 {
-            *self.0.entry(seen).or_default() += count;
+        for (total, count) in self.0.iter_mut().zip(other.0) {
+            *total += count;
         }
     }
 }
 
 impl fmt::Display for Coverage {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.0.iter().try_for_each(|(seen, count)| writeln!(out, "{count:>12}  {seen:?}"))
+        Seen::ALL.iter().zip(self.0).try_for_each(|(seen, count)| writeln!(out, "{count:>12}  {seen:?}"))
     }
 }

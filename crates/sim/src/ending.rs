@@ -3,8 +3,8 @@
 use selvedge_engine::{How, Usage};
 
 use crate::coverage::Seen;
+use crate::link::{Link, Phase};
 use crate::messages::Fate;
-use crate::network::EndState;
 use crate::world::{Life, QUEUES, World};
 
 /// A run that has not come to rest after this many rounds never will.
@@ -15,7 +15,9 @@ const TRIES_MAX: usize = 200;
 impl World {
     pub fn end(&mut self) {
         trace!(self, "the faults stop");
+        self.end_faults();
         self.come_to_rest();
+        self.trace_links();
         self.check_budgets();
         self.check_nothing_waits_needlessly();
         if self.rng.bool() {
@@ -31,18 +33,25 @@ impl World {
 
     /// Lets every link and worker take a turn. Returns false if all of them would sleep.
     fn round(&mut self) -> bool {
-        let mut moved = self.advance_links(80);
-        for end in 0..self.network.ends.len() {
-            moved |= self.deliver(end, 50);
+        let mut moved = self.advance_calls(80) | self.end_closes();
+        for key in self.network.links.keys().copied().collect::<Vec<_>>() {
+            moved |= self.deliver(key, 50);
         }
-        for worker in self.living_workers() {
+        for worker in self.running_workers() {
             moved |= self.progress(worker);
         }
-        moved | std::mem::take(&mut self.network.stirred)
+        self.check_invariants();
+        moved | std::mem::take(&mut self.network.luck.stirred)
     }
 
     pub fn come_to_rest(&mut self) {
-        assert!((0..ROUNDS_MAX).any(|_| !self.round()), "the engines never come to rest");
+        assert!((0..ROUNDS_MAX).any(|_| !self.round() && !self.keep_alive()), "the engines never come to rest");
+    }
+
+    fn trace_links(&self) {
+        for (key, link) in &self.network.links {
+            trace!(self, "link {key:?} is {link}");
+        }
     }
 
     /// Messages pass unmatched ones until the budget for headers is spent.
@@ -51,15 +60,17 @@ impl World {
             let engine = &self.workers[worker].engine;
             engine.usage().messages + engine.face.unread >= self.scenario.header_budget
         };
-        let any_spent = self.living_workers().iter().any(spent);
-        for worker in self.living_workers() {
+        let any_spent = self.running_workers().iter().any(spent);
+        for worker in self.running_workers() {
             let obstacles: Vec<_> = self.workers[worker].engine.items().map(|item| item.waits_for).collect();
 
             for obstacle in obstacles {
                 if obstacle == "credit from the peer" && any_spent {
                     self.note(Seen::HeadersSpent);
                 } else if obstacle == "a link to the peer" {
-                    let lingers = self.network.links.iter().any(|(&(owner, _), link)| owner == worker && link.leaving);
+                    let engine = &self.workers[worker].engine;
+                    let mut links = self.network.links.range((worker, 0)..(worker + 1, 0));
+                    let lingers = links.any(|(key, link)| matches!(link, Link::Open(_)) && engine.is_leaving(key.1));
                     assert!(lingers, "all is at rest, and worker {worker} still dials");
                 } else {
                     let of_a_caller = obstacle.starts_with("a matching") || obstacle.starts_with("the receive");
@@ -73,7 +84,7 @@ impl World {
         loop {
             self.come_to_rest();
             let mut any = false;
-            for worker in self.living_workers() {
+            for worker in self.running_workers() {
                 any |= self.read_notices(worker);
                 while self.handle_active(worker) || self.take_claimed(worker) || self.receive_oldest(worker) {
                     any = true;
@@ -128,12 +139,24 @@ impl World {
                 "window {number} has wrong bytes"
             );
         }
-        for end in self.network.ends.iter().filter(|end| end.state != EndState::Down) {
-            assert!(end.direct.exposes_nothing() && end.card.offers_nothing(), "memory stays exposed after its send");
-        }
+        self.check_links_hold_nothing();
         for worker in self.workers.iter().filter(|worker| worker.alive) {
             let Usage { unfinished, messages, payload_bytes, .. } = worker.engine.usage();
             assert_eq!((unfinished, messages, payload_bytes), (worker.matching.posted.len(), 0, 0), "work has leaked");
+        }
+    }
+
+    fn check_links_hold_nothing(&self) {
+        for (key, link) in &self.network.links {
+            let Link::Open(open) = link else { continue };
+            assert!(open.end.sent().borrow().is_empty(), "a frame of link {key:?} never arrived");
+            let Some(rail) = &open.rail else {
+                assert!(matches!(open.phase, Phase::Parked), "link {key:?} never got a rail");
+                continue;
+            };
+            assert!(open.is_greeted() && open.replay.is_acknowledged(), "link {key:?} keeps what its peer has");
+            let side = rail.near();
+            assert!(side.direct.exposes_nothing() && side.card.offers_nothing(), "memory stays exposed after its send");
         }
     }
 
@@ -148,7 +171,7 @@ impl World {
         }
         self.come_to_rest();
         assert!(self.endpoints.iter().all(|endpoint| endpoint.life == Life::Gone), "a port never finished closing");
-        for worker in self.living_workers() {
+        for worker in self.running_workers() {
             (0..QUEUES).for_each(|context| self.close_queue(worker, context));
             let usage = self.workers[worker].engine.usage();
             assert_eq!(usage, Usage { refusals: usage.refusals, ..Usage::default() }, "closing left something behind");

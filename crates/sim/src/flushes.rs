@@ -127,7 +127,10 @@ impl World {
     fn check_delivered(&self, flush: usize, name: usize, before: (usize, usize), closes: bool) {
         // An earlier flush that still waits may be the one to tell of a failure.
         let earlier_waits = self.flushes[..flush].iter().any(|other| !other.has_ended);
-        let (messages, requests) = if earlier_waits { before } else { self.names[name].ledger.answered };
+        // A face that opens channels does not use the first, so the end of a link is not held against that.
+        let opened = |other: usize| self.has_own_channel(other) && self.seats_of(other) == self.seats_of(name);
+        let unwatched = self.is_disturbed(name) && !self.has_own_channel(name) && (0..self.names.len()).any(opened);
+        let (messages, requests) = if earlier_waits || unwatched { before } else { self.names[name].ledger.answered };
         for (number, message) in self.messages[..before.0].iter().enumerate().filter(|(_, it)| it.name == name) {
             if message.eager || closes {
                 assert!(message.outcome.is_some(), "flush {flush} ended before message {number}");
@@ -211,19 +214,24 @@ impl World {
     /// Lets the time for closing pass while nobody posts a receive.
     pub fn let_closes_time_out(&mut self) {
         trace!(self, "time passes");
+        (0..3).for_each(|_| self.pass_time(Duration::from_hours(1)));
+        self.come_to_rest();
+    }
+
+    /// Tells the engines of a later time, at which any close may have timed out.
+    pub fn pass_time(&mut self, time: Duration) {
+        self.now += time;
         for number in 0..self.flushes.len() {
             if self.flushes[number].closes && !self.flushes[number].has_ended {
                 self.doom(self.flushes[number].name);
             }
         }
-        for hours in 0..3 {
-            for worker in self.living_workers() {
-                let (engine, mut out) = self.engine(worker);
-                engine.tick(&mut out, Duration::from_hours(hours));
-                self.check_events(worker);
-            }
+        for worker in self.running_workers() {
+            let now = self.now;
+            let (engine, mut out) = self.engine(worker);
+            engine.tick(&mut out, now);
+            self.check_events(worker);
         }
-        self.come_to_rest();
     }
 
     /// Closes the local memory of one unfinished operation or receive, which must end now.

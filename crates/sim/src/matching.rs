@@ -6,10 +6,10 @@ use selvedge_engine::{Active, MessageId, Pattern, frame};
 use selvedge_error::Error;
 use selvedge_wire::LinkId;
 
-use crate::channel::Piece;
 use crate::coverage::Seen;
 use crate::messages::{Fate, Message, TAG_BITS};
 use crate::receives::Due;
+use crate::transcript::Piece;
 use crate::world::{Worker, World};
 
 /// What one worker should hold. The numbers are those of the world's receives and messages.
@@ -65,7 +65,7 @@ impl World {
         (message.at, message.announced) = (Some((endpoint, link)), piece.head.kind == frame::ANNOUNCE);
         let queue = self.workers[at.worker].queues.get(usize::from(message.envelope.context));
         message.misdirected = message.header.is_none() && !matches!(queue, Some(Some(_)));
-        let refused = message.misdirected || self.network.links[&(at.worker, link)].leaving;
+        let refused = message.misdirected || self.workers[at.worker].engine.is_leaving(link);
         message.fate = if refused { Fate::Dropped } else { Fate::Arriving };
         if refused {
             self.refused.insert(self.seats_of(self.messages[number].name));

@@ -152,11 +152,12 @@ impl World {
             self.arena.retire(block);
         }
         let Message { name, level, fate, faulty, misdirected, aborted, .. } = *message;
+        let (near, far) = self.seats_of(name);
         let taken = matches!(fate, Fate::Matched | Fate::Received | Fate::Discarded(0));
         let sound = match result {
             Ok(()) => match level {
                 Level::Inject => true,
-                Level::Transmit if self.scenario.limits.local => true,
+                Level::Transmit if self.scenario.are_neighbours(near, far) => true,
                 Level::Transmit | Level::Delivery => !matches!(fate, Fate::Travelling | Fate::Arriving),
                 Level::Match => taken || fate == Fate::Dropped && (faulty || aborted || self.is_disturbed(name)),
             },

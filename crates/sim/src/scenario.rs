@@ -38,14 +38,22 @@ pub enum Action {
     Disconnect,
     ClosePort,
     GiveUpClosing,
-    Cut,
+    BreakRail,
+    Stall,
+    AbandonRail,
+    Stop,
+    Park,
+    Probe,
+    Watch,
+    JumpClock,
+    GiveUp,
     Kill,
     Restart,
 }
 
 /// The most weight that each action may get.
 const ALWAYS: &[(Action, usize)] =
-    &[(Action::Deliver, 400), (Action::Progress, 200), (Action::Connect, 60), (Action::Resolve, 10)];
+    &[(Action::Deliver, 400), (Action::Progress, 200), (Action::Connect, 200), (Action::Resolve, 10)];
 const WORK: &[(Action, usize)] = &[
     (Action::Send, 200),
     (Action::SendActive, 40),
@@ -67,6 +75,16 @@ const WORK: &[(Action, usize)] = &[
     (Action::OpenConnection, 2),
     (Action::Release, 3),
 ];
+/// These may fail no work.
+const TROUBLES: &[(Action, usize)] = &[
+    (Action::BreakRail, 20),
+    (Action::Stall, 20),
+    (Action::AbandonRail, 10),
+    (Action::Stop, 12),
+    (Action::Park, 40),
+    (Action::Probe, 4),
+    (Action::Watch, 1),
+];
 const FAULTS: &[(Action, usize)] = &[
     (Action::CloseRegion, 4),
     (Action::CancelChannel, 6),
@@ -75,7 +93,8 @@ const FAULTS: &[(Action, usize)] = &[
     (Action::Disconnect, 4),
     (Action::ClosePort, 3),
     (Action::GiveUpClosing, 3),
-    (Action::Cut, 3),
+    (Action::GiveUp, 30),
+    (Action::JumpClock, 8),
     (Action::Kill, 2),
     (Action::Restart, 12),
 ];
@@ -93,13 +112,19 @@ pub struct Temper {
     /// Whether links offer direct copies, and how often in a hundred a step of one fails.
     pub direct: bool,
     pub direct_failures: u8,
-    /// Whether network cards make those copies.
-    pub cards: bool,
+    /// How often, in a hundred, a rail across the network is a card's, which takes frames and makes those copies.
+    pub packets: u8,
+    /// How often, in a hundred, a step of a handshake fails.
+    pub handshake_cuts: u8,
+    /// How often, in a hundred, a rail across the network breaks after the first piece of a frame.
+    pub resets: u8,
 }
 
 #[derive(Debug)]
 pub struct Scenario {
     pub endpoints: usize,
+    /// The seats take turns among the hosts.
+    hosts: usize,
     pub steps: usize,
     pub temper: Temper,
     pub limits: Limits,
@@ -137,8 +162,8 @@ impl Dice for Rng {
     }
 
     fn index_where<T>(&mut self, items: &[T], wanted: impl Fn(&T) -> bool) -> Option<usize> {
-        let candidates: Vec<_> = (0..items.len()).filter(|&index| wanted(&items[index])).collect();
-        self.choice(candidates)
+        let mut candidates = (0..items.len()).filter(|&index| wanted(&items[index]));
+        candidates.nth(self.choice(0..candidates.clone().count())?)
     }
 }
 
@@ -147,21 +172,22 @@ impl Scenario {
         let (longest, steps) = match rng.u32(..500) {
             0 => (FRAME_MAX + 5000, 60),
             1..50 => (200_000, 400),
-            50..200 => (12_000, 1000),
+            50..200 => (30_000, 800),
             _ => (300, 1500),
         };
         let mut threshold = || rng.pick(&[0, 1, 32, longest / 16, longest / 4, longest / 2, usize::MAX]);
         let (zero_copy, rendezvous, direct) = (threshold(), threshold(), threshold());
         let inline = rng.pick(&[0, 8, 64, 4096]);
         let mut weights: Vec<_> = ALWAYS.iter().map(|&(action, most)| (action, rng.usize(most / 8..=most))).collect();
-        for &(action, most) in WORK.iter().chain(if rng.bool() { FAULTS } else { &[] }) {
+        let troubles = if rng.percent(80) { TROUBLES } else { &[] };
+        for &(action, most) in WORK.iter().chain(troubles).chain(if rng.bool() { FAULTS } else { &[] }) {
             if rng.percent(65) {
                 weights.push((action, rng.usize(1..=most)));
             }
         }
-        let local = rng.bool();
         Self {
             endpoints: rng.pick(&[1, 2, 2, 2, 3, 3, 5]),
+            hosts: rng.pick(&[1, 2, 5]),
             steps: rng.usize(steps / 8..=steps),
             temper: Temper {
                 frames: rng.pick(&[1, 2, 8, 10_000]),
@@ -170,9 +196,11 @@ impl Scenario {
                 busy: rng.pick(&[0, 0, 10, 60]),
                 direct: rng.percent(70),
                 direct_failures: rng.pick(&[0, 0, 15]),
-                cards: !local,
+                packets: rng.pick(&[0, 50, 100]),
+                handshake_cuts: rng.pick(&[0, 0, 25]),
+                resets: rng.pick(&[0, 0, 5, 30]),
             },
-            limits: Limits { inline, zero_copy, rendezvous, direct, local },
+            limits: Limits { inline, zero_copy, rendezvous, direct, local: false },
             fragment: rng.pick(&[None, Some((longest / 16).max(64)), Some(longest / 3)]),
             send_queue: rng.pick(&[1, 2, 16, 1024]),
             payload_budget: rng.pick(&[0, 1000, 300_000, 64 << 20]),
@@ -186,6 +214,11 @@ impl Scenario {
             mistakes: rng.pick(&[0, 0, 5]),
             weights,
         }
+    }
+
+    /// Whether two seats share a host, and so its memory.
+    pub fn are_neighbours(&self, near: usize, far: usize) -> bool {
+        near % self.hosts == far % self.hosts
     }
 
     pub fn settings(&self) -> Settings {

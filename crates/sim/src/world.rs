@@ -1,7 +1,8 @@
 //! The workers and endpoints of one run, and its random steps.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use selvedge_engine::{BYTE_FLOOR, ChannelId, Engine, FRAME_WINDOW_MAX, QueueId};
@@ -11,10 +12,13 @@ use selvedge_wire::{Address, PeerId, PortId};
 
 use crate::coverage::{Coverage, Seen};
 use crate::flushes::{Flush, Ledger};
+use crate::handshake::Mail;
+use crate::link::Link;
 use crate::matching::Matching;
 use crate::memory::Arena;
 use crate::messages::Message;
-use crate::network::{EndState, Network, Out};
+use crate::network::Network;
+use crate::outbox::Out;
 use crate::receives::Receive;
 use crate::recorder::{Event, Recorder, Token};
 use crate::remote::{Request, Window};
@@ -27,6 +31,11 @@ pub struct Worker {
     pub engine: Engine<Recorder>,
     pub regions: Arc<Regions>,
     pub alive: bool,
+    pub stopped: bool,
+    /// Whether its engine has been called since its invariants were checked.
+    pub was_called: bool,
+    /// What its handshakes have to tell it.
+    pub mail: VecDeque<Mail>,
     pub queues: [Option<QueueId>; QUEUES],
     pub matching: Matching,
     /// The links that it has had. Each may overdraw the budgets by one window.
@@ -70,6 +79,7 @@ pub struct Name {
 pub struct World {
     pub traced: bool,
     pub rng: Rng,
+    pub now: Duration,
     pub scenario: Scenario,
     pub network: Network,
     pub workers: Vec<Worker>,
@@ -94,12 +104,13 @@ impl World {
     pub fn new(seed: u64, traced: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let scenario = Scenario::new(&mut rng);
-        let network = Network::new(&scenario, rng.fork());
+        let network = Network::new(scenario.temper, rng.fork());
         let (workers, endpoints, names, messages, receives, requests, windows, lossy, refused, arena) =
             Default::default();
         Self {
             traced,
             rng,
+            now: Duration::ZERO,
             scenario,
             network,
             workers,
@@ -123,19 +134,20 @@ impl World {
         (0..self.scenario.endpoints).for_each(|_| self.resolve());
         for step in 0..self.scenario.steps {
             self.step();
+            self.check_invariants();
             if step % 32 == 0 {
                 self.check_budgets();
             }
         }
         self.end();
-        self.network.coverage
+        self.network.luck.coverage
     }
 
     fn step(&mut self) {
         match self.scenario.action(&mut self.rng) {
             Action::Deliver => self.deliver_some(),
             Action::Progress => self.on_worker(|world, worker| _ = world.progress(worker)),
-            Action::Connect => _ = self.advance_links(50),
+            Action::Connect => _ = self.advance_calls(50) | self.end_closes(),
             Action::Send => self.on_name(|world, name| world.send(name, false)),
             Action::SendActive => self.on_name(|world, name| world.send(name, true)),
             Action::Flood => self.on_name(Self::flood),
@@ -163,41 +175,57 @@ impl World {
             Action::Disconnect => self.on_name(Self::disconnect),
             Action::ClosePort => self.on_endpoint(Life::Open, Self::close_port),
             Action::GiveUpClosing => self.on_endpoint(Life::Closing, Self::give_up_closing),
-            Action::Cut => self.cut(),
+            Action::BreakRail => self.break_rail(),
+            Action::Stall => self.stall(),
+            Action::AbandonRail => self.abandon_rail(),
+            Action::Stop => self.stop(),
+            Action::Park => self.park(),
+            Action::Probe => self.probe(),
+            Action::Watch => self.on_name(Self::watch),
+            Action::JumpClock => self.jump_clock(),
+            Action::GiveUp => self.give_up(),
             Action::Kill => self.on_worker(Self::kill),
             Action::Restart => self.restart(),
         }
     }
 
     fn on_worker(&mut self, act: impl FnOnce(&mut Self, usize)) {
-        if let Some(worker) = self.rng.index_where(&self.workers, |worker| worker.alive) {
+        if let Some(worker) = self.rng.index_where(&self.workers, |worker| worker.alive && !worker.stopped) {
             act(self, worker);
         }
     }
 
     fn on_endpoint(&mut self, life: Life, act: impl FnOnce(&mut Self, usize)) {
-        if let Some(endpoint) = self.rng.index_where(&self.endpoints, |endpoint| endpoint.life == life) {
+        if let Some(endpoint) = self.some_endpoint(life) {
             act(self, endpoint);
         }
     }
 
+    pub fn some_endpoint(&mut self, life: Life) -> Option<usize> {
+        self.rng.index_where(&self.endpoints, |it| it.life == life && !self.workers[it.worker].stopped)
+    }
+
     fn on_name(&mut self, act: impl FnOnce(&mut Self, usize)) {
-        let usable = |name: &Name| !name.released && self.endpoints[name.owner].life == Life::Open;
+        let usable = |name: &Name| {
+            let Endpoint { life, worker, .. } = self.endpoints[name.owner];
+            !name.released && life == Life::Open && !self.workers[worker].stopped
+        };
         if let Some(name) = self.rng.index_where(&self.names, usable) {
             act(self, name);
         }
     }
 
     pub fn engine(&mut self, worker: usize) -> (&mut Engine<Recorder>, Out<'_>) {
-        (&mut self.workers[worker].engine, self.network.outbox(worker))
+        self.workers[worker].was_called = true;
+        (&mut self.workers[worker].engine, Out { network: &mut self.network, worker })
     }
 
     pub fn worker_of(&self, name: usize) -> usize {
         self.endpoints[self.names[name].owner].worker
     }
 
-    pub fn living_workers(&self) -> Vec<usize> {
-        (0..self.workers.len()).filter(|&worker| self.workers[worker].alive).collect()
+    pub fn running_workers(&self) -> Vec<usize> {
+        (0..self.workers.len()).filter(|&worker| self.workers[worker].alive && !self.workers[worker].stopped).collect()
     }
 
     /// The seats of a name's owner and of whom it names.
@@ -206,12 +234,15 @@ impl World {
     }
 
     pub fn note(&mut self, seen: Seen) {
-        self.network.coverage.note(seen);
+        self.network.luck.coverage.note(seen);
     }
 
-    /// Whether anything has happened to a link between the seats of a name.
+    /// Whether one of the seats of a name has left the other, died or given it up.
     pub fn is_disturbed(&self, name: usize) -> bool {
-        let (near, far) = self.seats_of(name);
+        self.are_disturbed(self.seats_of(name))
+    }
+
+    pub fn are_disturbed(&self, (near, far): (usize, usize)) -> bool {
         self.lossy.contains(&(near, far)) || self.lossy.contains(&(far, near))
     }
 
@@ -226,6 +257,7 @@ impl World {
 
     /// Checks the outcomes that a worker has reported. Every call of an engine is followed by this.
     pub fn check_events(&mut self, worker: usize) {
+        self.workers[worker].was_called = true;
         self.forget_lost(worker, None);
         for event in std::mem::take(&mut self.workers[worker].engine.face.events) {
             trace!(self, "    worker {worker}: {event:?}");
@@ -243,8 +275,9 @@ impl World {
 
     /// Lets a worker send what it owes. Returns whether it did anything, or would not sleep for long.
     pub fn progress(&mut self, worker: usize) -> bool {
+        let had_events = self.handle_events(worker);
         let (engine, mut out) = self.engine(worker);
-        let busy = engine.flush(&mut out) | engine.needs_polling();
+        let busy = had_events | engine.flush(&mut out) | engine.needs_polling() | self.network.flush(worker);
         if busy {
             trace!(self, "worker {worker} makes progress");
         }
@@ -253,39 +286,18 @@ impl World {
     }
 
     fn deliver_some(&mut self) {
-        if let Some(end) = self.rng.index_where(&self.network.ends, |end| matches!(end.state, EndState::Up(_))) {
+        if let Some(key) = self.some_link(|link| matches!(link, Link::Open(open) if open.rail.is_some())) {
             let pieces = self.rng.pick(&[1, 1, 4, 200]);
-            self.deliver(end, pieces);
+            self.deliver(key, pieces);
         }
     }
 
-    /// Delivers up to `pieces` at an end, or the news that its link is broken. Returns whether there was anything.
-    pub fn deliver(&mut self, end: usize, pieces: usize) -> bool {
-        let (endpoint, far) = (self.network.ends[end].endpoint, self.network.ends[end].far);
-        let worker = self.endpoints[endpoint].worker;
-        for count in 0..pieces {
-            let EndState::Up(link) = self.network.ends[end].state else { return count > 0 };
-            let channel = &mut self.network.ends[far].outgoing;
-            if !channel.is_ready() {
-                if !self.network.ends[end].broken {
-                    return count > 0;
-                }
-                self.link_down(worker, link, Error::PeerDied);
-                break;
-            }
-            let piece = channel.deliver(&mut self.workers[worker].engine, link, &self.scenario.temper, &mut self.rng);
-            trace!(self, "worker {worker} link {link} gets {:?}, last: {}", piece.head, piece.last);
-            if piece.landed {
-                self.note(Seen::Landed);
-            }
-            self.observe(endpoint, link, &piece);
-            self.check_events(worker);
-            if let Err(error) = piece.result {
-                assert_eq!(error, Error::PeerClosed, "an engine refused what another sent");
-                self.link_down(worker, link, error);
+    pub fn check_invariants(&mut self) {
+        for worker in &mut self.workers {
+            if std::mem::take(&mut worker.was_called) {
+                worker.engine.check_invariants();
             }
         }
-        true
     }
 
     pub fn check_budgets(&self) {
@@ -306,6 +318,9 @@ impl World {
             let fetched = self.messages.iter().filter(announced_active).map(|it| it.bytes.len() + 9000).max();
             let fetched = fetched.map_or(0, |longest| longest.max(BYTE_FLOOR as usize));
             let kept: usize = worker.matching.lent.iter().map(|(_, it)| it.payload().len() + it.header().len()).sum();
+            // The headers of announced messages are charged to the other budget.
+            let waiting = worker.matching.actives.iter().map(|&number| &self.messages[number]).filter(announced_active);
+            let kept = kept + waiting.filter_map(|it| it.header).map(<[u8]>::len).sum::<usize>();
             let payloads = payload_budget + worker.links_made * (BYTE_FLOOR as usize + fetched) + kept + overhead;
             assert!(usage.payload_bytes <= payloads + payloads / 4, "the budget for payloads is overdrawn: {usage:?}");
         }

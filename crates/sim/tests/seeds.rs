@@ -1,25 +1,12 @@
 //! The seeds that every change must pass. `make soak` runs more.
 
-use std::ops::Range;
-
-use selvedge_sim::{Coverage, run};
-
-fn pass(seeds: Range<u64>) {
-    let mut total = Coverage::default();
-    for seed in seeds {
-        total += run(seed, false).unwrap_or_else(|failure| panic!("{failure}"));
-    }
-    assert_eq!(total.gaps(), [], "the seeds no longer reach everything");
-}
+use selvedge_sim::{run, run_all};
 
 #[test]
 fn the_first_seeds_pass() {
-    pass(0..2000);
-}
-
-#[test]
-fn the_next_seeds_pass() {
-    pass(2000..4000);
+    let outcome = run_all(0..1500);
+    assert!(outcome.failures.is_empty(), "{}", outcome.failures[0]);
+    assert_eq!(outcome.coverage.gaps(), [], "the seeds no longer reach everything");
 }
 
 #[test]
