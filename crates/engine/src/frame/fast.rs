@@ -27,26 +27,38 @@ pub fn write_head(channel: ChannelNumber, remote: Remote) -> Head {
     Head { kind: WRITE, context: remote.context, id: channel.0, words: [remote.key, remote.address], ..Head::default() }
 }
 
+/// Kind, flags and context. If any is read alone, the compiler takes the word apart and puts it together again.
+#[inline(always)]
+fn control_word(head: &Head) -> u32 {
+    let [_, word, ..]: [u32; 8] = zerocopy::transmute!(*head);
+    word
+}
+
+#[inline(always)]
+fn has_flag(head: &Head, flag: u8) -> bool {
+    control_word(head) & u32::from(flag) << 8 != 0
+}
+
 /// Whether it is a message for the first context that asks for no answer. Its words are tag and data.
 #[inline(always)]
 pub fn is_simple_message(head: &Head) -> bool {
-    let [_, kind_flags_and_context, ..]: [u32; 8] = zerocopy::transmute!(*head);
     let harmless = u32::from(!(ACTIVE | ACK)) << 8;
-    kind_flags_and_context & !harmless == MESSAGE.into()
+    control_word(head) & !harmless == MESSAGE.into()
 }
 
-/// Whether it is an active message that asks for no answer. Its context is the length of its header.
+/// The length of its header, if it is an active message that asks for no answer.
 #[inline(always)]
-pub fn is_simple_active(head: &Head) -> bool {
-    u16::from_le_bytes([head.kind, head.flags]) == u16::from_le_bytes([MESSAGE, ACTIVE])
+pub fn simple_active_header(head: &Head) -> Option<u16> {
+    let word = control_word(head);
+    (word as u16 == u16::from_le_bytes([MESSAGE, ACTIVE])).then_some((word >> 16) as u16)
 }
 
 #[inline(always)]
 pub fn class_of(head: &Head) -> Class {
-    if head.flags & TAGGED != 0 { Class::Tagged } else { Class::Plain }
+    if has_flag(head, TAGGED) { Class::Tagged } else { Class::Plain }
 }
 
 #[inline(always)]
 pub fn has_data(head: &Head) -> bool {
-    head.flags & HAS_DATA != 0
+    has_flag(head, HAS_DATA)
 }

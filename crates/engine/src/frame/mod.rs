@@ -13,7 +13,9 @@ use selvedge_error::{Error, Result};
 use selvedge_memory::Atomic;
 use selvedge_wire::Name;
 
-pub(crate) use fast::{active_head, class_of, has_data, is_simple_active, is_simple_message, message_head, write_head};
+pub(crate) use fast::{
+    active_head, class_of, has_data, is_simple_message, message_head, simple_active_header, write_head,
+};
 pub use layout::*;
 
 use crate::ids::{ChannelNumber, MatchedId, OperationId, WireId};

@@ -45,9 +45,9 @@ impl<F: Face> Inbox for Engine<F> {
             return if needs_credit { self.note_low_credit(link).map(|()| used_up) } else { Ok(used_up) };
         }
         std::hint::cold_path();
-        if frame::is_simple_active(head)
+        if let Some(header_len) = frame::simple_active_header(head)
             && head.len as usize == part.len()
-            && self.take_active(link, head.context, head.words[0], part)?
+            && self.take_active(link, header_len, head.words[0], part)?
         {
             return Ok(false);
         }
