@@ -41,7 +41,7 @@ def test_resets_at_random_moments_lose_and_repeat_nothing(cast, hosts, soak):
     jobs = start_traffic(*pair)
     reset_at_random(hosts, 200 if soak else 10)
     go_on(jobs)
-    assert "was made again after" in pair[0].process.stderr + pair[1].process.stderr
+    assert "was made again" in pair[0].process.stderr + pair[1].process.stderr
 
 
 @network_only

@@ -119,8 +119,6 @@ impl Endpoint {
         let id = session.resolve(self.shared.port, &address.0)?;
         if !session.face().connected.insert(id) {
             session.release(id);
-        } else if address.0.is_plain() {
-            session.face().possible_aliases.insert(id);
         }
         session.dial(id);
         Ok(Peer { id, endpoint: self.shared.number })
@@ -131,7 +129,6 @@ impl Endpoint {
         if let Ok((mut session, id)) = self.enter_for(peer)
             && session.face().connected.remove(&id)
         {
-            session.face().possible_aliases.remove(&id);
             session.release(id);
         }
     }

@@ -1,6 +1,6 @@
 //! Where the engine records outcomes until their operations collect them.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 
 use selvedge_endpoint::{Access, Face, PeerEvent, PeerId, Received};
@@ -21,8 +21,6 @@ pub(crate) struct Ledger {
     pub notices: VecDeque<Notice>,
     /// The peers that the endpoint retains, each once.
     pub connected: HashSet<PeerId>,
-    /// Those that were named by host and port, and have not come up under that name. A second name never does.
-    pub possible_aliases: BTreeSet<PeerId>,
     pub unheard: Unheard,
     /// How many operations other than receives the engine has yet to end.
     pub unsent: usize,
@@ -32,8 +30,8 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub fn new(endpoint: u32) -> Self {
-        let (slots, events, notices, connected, possible_aliases, unheard, names) = Default::default();
-        Self { endpoint, slots, events, notices, connected, possible_aliases, unheard, unsent: 0, names }
+        let (slots, events, notices, connected, unheard, names) = Default::default();
+        Self { endpoint, slots, events, notices, connected, unheard, unsent: 0, names }
     }
 
     /// Keeps the failure of an operation that was dropped, unless it is a receive.
@@ -75,6 +73,8 @@ impl Ledger {
 
 impl Face for Ledger {
     type Token = usize;
+    const GOODBYE_FAILS_RECEIVES: bool = true;
+    const WATCHES_EVERY_PEER: bool = true;
 
     #[inline]
     fn sent(&mut self, token: usize, result: Result<()>) {
@@ -101,16 +101,13 @@ impl Face for Ledger {
 
     fn peer_up(&mut self, event: &PeerEvent) {
         let peer = event.source.peer;
-        self.possible_aliases.remove(&peer);
+
         self.names.extend(event.info.map(|info| (peer.index, (peer, info.address.socket_addr()))));
         self.note(Event::PeerUp(self.peer(peer)));
     }
 
-    const WATCHES_EVERY_PEER: bool = true;
-
     fn peer_down(&mut self, event: &PeerEvent, error: Error) {
         self.note(Event::PeerDown(self.peer(event.source.peer), error));
-        self.slots.mourn(event.source.peer, error, self.possible_aliases.iter().copied());
     }
 
     #[inline]

@@ -105,10 +105,7 @@ impl Endpoint {
             let mut session = self.enter()?;
             // SAFETY: the operation keeps the buffer until the engine reports its token.
             let lent = unsafe { lend_mut(buffer) }?;
-            let token = session.face().slots.open(pattern.from.map_or(Party::Anyone, Party::From));
-            if let Some(error) = pattern.from.and_then(|from| session.peer_error(from)) {
-                session.face().slots[token].bereave(error);
-            }
+            let token = session.face().slots.open(Party::Anyone);
             let answer = session.receive(self.shared.queue, pattern, lent, token);
             Ok(State::receiving(&mut session, token, answer))
         })

@@ -116,16 +116,7 @@ impl Pending {
                 slots.close(self.token);
                 Some(slots[self.token].ended)
             }
-            Stage::Bereft | Stage::InDoubt => self.cancel_if_bereft(session),
         }
-    }
-
-    #[cold]
-    fn cancel_if_bereft(self, session: &mut Session) -> Option<Ended> {
-        let slot = &session.face().slots[self.token];
-        let (stage, ended, from) = (slot.stage, slot.ended, slot.sender());
-        let error = if stage == Stage::Bereft { ended.result.err() } else { session.peer_error(from?) };
-        self.cancel(session, error?)
     }
 
     /// Ends a receive with `error`, unless it has matched a message.

@@ -69,7 +69,7 @@ impl Links {
             route.candidates.splice(..0, info.candidates.iter().copied());
         }
         if let Some(cause) = link.outage.cause.take().filter(|&cause| cause != Loss::HungUp) {
-            selvedge_settings::fault!("the connection to {:?} was made again after {cause}", info.address);
+            selvedge_settings::fault!("the connection to {:?} was made again: {cause}", info.address);
         }
         if let Err(error) = self.set_rail(id, medium, Some(turn), &info) {
             self.lose_rail(id, Loss::Device(error));

@@ -95,9 +95,9 @@ impl fmt::Display for Loss {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::HungUp => out.write_str("the peer hung up"),
-            Self::Broken(Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED) => out.write_str("it was reset"),
+            Self::Broken(Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED) => out.write_str("it had been reset"),
             Self::Broken(error) => error.fmt(out),
-            Self::Silent => out.write_str("the network went silent"),
+            Self::Silent => out.write_str("the network had gone silent"),
             Self::Device(error) => error.fmt(out),
         }
     }
