@@ -156,6 +156,7 @@ def test_rails_are_parked_so_that_the_program_keeps_half_its_descriptors(hub, cr
                 job.succeed()
     crowd[0].start("receive", tag=9, size=MIB).succeed()
     early.succeed()
+    crowd[1].ask("polling", on=True)
     exercise(hub, crowd[1])
     hub.leave("close")
     assert not hub.process.wait().stderr + "".join(other.process.stderr for other in crowd)
