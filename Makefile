@@ -58,7 +58,7 @@ test-rust: $(PEERS) ## Unit, property, conformance and simulator tests
 	cargo test --workspace
 
 test-loom: ## Model-check the code that threads and processes share
-	RUSTFLAGS="--cfg loom" cargo test --target-dir $(TARGET)/loom -p selvedge-transport -p selvedge-endpoint --lib loom
+	RUSTFLAGS="--cfg loom" cargo test --target-dir $(TARGET)/loom -p selvedge-transport -p selvedge-worker --lib loom
 
 test-programs: stage $(TOOLS) $(PEERS) $(WHEELS) ## C, MPI and Python programs against the staged libraries (ARGS go to pytest)
 	$(PYTEST) -n 2 $(ARGS)

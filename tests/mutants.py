@@ -24,7 +24,7 @@ class Check:
 
 
 SIMULATOR = Check("-p selvedge-sim --test seeds first_seeds")
-LOOM = Check("-p selvedge-transport -p selvedge-endpoint --lib loom", "--cfg loom")
+LOOM = Check("-p selvedge-transport -p selvedge-worker --lib loom", "--cfg loom")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ BUGS = [
         "rdma/src/verbs/rc.rs",
         "if packet.wake || unsolicited",
         "if packet.wake && packet.lent.is_none() || unsolicited",
-        Check("-p selvedge-rdma --test links solicited"),
+        Check("-p selvedge-packet --test links solicited"),
     ),
     Bug(
         "a wake-up is lost as a ring goes back to the doorbell",

@@ -24,7 +24,7 @@ test-gpu: stage $(TOOLS) ## The whole suite on this machine's real GPUs (ARGS go
 	SELVEDGE_TEST_GPU=real $(PYTEST) tests/gpu/test_suite.py $(ARGS)
 
 bench-gpu: stage $(TOOLS) ## Compare 64 MiB messages with the driver's own copy, on real GPUs (ARGS=--help)
-	cargo build --profile $(PROFILE) -p selvedge-memory --example copy_speed
+	cargo build --profile $(PROFILE) -p selvedge-domain --example copy_speed
 	PYTHONPATH=tests $(PYTHON) -m gpu.speed $(BUILT)/examples/copy_speed $(ARGS)
 
 test-programs: fakes

@@ -4,7 +4,7 @@ comma        := ,
 RDMA_DEVICES := $(wildcard /sys/class/infiniband/*)
 RDMA_PATHS   ?= $(if $(wildcard /sys/module/efa/drivers/*/0*),efa,rc$(comma)ud)
 RDMA_VM      := $(CURDIR)/tests/rdma/rdma-vm
-RDMA_LINKS   := cargo test -p selvedge-rdma --test links
+RDMA_LINKS   := cargo test -p selvedge-packet --test links
 RDMA_SUITE    = env SELVEDGE_TEST_RDMA=$(RDMA_PATHS) $(PYTEST) tests/rdma $(ARGS)
 
 .PHONY: test-rdma test-rdma-fake bench-udp

@@ -1,0 +1,59 @@
+//! What Selvedge needs of its process: forks, barriers, threads, a clock and random numbers.
+
+mod barrier;
+pub mod clock;
+pub mod files;
+pub mod foreign;
+pub mod pages;
+mod per_process;
+pub mod process;
+mod segment;
+mod singleton;
+
+use std::mem::MaybeUninit;
+use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::{Builder, JoinHandle};
+
+use crate::error::{Error, Result};
+use zerocopy::{FromBytes, IntoBytes};
+
+pub use barrier::Barrier;
+pub use per_process::PerProcess;
+pub use segment::Segment;
+pub use singleton::Singleton;
+
+/// Locks a mutex whose data stays sound if a holder panics.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Adds to a list, and now and then drops the entries that are dead. That costs a constant on average.
+pub fn push_weak<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
+    if list.len() == list.capacity() {
+        list.retain(|entry| entry.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(entry);
+}
+
+/// A value from the kernel's generator.
+pub fn random<T: FromBytes + IntoBytes>() -> Result<T> {
+    let mut value = T::new_zeroed();
+    getrandom::fill(value.as_mut_bytes())
+        .map_err(|error| Error::System("getting random bytes", error.raw_os_error().unwrap_or(libc::EIO)))?;
+    Ok(value)
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn_without_signals(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read.
+    let spawned = unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned
+    };
+    spawned.map_err(Error::system("starting a thread"))
+}

@@ -1,0 +1,127 @@
+//! Ranges of memory that know where they live.
+
+use std::os::fd::OwnedFd;
+
+use selvedge_base::error::{Error, Result};
+
+use crate::device::{Gpu, Pipeline};
+use crate::driver::{self, Allocation};
+use crate::{Buffer, Device, Place, Segment};
+
+/// One range of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The address of the first byte.
+    pub start: usize,
+    /// The number of bytes.
+    pub len: usize,
+    /// Where they live.
+    pub place: Place,
+}
+
+/// Device memory in the form that a network card registers.
+#[derive(Debug)]
+pub struct DmaBuf {
+    /// The dma-buf.
+    pub fd: OwnedFd,
+    /// Where the extent starts in it.
+    pub offset: u64,
+}
+
+impl Extent {
+    /// A range of memory in `place`.
+    #[inline]
+    pub fn new(start: *const u8, len: usize, place: Place) -> Self {
+        Self { start: start.expose_provenance(), len, place }
+    }
+
+    /// A range of host memory.
+    #[inline]
+    pub fn host(start: *const u8, len: usize) -> Self {
+        Self::new(start, len, Place::Host)
+    }
+
+    /// A range whose place the drivers are asked for.
+    #[inline]
+    pub fn of(start: *const u8, len: usize) -> Self {
+        Self::new(start, len, if len == 0 { Place::Host } else { Place::of(start) })
+    }
+
+    /// Asks the drivers whether the range lies where it says. Even for host memory, this loads them.
+    pub fn verify(self) -> Result<()> {
+        match self.place {
+            _ if self.len == 0 => Ok(()),
+            Place::Device(device) => self.locate(device).map(drop),
+            Place::Host if Place::of(self.pointer()).is_host() => Ok(()),
+            Place::Host => Err(Error::Invalid("the memory is described as the host's, but lies on a device")),
+        }
+    }
+
+    /// Exports a range of device memory.
+    pub fn dma_buf(self) -> Result<DmaBuf> {
+        let Place::Device(device) = self.place else { return Err(Error::Invalid("host memory has no dma-buf")) };
+        let allocation = self.locate(device)?;
+        Gpu::of(device)?.context().dma_buf(&allocation, self.start, self.len)
+    }
+
+    /// Finds the allocation, which must be on `device` and hold the whole range.
+    pub(crate) fn locate(self, device: Device) -> Result<Allocation> {
+        match driver::of(device)?.locate(self.start) {
+            None => Err(Error::Invalid("the memory is described as a device's, but its driver does not know it")),
+            Some(found) if found.device != device => {
+                Err(Error::Invalid("the memory lies on another device than the one that describes it"))
+            }
+            Some(found) if !found.holds(self.start, self.len) => {
+                Err(Error::Invalid("the range reaches past the end of its device allocation"))
+            }
+            Some(found) => Ok(found),
+        }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn pointer(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// The pieces of `extents`, laid end to end, that hold `len` bytes from `offset`.
+    pub(crate) fn slice(extents: &[Self], mut offset: usize, mut len: usize) -> impl Iterator<Item = Self> {
+        extents.iter().filter_map(move |&(mut piece)| {
+            let skipped = offset.min(piece.len);
+            (piece.start, piece.len) = (piece.start + skipped, (piece.len - skipped).min(len));
+            (offset, len) = (offset - skipped, len - piece.len);
+            (piece.len > 0).then_some(piece)
+        })
+    }
+}
+
+impl Buffer {
+    /// Borrows one range, in any place. It fails if a device's range is not where it says.
+    ///
+    /// # Safety
+    /// As [`host`](Self::host).
+    #[inline]
+    pub unsafe fn extent(extent: Extent) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if extent.place.is_host() { Ok(Self::host(extent.pointer(), extent.len)) } else { Self::extents(&[extent]) }
+        }
+    }
+
+    /// Borrows several ranges, in any mix of places. It fails if a device's range is not where it says.
+    ///
+    /// # Safety
+    /// As [`host`](Self::host), for each extent.
+    pub unsafe fn extents(extents: &[Extent]) -> Result<Self> {
+        let filled = || extents.iter().copied().filter(|extent| extent.len > 0);
+        if filled().all(|extent| extent.place.is_host()) {
+            let segments: Vec<_> = filled().map(|it| Segment { start: it.pointer(), len: it.len }).collect();
+            // SAFETY: the caller's promise.
+            return Ok(unsafe { Self::vector(&segments) });
+        }
+        filled().filter(|extent| !extent.place.is_host()).try_for_each(Extent::verify)?;
+        // SAFETY: the caller's promise, and the devices' ranges were just verified.
+        let pipeline = unsafe { Pipeline::new(filled().collect()) };
+        Ok(Self::staged(Box::new(pipeline), filled().map(|extent| extent.len).sum()))
+    }
+}

@@ -1,0 +1,23 @@
+//! What a domain owns: buffers, regions, registrations, allocations and remote keys, on host and device memory.
+
+mod atomic;
+mod buffer;
+mod copy;
+mod device;
+mod driver;
+mod extent;
+mod mapped;
+mod place;
+mod region;
+mod watched;
+
+pub use atomic::{Atomic, AtomicOp, Datatype};
+use buffer::wait_for;
+pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
+pub use copy::{cache_size, copy, copy_past_cache};
+pub use device::{DeviceMemory, release_mappings_of};
+pub use extent::{DmaBuf, Extent};
+pub use mapped::{Allocation, Mapping, RemoteKey, Spot};
+pub use place::{Device, DeviceInfo, Kind, Place};
+pub use region::{Domain, Holder, NicPin, Observer, OpenRegion, Region, RegionCache, RegionPin, Registration, Rights};
+pub use watched::{WORD_MAX, get, put};

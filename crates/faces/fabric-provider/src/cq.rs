@@ -1,0 +1,331 @@
+//! Completion queues (`fi_cq(3)`). They grow as needed, so none overruns.
+
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use crate::abi::*;
+
+use crate::call::*;
+use crate::chain::Chain;
+use crate::completion_table::{CompletionTable, Failure, LaneId};
+use crate::domain::{Domain, Owner};
+use crate::object::*;
+use crate::report::{self, ErrorBuffer};
+use crate::wait::{self, Bell, Sleeper, Waitable, Waiting};
+
+/// The part of a queue that one worker fills.
+struct Feed {
+    owner: Owner,
+    lane: LaneId,
+}
+
+impl Feed {
+    /// Moves completions out, as entries of type `E`. It polls only if none is waiting.
+    #[inline(always)]
+    unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
+        let mut session = self.owner.enter()?;
+        if count == 0 || session.face().lane(self.lane).is_empty() {
+            let progressed = session.progress();
+            if session.face().lane(self.lane).is_empty() {
+                if !progressed {
+                    session.leave_idle();
+                }
+                return Err(Errno(FI_EAGAIN));
+            }
+        }
+        let lane = session.face().lane(self.lane);
+        let done = lane.pop_successes(count, |at, completion| {
+            // Each format is the start of the largest.
+            entries.add(at).write(ptr::from_ref(&completion.entry()).cast::<E>().read());
+            if !sources.is_null() {
+                sources.add(at).write(completion.source);
+            }
+        });
+        if done == 0 && lane.starts_with_failure() { Err(Errno(FI_EAVAIL)) } else { Ok(done) }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        if let Ok(mut session) = self.owner.enter() {
+            session.face().close_lane(self.lane);
+        }
+    }
+}
+
+pub struct CompletionQueue {
+    /// There is more than one only if an endpoint joined queues that already had different workers.
+    feeds: Chain<Feed>,
+    /// The feed to read first, so that none starves.
+    turn: AtomicUsize,
+    pub domain: Arc<Domain>,
+    waiting: Waiting,
+    by_threshold: bool,
+    /// Rings on a signal and on a new feed.
+    bell: Bell,
+    /// A signal ends every wait in progress, or else the next one.
+    signals: AtomicU64,
+    signalled: AtomicBool,
+    error_buffer: ErrorBuffer,
+}
+
+impl CompletionQueue {
+    pub fn home(&self) -> Option<&Owner> {
+        self.feeds.iter().next().map(|feed| &feed.owner)
+    }
+
+    /// The lane through which the endpoints of `owner` report here.
+    pub fn attach(&self, owner: &Owner) -> Outcome<LaneId> {
+        if let Some(feed) = self.feeds.iter().find(|feed| feed.owner.id == owner.id) {
+            return Ok(feed.lane);
+        }
+        let lane = owner.enter()?.face().open_lane();
+        self.feeds.push(Feed { owner: owner.clone(), lane });
+        self.bell.ring();
+        Ok(lane)
+    }
+
+    #[inline(always)]
+    unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
+        match self.feeds.only() {
+            Some(feed) if !entries.is_null() => feed.read(entries, count, sources),
+            _ => self.read_any(entries, count, sources),
+        }
+    }
+
+    #[cold]
+    unsafe fn read_any<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
+        if entries.is_null() && count > 0 {
+            return refuse(FI_EINVAL, "the buffer for completions is null");
+        }
+        let feeds = self.feeds.iter().count();
+        let first = self.turn.fetch_add(1, Relaxed) % feeds.max(1);
+        let mut outcome = Err(Errno(FI_EAGAIN));
+        for feed in self.feeds.iter().cycle().skip(first).take(feeds) {
+            match feed.read(entries, count, sources) {
+                Err(Errno(FI_EAGAIN)) => {}
+                Ok(0) => outcome = Ok(0),
+                found => return found,
+            }
+        }
+        outcome
+    }
+
+    fn pop_failure(&self) -> Outcome<Failure> {
+        for feed in self.feeds.iter() {
+            if let Some(failure) = feed.owner.enter()?.face().lane(feed.lane).pop_failure() {
+                return Ok(failure);
+            }
+        }
+        Err(Errno(FI_EAGAIN))
+    }
+
+    /// Makes progress, and says whether `wanted` completions or a failure wait to be read.
+    fn holds(&self, wanted: usize) -> Outcome<bool> {
+        let (mut held, mut failed) = (0, false);
+        for feed in self.feeds.iter() {
+            let mut session = feed.owner.enter()?;
+            let progressed = session.progress();
+            let lane = session.face().lane(feed.lane);
+            (held, failed) = (held + lane.len(), failed || lane.has_failure());
+            if !progressed {
+                session.leave_idle();
+            }
+        }
+        Ok(held >= wanted || failed)
+    }
+
+    /// Arranges to wake on news. False means that there are `wanted` completions or a failure, or may be.
+    fn watch(&self, sleeper: &Sleeper, wanted: usize) -> Outcome<bool> {
+        self.bell.listen(sleeper.waker());
+        let mut held = 0;
+        self.feeds.iter().try_fold(true, |armed, feed| {
+            let is_ready = |completion_table: &mut CompletionTable| {
+                held += completion_table.lane(feed.lane).len();
+                held >= wanted || completion_table.lane(feed.lane).has_failure()
+            };
+            Ok(armed && sleeper.watch(&feed.owner, is_ready)?)
+        })
+    }
+
+    /// Reads once there are `wanted` completions, a signal has come, or the time is up.
+    fn wait_then<R>(&self, wanted: usize, timeout: c_int, mut read: impl FnMut() -> Outcome<R>) -> Outcome<R> {
+        self.waiting.check_blocking()?;
+        let signals = self.signals.load(SeqCst);
+        let is_signalled = || self.signalled.load(SeqCst) || self.signals.load(SeqCst) != signals;
+        let attempt = || {
+            let found = if wanted == 1 || self.holds(wanted)? { read() } else { Err(Errno(FI_EAGAIN)) };
+            Ok(match found {
+                Err(Errno(FI_EAGAIN)) if !is_signalled() => None,
+                Err(Errno(FI_EAGAIN)) => {
+                    self.signalled.store(false, SeqCst);
+                    Some(read())
+                }
+                found => Some(found),
+            })
+        };
+        let found = self.waiting.block(timeout, attempt, |sleeper| Ok(self.watch(sleeper, wanted)? && !is_signalled()));
+        found?.unwrap_or_else(read)
+    }
+}
+
+impl Waitable for CompletionQueue {
+    fn waiting(&self) -> &Waiting {
+        &self.waiting
+    }
+
+    fn has_news(&self) -> Outcome<bool> {
+        Ok(self.holds(1)? || self.signalled.swap(false, SeqCst))
+    }
+
+    fn arm(&self, sleeper: &Sleeper) -> Outcome<bool> {
+        Ok(self.watch(sleeper, 1)? && !self.signalled.swap(false, SeqCst))
+    }
+}
+
+impl Object for CompletionQueue {
+    type Head = fid_cq;
+    const CLASSES: &[usize] = &[FI_CLASS_CQ];
+
+    fn may_close(self: &Arc<Self>) -> Outcome {
+        wait::may_close(self)
+    }
+
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+        self.waiting.control(command, argument)
+    }
+}
+
+/// The operations for entries of type `E`.
+fn ops<E>() -> &'static fi_ops_cq {
+    const {
+        &fi_ops_cq {
+            size: size_of::<fi_ops_cq>(),
+            read: read::<E>,
+            readfrom: readfrom::<E>,
+            readerr,
+            sread: sread::<E>,
+            sreadfrom: sreadfrom::<E>,
+            signal,
+            strerror: report::strerror,
+        }
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    status(|| {
+        let (attr, out) = (required(attr)?, required_mut(out)?);
+        let ops = match attr.format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => ops::<fi_cq_entry>(),
+            FI_CQ_FORMAT_MSG => ops::<fi_cq_msg_entry>(),
+            FI_CQ_FORMAT_DATA => ops::<fi_cq_data_entry>(),
+            FI_CQ_FORMAT_TAGGED => ops::<fi_cq_tagged_entry>(),
+            _ => return refuse(FI_EINVAL, "the format of completions is unknown"),
+        };
+        if attr.flags & !FI_AFFINITY != 0 {
+            return refuse(FI_EINVAL, "the completion queue has a flag that is not supported");
+        }
+        let queue = CompletionQueue {
+            feeds: Chain::default(),
+            turn: AtomicUsize::new(0),
+            domain: own::<Domain>(domain)?.clone(),
+            waiting: Waiting::new(attr.wait_obj, attr.wait_set)?,
+            by_threshold: attr.wait_cond == FI_CQ_COND_THRESHOLD,
+            bell: Bell::default(),
+            signals: AtomicU64::new(0),
+            signalled: AtomicBool::new(false),
+            error_buffer: ErrorBuffer::default(),
+        };
+        *out = publish(fid_cq { fid: fid_for::<CompletionQueue>(FI_CLASS_CQ, context), ops }, wait::share(queue));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn read<E>(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
+    counted(move || this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, ptr::null_mut()))
+}
+
+unsafe extern "C" fn readfrom<E>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    counted(move || this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, sources))
+}
+
+unsafe extern "C" fn sread<E>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    sreadfrom::<E>(queue, entries, count, ptr::null_mut(), condition, timeout)
+}
+
+unsafe extern "C" fn sreadfrom<E>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    let queue = this::<CompletionQueue>(queue);
+    // The threshold is the pointer's own value.
+    let wanted = if queue.by_threshold { condition.addr().min(count).max(1) } else { 1 };
+    counted(|| queue.wait_then(wanted, timeout, || queue.read_any(entries.cast::<E>(), count, sources)))
+}
+
+unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+    counted(|| {
+        let queue = own::<CompletionQueue>(queue)?;
+        required(out.cast::<u8>())?;
+        let len = match queue.domain.fabric.api_version {
+            version if version < api_version(1, 5) => offset_of!(fi_cq_err_entry, err_data_size),
+            version if version < api_version(1, 20) => offset_of!(fi_cq_err_entry, src_addr),
+            _ => size_of::<fi_cq_err_entry>(),
+        };
+        let Failure { completion, olen, report } = queue.pop_failure()?;
+        let fi_cq_tagged_entry { op_context, flags, len: placed, buf, data, tag } = completion.entry();
+        let fi_cq_err_entry { mut err_data, mut err_data_size, .. } = crate::discovery::read_prefix(out, len);
+        let prov_errno = queue.error_buffer.deliver(&report, &mut err_data, &mut err_data_size);
+        let entry = fi_cq_err_entry {
+            op_context,
+            flags,
+            len: placed,
+            buf,
+            data,
+            tag,
+            olen,
+            err: report.err,
+            prov_errno,
+            err_data,
+            err_data_size,
+            src_addr: completion.source,
+        };
+        ptr::copy_nonoverlapping(ptr::from_ref(&entry).cast::<u8>(), out.cast(), len);
+        Ok(1)
+    })
+}
+
+/// It enters no worker, so it is safe beside a blocked reader under any threading model.
+unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
+    status(|| {
+        let queue = own::<CompletionQueue>(queue)?;
+        queue.signalled.store(true, SeqCst);
+        queue.signals.fetch_add(1, SeqCst);
+        queue.bell.ring();
+        Ok(())
+    })
+}

@@ -1,0 +1,124 @@
+//! Triggered operations and deferred work (`fi_trigger(3)`). A request is decoded when it is queued, so its structs
+//! need not last, and its buffers are not touched until it starts.
+
+mod agenda;
+mod scheduler;
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use crate::abi::*;
+use selvedge_worker::Class;
+
+pub use scheduler::Scheduler;
+
+use crate::call::*;
+use crate::counter::{Counter, Tally};
+use crate::domain::Domain;
+use crate::endpoint::Handle;
+use crate::object::*;
+use crate::transfer::{self, Channel, Operation};
+use agenda::{Task, Work};
+
+unsafe fn counter_in<'a>(domain: &Arc<Domain>, counter: *mut fid_cntr) -> Outcome<&'a Counter> {
+    let counter = expect::<Counter>(counter)?;
+    domain.check_same(&counter.domain).map(|()| counter.as_ref())
+}
+
+unsafe fn queue(domain: &Arc<Domain>, counter: *mut fid_cntr, threshold: u64, work: Work) -> Outcome {
+    if domain.is_serial() {
+        return refuse(FI_ENOSYS, "triggers need a domain that was opened with FI_TRIGGER");
+    }
+    domain.scheduler.queue(&counter_in(domain, counter)?.tally, threshold, work)
+}
+
+/// Queues an operation that has `FI_TRIGGER`. Its context says what it waits for.
+pub unsafe fn queue_triggered(domain: &Arc<Domain>, channel: &Channel, mut operation: Operation) -> Outcome {
+    let context = required(ptr::with_exposed_provenance::<fi_triggered_context>(operation.context()))?;
+    if context.event_type != FI_TRIGGER_THRESHOLD {
+        return refuse(FI_ENOSYS, "only thresholds trigger operations");
+    }
+    if let Operation::Transmit(transmit) = &mut operation {
+        transmit.keep_injected()?;
+    }
+    let work = Work { task: Task::Transfer(Box::new((channel.clone(), operation)), None), request: None };
+    queue(domain, context.threshold.cntr, context.threshold.threshold as u64, work)
+}
+
+unsafe fn decode_transfer(domain: &Arc<Domain>, kind: u32, op: *mut c_void) -> Outcome<(Channel, Operation)> {
+    // Each description of a transfer starts with its endpoint.
+    let endpoint = &expect::<Handle>(*required(op.cast())?)?.endpoint;
+    domain.check_same(&endpoint.domain)?;
+    let channel = endpoint.channel()?;
+    let message = |class| match class {
+        Class::Plain => (transfer::as_tagged(&(*op.cast::<fi_op_msg>()).msg), (*op.cast::<fi_op_msg>()).flags),
+        Class::Tagged => ((*op.cast::<fi_op_tagged>()).msg, (*op.cast::<fi_op_tagged>()).flags),
+    };
+    let class = if matches!(kind, FI_OP_RECV | FI_OP_SEND) { Class::Plain } else { Class::Tagged };
+    let mut transmit = match kind {
+        FI_OP_RECV | FI_OP_TRECV => {
+            let (message, flags) = message(class);
+            if flags & (FI_PEEK | FI_CLAIM) != 0 {
+                return refuse(FI_ENOSYS, "a peek or a claim cannot be deferred");
+            }
+            let mut receive = transfer::decode_receive(endpoint, class, &message, flags)?;
+            receive.heard = flags & FI_COMPLETION != 0;
+            return Ok((channel.clone(), Operation::Receive(receive)));
+        }
+        FI_OP_SEND | FI_OP_TSEND => {
+            let (message, flags) = message(class);
+            transfer::decode_send(channel, class, &message, flags)?
+        }
+        FI_OP_READ | FI_OP_WRITE => {
+            let op = &*op.cast::<fi_op_rma>();
+            transfer::decode_rma(channel, if kind == FI_OP_READ { FI_READ } else { FI_WRITE }, &op.msg, op.flags)?
+        }
+        FI_OP_ATOMIC => {
+            let op = &*op.cast::<fi_op_atomic>();
+            transfer::decode_atomic(channel, &op.msg, None, None, op.flags)?
+        }
+        FI_OP_FETCH_ATOMIC => {
+            let op = &*op.cast::<fi_op_fetch_atomic>();
+            transfer::decode_atomic(channel, &op.msg, Some(op.fetch), None, op.flags)?
+        }
+        _ => {
+            let op = &*op.cast::<fi_op_compare_atomic>();
+            transfer::decode_atomic(channel, &op.msg, Some(op.fetch), Some(op.compare), op.flags)?
+        }
+    };
+    transmit.counted = transmit.flags & FI_COMPLETION != 0;
+    Ok((channel.clone(), Operation::Transmit(transmit)))
+}
+
+/// `FI_QUEUE_WORK`.
+pub unsafe fn queue_work(domain: &Arc<Domain>, request: *const fi_deferred_work) -> Outcome {
+    let fi_deferred_work { threshold, triggering_cntr, completion_cntr, op_type, op, .. } = *required(request)?;
+    let counted = (!completion_cntr.is_null()).then(|| counter_in(domain, completion_cntr)).transpose()?;
+    let task = match op_type {
+        FI_OP_RECV..=FI_OP_COMPARE_ATOMIC => {
+            Task::Transfer(Box::new(decode_transfer(domain, op_type, op)?), counted.map(Counter::attach_all))
+        }
+        FI_OP_CNTR_SET | FI_OP_CNTR_ADD if counted.is_none() => {
+            let op = required(op.cast::<fi_op_cntr>())?;
+            let change = if op_type == FI_OP_CNTR_SET { Tally::set } else { Tally::add };
+            Task::Count(counter_in(domain, op.cntr)?.attach_all(), change, op.value)
+        }
+        FI_OP_CNTR_SET | FI_OP_CNTR_ADD => return refuse(FI_EINVAL, "a change to a counter has no completion counter"),
+        _ => return refuse(FI_ENOSYS, "the type of deferred work is unknown"),
+    };
+    queue(domain, triggering_cntr, threshold, Work { task, request: Some(request.addr()) })
+}
+
+/// `FI_CANCEL_WORK`.
+pub fn cancel_work(domain: &Domain, request: *const fi_deferred_work) -> Outcome {
+    if domain.scheduler.cancel_request(request.addr()) { Ok(()) } else { Err(Errno(FI_ENOENT)) }
+}
+
+/// `FI_FLUSH_WORK`. The argument is null, or a request whose triggering counter picks the work.
+pub unsafe fn flush_work(domain: &Arc<Domain>, request: *const fi_deferred_work) -> Outcome {
+    let counter = request.as_ref().map(|request| request.triggering_cntr).filter(|counter| !counter.is_null());
+    let counter = counter.map(|counter| counter_in(domain, counter)).transpose()?;
+    domain.scheduler.flush(counter.map(|counter| &counter.tally));
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! `fi_getopt` and `fi_setopt`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::abi::*;
+use crate::discovery::limits;
+use selvedge_base::settings::Path;
+use selvedge_worker::{ATOMIC_MAX, Kind};
+
+use super::{Endpoint, Handle};
+use crate::call::*;
+use crate::object::*;
+
+/// A family of calls, in the order of the options that limit their sizes.
+#[derive(Clone, Copy)]
+pub enum Family {
+    Message,
+    Tagged,
+    Rma,
+    Atomic,
+}
+
+/// The values of the options from `FI_OPT_MAX_MSG_SIZE` to `FI_OPT_INJECT_ATOMIC_SIZE`.
+#[derive(Clone, Copy)]
+pub struct Sizes([usize; 8]);
+
+impl Sizes {
+    pub(super) fn of(endpoint_type: u32) -> Self {
+        let (most, inject) = (limits::max_msg_size(endpoint_type), limits::INJECT_SIZE);
+        Self([most, most, most, ATOMIC_MAX, inject, inject, inject, inject.min(ATOMIC_MAX)])
+    }
+
+    /// The most bytes in one operation.
+    #[inline]
+    pub fn limit(&self, family: Family, inject: bool) -> usize {
+        let most = self.0[family as usize];
+        if inject { most.min(self.0[4 + family as usize]) } else { most }
+    }
+
+    /// The most bytes that a message may have, tagged or not.
+    pub(super) fn message_limit(&self, inject: bool) -> usize {
+        self.limit(Family::Message, inject).min(self.limit(Family::Tagged, inject)).min(isize::MAX as usize)
+    }
+
+    fn option(&mut self, name: c_int) -> &mut usize {
+        &mut self.0[(name - FI_OPT_MAX_MSG_SIZE) as usize]
+    }
+}
+
+unsafe fn value<T: Copy>(value: *const c_void, len: usize) -> Outcome<T> {
+    if value.is_null() || len != size_of::<T>() {
+        return refuse(FI_EINVAL, "the option's value is null or of the wrong size");
+    }
+    Ok(value.cast::<T>().read_unaligned())
+}
+
+pub unsafe extern "C" fn get(object: fid_t, level: c_int, name: c_int, out: *mut c_void, len: *mut usize) -> c_int {
+    let size = |size: usize| copy_out(&size.to_ne_bytes(), out, len);
+    status(|| match (level, name, downcast::<Handle>(object).map(|handle| &handle.endpoint)) {
+        (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, _) => size(limits::CM_DATA_SIZE),
+        (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, Some(endpoint)) => size(endpoint.min_multi_recv.load(Relaxed)),
+        (FI_OPT_ENDPOINT, FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE, Some(endpoint)) => {
+            size(*lock(&endpoint.setup).sizes.option(name))
+        }
+        (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, Some(endpoint)) => {
+            copy_out(&lock(&endpoint.setup).peer_to_peer.to_ne_bytes(), out, len)
+        }
+        _ => Err(Errno(FI_ENOPROTOOPT)),
+    })
+}
+
+pub unsafe extern "C" fn set(object: fid_t, level: c_int, name: c_int, from: *const c_void, len: usize) -> c_int {
+    status(|| match downcast::<Handle>(object) {
+        Some(handle) if level == FI_OPT_ENDPOINT => set_option(&handle.endpoint, name, from, len),
+        _ => Err(Errno(FI_ENOPROTOOPT)),
+    })
+}
+
+unsafe fn set_option(endpoint: &Endpoint, name: c_int, from: *const c_void, len: usize) -> Outcome {
+    let mut setup = lock(&endpoint.setup);
+    let too_late = || refuse(FI_EOPBADSTATE, "this option is set before the endpoint is enabled");
+    let is_false = || value::<u8>(from, len).map(|permitted| permitted == 0);
+    match name {
+        FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv.store(value(from, len)?, Relaxed),
+        FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => match value(from, len)? {
+            size if size > *Sizes::of(endpoint.kind()).option(name) => {
+                return refuse(FI_EINVAL, "the size is above the endpoint's limit");
+            }
+            _ if endpoint.enabled().is_some() => return too_late(),
+            size => *setup.sizes.option(name) = size,
+        },
+        FI_OPT_FI_HMEM_P2P => match value(from, len)? {
+            FI_HMEM_P2P_REQUIRED => return refuse(FI_EOPNOTSUPP, "device memory may have to pass through the host"),
+            FI_HMEM_P2P_DISABLED if endpoint.enabled().is_some() => return too_late(),
+            choice @ (FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED | FI_HMEM_P2P_DISABLED) => {
+                setup.peer_to_peer = choice
+            }
+            _ => return refuse(FI_EINVAL, "the choice for FI_OPT_FI_HMEM_P2P is unknown"),
+        },
+        FI_OPT_CUDA_API_PERMITTED => match Kind::Cuda.available() {
+            Err(cause) => return refuse(FI_EINVAL, cause),
+            Ok(_) if is_false()? => return refuse(FI_EOPNOTSUPP, "CUDA memory is reached only through the CUDA API"),
+            Ok(_) => {}
+        },
+        FI_OPT_SHARED_MEMORY_PERMITTED => {
+            if is_false()? && endpoint.domain.settings.transports.contains(Path::Shm) {
+                return refuse(FI_EOPNOTSUPP, "only SELVEDGE_TRANSPORTS turns shared memory off");
+            }
+        }
+        _ => return Err(Errno(FI_ENOPROTOOPT)),
+    }
+    Ok(())
+}

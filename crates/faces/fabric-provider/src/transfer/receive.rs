@@ -1,0 +1,193 @@
+//! Posting receives, and peeking at, claiming and discarding messages (`fi_tagged(3)`).
+
+use std::ptr;
+use std::sync::Arc;
+
+use crate::abi::*;
+use selvedge_worker::{Buffer, Face, MessageId, Pattern, PeerId, Received, Receiving, Result, Session};
+
+use super::transmit::class_flag;
+use super::{Channel, peer_at};
+use crate::call::*;
+use crate::completion_table::{CompletionTable, Token, mark};
+use crate::counter::Tally;
+
+/// The flags that make a receive more than a plain one.
+pub const UNUSUAL: u64 = FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD | FI_TRIGGER | FI_AUTH_KEY;
+
+pub struct Receive {
+    /// Its sender is still `address`.
+    pub pattern: Pattern,
+    pub address: fi_addr_t,
+    pub buffer: Buffer,
+    /// The address of the buffer's first byte.
+    pub start: usize,
+    pub context: usize,
+    pub flags: u64,
+    /// Whether the endpoint's queue and counter hear of it without being asked by a flag.
+    pub heard: bool,
+    /// The free bytes below which a multi-receive buffer is released.
+    pub min_free: usize,
+}
+
+impl Channel {
+    /// The sender that a receive waits for, if it is known without a look at the address vector.
+    #[inline(always)]
+    fn known_sender(
+        &self,
+        completion_table: &CompletionTable,
+        pattern: Pattern,
+        address: fi_addr_t,
+    ) -> Option<Option<PeerId>> {
+        if address == FI_ADDR_UNSPEC || !self.directed[pattern.class as usize] {
+            return Some(None);
+        }
+        completion_table.peer(self.port, address as usize).map(Some)
+    }
+
+    #[cold]
+    fn meet_sender(&self, session: &mut Session<CompletionTable>, address: fi_addr_t) -> Outcome<Option<PeerId>> {
+        let port = match self.rx_flags & mark::SHARED {
+            0 => self.port,
+            _ => match session.face().only_port_of(self.queue) {
+                Some(only) => only,
+                None => {
+                    return refuse(FI_EOPNOTSUPP, "a directed receive on a shared context needs exactly one endpoint");
+                }
+            },
+        };
+        peer_at(session, port, self.split(address).0).map(Some)
+    }
+
+    #[inline(always)]
+    fn direct(&self, session: &mut Session<CompletionTable>, pattern: Pattern, address: fi_addr_t) -> Outcome<Pattern> {
+        let from = self.known_sender(session.face(), pattern, address);
+        Ok(Pattern { from: from.map_or_else(|| self.meet_sender(session, address), Ok)?, ..pattern })
+    }
+
+    /// Posts a plain receive for one range of host memory.
+    ///
+    /// # Safety
+    /// The range must stay writable until the receive ends.
+    #[inline(always)]
+    pub(super) unsafe fn receive_quickly(
+        &self,
+        pattern: Pattern,
+        address: fi_addr_t,
+        (start, len): (*mut u8, usize),
+        context: usize,
+        flags: u64,
+    ) -> Outcome {
+        let flags = FI_RECV | class_flag(pattern.class) | mark::report(flags) | self.rx_flags;
+        let token = Token::new(context, 0, self.route, flags);
+        let mut session = self.owner.enter()?;
+        let pattern = self.direct(&mut session, pattern, address)?;
+        let receiving = session.receive(self.queue, pattern, Buffer::host(start, len), token);
+        settle(&mut session, token, &receiving)
+    }
+}
+
+/// Reports a receive that the engine will not. The outcome is large, so it is not moved.
+#[inline(always)]
+fn settle(session: &mut Session<CompletionTable>, token: Token, receiving: &Result<Receiving>) -> Outcome {
+    match receiving {
+        Ok(Receiving::Pending(_)) => {}
+        Ok(Receiving::Done(message)) => session.face().received(token, message),
+        Err(error) => return Err((*error).into()),
+    }
+    Ok(())
+}
+
+impl Receive {
+    pub fn token(&self, channel: &Channel) -> Token {
+        let many = if self.flags & FI_MULTI_RECV != 0 { mark::MANY } else { 0 };
+        let own = FI_RECV | class_flag(self.pattern.class) | mark::report(self.flags) | many;
+        let inherited = if self.heard { channel.rx_flags } else { mark::UNCOUNTED };
+        Token::new(self.context, 0, channel.route, own | inherited)
+    }
+
+    /// Its token, in a group if it needs one.
+    fn open_token(
+        &self,
+        completion_table: &mut CompletionTable,
+        channel: &Channel,
+        counter: Option<Arc<Tally>>,
+    ) -> Token {
+        let token = self.token(channel);
+        if token.has(mark::MANY) || counter.is_some() {
+            completion_table.extend(token, self.start, counter)
+        } else {
+            token
+        }
+    }
+
+    /// Starts it for a caller.
+    pub fn start(self, channel: &Channel) -> Outcome {
+        let mut session = channel.owner.enter()?;
+        let token = self.open_token(session.face(), channel, None);
+        let outcome = self.post(&mut session, channel, token);
+        if outcome.is_err() && token.has(mark::EXTENDED) {
+            session.face().abandon(token);
+        }
+        outcome
+    }
+
+    pub(super) fn fire(self, channel: &Channel, counter: Option<Arc<Tally>>) {
+        let Ok(mut session) = channel.owner.enter() else { return };
+        let token = self.open_token(session.face(), channel, counter);
+        if let Err(error) = self.post(&mut session, channel, token) {
+            session.face().refused(token, error);
+        }
+    }
+
+    fn post(self, session: &mut Session<CompletionTable>, channel: &Channel, token: Token) -> Outcome {
+        if self.flags & (FI_PEEK | FI_CLAIM) == FI_CLAIM {
+            return self.take_claimed(session, token);
+        }
+        let pattern = channel.direct(session, self.pattern, self.address)?;
+        if self.flags & FI_PEEK != 0 {
+            self.peek(session, channel, pattern, token);
+        } else if self.flags & FI_MULTI_RECV != 0 {
+            session.receive_many(channel.queue, pattern, self.buffer, self.min_free, token)?;
+        } else {
+            let receiving = session.receive(channel.queue, pattern, self.buffer, token);
+            settle(session, token, &receiving)?;
+        }
+        Ok(())
+    }
+
+    /// The `fi_context` in which a claim waits for its receive.
+    fn claim_slot(&self) -> *mut u64 {
+        ptr::with_exposed_provenance_mut(self.context)
+    }
+
+    fn peek(&self, session: &mut Session<CompletionTable>, channel: &Channel, pattern: Pattern, token: Token) {
+        // A read that finds this peek's error entry does not poll, so a loop of peeks would never see a message.
+        let found = session.peek(channel.queue, pattern).or_else(|| {
+            session.progress();
+            session.peek(channel.queue, pattern)
+        });
+        let Some((id, message)) = found else { return session.face().found_nothing(token, pattern.tag) };
+        if self.flags & FI_DISCARD != 0 {
+            session.discard(id, 0);
+        } else if self.flags & FI_CLAIM != 0 {
+            session.claim(id);
+            // SAFETY: a claim's context is an `fi_context`, and was checked for null.
+            unsafe { self.claim_slot().write(id.to_bits()) };
+        }
+        session.face().received(token.with(mark::REPORT | mark::UNCOUNTED), &message);
+    }
+
+    fn take_claimed(self, session: &mut Session<CompletionTable>, token: Token) -> Outcome {
+        // SAFETY: a claim's context is an `fi_context`, and was checked for null.
+        let id = MessageId::from_bits(unsafe { self.claim_slot().read() });
+        if self.flags & FI_DISCARD == 0 {
+            let receiving = session.receive_claimed(id, self.buffer, token);
+            return settle(session, token, &receiving);
+        }
+        session.discard(id, 0);
+        let nothing = Received { result: Ok(()), tag: self.pattern.tag, ..Received::CANCELLED };
+        session.face().received(token.with(mark::UNCOUNTED), &nothing);
+        Ok(())
+    }
+}

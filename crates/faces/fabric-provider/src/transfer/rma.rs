@@ -1,0 +1,219 @@
+//! Remote reads and writes (`fi_rma(3)`).
+
+use std::ffi::c_void;
+use std::ptr;
+
+use crate::abi::*;
+use crate::discovery::limits;
+use selvedge_worker::Remote;
+
+use super::memory::one_part;
+use super::transmit::{Action, Targets};
+use super::{Channel, Flags, Transmit, transmit};
+use crate::call::*;
+use crate::endpoint::Handle;
+use crate::object::this;
+
+/// The first `len` bytes of some ranges at a target. Ranges that touch become one.
+pub fn targets(ranges: impl Iterator<Item = (Remote, usize)>, len: usize) -> Outcome<Targets> {
+    let (mut targets, mut left) = (Targets::new(), len);
+    for (remote, size) in ranges {
+        let size = size.min(left);
+        left -= size;
+        match targets.last_mut() {
+            Some(last) if last.1 == 0 && size > 0 => *last = (remote, size),
+            Some(_) if size == 0 => {}
+            Some((last, len))
+                if last.key == remote.key && last.address.checked_add(*len as u64) == Some(remote.address) =>
+            {
+                *len += size;
+            }
+            _ => targets.push((remote, size)),
+        }
+    }
+    if left > 0 || targets.is_empty() {
+        return refuse(FI_EINVAL, "the remote vector is empty, or shorter than the local one");
+    }
+    Ok(targets)
+}
+
+/// `kind` is `FI_READ` or `FI_WRITE`.
+pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: u64) -> Outcome<Transmit> {
+    let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
+    let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
+    let targets =
+        targets(ranges.map(|it| (Remote { key: it.key, address: it.addr, context: 0 }, it.len)), buffer.len())?;
+    let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
+    let action = if kind == FI_READ { Action::Read(targets) } else { Action::Write(targets, data) };
+    Transmit::new(channel, action, buffer, message.addr, message.context.expose_provenance(), flags)
+}
+
+unsafe fn start(ep: *mut fid_ep, kind: u64, message: *const fi_msg_rma, flags: Flags, with_data: bool) -> isize {
+    posted(|| {
+        let handle = this::<Handle>(ep);
+        let channel = handle.endpoint.channel()?;
+        let flags = flags.to_transmit(handle, channel) | if with_data { FI_REMOTE_CQ_DATA } else { 0 };
+        transmit(handle, channel, decode(channel, kind, required(message)?, flags)?)
+    })
+}
+
+/// Starts a transfer with one range at the target, as long as the local vector.
+#[inline]
+unsafe fn start_vector(
+    ep: *mut fid_ep,
+    kind: u64,
+    (msg_iov, desc, iov_count): (*const iovec, *mut *mut c_void, usize),
+    (addr, address, key): (fi_addr_t, u64, u64),
+    data: Option<u64>,
+    context: *mut c_void,
+    flags: Flags,
+) -> isize {
+    let rma_iov = &fi_rma_iov { addr: address, len: usize::MAX, key };
+    let message =
+        fi_msg_rma { msg_iov, desc, iov_count, addr, rma_iov, rma_iov_count: 1, context, data: data.unwrap_or(0) };
+    start(ep, kind, &message, flags, data.is_some())
+}
+
+#[inline]
+unsafe fn start_one(
+    ep: *mut fid_ep,
+    kind: u64,
+    (first, len, mut desc): (*const c_void, usize, *mut c_void),
+    target: (fi_addr_t, u64, u64),
+    data: Option<u64>,
+    context: *mut c_void,
+    flags: Flags,
+) -> isize {
+    start_vector(ep, kind, (&one_part(first, len), &mut desc, 1), target, data, context, flags)
+}
+
+pub static RMA_OPS: fi_ops_rma = fi_ops_rma {
+    size: size_of::<fi_ops_rma>(),
+    read,
+    readv,
+    readmsg,
+    write,
+    writev,
+    writemsg,
+    inject,
+    writedata,
+    injectdata,
+};
+
+unsafe extern "C" fn read(
+    ep: *mut fid_ep,
+    first: *mut c_void,
+    len: usize,
+    desc: *mut c_void,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: *mut c_void,
+) -> isize {
+    start_one(ep, FI_READ, (first, len, desc), (peer, address, key), None, context, Flags::Defaults)
+}
+
+unsafe extern "C" fn readv(
+    ep: *mut fid_ep,
+    parts: *const iovec,
+    desc: *mut *mut c_void,
+    count: usize,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: *mut c_void,
+) -> isize {
+    start_vector(ep, FI_READ, (parts, desc, count), (peer, address, key), None, context, Flags::Defaults)
+}
+
+unsafe extern "C" fn readmsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {
+    start(ep, FI_READ, message, Flags::Given(flags), false)
+}
+
+unsafe extern "C" fn write(
+    ep: *mut fid_ep,
+    first: *const c_void,
+    len: usize,
+    desc: *mut c_void,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: *mut c_void,
+) -> isize {
+    start_one(ep, FI_WRITE, (first, len, desc), (peer, address, key), None, context, Flags::Defaults)
+}
+
+unsafe extern "C" fn writev(
+    ep: *mut fid_ep,
+    parts: *const iovec,
+    desc: *mut *mut c_void,
+    count: usize,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: *mut c_void,
+) -> isize {
+    start_vector(ep, FI_WRITE, (parts, desc, count), (peer, address, key), None, context, Flags::Defaults)
+}
+
+unsafe extern "C" fn writemsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {
+    start(ep, FI_WRITE, message, Flags::Given(flags), false)
+}
+
+unsafe extern "C" fn inject(
+    ep: *mut fid_ep,
+    first: *const c_void,
+    len: usize,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+) -> isize {
+    let null = ptr::null_mut();
+    start_one(ep, FI_WRITE, (first, len, null), (peer, address, key), None, null, Flags::Inject)
+}
+
+unsafe extern "C" fn writedata(
+    ep: *mut fid_ep,
+    first: *const c_void,
+    len: usize,
+    desc: *mut c_void,
+    data: u64,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: *mut c_void,
+) -> isize {
+    start_one(ep, FI_WRITE, (first, len, desc), (peer, address, key), Some(data), context, Flags::Defaults)
+}
+
+unsafe extern "C" fn injectdata(
+    ep: *mut fid_ep,
+    first: *const c_void,
+    len: usize,
+    data: u64,
+    peer: fi_addr_t,
+    address: u64,
+    key: u64,
+) -> isize {
+    let null = ptr::null_mut();
+    start_one(ep, FI_WRITE, (first, len, null), (peer, address, key), Some(data), null, Flags::Inject)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cut(ranges: &[(u64, u64, usize)], len: usize) -> Outcome<Vec<(u64, u64, usize)>> {
+        let found = targets(ranges.iter().map(|&(key, address, len)| (Remote { key, address, context: 0 }, len)), len)?;
+        Ok(found.iter().map(|&(remote, len)| (remote.key, remote.address, len)).collect())
+    }
+
+    #[test]
+    fn ranges_are_joined_and_cut_to_the_local_length() {
+        let ranges = [(9, 0, 0), (1, 0, 4), (1, 4, 4), (3, 0, 0), (2, 8, 4), (2, 64, 4)];
+        assert_eq!(cut(&ranges, 10), Ok(vec![(1, 0, 8), (2, 8, 2)]));
+        assert_eq!(cut(&ranges, 0), Ok(vec![(9, 0, 0)]));
+        assert_eq!(cut(&ranges, 17), Err(Errno(FI_EINVAL)));
+        assert_eq!(cut(&[], 0), Err(Errno(FI_EINVAL)));
+    }
+}

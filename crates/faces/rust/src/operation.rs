@@ -1,0 +1,272 @@
+//! An operation in flight, which owns its buffer.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use selvedge_worker::{Posted, ReceiveId, Receiving};
+
+use crate::completion_table::Session;
+use crate::slots::{Ended, Party, Stage, Watcher};
+use crate::waiter::{Interest, Waiter};
+use crate::{Endpoint, Error, Failure, Result, Source};
+
+/// What an [`Operation`] gives when it succeeds: its buffer, a [`Message`](crate::Message) or a fetched number.
+pub trait Outcome: Sized {
+    /// What the operation owns meanwhile.
+    type Buffer: Source;
+
+    #[doc(hidden)]
+    fn from_success(buffer: Self::Buffer, ended: &Ended) -> Self;
+}
+
+impl<B: Source> Outcome for B {
+    type Buffer = B;
+
+    #[inline]
+    fn from_success(buffer: B, _: &Ended) -> B {
+        buffer
+    }
+}
+
+/// An operation that has started. [`wait`](Self::wait) for it, or `.await` it on any runtime.
+///
+/// It ends exactly once, whatever the peer does. Dropping it cancels a receive that has matched no message. Anything
+/// else goes on unobserved, and the endpoint frees the buffer afterwards. Its failure goes to the next
+/// [`flush`](Endpoint::flush) or to [`close`](Endpoint::close). So to keep a message that may be arriving,
+/// put `&mut operation` in a `select!`, or use [`is_done`](Self::is_done).
+#[must_use = "an operation reports its errors only if it is waited for or awaited"]
+pub struct Operation<'a, T: Outcome> {
+    waiter: Waiter<'a>,
+    /// The engine may use its bytes while the state is pending.
+    buffer: Option<T::Buffer>,
+    state: State,
+}
+
+/// A message's header stays in its slot, so that an operation is cheap to move.
+#[derive(Clone, Copy)]
+pub(crate) enum State {
+    /// It has succeeded with nothing more to tell, or its outcome has been taken.
+    Done,
+    Failed(Error),
+    /// It has a slot, which may hold its outcome already.
+    Pending(Pending),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pending {
+    token: usize,
+    receive: Option<ReceiveId>,
+}
+
+impl State {
+    /// Runs `post`, which starts anything but a receive, with a new token.
+    #[inline]
+    pub fn posting(
+        session: &mut Session,
+        party: Party,
+        post: impl FnOnce(&mut Session, usize) -> Result<Posted>,
+    ) -> Self {
+        let token = session.face().slots.open(party);
+        session.face().unsent += 1;
+        let posted = post(session, token);
+        let face = session.face();
+        if !matches!(posted, Ok(Posted::Pending)) {
+            face.unsent -= 1;
+            // A failure waits in the slot, so that it is not lost if the operation is dropped.
+            let Err(error) = face.with_unheard(token, posted.map(drop)) else {
+                face.slots.close(token);
+                return Self::Done;
+            };
+            face.slots.end(token, Err(error).into());
+        }
+        Self::Pending(Pending { token, receive: None })
+    }
+
+    /// For an operation that ended without the engine.
+    pub fn ended(session: &mut Session, ended: Ended) -> Self {
+        let token = session.face().slots.open(Party::Anyone);
+        session.face().slots.end(token, ended);
+        Self::Pending(Pending { token, receive: None })
+    }
+
+    /// Takes the engine's answer to a receive with `token`.
+    #[inline]
+    pub fn receiving(session: &mut Session, token: usize, answer: Result<Receiving>) -> Self {
+        let face = session.face();
+        match answer {
+            Ok(Receiving::Pending(id)) => return Self::Pending(Pending { token, receive: Some(id) }),
+            Ok(Receiving::Done(message)) => face.slots.end(token, face.describe(&message)),
+            Err(error) => face.slots.end(token, Err(error).into()),
+        }
+        Self::Pending(Pending { token, receive: None })
+    }
+}
+
+impl Pending {
+    /// Takes the outcome, if there is one.
+    #[inline(always)]
+    fn collect(self, session: &mut Session) -> Option<Ended> {
+        let slots = &mut session.face().slots;
+        match slots[self.token].stage {
+            Stage::Waiting => None,
+            Stage::Ended => {
+                slots.close(self.token);
+                Some(slots[self.token].ended)
+            }
+        }
+    }
+
+    /// Ends a receive with `error`, unless it has matched a message.
+    #[cold]
+    fn cancel(self, session: &mut Session, error: Error) -> Option<Ended> {
+        session.cancel(self.receive?).then(|| {
+            session.face().slots.close(self.token);
+            Err(error).into()
+        })
+    }
+
+    fn collect_or_watch(self, session: &mut Session, task: &Waker) -> Option<Ended> {
+        let ended = self.collect(session);
+        if ended.is_none() {
+            let watcher = &mut session.face().slots[self.token].watcher;
+            if !matches!(watcher, Some(Watcher::Task(known)) if known.will_wake(task)) {
+                *watcher = Some(Watcher::Task(task.clone()));
+            }
+        }
+        ended
+    }
+}
+
+impl<'a, T: Outcome> Operation<'a, T> {
+    /// `start` may lend the buffer to the engine only for an operation whose state it returns.
+    #[inline(always)]
+    pub(crate) fn start(
+        endpoint: &'a Endpoint,
+        mut buffer: T::Buffer,
+        start: impl FnOnce(&mut T::Buffer) -> Result<State>,
+    ) -> Self {
+        let state = start(&mut buffer).unwrap_or_else(State::Failed);
+        Self { waiter: Waiter::new(endpoint), buffer: Some(buffer), state }
+    }
+
+    /// Ends the wait with [`Error::TimedOut`] once `limit` has passed from now, and then acts as dropping does.
+    /// [`Duration::MAX`] waits for ever.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.waiter.limit(limit);
+        self
+    }
+
+    /// Blocks this thread until the operation ends.
+    #[inline(always)]
+    pub fn wait(self) -> std::result::Result<T, Failure<T::Buffer>> {
+        // Rising and finishing leave nothing to drop, and looking for something would cost a tenth of a small receive.
+        let mut this = ManuallyDrop::new(self);
+        this.waiter.rise();
+        match this.state {
+            State::Done => this.finish(Ok(Ok(()).into())),
+            State::Failed(error) => this.finish(Ok(Err(error).into())),
+            State::Pending(pending) => {
+                let waited = this.waiter.block(|session| pending.collect(session));
+                this.finish(waited)
+            }
+        }
+    }
+
+    /// Blocks for at most `limit`, and says whether the operation has ended. If not, it goes on undisturbed.
+    pub fn is_done(&mut self, limit: Duration) -> bool {
+        let State::Pending(pending) = self.state else { return true };
+        let worker = &self.waiter.endpoint.shared.worker;
+        let waited = worker.block_on(Instant::now().checked_add(limit), |session| {
+            match session.face().slots[pending.token].stage {
+                Stage::Ended => Some(self.state),
+                _ => pending.collect(session).and_then(|ended| ended.result.err()).map(State::Failed),
+            }
+        });
+        self.state = waited.unwrap_or(self.state);
+        !matches!(waited, Err(Error::TimedOut))
+    }
+
+    /// Withdraws a receive that has matched no message, which then ends with [`Error::Cancelled`].
+    /// It returns false, and changes nothing, for any other operation.
+    pub fn cancel(&mut self) -> bool {
+        let State::Pending(pending) = self.state else { return false };
+        let ended = self.waiter.endpoint.enter().ok().and_then(|mut it| pending.cancel(&mut it, Error::Cancelled));
+        ended.map(|_| self.state = State::Failed(Error::Cancelled)).is_some()
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, waited: Result<Ended>) -> std::result::Result<T, Failure<T::Buffer>> {
+        let ended = waited.unwrap_or_else(|error| self.abandon(error));
+        self.state = State::Done;
+        match (ended.result, self.buffer.take()) {
+            (Ok(()), Some(buffer)) => Ok(T::from_success(buffer, &ended)),
+            (Ok(()), None) => panic!("an operation was polled after it had ended"),
+            (Err(error), buffer) => Err(Failure { error, buffer, header: ended.header }),
+        }
+    }
+
+    #[cold]
+    fn drop_pending(&mut self, pending: Pending) {
+        let Ok(mut session) = self.waiter.endpoint.enter() else { return std::mem::forget(self.buffer.take()) };
+        let ended = self.let_go(&mut session, pending, Error::Cancelled);
+        if let Some(Ended { result: Err(error), .. }) = ended {
+            session.face().failed_unheard(pending.token, error);
+        }
+    }
+
+    /// Stops waiting because of `error`.
+    #[cold]
+    fn abandon(&mut self, error: Error) -> Ended {
+        let State::Pending(pending) = self.state else { return Err(error).into() };
+        let Ok(mut session) = self.waiter.endpoint.enter() else {
+            std::mem::forget(self.buffer.take());
+            return Err(error).into();
+        };
+        self.let_go(&mut session, pending, error).unwrap_or(Err(error).into())
+    }
+
+    /// The outcome, if there is one or cancelling gives one. Otherwise the slot takes the buffer over.
+    fn let_go(&mut self, session: &mut Session, pending: Pending, error: Error) -> Option<Ended> {
+        let ended = pending.collect(session).or_else(|| pending.cancel(session, error));
+        if ended.is_none() {
+            session.face().slots[pending.token].watcher = Some(Watcher::Orphan(Box::new(self.buffer.take())));
+        }
+        ended
+    }
+}
+
+impl<T: Outcome> Future for Operation<'_, T> {
+    type Output = std::result::Result<T, Failure<T::Buffer>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Self::Output> {
+        let task = context.waker();
+        let waited = match self.state {
+            State::Done => Ok(Ok(()).into()),
+            State::Failed(error) => Ok(Err(error).into()),
+            State::Pending(pending) => {
+                ready!(
+                    self.waiter.poll(context, Interest::Operation, |session| pending.collect_or_watch(session, task))
+                )
+            }
+        };
+        Poll::Ready(self.finish(waited))
+    }
+}
+
+impl<T: Outcome> Drop for Operation<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Pending(pending) = self.state {
+            self.drop_pending(pending);
+        }
+    }
+}
+
+impl<T: Outcome> fmt::Debug for Operation<'_, T> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Operation").field("collected", &matches!(self.state, State::Done)).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,178 @@
+//! Waiting for a condition, on a thread or in a task.
+//!
+//! A blocked thread makes progress itself. A task cannot, so it hands the endpoint to the service thread, which rings
+//! the endpoint's bell once when something has happened. The bell wakes a task, which hands the endpoint over again.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use selvedge_worker::Timer;
+
+use crate::completion_table::Session;
+use crate::{Endpoint, Error, Result};
+
+/// Which news a sleeping task needs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Interest {
+    /// It must look again whenever anything happens.
+    Everything,
+    /// The completion table wakes it when its operation ends.
+    Operation,
+}
+
+/// The tasks that sleep on one endpoint.
+pub(crate) struct Sleepers {
+    bell: Arc<Bell>,
+    ring: Waker,
+}
+
+#[derive(Default)]
+struct Bell {
+    tasks: Mutex<BTreeMap<(Interest, u64), Waker>>,
+    tickets: AtomicU64,
+}
+
+impl Default for Sleepers {
+    fn default() -> Self {
+        let bell = Arc::new(Bell::default());
+        Self { ring: bell.clone().into(), bell }
+    }
+}
+
+impl Bell {
+    fn tasks(&self) -> MutexGuard<'_, BTreeMap<(Interest, u64), Waker>> {
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        let tasks = self.tasks();
+        let mut woken: Vec<_> = tasks.range(..(Interest::Operation, 0)).map(|(_, task)| task.clone()).collect();
+        if woken.is_empty() {
+            woken.extend(tasks.values().next_back().cloned());
+        }
+        drop(tasks);
+        woken.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The limit and the sleep of one wait.
+pub(crate) struct Waiter<'a> {
+    pub endpoint: &'a Endpoint,
+    deadline: Deadline,
+    asleep: Option<Box<Asleep>>,
+}
+
+#[derive(Clone, Copy)]
+enum Deadline {
+    OfEndpoint,
+    Never,
+    At(Instant),
+}
+
+struct Asleep {
+    ticket: (Interest, u64),
+    /// With the waker that it wakes.
+    timer: Option<(Timer, Waker)>,
+}
+
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub fn new(endpoint: &'a Endpoint) -> Self {
+        Self { endpoint, deadline: Deadline::OfEndpoint, asleep: None }
+    }
+
+    pub fn limit(&mut self, limit: Duration) {
+        self.deadline = Instant::now().checked_add(limit).map_or(Deadline::Never, Deadline::At);
+        if let Some(asleep) = &mut self.asleep {
+            asleep.timer = None;
+        }
+    }
+
+    /// The endpoint's own limit counts from the first wait.
+    #[inline]
+    fn deadline(&mut self) -> Option<Instant> {
+        if let (Deadline::OfEndpoint, Some(limit)) = (self.deadline, self.endpoint.shared.timeout) {
+            self.limit(limit);
+        }
+        if let Deadline::At(instant) = self.deadline { Some(instant) } else { None }
+    }
+
+    /// Blocks until `ready` gives a value.
+    #[inline]
+    pub fn block<R>(&mut self, ready: impl FnMut(&mut Session) -> Option<R>) -> Result<R> {
+        self.endpoint.shared.worker.block_on(self.deadline(), ready)
+    }
+
+    /// Returns the value of `ready`, or arranges for the task to be woken when it may have one.
+    pub fn poll<R>(
+        &mut self,
+        context: &mut Context,
+        interest: Interest,
+        mut ready: impl FnMut(&mut Session) -> Option<R>,
+    ) -> Poll<Result<R>> {
+        let mut session = self.endpoint.enter()?;
+        let value = ready(&mut session).or_else(|| {
+            session.progress();
+            ready(&mut session)
+        });
+        if let Some(value) = value {
+            drop(session);
+            self.rise();
+            return Poll::Ready(Ok(value));
+        }
+
+        let (Sleepers { bell, ring }, deadline) = (&self.endpoint.shared.sleepers, self.deadline());
+        let new = || Box::new(Asleep { ticket: (interest, bell.tickets.fetch_add(1, Relaxed)), timer: None });
+        let asleep = self.asleep.get_or_insert_with(new);
+        let replaced = bell.tasks().insert(asleep.ticket, context.waker().clone());
+        session.hand_over(ring);
+        drop(replaced);
+
+        let Some(deadline) = deadline else { return Poll::Pending };
+        if Instant::now() >= deadline {
+            self.rise();
+            return Poll::Ready(Err(Error::TimedOut));
+        }
+        let waker = context.waker();
+        if !asleep.timer.as_ref().is_some_and(|(_, known)| known.will_wake(waker)) {
+            asleep.timer = Some((Timer::start(deadline, waker.clone())?, waker.clone()));
+        }
+        Poll::Pending
+    }
+
+    /// Ends the task's sleep, if it has one.
+    #[inline]
+    pub fn rise(&mut self) {
+        if self.asleep.is_some() {
+            self.leave_the_bell();
+        }
+    }
+
+    /// The bell may have woken this task on behalf of all, so it hands the endpoint over for those that still sleep.
+    #[cold]
+    fn leave_the_bell(&mut self) {
+        let Some(asleep) = self.asleep.take() else { return };
+        if self.endpoint.shared.worker.is_inherited() {
+            return std::mem::forget(asleep);
+        }
+        let Sleepers { bell, ring } = &self.endpoint.shared.sleepers;
+        let own = bell.tasks().remove(&asleep.ticket);
+        drop(own);
+        let others_sleep = !bell.tasks().is_empty();
+        if others_sleep && let Ok(session) = self.endpoint.enter() {
+            session.hand_over(ring);
+        }
+    }
+}
+
+impl Drop for Waiter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.rise();
+    }
+}

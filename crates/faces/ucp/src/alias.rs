@@ -1,0 +1,162 @@
+//! The settings of UCX's that mean something here, and how their values translate into ours.
+
+use selvedge_base::settings::{Origin, Path, Paths, SettingError, Settings, parse_size};
+
+pub struct Alias {
+    pub name: &'static str,
+    /// The setting that it stands for, without its prefix.
+    pub ours: &'static str,
+    translate: fn(&str) -> String,
+}
+
+pub const ALIASES: [Alias; 5] = [
+    Alias { name: TLS, ours: "TRANSPORTS", translate: |list| transports(list).to_string() },
+    Alias { name: NET_DEVICES, ours: "INTERFACES", translate: interfaces },
+    Alias { name: "UCX_LOG_LEVEL", ours: "LOG_LEVEL", translate: str::to_owned },
+    Alias { name: "UCX_ZCOPY_THRESH", ours: "ZERO_COPY_THRESHOLD", translate: threshold },
+    Alias { name: "UCX_RNDV_THRESH", ours: "RENDEZVOUS_THRESHOLD", translate: threshold },
+];
+
+const TLS: &str = "UCX_TLS";
+const NET_DEVICES: &str = "UCX_NET_DEVICES";
+
+/// The names in `UCX_TLS` that stand for whole paths.
+const FAMILIES: &[(&[&str], &[Path])] = &[
+    (&["all"], &Path::ALL),
+    (&["sm", "shm", "mm"], &[Path::Shm]),
+    (&["tcp"], &[Path::Tcp]),
+    (&["rc"], &[Path::Rc]),
+    (&["ud"], &[Path::Ud]),
+    (&["srd"], &[Path::Efa]),
+    (&["ib"], &[Path::Rc, Path::Ud, Path::Efa]),
+];
+
+/// The names of single mechanisms. Asking for one allows its path, but excluding one leaves the path to the others.
+const MECHANISMS: &[(&[&str], &[Path])] = &[
+    (&["posix", "sysv", "xpmem", "cma", "knem"], &[Path::Shm]),
+    (&["rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"], &[Path::Rc]),
+    (&["ud_v", "ud_verbs", "ud_x", "ud_mlx5"], &[Path::Ud]),
+];
+
+impl Alias {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        ALIASES.iter().find(|alias| alias.name == name)
+    }
+
+    pub fn apply(&self, settings: &mut Settings, value: &str) -> Result<(), SettingError> {
+        if self.name == NET_DEVICES
+            && let (false, mut names) = selection(value)
+            && let Some(port) = names.find(|name| name.contains(':'))
+        {
+            settings.set_alias("RDMA_DEVICE", self.name, port)?;
+        }
+        settings.set_alias(self.ours, self.name, &(self.translate)(value))
+    }
+
+    /// The value in force, as UCX would spell it. That is `given`, unless another setting has won.
+    pub fn show(&self, settings: &Settings, given: Option<&str>) -> String {
+        let entry = settings
+            .entries()
+            .find(|entry| entry.name.strip_prefix(selvedge_base::settings::PREFIX) == Some(self.ours));
+        let entry = entry.expect("an alias stands for a setting");
+        match given {
+            Some(given) if entry.origin == Origin::Alias(self.name) => given.to_owned(),
+            // Callers look for their kind of GPU in a list, and every path carries them all.
+            _ if self.name == TLS && settings.transports != Paths::ALL => {
+                let names = settings.transports.iter().map(|path| if path == Path::Efa { "srd" } else { path.name() });
+                names.chain(["cuda", "rocm", "ze"]).collect::<Vec<_>>().join(",")
+            }
+            _ if self.ours.ends_with("THRESHOLD") => entry.value.replace("iB", ""),
+            _ => entry.value,
+        }
+    }
+}
+
+/// Checks a setting that has no effect here, if its name tells what UCX would take.
+pub fn check_unused(name: &str, value: &str) -> Result<(), SettingError> {
+    let size = threshold(value);
+    let is_word = ["auto", "inf"].iter().any(|word| size.eq_ignore_ascii_case(word));
+    if is_word || !name.ends_with("_SEG_SIZE") && !name.ends_with("_CHUNK_SIZE") {
+        return Ok(());
+    }
+    let invalid = |reason| SettingError::Invalid { name: name.to_owned(), value: value.to_owned(), reason };
+    parse_size(&size).map(drop).map_err(invalid)
+}
+
+/// Of "intra:8k,inter:64k", the last counts. UCX takes a negative size as a huge one.
+fn threshold(value: &str) -> String {
+    let last = value.rsplit(':').next().unwrap_or(value).trim();
+    if last.strip_prefix('-').is_some_and(|size| parse_size(size).is_ok_and(|size| size > 0)) { "inf" } else { last }
+        .to_owned()
+}
+
+/// Splits a list into whether it starts with `^`, which excludes, and its names.
+fn selection(list: &str) -> (bool, impl Iterator<Item = &str>) {
+    (list.starts_with('^'), list.trim_start_matches('^').split(',').map(str::trim))
+}
+
+/// The paths that `UCX_TLS` allows. Names of device back ends allow none.
+fn transports(list: &str) -> Paths {
+    let (excludes, names) = selection(list);
+    let table = FAMILIES.iter().chain(if excludes { &[] } else { MECHANISMS });
+    let names: Vec<_> = names.map(|name| name.trim_start_matches('\\')).collect();
+    let rows = table.filter(|(spellings, _)| spellings.iter().any(|spelling| names.contains(spelling)));
+    let named: Paths = rows.flat_map(|(_, paths)| paths.iter().copied()).collect();
+    Path::ALL.into_iter().filter(|&path| path == Path::Loopback || named.contains(path) != excludes).collect()
+}
+
+/// The interfaces that `UCX_NET_DEVICES` allows. An RDMA port such as `mlx5_0:1` stands for its device's interfaces.
+fn interfaces(list: &str) -> String {
+    let folder = |path: &str| {
+        let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect::<Vec<_>>()
+    };
+    let (excludes, names) = selection(list);
+    let resolve = |name: &str| match name.split_once(':') {
+        Some((device, _)) => folder(&format!("/sys/class/infiniband/{device}/device/net")),
+        None => vec![name.to_owned()],
+    };
+    let named: Vec<_> = names.flat_map(resolve).collect();
+    if !excludes {
+        return named.join(",");
+    }
+    let all = selvedge_worker::interfaces(&Settings::default());
+    let others: Vec<_> = all.into_iter().map(|interface| interface.name).filter(|name| !named.contains(name)).collect();
+    others.join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn thresholds_take_ucxs_spellings() {
+        let alias = super::Alias::named("UCX_RNDV_THRESH").unwrap();
+        for (given, size) in [
+            ("INF", Some(usize::MAX)),
+            ("-1", Some(usize::MAX)),
+            ("auto", None),
+            ("0", Some(0)),
+            ("1b", Some(1)),
+            ("8KB", Some(8192)),
+            ("intra:1k,inter:2M", Some(2 << 20)),
+        ] {
+            let mut settings = super::Settings::default();
+            alias.apply(&mut settings, given).unwrap();
+            assert_eq!((settings.rendezvous_threshold, alias.show(&settings, Some(given)).as_str()), (size, given));
+        }
+    }
+
+    #[test]
+    fn transport_lists_choose_paths() {
+        for (list, paths) in [
+            ("all", "all"),
+            ("self", "self"),
+            ("sm,self,cuda_copy", "shm"),
+            ("posix, tcp", "shm,tcp"),
+            ("\\rc_verbs,ud:aux", "rc"),
+            ("^ib,sm", "tcp,udp"),
+            ("^cma,cuda", "all"),
+        ] {
+            assert_eq!(super::transports(list).to_string(), paths, "UCX_TLS={list}");
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Puts and gets. In memory that is mapped they are plain stores and loads.
+
+use crate::abi::*;
+use selvedge_worker::Completion;
+
+use crate::datatype::{Data, registered};
+use crate::endpoint::Endpoint;
+use crate::export::{Record, Reply};
+use crate::fault::{Fault, Result, invalid, unsupported};
+use crate::operation::{Param, queued};
+use crate::place::Hint;
+
+use crate::rkey::Rkey;
+
+#[inline(always)]
+pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+    if ep.worker().fast_path
+        && param.may_finish()
+        && let Some(bytes) = data.bytes(param)
+        && let Some(rkey) = rkey
+        && put_now(ep, bytes, address, rkey)
+    {
+        return Ok(Reply::DONE);
+    }
+    put_any(ep, data, address, rkey, param)
+}
+
+/// Writes `bytes` if that needs no request.
+#[inline(always)]
+fn put_now(ep: &Endpoint, bytes: &[u8], address: u64, rkey: &Rkey) -> bool {
+    if let Some(target) = rkey.direct(ep, address, bytes.len()) {
+        // SAFETY: the range is mapped.
+        unsafe { selvedge_domain::put(bytes.as_ptr(), target, bytes.len()) };
+        return true;
+    }
+    let worker = ep.worker();
+    if let Ok(remote) = rkey.remote(address, bytes.len())
+        && let Ok(mut session) = worker.engine.enter()
+        && session.try_write(ep.channel, remote, bytes)
+    {
+        ep.peer.note_access(worker);
+        return true;
+    }
+    false
+}
+
+#[inline(never)]
+fn put_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    let _held = worker.hold();
+    if param.datatype() == UCP_DATATYPE_SGL {
+        return put_list(ep, data, param);
+    }
+    let source = data.source(param)?;
+    if source.buffer.is_empty() {
+        return worker.finished(param);
+    }
+    let rkey = rkey.ok_or(Fault::Null("rkey"))?;
+    let remote = rkey.remote(address, source.buffer.len())?;
+    if source.buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, address, rkey)) {
+        return worker.finished(param);
+    }
+    ep.peer.note_access(worker);
+    worker.post(param, ep.channel, |session, request| {
+        session.write(ep.channel, remote, source.for_request(request), None, queued(), request)
+    })
+}
+
+/// # Safety
+/// A `start` that is not null must hold `count` entries.
+unsafe fn array<'a, T>(start: Option<*const T>, count: usize) -> Result<&'a [T]> {
+    let start = start.filter(|start| !start.is_null()).ok_or(invalid("an array of the list is missing"))?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(start, count) })
+}
+
+/// Writes each element of a local list to its place in a remote one.
+#[cold]
+fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
+    if data.is_empty() {
+        return ep.worker().finished(param);
+    }
+    let (local, count) = data.list()?;
+    if local.has(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES) {
+        return Err(unsupported("lists with counts and strides are not supported"));
+    }
+    let described = given!(param.remote_datatype, UCP_OP_ATTR_FIELD_REMOTE_DATATYPE) == Some(UCP_DATATYPE_SGL)
+        && given!(param.remote_count, UCP_OP_ATTR_FIELD_REMOTE_COUNT).is_none_or(|remote_count| remote_count == count);
+    let remote = given!(param.remote, UCP_OP_ATTR_FIELD_REMOTE).filter(|_| described);
+    // SAFETY: the field is a remote list.
+    let remote = remote.and_then(|remote| unsafe { Record::new(remote) });
+    let remote = remote.ok_or(invalid("a list needs a remote list with as many elements"))?;
+    let starts = given!(local.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS);
+    let lengths = given!(local.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS);
+    let addresses = given!(remote.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS);
+    let rkeys = given!(remote.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS);
+    let remote_lengths = given!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS);
+    // SAFETY: each array of a list has an entry for each element.
+    let (starts, lengths, addresses, rkeys, remote_lengths) = unsafe {
+        let (starts, lengths) = (array(starts, count)?, array(lengths, count)?);
+        (starts, lengths, array(addresses, count)?, array(rkeys, count)?, array(remote_lengths, count)?)
+    };
+    if lengths != remote_lengths {
+        return Err(invalid("the lengths of the local and the remote list differ"));
+    }
+
+    let (worker, hint) = (ep.worker(), Hint::of(param)?);
+    let memhs = given!(local.memhs, UCP_DT_LOCAL_SGL_FIELD_MEMHS).filter(|memhs| !memhs.is_null());
+    let mut writes = Vec::new();
+    for at in (0..count).filter(|&at| lengths[at] > 0) {
+        // SAFETY: the caller's buffer, its handle and its key.
+        let (buffer, rkey) = unsafe {
+            let buffer = registered(hint.buffer(starts[at], lengths[at])?, memhs.map(|memhs| *memhs.add(at)));
+            (buffer, rkeys[at].cast::<Rkey>().as_ref().ok_or(Fault::Null("rkeys"))?)
+        };
+        writes.push((rkey.remote(addresses[at], lengths[at])?, buffer, rkey));
+    }
+    // Those that need no request go now, as far as they keep their order.
+    let mut writes = writes
+        .into_iter()
+        .skip_while(|(remote, buffer, rkey)| {
+            buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, remote.address, rkey))
+        })
+        .peekable();
+    if writes.peek().is_none() {
+        return worker.finished(param);
+    }
+    ep.peer.note_access(worker);
+    worker.post(param, ep.channel, |session, request| {
+        session.group(request, |session, group| {
+            writes.try_for_each(|(remote, buffer, _)| {
+                session.write(ep.channel, remote, buffer, None, queued(), Completion::Part(group)).map(drop)
+            })
+        })
+    })
+}
+
+#[inline(always)]
+pub fn get(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+    if ep.worker().fast_path
+        && param.may_finish()
+        && let Some((start, len)) = data.range(param)
+        && let Some(source) = rkey.and_then(|rkey| rkey.direct(ep, address, len))
+    {
+        // SAFETY: the caller's buffer, and the range is mapped.
+        unsafe { selvedge_domain::get(source, start, len) };
+        return Ok(Reply::DONE);
+    }
+    get_any(ep, data, address, rkey, param)
+}
+
+#[inline(never)]
+fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    let _held = worker.hold();
+    let mut buffer = data.buffer(param)?;
+    let len = buffer.len();
+    if len == 0 {
+        return worker.finished(param);
+    }
+    let rkey = rkey.ok_or(Fault::Null("rkey"))?;
+    if let Some((source, target)) = rkey.direct(ep, address, len).zip(buffer.contiguous_mut()) {
+        // SAFETY: the range is mapped.
+        unsafe { selvedge_domain::get(source, target.as_mut_ptr(), len) };
+        return worker.finished(param);
+    }
+    let remote = rkey.remote(address, len)?;
+    ep.peer.note_access(worker);
+    worker.post(param, ep.channel, |session, request| session.read(ep.channel, remote, buffer, queued(), request))
+}
+
+exports! {
+    fn ucp_put_nbx(ep: &Endpoint, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        put(ep, unsafe { Data::new(buffer, count) }, address, rkey, param)
+    }
+
+    fn ucp_get_nbx(ep: &Endpoint, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        get(ep, unsafe { Data::new(buffer, count) }, address, rkey, param)
+    }
+}

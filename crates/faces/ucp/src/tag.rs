@@ -1,0 +1,154 @@
+//! Tagged messages.
+
+use crate::abi::*;
+use selvedge_domain::Buffer;
+use selvedge_worker::{Envelope, Face, How, Level, MessageId, Pattern, Posted, Receiving};
+
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::export::{Out, Reply};
+use crate::fault::Result;
+use crate::operation::{Param, queued};
+use crate::progress::Session;
+use crate::request::{Kind, Request};
+use crate::worker::Worker;
+
+#[inline(always)]
+pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    if worker.fast_path
+        && param.may_finish()
+        && let Some(bytes) = data.bytes(param)
+        && let Ok(mut session) = worker.engine.enter()
+        && session.try_send(ep.channel.peer, Envelope::tagged(tag), bytes)
+    {
+        return Ok(Reply::DONE);
+    }
+    send_any(ep, data, tag, param)
+}
+
+#[inline(never)]
+fn send_any(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+    let (worker, envelope) = (ep.worker(), Envelope::tagged(tag));
+    let _held = worker.hold();
+    let source = data.source(param)?;
+    if let Some(bytes) = source.buffer.contiguous()
+        && worker.engine.enter()?.try_send(ep.channel.peer, envelope, bytes)
+    {
+        return worker.finished(param);
+    }
+    worker.post(param, ep.channel, |session, request| {
+        session.send(ep.channel, envelope, source.for_request(request), queued(), request)
+    })
+}
+
+pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+    let worker = ep.worker();
+    let _held = worker.hold();
+    let (source, how) = (data.source(param)?, How { level: Level::Match, ..queued() });
+    worker.post(param, ep.channel, |session, request| {
+        let buffer = source.for_request(request);
+        // Callers count on getting a request.
+        if let Posted::Done = session.send(ep.channel, Envelope::tagged(tag), buffer, how, request)? {
+            session.face().sent(request, Ok(()));
+        }
+
+        Ok(Posted::Pending)
+    })
+}
+
+#[inline(always)]
+pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
+    if worker.fast_path
+        && !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH)
+        && let Some((start, len)) = data.range(param)
+    {
+        let request = worker.begin(param, Kind::Tag)?;
+        return worker.post_receive(
+            param,
+            Kind::Tag,
+            request,
+            #[inline(always)]
+            |session| {
+                // SAFETY: the caller's buffer.
+                post(worker, session, tag, mask, unsafe { Buffer::host(start, len) }, param, request)
+            },
+        );
+    }
+    receive_any(worker, data, tag, mask, param)
+}
+
+#[inline(never)]
+fn receive_any(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
+    let _held = worker.hold();
+    let (request, buffer) = worker.begin_receive(data, param, Kind::Tag)?;
+    worker.post_receive(param, Kind::Tag, request, |session| post(worker, session, tag, mask, buffer, param, request))
+}
+
+#[inline(always)]
+fn post(
+    worker: &Worker,
+    session: &mut Session,
+    tag: u64,
+    mask: u64,
+    buffer: Buffer,
+    param: Param,
+    request: Request,
+) -> selvedge_base::error::Result<Receiving> {
+    match session.receive(worker.queue, Pattern::tagged(tag, !mask), buffer, request) {
+        Ok(Receiving::Done(message)) if ends_in_progress(worker, mask, param) => {
+            session.face().received(request, &message);
+            Ok(Receiving::Pending(request.receive.get()))
+        }
+        other => other,
+    }
+}
+
+/// Whether a receive that has matched at once keeps its callback for the next progress, as `ucp.h` allows. MPICH ties
+/// a receive from any source to its own only after the call, and hangs if the callback has already run. A caller that
+/// may be asleep in another thread would not make that progress.
+#[inline(always)]
+fn ends_in_progress(worker: &Worker, mask: u64, param: Param) -> bool {
+    mask != u64::MAX && !param.may_finish() && param.has(UCP_OP_ATTR_FIELD_USER_DATA) && !worker.wakeup.is_wanted()
+}
+
+pub fn receive_probed(worker: &Worker, data: Data, message: u64, param: Param) -> Result<Reply> {
+    let message = MessageId::from_bits(!message);
+    let _held = worker.hold();
+    let (request, buffer) = worker.begin_receive(data, param, Kind::Tag)?;
+    worker.post_receive(param, Kind::Tag, request, |session| session.receive_claimed(message, buffer, request))
+}
+
+exports! {
+    fn ucp_tag_send_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        send(ep, unsafe { Data::new(buffer, count) }, tag, param)
+    }
+
+    fn ucp_tag_send_sync_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        send_sync(ep, unsafe { Data::new(buffer, count) }, tag, param)
+    }
+
+    fn ucp_tag_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, tag: u64, tag_mask: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        receive(worker, unsafe { Data::new(buffer, count) }, tag, tag_mask, param)
+    }
+
+    fn ucp_tag_msg_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, message: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        receive_probed(worker, unsafe { Data::new(buffer, count) }, message, param)
+    }
+
+    fn ucp_tag_probe_nb(worker: &Worker, tag: u64, tag_mask: u64, remove: i32, info: Out<ucp_tag_recv_info_t>) -> u64 {
+        let _held = worker.hold();
+        let mut session = worker.engine.enter()?;
+        let Some((id, message)) = session.peek(worker.queue, Pattern::tagged(tag, !tag_mask)) else { return Ok(0) };
+        if remove != 0 {
+            session.claim(id);
+        }
+        info.set(ucp_tag_recv_info_t { sender_tag: message.tag, length: message.full_len });
+        // A name may be all zeros, which here means "none", but never all ones.
+        Ok(!id.to_bits())
+    }
+}

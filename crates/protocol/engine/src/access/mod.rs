@@ -1,0 +1,60 @@
+//! The target's side of writes, reads and atomics.
+
+pub mod nic;
+mod serve;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use selvedge_base::error::Error;
+use selvedge_domain::{Domain, RegionCache};
+
+use crate::access::nic::NicCopy;
+use crate::access::serve::OpenWrite;
+
+/// What an engine needs to serve them.
+pub struct Server {
+    regions: RegionCache,
+    /// What a short read or an atomic has fetched.
+    scratch: Vec<u8>,
+}
+
+impl Server {
+    pub fn new(regions: Arc<Domain>) -> Self {
+        Self { regions: RegionCache::new(regions), scratch: Vec::new() }
+    }
+
+    pub fn regions(&mut self) -> &mut RegionCache {
+        &mut self.regions
+    }
+}
+
+/// The write that one link is bringing.
+#[derive(Default)]
+pub struct Serving {
+    open_write: Option<Box<OpenWrite>>,
+}
+
+impl Serving {
+    pub fn has_open_write(&self) -> bool {
+        self.open_write.is_some()
+    }
+
+    /// The range of the open write that is still to come as frames.
+    pub fn expected(&self) -> Option<Range<usize>> {
+        let write = self.open_write.as_ref().filter(|write| write.nic == NicCopy::Unused)?;
+        Some(write.filled()..write.filled() + write.left())
+    }
+
+    /// Makes the rest of the open write miss its target, because we close the link.
+    pub fn fail_open_write(&mut self) {
+        if let Some(write) = &mut self.open_write {
+            write.fail(Error::PeerClosed);
+        }
+    }
+
+    /// Forgets the open write, which its sender has given up.
+    pub fn abandon_open_write(&mut self) {
+        self.open_write = None;
+    }
+}

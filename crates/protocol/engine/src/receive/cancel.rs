@@ -1,0 +1,116 @@
+//! Withdraws receives that no message has matched.
+
+use std::collections::{HashMap, VecDeque};
+
+use selvedge_base::error::Error;
+use selvedge_domain::Buffer;
+use selvedge_wire::{LinkId, Outbox};
+
+use crate::ids::{MatcherId, PoolId, PostedId};
+use crate::receive::matching::{CLASSES, Receive};
+use crate::{Engine, Face, QueueId, ReceiveId, Received};
+
+/// Finds a matcher's receives by the names that their face gives them. Receives enter it only when one is cancelled,
+/// so posting and matching pay nothing. It may name receives that have ended since.
+#[derive(Default)]
+pub struct Names {
+    receives: HashMap<u64, VecDeque<ReceiveId>>,
+    entries: usize,
+    /// The sequence of the newest receive that has entered.
+    newest: u64,
+}
+
+impl<F: Face> Engine<F> {
+    /// Withdraws a receive that is not matched yet. The face hears of it now.
+    pub fn cancel(&mut self, id: ReceiveId) -> bool {
+        let current =
+            self.receiver.receives.get(id.slot()).is_some_and(|it| ReceiveId::new(id.slot(), it.sequence) == id);
+        if current {
+            self.cancel_receive(id.slot());
+        }
+        current
+    }
+
+    /// Withdraws the oldest unmatched receive of a queue that [`Face::name_of`] gives this name.
+    pub fn cancel_named(&mut self, queue: QueueId, name: u64) -> bool {
+        CLASSES.into_iter().any(|class| {
+            let matcher = MatcherId::of(queue, class);
+            if !self.receiver.matchers.is_open(matcher) {
+                return false;
+            }
+            let mut names = self.names_of(matcher);
+            let mut cancelled = false;
+            while !cancelled && let Some(id) = names.receives.get_mut(&name).and_then(VecDeque::pop_front) {
+                cancelled = self.cancel(id);
+            }
+            let matcher = &mut self.receiver.matchers[matcher];
+            matcher.names = (!matcher.posted.order.is_empty()).then_some(names);
+            cancelled
+        })
+    }
+
+    /// Takes a matcher's names, and brings them up to date.
+    fn names_of(&mut self, matcher: MatcherId) -> Box<Names> {
+        let (names, posted) =
+            (self.receiver.matchers[matcher].names.take(), self.receiver.matchers[matcher].posted.order);
+        let mut names = names.filter(|names| names.entries <= 2 * posted.len as usize).unwrap_or_default();
+        let (mut index, mut newer) = (posted.last, Vec::new());
+        while self.receiver.receives.get(index).is_some_and(|receive| receive.sequence > names.newest) {
+            newer.push(index);
+            index = self.receiver.receives.before(index);
+        }
+        for index in newer.into_iter().rev() {
+            let Receive { token, sequence, .. } = &self.receiver.receives[index];
+            names.receives.entry(F::name_of(token)).or_default().push_back(ReceiveId::new(index, *sequence));
+            names.entries += 1;
+            names.newest = *sequence;
+        }
+        names
+    }
+
+    /// Withdraws every unmatched receive of a queue.
+    pub fn cancel_all(&mut self, queue: QueueId) {
+        for class in CLASSES {
+            let Some(matcher) = self.receiver.matchers.get_mut(MatcherId::of(queue, class)) else { return };
+            for index in self.receiver.receives.ids(matcher.posted.order) {
+                self.cancel_receive(index);
+            }
+        }
+    }
+
+    /// Fails the receives that only a peer which has gone could match, oldest first.
+    pub(crate) fn fail_directed_receives(&mut self, link: LinkId, error: Error) {
+        let mut directed = self.receiver.receives.select(|receive| receive.filter.from == link);
+        directed.sort_unstable_by_key(|&index| self.receiver.receives[index].sequence);
+        for index in directed {
+            self.fail_receive(index, error);
+        }
+    }
+
+    fn cancel_receive(&mut self, index: PostedId) {
+        self.fail_receive(index, Error::Cancelled);
+    }
+
+    fn fail_receive(&mut self, index: PostedId, error: Error) {
+        let matcher = &mut self.receiver.matchers[self.receiver.receives[index].matcher];
+        let Receive { token, pool, filter, buffer, .. } = matcher.posted.remove(&mut self.receiver.receives, index);
+        drop(buffer);
+        let last = pool == PoolId::NONE || self.release_pool(pool);
+        let received = Received { last, ..self.failed_receive(filter, error) };
+        self.face.received(token, &received);
+    }
+
+    /// Cancels every receive whose buffer `picks` accepts.
+    pub(crate) fn abort_receives(&mut self, out: &mut impl Outbox, picks: impl Fn(&Buffer) -> bool) {
+        for index in self
+            .receiver
+            .receives
+            .select(|it| picks(self.receiver.pools.get(it.pool).map_or(&it.buffer, |it| &it.buffer)))
+        {
+            self.cancel_receive(index);
+        }
+        for id in self.receiver.matched.select(|it| it.receive().is_some_and(&picks)) {
+            self.abort_matched(out, id);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Posts receives, and finds the one that takes a message.
+
+use selvedge_base::error::{Error, Result};
+use selvedge_domain::Buffer;
+use selvedge_wire::{Head, LinkId, Outbox};
+
+use crate::credit::cost;
+use crate::ids::{MatcherId, PoolId};
+use crate::peer::state::State;
+use crate::receive::matched::Target;
+use crate::receive::matching::{ANYBODY, Filter, Receive, Summary};
+use crate::{Engine, Face, Pattern, QueueId, ReceiveId, Received, Receiving, frame};
+
+pub(super) const NO_QUEUE: Error = Error::Invalid("the receive queue is closed");
+
+impl<F: Face> Engine<F> {
+    /// Receives one message.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        out: &mut impl Outbox,
+        queue: QueueId,
+        pattern: Pattern,
+        buffer: Buffer,
+        token: F::Token,
+    ) -> Result<Receiving> {
+        let (matcher, filter) = (MatcherId::of(queue, pattern.class), self.filter(pattern)?);
+        let found = self.receiver.matchers.get_mut(matcher).filter(|it| it.open).ok_or(NO_QUEUE)?;
+        if !found.unexpected.order.is_empty()
+            && let Some(index) = found.unexpected.find(&self.receiver.unexpected, self.receiver.seed, filter)
+        {
+            return self.receive_unexpected(out, index, Target { token, buffer, pool: PoolId::NONE, offset: 0 });
+        }
+        if filter.from != ANYBODY && matches!(self.peers[filter.from].state(), State::Down(_)) {
+            std::hint::cold_path();
+            return self.receive_from_departed(out, matcher, filter, buffer, token);
+        }
+        self.receiver.receives.reserve()?;
+        self.sequence += 1;
+        let sequence = self.sequence;
+        let index = self
+            .receiver
+            .receives
+            .append(&mut found.posted.order, Receive { filter, token, buffer, sequence, matcher, pool: PoolId::NONE });
+        Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
+    }
+
+    /// Posts a receive that is directed at a peer which is down, if that may yet send.
+    #[inline(never)]
+    fn receive_from_departed(
+        &mut self,
+        out: &mut impl Outbox,
+        matcher: MatcherId,
+        filter: Filter,
+        buffer: Buffer,
+        token: F::Token,
+    ) -> Result<Receiving> {
+        if let Some(error) = self.directed_receive_error(out, filter.from) {
+            return Ok(Receiving::Done(self.failed_receive(filter, error)));
+        }
+        self.receiver.receives.reserve()?;
+        let sequence = self.next_sequence();
+        let receive = Receive { filter, token, buffer, sequence, matcher, pool: PoolId::NONE };
+        let index = self.receiver.receives.append(&mut self.receiver.matchers[matcher].posted.order, receive);
+        Ok(Receiving::Pending(ReceiveId::new(index, sequence)))
+    }
+
+    /// Why a receive that is directed at a peer must fail now. A peer that may have come back is tried afresh.
+    fn directed_receive_error(&mut self, out: &mut impl Outbox, link: LinkId) -> Option<Error> {
+        let State::Down(error) = self.peers[link].state() else { return None };
+        if !Self::fails_receives(error) {
+            return None;
+        }
+        self.reach(out, self.peers[link].id()).err()
+    }
+
+    pub(crate) fn fails_receives(error: Error) -> bool {
+        error != Error::Cancelled && (error != Error::PeerClosed || F::GOODBYE_FAILS_RECEIVES)
+    }
+
+    pub(super) fn failed_receive(&self, filter: Filter, error: Error) -> Received {
+        let source = (error != Error::Cancelled).then(|| self.peers[filter.from].source());
+        Received { result: Err(error), source, tag: filter.tag, ..Received::CANCELLED }
+    }
+
+    #[inline(always)]
+    pub(super) fn filter(&self, Pattern { from, tag, ignore, .. }: Pattern) -> Result<Filter> {
+        Ok(Filter { tag, ignore, from: from.map_or(Ok(ANYBODY), |peer| self.peers.link_of(peer))? })
+    }
+
+    /// Completes a receive with a whole message that asks for no answer, if that is all there is to do.
+    /// Returns whether its sender is short of credit now, and whether no receive is left.
+    #[inline(always)]
+    pub(super) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<(bool, bool)> {
+        let (peer, [tag, data]) = (&mut self.peers[link], head.words);
+        let matcher = self.receiver.matchers.get_mut(peer.matchers().for_class(frame::class_of(head)))?;
+        let index = matcher.posted.find(&self.receiver.receives, link, tag)?;
+        let receive = self.receiver.receives.get_mut(index).filter(|receive| receive.pool == PoolId::NONE)?;
+        let (token, room) = (receive.token, receive.buffer.contiguous_mut()?.get_mut(..bytes.len())?);
+        selvedge_domain::copy(room, bytes);
+        matcher.posted.remove(&mut self.receiver.receives, index);
+        let needs_credit = peer.link.receive_credit.charge(cost(bytes.len()));
+        let summary =
+            Summary { data, has_data: frame::has_data(head), ..Summary::without_answer(link, tag, bytes.len()) };
+        self.face.received(token, &summary.received(peer.source(), bytes.len()));
+        Some((needs_credit, matcher.posted.order.is_empty()))
+    }
+
+    /// Takes the oldest receive, or a piece of it, that matches a message.
+    #[inline]
+    pub(super) fn match_message(&mut self, matcher: MatcherId, message: &Summary) -> Option<Target<F::Token>> {
+        let posted = &mut self.receiver.matchers[matcher].posted;
+        let index = posted.find(&self.receiver.receives, message.link, message.tag)?;
+        let Receive { token, pool, .. } = self.receiver.receives[index];
+        if pool == PoolId::NONE {
+            return Some(Target {
+                token,
+                buffer: posted.remove(&mut self.receiver.receives, index).buffer,
+                pool,
+                offset: 0,
+            });
+        }
+        let (target, used_up) = self.receiver.pools[pool].cut(token, pool, message.len);
+        if used_up {
+            posted.remove(&mut self.receiver.receives, index);
+        }
+        Some(target)
+    }
+}

@@ -1,0 +1,166 @@
+//! Our operations, from the call that posts them to their outcome, and all else that goes into a link.
+
+mod abort;
+pub mod channel;
+mod flush;
+pub mod group;
+mod inspect;
+mod link_end;
+mod loan;
+mod offer;
+mod operation;
+mod outcome;
+mod post;
+pub mod pump;
+pub mod queue;
+mod replies;
+mod start;
+pub mod stream;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use selvedge_base::error::Result;
+use selvedge_base::settings::Settings;
+use selvedge_wire::{FRAME_MAX, LinkId, Name, Outbox};
+
+use crate::access::nic::NicCopy;
+use crate::collections::slab::Slab;
+use crate::ids::{ChannelNumber, OperationId, WireId};
+use crate::send::flush::ClosingChannel;
+use crate::send::group::Group;
+use crate::send::operation::{Operation, Stage};
+use crate::send::pump::OpenFrame;
+use crate::send::replies::Replies;
+use crate::send::stream::{Read, SharedCopy, Stream};
+use crate::{GroupId, Work};
+
+type Operations<T> = Slab<OperationId, Operation<T>>;
+
+/// The sending half of an engine.
+pub struct Sender<T> {
+    operations: Operations<T>,
+    groups: Slab<GroupId, Group<T>>,
+    /// Peers that may have something to flush.
+    unflushed: Vec<LinkId>,
+    closing: Vec<ClosingChannel>,
+    last_channel: ChannelNumber,
+    /// Exposures that ended during a delivery, when there was no outbox to tell.
+    to_conceal: Vec<(LinkId, Name)>,
+    /// The operation that the caller is posting now. Its outcome is returned, not reported.
+    posting: Option<OperationId>,
+    posted: Option<Result<()>>,
+    /// Where the body of an announcement is put together.
+    scratch: Vec<u8>,
+    queue_limit: usize,
+    close_timeout: Duration,
+    fragment: usize,
+    refusals: u64,
+}
+
+impl<T> Sender<T> {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            operations: Slab::new(),
+            groups: Slab::new(),
+            unflushed: Vec::new(),
+            closing: Vec::new(),
+            last_channel: ChannelNumber::FIRST,
+            to_conceal: Vec::new(),
+            posting: None,
+            posted: None,
+            scratch: Vec::new(),
+            queue_limit: settings.send_queue.max(1),
+            close_timeout: settings.close_timeout,
+            fragment: settings.fragment_size.unwrap_or(FRAME_MAX).clamp(1, FRAME_MAX),
+            refusals: 0,
+        }
+    }
+
+    /// Takes back what operations that have ended had exposed.
+    pub fn conceal_ended(&mut self, out: &mut impl Outbox) {
+        for (link, name) in self.to_conceal.drain(..) {
+            out.conceal(link, name);
+        }
+    }
+
+    /// The read that a data frame names, and the range that it still lacks.
+    pub fn read_named(&self, link: LinkId, named: WireId<OperationId>) -> Option<(OperationId, Range<usize>)> {
+        let id = self
+            .operations
+            .resolve(named, |it| it.link == link && it.work() == Work::Read && it.stage() == Stage::Sent)?;
+        Some((id, self.operations[id].moved..self.operations[id].wanted))
+    }
+
+    /// Copies the next bytes of a read to its buffer. [`advance_read`](Self::advance_read) counts them.
+    pub fn fill_read(&mut self, id: OperationId, bytes: &[u8]) {
+        let read = &mut self.operations[id];
+        read.buffer.write_piece(read.moved, bytes, read.wanted);
+    }
+
+    /// Where the next bytes of a read go.
+    pub fn room_of_read(&mut self, id: OperationId) -> &mut [u8] {
+        let read = &mut self.operations[id];
+        read.buffer.run_mut(read.moved)
+    }
+
+    pub fn advance_read(&mut self, id: OperationId, len: usize) {
+        self.operations[id].moved += len;
+    }
+}
+
+/// What goes into one link, beside the peer's queue of requests.
+#[derive(Default)]
+pub struct Outgoing {
+    replies: Replies,
+    streams: VecDeque<Stream>,
+    open_frame: OpenFrame,
+    /// Whether a request goes next, if a stream is ready too.
+    requests_turn: bool,
+    shared_copy: Option<SharedCopy>,
+}
+
+impl Outgoing {
+    #[inline(always)]
+    pub fn is_between_frames(&self) -> bool {
+        matches!(self.open_frame, OpenFrame::Nothing)
+    }
+
+    #[inline(always)]
+    pub fn has_frames(&self) -> bool {
+        !self.replies.is_empty() || !self.streams.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_shared_copy(&self) -> bool {
+        self.shared_copy.is_some()
+    }
+
+    #[inline(always)]
+    pub fn reply_bytes(&self) -> usize {
+        self.replies.len()
+    }
+
+    #[inline(always)]
+    pub fn stream_count(&self) -> usize {
+        self.streams.len()
+    }
+
+    pub fn add_read(&mut self, read: Read) {
+        self.streams.push_back(Stream::Read(Box::new(read)));
+    }
+
+    /// Whether the first stream is a read that a NIC is to serve.
+    #[inline]
+    pub fn has_nic_read(&self) -> bool {
+        matches!(self.streams.front(), Some(Stream::Read(read)) if read.nic != NicCopy::Unused)
+    }
+
+    pub fn nic_read(&mut self) -> Option<&mut Read> {
+        match self.streams.front_mut() {
+            Some(Stream::Read(read)) if read.nic != NicCopy::Unused => Some(read),
+            _ => None,
+        }
+    }
+}

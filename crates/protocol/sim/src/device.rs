@@ -1,0 +1,104 @@
+//! A device's memory, whose copies finish late and may fail.
+
+use std::task::Poll;
+
+use fastrand::Rng;
+use selvedge_base::error::{Error, Result};
+use selvedge_domain::{Extent, STAGED_WHOLE, Staged};
+
+use crate::memory::Block;
+use crate::scenario::Dice;
+
+const FAILURE: Error = Error::Device("the simulated device failed");
+
+pub struct Device {
+    block: Block,
+    rng: Rng,
+    piece: usize,
+    faulty: bool,
+    /// The range that is on the host.
+    fetched: std::ops::Range<usize>,
+    /// Stores that have not reached the memory.
+    stores: Vec<(usize, Vec<u8>)>,
+    /// Whether a copy from a peer's device has begun that is to fail.
+    pull_fails: bool,
+}
+
+impl Device {
+    pub fn new(block: Block, rng: Rng, piece: usize, faulty: bool) -> Self {
+        Self { block, rng, piece, faulty, fetched: 0..0, stores: Vec::new(), pull_fails: false }
+    }
+
+    fn finish_stores(&mut self) {
+        for (offset, bytes) in self.stores.drain(..) {
+            self.block.part(offset, bytes.len()).bytes().copy_from_slice(&bytes);
+        }
+    }
+}
+
+impl Staged for Device {
+    fn fetch(&mut self, offset: usize, want: usize) -> Result<usize> {
+        assert!(offset >= self.fetched.start, "bytes were fetched again after they were given up");
+        if self.faulty && self.rng.percent(30) {
+            return Err(FAILURE);
+        }
+        let more = if self.rng.bool() { self.rng.usize(..=self.piece) } else { 0 };
+        let end = (self.fetched.end.max(offset) + more).min(offset + STAGED_WHOLE).min(self.block.len);
+        self.fetched = offset..end;
+        Ok(want.min(end - offset))
+    }
+
+    fn fetched(&self, offset: usize) -> &[u8] {
+        assert!(self.fetched.contains(&offset), "bytes were read that are not on the host");
+        &self.block.bytes()[offset..self.fetched.end.min(offset + self.piece)]
+    }
+
+    fn store(&mut self, offset: usize, bytes: &[u8]) {
+        self.stores.push((offset, bytes.to_vec()));
+    }
+
+    fn settle(&mut self) -> Poll<Result<()>> {
+        if (self.pull_fails || !self.stores.is_empty()) && self.rng.percent(70) {
+            return Poll::Pending;
+        }
+        if std::mem::take(&mut self.pull_fails) || self.faulty {
+            self.stores.clear();
+            return Poll::Ready(Err(FAILURE));
+        }
+        self.finish_stores();
+        Poll::Ready(Ok(()))
+    }
+
+    fn appetite(&mut self) -> usize {
+        self.rng.pick(&[0, self.piece, usize::MAX])
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
+        Box::new(Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty))
+    }
+
+    fn extent(&self) -> Option<Extent> {
+        (!self.faulty).then(|| Extent::host(self.block.start(), self.block.len))
+    }
+
+    fn offer(&mut self) -> Option<Vec<u8>> {
+        self.rng.bool().then(|| self.block.start().expose_provenance().to_le_bytes().to_vec())
+    }
+
+    fn pull(&mut self, offer: &[u8], len: usize) -> bool {
+        let source = std::ptr::with_exposed_provenance(usize::from_le_bytes(offer.try_into().expect("an offer")));
+        match self.rng.u8(..4) {
+            0 => return false,
+            1 => self.pull_fails = true,
+            // SAFETY: the offer names a block of at least the announced length, and the arena keeps it.
+            _ => self.store(0, unsafe { std::slice::from_raw_parts(source, len) }),
+        }
+        true
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.finish_stores();
+    }
+}

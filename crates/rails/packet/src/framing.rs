@@ -1,0 +1,208 @@
+//! Frames as a stream of bytes that is cut into packets anywhere but inside a head.
+
+use crate::datagram::{Header, Recovery, Sender};
+use selvedge_base::error::{Error, Result};
+use selvedge_wire::{FRAME_MAX, HEAD_LEN, Head, Inbox, LinkId, WHOLE_MAX};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::device::{Packet, Span};
+use crate::pool::Pool;
+
+/// In `Head::link`: the engine needs the payload in one piece.
+const WHOLE: u32 = 1;
+/// The most packets that a link keeps.
+const WINDOW: usize = 256;
+/// A link may always hold this many packets, whatever the others hold.
+const SHARE: usize = 16;
+pub(crate) const PREFIX_LEN: usize = size_of::<Prefix>();
+
+/// Names the receiving end of a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(crate) struct Ticket {
+    pub link: U32,
+    /// Random and told only to the peer. It keeps out strangers, and packets for an earlier user of the queue.
+    pub secret: U64,
+}
+
+/// The start of every packet.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(crate) struct Prefix {
+    pub ticket: Ticket,
+    pub header: Header,
+}
+
+/// Cuts frames into packets, and keeps those until they have arrived.
+pub(crate) struct Writer {
+    pub sender: Sender<Packet>,
+    /// The longest packet that both ends take.
+    pub packet: usize,
+    /// What is missing of the open frame.
+    left: usize,
+}
+
+impl Writer {
+    pub fn new(recovery: Recovery, packet: usize) -> Self {
+        Self { sender: Sender::new(recovery, WINDOW, 0), packet, left: 0 }
+    }
+
+    /// Whether `count` more packets may be started.
+    #[inline]
+    fn admits(&self, count: usize, pool: &mut Pool) -> bool {
+        let room = self.sender.room();
+        room >= count && (WINDOW - room < SHARE || pool.has_plenty()) && pool.reserve(count)
+    }
+
+    /// Starts a packet, which must have been admitted.
+    #[inline]
+    fn start(&mut self, pool: &mut Pool) {
+        let slot = pool.take().expect("the slot was reserved");
+        self.sender.push(Packet { slot, len: PREFIX_LEN as u32, lent: None, sequence: 0, wake: false });
+    }
+
+    /// How many bytes the last packet can still take.
+    #[inline]
+    fn space(&mut self) -> usize {
+        let tail = self.sender.unsent_tail().filter(|tail| tail.lent.is_none());
+        tail.map_or(0, |tail| self.packet - tail.len as usize)
+    }
+
+    /// Adds bytes for which there is space.
+    #[inline]
+    fn append(&mut self, bytes: &[u8], pool: &mut Pool) {
+        let tail = self.sender.unsent_tail().expect("there is space");
+        pool.bytes(tail.slot)[tail.len as usize..][..bytes.len()].copy_from_slice(bytes);
+        self.left -= bytes.len();
+        tail.len += bytes.len() as u32;
+        tail.wake |= self.left == 0;
+    }
+
+    /// Sends a packet with nothing in it.
+    pub fn greet(&mut self, pool: &mut Pool) {
+        if self.admits(1, pool) {
+            self.start(pool);
+            self.append(&[], pool);
+        }
+    }
+
+    /// Takes a whole frame or nothing.
+    #[inline]
+    pub fn put(&mut self, head: &Head, parts: [&[u8]; 2], pool: &mut Pool) -> bool {
+        let len = HEAD_LEN + head.len as usize;
+        if self.space() < len && !self.admits(len.div_ceil(self.packet - PREFIX_LEN), pool) {
+            return false;
+        }
+        self.open(&Head { link: WHOLE, ..*head }, pool);
+        for part in parts {
+            self.copy(part, pool, |_, _| true);
+        }
+        true
+    }
+
+    /// Opens a frame whose payload follows, or says that there is no room.
+    pub fn begin(&mut self, head: &Head, pool: &mut Pool) -> bool {
+        let fits = self.space() >= HEAD_LEN || self.admits(1, pool);
+        if fits {
+            self.open(&Head { link: 0, ..*head }, pool);
+        }
+        fits
+    }
+
+    #[inline]
+    fn open(&mut self, head: &Head, pool: &mut Pool) {
+        if self.space() < HEAD_LEN {
+            self.start(pool);
+        }
+        self.left = HEAD_LEN + head.len as usize;
+        self.append(head.as_bytes(), pool);
+    }
+
+    /// Copies as much of the open frame's payload as there is room for.
+    pub fn extend(&mut self, part: &[u8], pool: &mut Pool) -> usize {
+        self.copy(part, pool, |writer, pool| writer.admits(1, pool))
+    }
+
+    #[inline]
+    fn copy(&mut self, part: &[u8], pool: &mut Pool, may_start: impl Fn(&Self, &mut Pool) -> bool) -> usize {
+        let mut done = 0;
+        while done < part.len() {
+            match self.space().min(part.len() - done) {
+                0 if may_start(self, pool) => self.start(pool),
+                0 => break,
+                len => {
+                    self.append(&part[done..done + len], pool);
+                    done += len;
+                }
+            }
+        }
+        done
+    }
+
+    /// Makes one packet refer to the start of `span`, and says how many bytes that is.
+    pub fn lend(&mut self, span: Span, pool: &mut Pool) -> Option<usize> {
+        if self.space() == 0 {
+            self.admits(1, pool).then(|| self.start(pool))?;
+        }
+        let len = self.space().min(span.len as usize);
+        let tail = self.sender.unsent_tail()?;
+        self.left -= len;
+        tail.lent = Some(Span { len: len as u32, ..span });
+        tail.wake |= self.left == 0;
+        Some(len)
+    }
+}
+
+/// Finds the frames in the payloads of packets.
+#[derive(Default)]
+pub(crate) struct Reader {
+    /// What is missing of the open frame.
+    left: usize,
+    /// The open frame, if it has to be gathered.
+    whole: Option<Head>,
+    gathered: Vec<u8>,
+}
+
+impl Reader {
+    /// Delivers the next bytes of the stream.
+    #[inline]
+    pub fn read(&mut self, link: LinkId, mut bytes: &[u8], inbox: &mut dyn Inbox) -> Result<()> {
+        if self.left > 0 && !bytes.is_empty() {
+            bytes = self.resume(link, bytes, inbox)?;
+        }
+        while !bytes.is_empty() {
+            let (head, rest) =
+                Head::read_from_prefix(bytes).map_err(|_| Error::Malformed("a packet ends inside a head"))?;
+            let (len, whole) = (head.len as usize, head.link == WHOLE);
+            if head.kind == 0 || len > if whole { WHOLE_MAX } else { FRAME_MAX } {
+                return Err(Error::Malformed("a frame has no kind or is too long"));
+            }
+            let part;
+            (part, bytes) = rest.split_at(len.min(rest.len()));
+            self.left = len - part.len();
+            if whole && self.left > 0 {
+                self.whole = Some(head);
+                self.gathered.clear();
+                self.gathered.extend_from_slice(part);
+            } else {
+                inbox.frame(link, &head, part)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Continues the open frame, and returns what follows it.
+    fn resume<'a>(&mut self, link: LinkId, bytes: &'a [u8], inbox: &mut dyn Inbox) -> Result<&'a [u8]> {
+        let (part, rest) = bytes.split_at(self.left.min(bytes.len()));
+        self.left -= part.len();
+        if self.whole.is_none() {
+            return inbox.more(link, part).map(|()| rest);
+        }
+        self.gathered.extend_from_slice(part);
+        if let Some(head) = self.whole.take_if(|_| self.left == 0) {
+            inbox.frame(link, &head, &self.gathered)?;
+        }
+        Ok(rest)
+    }
+}

@@ -1,0 +1,219 @@
+//! The Elastic Fabric Adapter's reliable datagrams: one queue pair for any number of links, in no order.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+
+use crate::datagram::Recovery;
+use selvedge_base::error::{Error, Result};
+use selvedge_wire::{LinkId, Transfer};
+
+use super::abi::*;
+use super::domain::{Domain, Owned, check};
+use super::ordered::Work;
+use super::queues::{Intake, QueuePair, Queues, failure, pieces};
+use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Report, Span};
+use crate::pool::Pool;
+use crate::{find, place, take};
+
+/// After so many tries the device hands back a packet for which the peer has no buffer, and we back off.
+const RNR_RETRIES: u8 = 3;
+
+struct Destination {
+    address: Arc<Owned<ibv_ah>>,
+    queue: u32,
+    key: u32,
+    posted: usize,
+}
+
+/// A request that the device has. Its id is its index.
+struct Request {
+    work: Work,
+    /// Nobody waits for the requests of a closed link.
+    link: Option<LinkId>,
+    _address: Arc<Owned<ibv_ah>>,
+}
+
+/// The calls that build work requests.
+struct Builder(*mut ibv_qp_ex);
+
+// SAFETY: it is used by one thread at a time, together with its queue pair.
+unsafe impl Send for Builder {}
+
+/// Calls a member of `ibv_qp_ex`. The provider has those that the queue pair was made for.
+macro_rules! call {
+    ($builder:expr, $name:ident($($argument:expr),*)) => {
+        (*$builder.0).$name.unwrap_unchecked()($builder.0, $($argument),*)
+    };
+}
+
+pub(super) struct Efa {
+    pair: QueuePair,
+    builder: Builder,
+    key: u32,
+    destinations: Vec<Option<Destination>>,
+    /// The device has few address handles, so links to one host share one.
+    hosts: HashMap<[u8; 16], Weak<Owned<ibv_ah>>>,
+    requests: Vec<Option<Request>>,
+    free: Vec<u32>,
+    packet: usize,
+    read: usize,
+    write: usize,
+    queues: Queues,
+}
+
+impl Efa {
+    pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
+        let (Some(library), Some(efa)) = (domain.port.libraries.efa, domain.port.efa) else {
+            return Err(Error::Device("this is not an EFA device"));
+        };
+        let has = |capability| efa.device_caps & capability != 0;
+        let [read, write] = [EFADV_DEVICE_ATTR_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE]
+            .map(|capability| if has(capability) { efa.max_rdma_size as usize } else { 0 });
+        let with = |longest: usize, operation| if longest > 0 { operation } else { 0 };
+        let operations = with(read, IBV_QP_EX_WITH_RDMA_READ) | with(write, IBV_QP_EX_WITH_RDMA_WRITE);
+        let (sends, receives) = (depth.min(efa.max_sq_wr as usize), depth.min(efa.max_rq_wr as usize));
+        let packet = domain.port.mtu().min(PACKET_MAX);
+        let queues = Queues::new(domain, sends, receives, 0, packet)?;
+        let domain = &queues.domain;
+        let mut attributes = ibv_qp_init_attr_ex {
+            sq_sig_all: 1,
+            comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+            pd: domain.pd(),
+            send_ops_flags: (IBV_QP_EX_WITH_SEND | operations).into(),
+            ..queues.attributes(IBV_QPT_DRIVER, sends)
+        };
+        let mut kind = efadv_qp_init_attr { driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD, ..Default::default() };
+        // SAFETY: the attributes name open queues of the domain, and ask for the builder's calls.
+        let (pair, builder) = unsafe {
+            let size = size_of::<efadv_qp_init_attr>() as u32;
+            let pair = (library.efadv_create_qp_ex)(domain.context(), &mut attributes, &mut kind, size);
+            (QueuePair::adopt(domain, pair, 0)?, Builder((domain.verbs().ibv_qp_to_qp_ex)(pair)))
+        };
+        let key = pair.start_datagrams(domain, has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES))?;
+        queues.stock(Intake::Own(&pair))?;
+        let (requests, free) = ((0..sends).map(|_| None).collect(), (0..sends as u32).collect());
+        let (destinations, hosts) = Default::default();
+        Ok(Self { pair, builder, key, destinations, hosts, requests, free, packet, read, write, queues })
+    }
+
+    /// Posts requests with one doorbell. A copy has a remote span.
+    fn post(
+        &mut self,
+        link: LinkId,
+        requests: impl Iterator<Item = (Work, ([ibv_sge; 2], usize), Option<Span>)>,
+    ) -> Result<()> {
+        let to = find(&mut self.destinations, link).ok_or(Error::Invalid("the link is not connected"))?;
+        let builder = &self.builder;
+        // SAFETY: the calls follow ibv_wr_post(3), and memory and address are held until their request completes.
+        let code = unsafe {
+            call!(builder, wr_start());
+            for ((work, (list, count), remote), &id) in requests.zip(self.free.iter().rev()) {
+                self.requests[id as usize] = Some(Request { work, link: Some(link), _address: to.address.clone() });
+                ((*builder.0).wr_id, (*builder.0).wr_flags) = (id.into(), IBV_SEND_SIGNALED);
+                match (work, remote) {
+                    (Work::Copy(Transfer::FromRegion), Some(at)) => call!(builder, wr_rdma_write(at.key, at.address)),
+                    (_, Some(at)) => call!(builder, wr_rdma_read(at.key, at.address)),
+                    (_, None) => call!(builder, wr_send()),
+                }
+                call!(builder, wr_set_sge_list(count, list.as_ptr()));
+                call!(builder, wr_set_ud_addr(to.address.get(), to.queue, to.key));
+            }
+            call!(builder, wr_complete())
+        };
+        // A batch is taken whole or not at all.
+        if code != 0 {
+            self.free.iter().for_each(|&id| self.requests[id as usize] = None);
+        }
+        while self.free.pop_if(|id| self.requests[*id as usize].is_some()).is_some() {
+            to.posted += 1;
+        }
+        check(code, "posting a send")
+    }
+}
+
+impl Device for Efa {
+    fn abilities(&self) -> Abilities {
+        let (Self { packet, read, write, .. }, domain) = (self, Some(self.queues.domain.clone()));
+        Abilities { recovery: Recovery::Device, packet: *packet, burst: 16, read: *read, write: *write, domain }
+    }
+
+    fn open(&mut self, _: LinkId, _: SocketAddr) -> Result<Contact> {
+        let (queue, packet) = (self.pair.number(), self.packet as u32);
+        let [reads, writes] = [self.read, self.write].map(|longest| u8::from(longest > 0));
+        Ok(Contact { queue, secret: self.key, packet, reads, writes, ..self.queues.domain.contact() })
+    }
+
+    /// The address handle also lets the peer reach what we offer.
+    fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
+        self.hosts.retain(|_, address| address.strong_count() > 0);
+        let address = match self.hosts.get(&contact.gid).and_then(Weak::upgrade) {
+            Some(address) => address,
+            None => Arc::new(self.queues.domain.address(contact)?),
+        };
+        self.hosts.insert(contact.gid, Arc::downgrade(&address));
+        place(
+            &mut self.destinations,
+            link,
+            Destination { address, queue: contact.queue, key: contact.secret, posted: 0 },
+        );
+        Ok(())
+    }
+
+    /// The link's requests cannot be withdrawn. Those on the user's memory fail once its registration has ended.
+    fn close(&mut self, link: LinkId, _: &mut Pool) {
+        take(&mut self.destinations, link);
+        for request in self.requests.iter_mut().flatten() {
+            request.link.take_if(|owner| *owner == link);
+        }
+    }
+
+    /// No link takes more than a quarter of the queue.
+    fn room(&self, link: LinkId) -> usize {
+        let Some(Some(to)) = self.destinations.get(link as usize) else { return 0 };
+        self.free.len().min(self.requests.len().div_ceil(4) - to.posted)
+    }
+
+    fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
+        let work = |packet: &Packet| Work::Send { slot: packet.slot, sequence: packet.sequence };
+        self.post(link, packets.iter().map(|packet| (work(packet), pieces(packet, pool), None)))?;
+        packets.iter().for_each(|packet| pool.hold(packet.slot));
+        Ok(())
+    }
+
+    fn copy(&mut self, link: LinkId, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
+        self.post(link, [(Work::Copy(transfer), ([local.into(); 2], 1), Some(remote))].into_iter())
+    }
+
+    fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
+        let received = self.queues.receive(Intake::Own(&self.pair), report);
+        let sent = self.queues.sent.take();
+        for completion in sent {
+            let Some(Request { work, link, .. }) = take(&mut self.requests, completion.wr_id as u32) else { continue };
+            self.free.push(completion.wr_id as u32);
+            if let Work::Send { slot, .. } = work {
+                pool.release(slot);
+            }
+            let Some(link) = link else { continue };
+            find(&mut self.destinations, link).into_iter().for_each(|to| to.posted -= 1);
+            let outcome = match (completion.status, work) {
+                (IBV_WC_SUCCESS, Work::Send { sequence, .. }) => Outcome::Delivered(sequence),
+                (IBV_WC_SUCCESS, Work::Copy(transfer)) => Outcome::Copied(transfer),
+                (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => Outcome::Refused(sequence),
+                _ => Outcome::Broken(failure(completion)),
+            };
+            report(Report::Outcome(link, outcome));
+        }
+        received || !sent.is_empty()
+    }
+
+    /// The device has no solicited events.
+    fn arm(&mut self) -> bool {
+        self.queues.arm(false)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.queues.descriptor()
+    }
+}

@@ -1,0 +1,116 @@
+//! Unreliable datagrams: one queue pair for any number of links.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use crate::datagram::Recovery;
+use selvedge_base::error::Result;
+use selvedge_wire::LinkId;
+
+use super::abi::*;
+use super::domain::{Domain, Owned};
+use super::ordered::SendQueue;
+use super::queues::{Intake, QueuePair, Queues, failure};
+use crate::device::{Abilities, Contact, Device, Packet, Report};
+use crate::pool::Pool;
+use crate::{find, place, take};
+
+/// Every receive starts with room for a global route header.
+const GRH_LEN: usize = 40;
+
+struct Destination {
+    address: Owned<ibv_ah>,
+    queue: u32,
+    key: u32,
+}
+
+pub(super) struct Ud {
+    queue: SendQueue,
+    key: u32,
+    destinations: Vec<Option<Destination>>,
+    /// Addresses of closed links, each kept until `completed` has reached a count.
+    retired: VecDeque<(u64, Owned<ibv_ah>)>,
+    completed: u64,
+    queues: Queues,
+}
+
+impl Ud {
+    pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
+        let (device, mtu) = (domain.port.device, domain.port.mtu());
+        let depth = depth.min(device.max_qp_wr.min(device.max_cqe) as usize);
+        let queues = Queues::new(domain, depth, depth, GRH_LEN, mtu)?;
+        let pair = QueuePair::new(&queues.domain, queues.attributes(IBV_QPT_UD, depth))?;
+        let key = pair.start_datagrams(&queues.domain, None)?;
+        queues.stock(Intake::Own(&pair))?;
+        let queue = SendQueue::new(pair, depth, 0);
+        Ok(Self { queue, key, destinations: Vec::new(), retired: VecDeque::new(), completed: 0, queues })
+    }
+}
+
+impl Device for Ud {
+    fn abilities(&self) -> Abilities {
+        let domain = self.queues.domain.clone();
+        let packet = domain.port.mtu();
+        Abilities { recovery: Recovery::Peer, packet, burst: 16, read: 0, write: 0, domain: Some(domain) }
+    }
+
+    fn open(&mut self, _: LinkId, _: SocketAddr) -> Result<Contact> {
+        let domain = &self.queues.domain;
+        Ok(Contact {
+            queue: self.queue.pair.number(),
+            secret: self.key,
+            packet: domain.port.mtu() as u32,
+            ..domain.contact()
+        })
+    }
+
+    fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
+        let address = self.queues.domain.address(contact)?;
+        place(&mut self.destinations, link, Destination { address, queue: contact.queue, key: contact.secret });
+        Ok(())
+    }
+
+    fn close(&mut self, link: LinkId, _: &mut Pool) {
+        if let Some(destination) = take(&mut self.destinations, link) {
+            self.retired.push_back((self.completed + self.queue.len() as u64, destination.address));
+        }
+    }
+
+    fn room(&self, _: LinkId) -> usize {
+        self.queue.room()
+    }
+
+    fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
+        let Some(to) = find(&mut self.destinations, link) else { return Ok(()) };
+        self.queue.send(packets, pool, |_, request| {
+            request.address_or_ah = to.address.get().expose_provenance() as u64;
+            (request.rkey_or_qpn, request.remote_qkey) = (to.queue, to.key);
+        })
+    }
+
+    fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
+        let received = self.queues.receive(Intake::Own(&self.queue.pair), report);
+        let sent = self.queues.sent.take();
+        for completion in sent {
+            if completion.status != IBV_WC_SUCCESS && completion.status != IBV_WC_WR_FLUSH_ERR {
+                // The packet is lost like any other, but the error has stopped the queue for all links.
+                let restarted = self.queue.pair.enter(IBV_QPS_RTS, 0, ibv_qp_attr::default());
+                tracing::warn!("a datagram was not sent: {}", restarted.err().unwrap_or(failure(completion)));
+            }
+            self.queue.complete(completion, pool, |_| self.completed += 1);
+        }
+        while self.retired.pop_front_if(|(until, _)| *until <= self.completed).is_some() {}
+        received || !sent.is_empty()
+    }
+
+    /// Any packet may need an acknowledgement, so any packet wakes.
+    fn arm(&mut self) -> bool {
+        self.queues.arm(false)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.queues.descriptor()
+    }
+}

@@ -1,0 +1,257 @@
+//! Links on UDP's loopback and on the fake devices. The ignored tests need a real one: see `make test-rdma`.
+
+mod costs;
+mod fake;
+mod pair;
+
+use std::task::Poll;
+use std::time::Duration;
+
+use fake::Fake;
+use pair::{LINK, PATIENCE, Pair, bytes, pieces, whole};
+use selvedge_base::error::Error;
+use selvedge_base::settings::Path::{self, Efa, Rc, Tcp, Ud, Udp};
+use selvedge_base::settings::Settings;
+use selvedge_domain::Extent;
+use selvedge_wire::Transfer;
+
+const DEVICES: [(Path, &str); 6] =
+    [(Rc, "fake_ib"), (Rc, "fake_roce"), (Ud, "fake_ib"), (Ud, "fake_roce"), (Efa, "fake_efa"), (Efa, "fake_old_efa")];
+
+fn cramped(settings: Settings) -> Settings {
+    Settings { rdma_queue_depth: 2, zero_copy_threshold: Some(900), ..settings }
+}
+
+#[test]
+fn frames_arrive_in_order_on_udp() {
+    Pair::on(Udp, &Settings::default()).stream();
+}
+
+#[test]
+fn frames_and_reads_arrive_in_order_on_every_device() {
+    let Some(fake) = Fake::lock() else { return };
+    fake.controls.reordered.take();
+    for (path, device) in DEVICES {
+        for settings in [fake.settings(device), cramped(fake.settings(device))] {
+            let read = Pair::on(path, &settings).stream();
+            assert_eq!(read > 0, path == Rc || device == "fake_efa", "{path} on {device}");
+            assert_eq!(fake.controls.regions.get(), 0, "{path} on {device} leaves memory registered");
+        }
+        assert_eq!(fake.controls.reordered.take() > 0, path == Efa, "{path} on {device}");
+    }
+}
+
+#[test]
+fn lost_datagrams_are_sent_again() {
+    let Some(fake) = Fake::lock() else { return };
+    fake.controls.loss_percent.set(5);
+    Pair::on(Ud, &fake.settings("fake_ib")).stream();
+}
+
+#[test]
+fn efa_backs_off_from_a_peer_without_buffers() {
+    let Some(fake) = Fake::lock() else { return };
+    let mut pair = Pair::on(Efa, &Settings { rdma_queue_depth: 2, ..fake.settings("fake_efa") });
+    fake.controls.refused.take();
+    pair.b.stopped = true;
+    let payloads = [bytes(100_001, 1)];
+    pair.send(&payloads[0]);
+    pair.until(|_| fake.controls.refused.get() >= 3);
+    pair.b.stopped = false;
+    pair.expect(&payloads);
+}
+
+/// Sends three fragments without a copy to a sleeping peer, and says whether that wakes it.
+/// With `completion` the sender polls until they have arrived. Without, it never calls again.
+fn wakes_a_sleeper(settings: Settings, completion: bool, within: Duration) -> bool {
+    let mut pair = Pair::on(Rc, &Settings { zero_copy_threshold: Some(1), ..settings });
+    assert!(pair.b.adapters.arm() && !pair.b.wakes(Duration::ZERO));
+    pair.b.stopped = true;
+    let payload: &[u8] = bytes(20_001, 0).leak();
+    if completion {
+        pair.send(payload);
+    } else {
+        // SAFETY: the payload is never freed.
+        assert_eq!(unsafe { pair.a.adapters.begin(LINK, &pieces(payload.len()), payload, true) }, Some(0));
+    }
+    pair.b.wakes(within)
+}
+
+#[test]
+fn the_last_fragment_wakes_a_peer_that_sleeps_on_solicited_events() {
+    let Some(fake) = Fake::lock() else { return };
+    for completion in [true, false] {
+        assert!(wakes_a_sleeper(fake.settings("fake_ib"), completion, Duration::from_secs(30)));
+    }
+    fake.controls.ignore_solicited.set(1);
+    assert!(!wakes_a_sleeper(fake.settings("fake_ib"), true, Duration::ZERO), "it wakes without the flag too");
+}
+
+#[test]
+fn ending_a_nic_pin_waits_for_its_transfer_and_then_cuts_it_short() {
+    let Some(fake) = Fake::lock() else { return };
+    let source: &[u8] = bytes(3 << 20, 0).leak();
+    for polled in [true, false] {
+        let mut pair = Pair::on(Rc, &fake.settings("fake_ib"));
+        let (handle, mut target) = (pair.offer(source).unwrap(), vec![0; source.len()]);
+        let memory = Extent::host(target.as_mut_ptr(), target.len());
+        // SAFETY: the target outlives the NIC pin.
+        let nic_pin = unsafe { pair.b.adapters.start_transfer(LINK, Transfer::IntoRegion, memory, handle) };
+        let nic_pin = nic_pin.unwrap().upgrade().unwrap();
+        let closing = std::thread::spawn(move || nic_pin.end());
+        while !polled && !closing.is_finished() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let mut outcome = Poll::Pending;
+        pair.until(|pair| {
+            outcome = pair.b.adapters.poll_transfer(LINK, Transfer::IntoRegion);
+            outcome.is_ready()
+        });
+        closing.join().unwrap();
+        assert_eq!(outcome, Poll::Ready(polled.then_some(source.len())));
+        assert_eq!(target == source, polled);
+    }
+}
+
+#[test]
+fn what_was_taken_arrives_after_leaving_though_the_network_loses_everything() {
+    let Some(fake) = Fake::lock() else { return };
+    for (path, device) in DEVICES {
+        fake.controls.cut.set(0);
+        let mut pair = Pair::on(path, &cramped(fake.settings(device)));
+        fake.controls.cut.set(1);
+        let payloads = [bytes(10, 0), bytes(30_001, 1)];
+        pair.send(&payloads[0]);
+        let mut lent = payloads[1].clone();
+        // SAFETY: the memory outlives the call to `leave`, and after that every call copies.
+        unsafe {
+            let mut taken = pair.a.adapters.begin(LINK, &pieces(lent.len()), &lent, true).unwrap();
+            pair.a.adapters.leave(LINK);
+            lent.fill(0);
+            while taken < lent.len() {
+                taken += pair.a.adapters.extend(LINK, &payloads[1][taken..]);
+            }
+        }
+        pair.b.stopped = true;
+        pair.until(|pair| pair.a.adapters.is_drained(LINK));
+        pair.a.adapters.remove(LINK);
+        pair.b.stopped = false;
+        pair.expect(&payloads);
+    }
+}
+
+#[test]
+fn a_silent_path_is_an_error_once_the_peer_is_known_to_run() {
+    let Some(fake) = Fake::lock() else { return };
+    for (path, device) in [(Rc, "fake_ib"), (Ud, "fake_ib"), (Efa, "fake_efa")] {
+        fake.controls.cut.set(0);
+        let network_timeout = Duration::from_millis(8);
+        let mut pair = Pair::on(path, &Settings { network_timeout: Some(network_timeout), ..fake.settings(device) });
+        fake.controls.cut.set(1);
+        pair.b.stopped = true;
+        pair.send(&[0; 8]);
+        for _ in 0..8 {
+            std::thread::sleep(network_timeout / 2);
+            pair.step();
+        }
+        assert_eq!(pair.a.error, None, "a stopped peer is not dead on {path}");
+        pair.b.stopped = false;
+        pair.until(|pair| pair.a.error.is_some());
+        assert_eq!(pair.a.error, Some(Error::NetworkSilent), "{path}");
+    }
+}
+
+#[test]
+fn a_handle_gives_only_the_offered_range_and_rights_and_only_until_it_is_concealed() {
+    let Some(fake) = Fake::lock() else { return };
+    let memory: &[u8] = &bytes(3000, 0).leak()[1000..2000];
+    for (path, device) in [(Rc, "fake_ib"), (Efa, "fake_efa")] {
+        for (concealed, len) in [(false, 1001), (true, 1000)] {
+            let mut pair = Pair::on(path, &fake.settings(device));
+            let handle = pair.offer(memory).unwrap();
+            assert_eq!(pair.pull(handle, 1000).as_deref(), Some(memory));
+            if concealed {
+                pair.a.adapters.conceal(LINK, handle);
+            }
+            assert_eq!(pair.pull(handle, len), None);
+        }
+        for (room, writable) in [(999, true), (1000, false)] {
+            assert_eq!(Pair::on(path, &fake.settings(device)).push(memory, room, writable), None);
+        }
+    }
+}
+
+#[test]
+fn the_best_path_that_both_can_set_up_is_chosen() {
+    let Some(fake) = Fake::lock() else { return };
+    let chosen = |devices: [&str; 2], shared: &[Path]| {
+        let pair = Pair::meet(devices.map(|device| fake.settings(device)).each_ref(), shared);
+        assert_eq!(pair.a.path, pair.b.path);
+        pair.a.path
+    };
+    // With another path left, a first packet has two seconds. Only a machine that stalls for longer takes that one.
+    let soon = |devices, shared, path| (0..5).any(|_| chosen(devices, shared) == Some(path));
+    assert!(soon(["auto"; 2], &[Udp, Tcp, Ud, Rc, Efa], Efa));
+    assert!(soon(["auto", "fake_ib"], &[Udp, Tcp, Ud, Rc, Efa], Rc));
+    assert_eq!(chosen(["fake_roce", "fake_ib"], &[Udp, Tcp, Ud, Rc]), Some(Tcp));
+    assert_eq!(chosen(["fake_down", "fake_ib"], &[Udp, Ud, Rc]), Some(Udp));
+    assert_eq!(chosen(["fake_down", "fake_ib"], &[Rc]), None);
+    fake.controls.cut.set(1);
+    assert_eq!(chosen(["fake_ib"; 2], &[Tcp, Rc]), Some(Tcp), "devices with no network between them");
+}
+
+#[test]
+fn a_broken_connection_goes_on_over_tcp_if_that_is_allowed() {
+    let Some(fake) = Fake::lock() else { return };
+    let settings = fake.settings("fake_ib");
+    let mut pairs = (0..5).map(|_| Pair::meet([&settings; 2], &[Rc, Tcp]));
+    let mut pair = pairs.find(|pair| pair.a.path == Some(Rc)).unwrap();
+    fake.controls.cut.set(1);
+    let payloads = [bytes(8, 0), bytes(3_000_001, 1), bytes(8, 2)];
+    payloads.iter().for_each(|payload| pair.send(payload));
+    pair.expect(&payloads);
+    assert!(pair.b.spilled > 0 && pair.a.error.is_none());
+}
+
+#[test]
+fn a_frame_that_breaks_the_rules_ends_the_link() {
+    let mut pair = Pair::on(Udp, &Settings::default());
+    assert!(pair.a.adapters.put(LINK, &selvedge_wire::Head { kind: 0, ..whole(0) }, &[], &[]));
+    pair.until(|pair| pair.b.error.is_some());
+    assert!(matches!(pair.b.error, Some(Error::Malformed(_))));
+}
+
+#[test]
+fn devices_are_listed_best_first_with_their_faults() {
+    let Some(fake) = Fake::lock() else { return };
+    let list =
+        |settings| selvedge_packet::devices(&settings).unwrap().iter().map(|it| it.to_string()).collect::<Vec<_>>();
+    let expected = [
+        "fake_ib:1: rc,ud (InfiniBand, LID 7, MTU 4096)",
+        "fake_efa:1: efa (EFA, MTU 8928)",
+        "fake_old_efa:1: efa (EFA without RDMA read, MTU 8928)",
+        "fake_roce:1: rc,ud (RoCE v2, GID 5 192.0.2.1, MTU 1024)",
+        "fake_down:1: unusable: the port is not active: check its cable and the subnet manager",
+    ];
+    assert_eq!(list(fake.settings("auto")), expected);
+    let forced = Settings { rdma_gid_index: Some(0), ..fake.settings("fake_roce:1") };
+    assert_eq!(list(forced)[0], "fake_roce:1: rc,ud (RoCE v1, GID 0 fe80::1, MTU 1024)");
+    let usable = selvedge_packet::usable_paths(&fake.settings("fake_ib"));
+    assert!(usable.contains(Rc) && usable.contains(Tcp) && !usable.contains(Efa));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_real_device_keeps_the_order_and_wakes_a_sleeper() {
+    let settings = Settings::process().clone();
+    let usable = selvedge_packet::usable_paths(&settings);
+    let paths: Vec<_> = [Rc, Ud, Efa].into_iter().filter(|&path| usable.contains(path)).collect();
+    assert!(!paths.is_empty(), "{:?}", selvedge_packet::devices(&settings));
+    for &path in &paths {
+        Pair::on(path, &settings).stream();
+        Pair::on(path, &cramped(settings.clone())).stream();
+    }
+    for completion in [true, false] {
+        assert!(!paths.contains(&Rc) || wakes_a_sleeper(settings.clone(), completion, PATIENCE));
+    }
+}

@@ -1,0 +1,188 @@
+//! The end of a ring that empties it.
+
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::atomic::Ordering::*;
+
+use selvedge_base::error::{Error, Result};
+use selvedge_wire::{Head, Inbox, LinkId};
+
+use super::*;
+use crate::Traffic;
+use crate::shm::stores;
+use crate::sync::{compiler_fence, fence};
+
+/// The most slots that one call delivers.
+const BATCH: u32 = 64;
+/// In a burst, it asks for the slot this far ahead.
+const READ_AHEAD: usize = 2;
+/// For this many slots after it has had to wait, the consumer spends time on making the producer faster.
+const DRY_SPELL: u32 = 2048;
+
+pub struct Consumer {
+    area: Area,
+    position: u32,
+    data: u32,
+    /// The position at which a burst last found the producer behind.
+    ran_dry_at: u32,
+    fenced: bool,
+}
+
+impl Consumer {
+    /// # Safety
+    /// As [`Area::new`].
+    pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize, fenced: bool) -> Self {
+        // SAFETY: the caller's promise.
+        let area = unsafe { Area::new(control, start, slots) };
+        Self { area, position: FIRST_POSITION, data: 0, ran_dry_at: 0, fenced }
+    }
+
+    #[inline(always)]
+    fn first_word(&self) -> u64 {
+        // SAFETY: the slot is in the ring.
+        unsafe { (*self.area.slot(self.position)).first.load(Acquire) }
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.first_word() as u32 ^ self.position < STEP
+    }
+
+    /// How many slots have been delivered, with wrapping.
+    pub fn progress(&self) -> u32 {
+        self.position
+    }
+
+    /// Checks that the next slot is from this lap or the last. Any other stamp would stall the ring for good.
+    pub fn check(&self) -> Result<()> {
+        let stamp = self.first_word() as u32 & !(STEP - 1);
+        let sound = [0, self.position, self.position.wrapping_sub(self.area.mask + STEP)].contains(&stamp);
+        if sound { Ok(()) } else { Err(Error::Malformed("the ring is corrupted")) }
+    }
+
+    /// Passes over a slot that has come, and holds nothing. A delivery gives its room.
+    pub fn skip(&mut self) {
+        self.position = self.position.wrapping_add(STEP);
+    }
+
+    /// Delivers a batch of slots, or just `one`.
+    #[inline(always)]
+    pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox, traffic: &mut Traffic, one: bool) -> Result<()> {
+        let end = self.position.wrapping_add(if one { STEP } else { BATCH * STEP });
+        let (mut first, mut takes_lines) = (self.first_word(), false);
+        while first as u32 ^ self.position < STEP {
+            let slot = self.area.slot(self.position);
+            // Without this, a burst is read one cache miss after another.
+            if !one {
+                stores::prefetch(slot.wrapping_add(READ_AHEAD).cast());
+            }
+            let head = Self::head(slot, first);
+            let pause = if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
+                if takes_lines {
+                    self.take_line(first);
+                }
+                // SAFETY: the payload is in the slot.
+                let part = unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) };
+                traffic.received(true, part.len());
+                let pause = inbox.frame_or_pause(link, &head, part)?;
+                self.position = self.position.wrapping_add(STEP);
+                pause
+            } else {
+                self.deliver_piece(link, inbox, traffic, first, one)?
+            };
+            if pause || self.position == end {
+                break;
+            }
+            (first, takes_lines) = (self.first_word(), self.position.wrapping_sub(self.ran_dry_at) < DRY_SPELL * STEP);
+            if first as u32 ^ self.position >= STEP {
+                self.ran_dry_at = self.position;
+            }
+        }
+        self.give_room();
+        Ok(())
+    }
+
+    /// Takes the slot out of the producer's cache, by writing its `first` word again. The producer can fetch many
+    /// lines at once, but regains those that it still shares one after another.
+    #[inline(always)]
+    fn take_line(&self, first: u64) {
+        // SAFETY: the slot is in the ring, and ours until room is given.
+        unsafe { (*self.area.slot(self.position)).first.store(first, Relaxed) }
+    }
+
+    #[inline(always)]
+    fn head(slot: *mut Slot, first: u64) -> Head {
+        // SAFETY: the slot is in the ring. Each word is read once, so the peer cannot change it after a check.
+        let word = |at: usize| unsafe { (&raw const (*slot).rest).cast::<u64>().add(at).read_volatile() };
+        zerocopy::transmute!([first, word(0), word(1), word(2)])
+    }
+
+    #[inline(never)]
+    fn deliver_piece(
+        &mut self,
+        link: LinkId,
+        inbox: &mut impl Inbox,
+        traffic: &mut Traffic,
+        first: u64,
+        awaited: bool,
+    ) -> Result<bool> {
+        let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
+        let part = self.piece(slot, form)?;
+        if awaited {
+            // They come while the message is matched. More would get in the way of the processor's own read-ahead.
+            part.chunks(LINE).take(2).for_each(|line| stores::prefetch(line.as_ptr()));
+        }
+        traffic.received(form == FIRST_PIECE, part.len());
+        let pause = match form {
+            FIRST_PIECE => inbox.frame_or_pause(link, &Self::head(slot, first), part)?,
+            _ => inbox.more(link, part).map(|()| false)?,
+        };
+        self.position = self.position.wrapping_add(STEP);
+        if part.len() > SHORT {
+            self.give_room();
+        }
+        Ok(pause)
+    }
+
+    /// The payload that a slot points to. It is valid until room is given.
+    #[inline(always)]
+    fn piece<'a>(&mut self, slot: *mut Slot, form: u32) -> Result<&'a [u8]> {
+        // SAFETY: the slot is in the ring.
+        let [start, len] = unsafe { (&raw const (*slot).body).cast::<[u32; 2]>().read_volatile() };
+        if !matches!(form, FIRST_PIECE | LATER_PIECE) || start as usize % DATA + len as usize > DATA {
+            return Err(Error::Malformed("the ring is corrupted"));
+        }
+        self.data = start.wrapping_add(len.next_multiple_of(LINE as u32));
+        // SAFETY: the range is in the ring.
+        Ok(unsafe { slice::from_raw_parts(self.area.data(start), len as usize) })
+    }
+
+    #[inline(always)]
+    fn give_room(&self) {
+        let last = self.position.wrapping_sub(STEP);
+        self.area.control().consumed.0.store(u64::from(self.data) << 32 | u64::from(last), Release);
+    }
+
+    /// Checked after each delivery. The producer's barrier orders the room before this load.
+    #[inline(always)]
+    pub fn may_owe_bell(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.area.control().wants_room.0.load(Relaxed) | u32::from(self.fenced) != 0
+    }
+
+    pub fn owes_bell(&self) -> bool {
+        fence(SeqCst);
+        let wants_room = &self.area.control().wants_room.0;
+        wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
+    }
+
+    /// Says whether the ring is polled directly. After `false`, a barrier and one more look must follow.
+    pub fn set_polled(&self, polled: bool) {
+        let watch = match (polled, self.fenced) {
+            (false, _) => BY_BELL,
+            (true, false) => POLLED,
+            (true, true) => POLLED_FENCED,
+        };
+        self.area.control().watch.0.store(watch, Relaxed);
+    }
+}

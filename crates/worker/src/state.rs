@@ -1,0 +1,172 @@
+//! What a worker's owner has to itself, and one round of its progress.
+
+use std::task::Waker;
+use std::time::Instant;
+
+use selvedge_base::error::{Error, Result};
+use selvedge_base::settings::Path;
+use selvedge_base::system::clock::{self, RunTime};
+use selvedge_engine::{Engine, Face};
+use selvedge_transport::{Event, Handshake, Links, Sleep};
+use selvedge_wire::{LinkId, Outbox, PortId};
+
+use crate::ages::Ages;
+use crate::lost::{self, Doom};
+use crate::pace::Pace;
+
+pub struct State<F: Face> {
+    pub pace: Pace,
+    pub links: Links,
+    pub engine: Engine<F>,
+    /// Those who sleep until something happens.
+    pub watchers: Vec<Waker>,
+    pub ages: Ages,
+    pub doom: Option<Doom>,
+}
+
+impl<F: Face> State<F> {
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let delivered = self.links.poll_hot(&mut self.engine);
+        delivered | if self.links.has_slow_work() { self.run_slow_work() } else { self.engine.flush(&mut self.links) }
+    }
+
+    #[inline(never)]
+    fn run_slow_work(&mut self) -> bool {
+        let mut any = self.links.poll_rest(&mut self.engine);
+        while self.links.has_events()
+            && let Some(event) = self.links.next_event()
+        {
+            self.handle(event);
+            any = true;
+        }
+        if self.links.take_chores_done() {
+            if self.links.has_parking() {
+                self.park_rails();
+            }
+            self.ages.mark(self.engine.sequence());
+            if self.engine.needs_ticks() {
+                self.engine.tick(&mut self.links, RunTime::default().elapsed());
+                any |= !self.engine.needs_ticks();
+            }
+        }
+        any | self.engine.flush(&mut self.links) | self.links.finish_poll()
+    }
+
+    #[cold]
+    fn park_rails(&mut self) {
+        let Self { engine, links, .. } = self;
+        links.park_idle(|links, link| engine.park(links, link));
+        links.park_unused(|links, link, idle| !engine.is_unused(link) || idle && engine.park(links, link));
+        links.probe_parked(|link| engine.depends_on(link));
+    }
+
+    /// Makes every link wake the worker's descriptor, and says whether and how long the worker may sleep on it.
+    pub fn arm(&mut self) -> Sleep {
+        match self.links.arm() {
+            Sleep::Until(alarm) if self.engine.needs_ticks() => {
+                Sleep::Until(alarm.into_iter().chain([Instant::now() + clock::TICK]).min())
+            }
+            sleep => sleep,
+        }
+    }
+
+    /// Starts the handshakes that the engine has asked for. It reports no outcome, so it may follow any call.
+    #[inline]
+    pub fn dial_wanted(&mut self) {
+        while self.links.has_events()
+            && let Some(link) = self.links.next_wanted()
+        {
+            self.dial(link);
+        }
+    }
+
+    #[cold]
+    fn dial(&mut self, link: LinkId) {
+        let Some(never_answered) = self.engine.dialling(link) else { return self.links.remove(link) };
+        let (port, address) = self.engine.dial_target(link);
+        let (known, watched) = (self.engine.known_candidates(link), self.engine.is_watched(link));
+        self.links.start_dialling(link, port, address, known, never_answered, watched);
+    }
+
+    #[cold]
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Wanted(link) => self.dial(link),
+            Event::Connected { port, attempt, handshake } => self.connected(port, attempt, *handshake),
+            Event::Linked(link, identity) => {
+                if self.engine.dialling(link).is_none() || self.engine.found_linked(link, identity) {
+                    self.links.remove(link);
+                } else {
+                    self.links.dial_again(link);
+                }
+            }
+            Event::Doubted(port, identity) => {
+                self.engine.link_with(port, identity).inspect(|&link| self.links.probe(link));
+            }
+            Event::Stranded(link) if !self.engine.needs_rail(link) => self.links.park(link),
+            Event::Stranded(link) | Event::Woken(link) => self.links.resume(link, self.engine.is_watched(link)),
+            Event::Resumed(handshake) => self.links.change_rail(*handshake, &mut self.engine),
+            Event::Unmade(link) => self.engine.link_unmade(&mut self.links, link),
+            Event::Down(link, error, data) => self.down(link, error, &data),
+        }
+    }
+
+    fn connected(&mut self, port: PortId, attempt: Option<LinkId>, handshake: Handshake) {
+        attempt.into_iter().for_each(|link| self.links.remove(link));
+        let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
+        let link = if handshake.connection { attempt } else { self.make_way(port, attempt, &handshake) };
+        let Some(link) = link else { return };
+        let (info, data) = self.links.install(link, handshake);
+        self.engine.link_opening(link, info, data);
+    }
+
+    /// Finds the peer that a new link belongs to, and ends the link that it had.
+    fn make_way(&mut self, port: PortId, attempt: Option<LinkId>, handshake: &Handshake) -> Option<LinkId> {
+        let admitted = self.engine.admit(port, &handshake.info, attempt);
+        let link =
+            admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()?;
+        if self.links.is_overtaken(link, handshake) {
+            return None;
+        } else if !self.engine.is_up(link) {
+            return Some(link);
+        } else if handshake.info.path == Path::Loopback {
+            return None;
+        }
+        self.links.drain(link, &mut self.engine);
+        let error = self.links.take_end(link);
+        self.down(link, error, &[]);
+        self.engine.admit(port, &handshake.info, None).ok()
+    }
+
+    pub fn down(&mut self, link: LinkId, error: Error, data: &[u8]) {
+        let pid = self.engine.pid_of(link);
+        if self.links.settings().exit_on_lost_peer && self.doom.is_none() && !self.engine.is_leaving(link) {
+            self.doom = lost::exit_for(self.engine.dial_target(link).1, error);
+        }
+        self.engine.link_down(link, error, data);
+        pid.into_iter().for_each(selvedge_domain::release_mappings_of);
+    }
+
+    /// Starts to close a port.
+    pub fn begin_close(&mut self, port: PortId) {
+        self.doom = None;
+        self.links.stop_admitting(port);
+        self.engine.begin_close(&mut self.links, port);
+    }
+
+    /// Drops the links that a closing port still has, and forgets it. It fails if that loses what was promised.
+    pub fn end_close(&mut self, port: PortId) -> Result<()> {
+        for link in self.engine.links_of(port) {
+            selvedge_base::fault!("closing without waiting longer for {:?}", self.engine.dial_target(link).1);
+            self.links.remove(link);
+            self.down(link, Error::Cancelled, &[]);
+        }
+        self.links.detach(port);
+        self.engine.end_close(port)
+    }
+
+    pub fn ports(&self) -> Vec<PortId> {
+        self.links.addresses().map(|(port, _)| port).collect()
+    }
+}

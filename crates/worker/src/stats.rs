@@ -1,0 +1,66 @@
+//! What a worker's paths have carried.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use selvedge_base::settings::{Path, Settings};
+use selvedge_base::system::files;
+use selvedge_transport::Traffic;
+use serde_json::{Map, Value, json};
+
+/// The totals of one worker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// By path, in the order of [`Path::ALL`].
+    pub paths: [Traffic; Path::ALL.len()],
+    /// How often an operation was refused as busy.
+    pub busy: u64,
+}
+
+impl Stats {
+    /// The paths that have had a link.
+    pub fn used(&self) -> impl Iterator<Item = (Path, Traffic)> {
+        Path::ALL.into_iter().zip(self.paths).filter(|(_, traffic)| traffic.peers > 0)
+    }
+
+    pub(crate) fn to_json(self) -> Value {
+        let describe = |(path, it): (Path, Traffic)| {
+            let counts = json!({
+                "peers": it.peers,
+                "frames_sent": it.frames_sent,
+                "bytes_sent": it.bytes_sent,
+                "frames_received": it.frames_received,
+                "bytes_received": it.bytes_received,
+                "bytes_direct": it.bytes_direct,
+            });
+            (path.name().to_owned(), counts)
+        };
+        json!({ "pid": std::process::id(), "paths": self.used().map(describe).collect::<Map<_, _>>(), "busy": self.busy })
+    }
+
+    /// Prints or stores the totals, as the settings ask.
+    pub(crate) fn publish(self, settings: &Settings) {
+        static WORKERS: AtomicU32 = AtomicU32::new(0);
+        let pid = std::process::id();
+        for (path, it) in self.used().filter(|_| settings.stats) {
+            let line = format!(
+                "selvedge[{pid}]: {path}: {} peers, sent {} frames with {} bytes, received {} frames with {} bytes\n",
+                it.peers, it.frames_sent, it.bytes_sent, it.frames_received, it.bytes_received,
+            );
+            files::say(&line);
+        }
+        let Some(directory) = &settings.stats_dir else { return };
+        // Another library in this process, or a process on another host, may have taken a name.
+        let create =
+            |_| std::fs::File::create_new(directory.join(format!("{pid}-{}.json", WORKERS.fetch_add(1, Relaxed))));
+        let taken =
+            |file: &std::io::Result<_>| file.as_ref().is_err_and(|it| it.kind() == std::io::ErrorKind::AlreadyExists);
+        let written = (0..)
+            .map(create)
+            .find(|file| !taken(file))
+            .map(|file| files::without_signals(|| file?.write_all(self.to_json().to_string().as_bytes())));
+        if let Some(Err(error)) = written {
+            selvedge_base::fault!("cannot write statistics in {}: {error}", directory.display());
+        }
+    }
+}
