@@ -25,6 +25,8 @@ class Check:
 
 SIMULATOR = Check("-p selvedge-sim --test seeds first_seeds")
 LOOM = Check("-p selvedge-transport -p selvedge-worker --lib loom", "--cfg loom")
+REPLAY = Check("-p selvedge-replay --test properties")
+LOOM = Check("-p selvedge-transport -p selvedge-endpoint --lib loom", "--cfg loom")
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,80 @@ BUGS = [
         "if true {",
     ),
     Bug(
+        "replay drops a frame",
+        "replay/src/receiver.rs",
+        "self.again = self.open.map(|_| Again::Head);",
+        "self.position += self.open.take().map_or(0, |(len, _)| span(len));",
+    ),
+    Bug(
+        "replay leaves out what the last rail had taken",
+        "replay/src/lib.rs",
+        "(rail.resumed, self.sent) = (true, position);",
+        "(rail.resumed, self.sent) = (true, position.max(self.sent));",
+    ),
+    Bug(
+        "replay delivers a frame twice",
+        "replay/src/receiver.rs",
+        "self.again = self.open.map(|_| Again::Head);",
+        "self.again = self.open.map(|_| Again::Head); if self.open.is_none() { self.position = self.told; }",
+    ),
+    Bug(
+        "replay delivers the start of a cut frame twice",
+        "replay/src/receiver.rs",
+        "part = &part[known..];",
+        "part = &part[..part.len() - known];",
+    ),
+    Bug(
+        "replay acknowledges a frame before all of it has come",
+        "replay/src/receiver.rs",
+        "(self.position / LINE as u64) as u32",
+        "((self.position + self.open.map_or(0, |(len, _)| span(len))) / LINE as u64) as u32",
+    ),
+    Bug(
+        "replay returns a loan that it has not copied",
+        "replay/src/lib.rs",
+        "self.log.return_loans(end.get());",
+        "",
+    ),
+    Bug(
+        "replay keeps a loan that is revoked",
+        "replay/src/lib.rs",
+        "self.log.return_loans(u64::MAX);",
+        "",
+    ),
+    Bug(
+        "replay's arbiter grants a rail twice",
+        "replay/src/arbiter.rs",
+        "(self.newest + 1, false);",
+        "(last + 1, false);",
+    ),
+    Bug(
+        "replay's arbiter grants a rail while another is being made",
+        "replay/src/arbiter.rs",
+        "if !self.is_over && last != self.newest {",
+        "if false && last != self.newest {",
+        REPLAY,
+    ),
+    Bug(
+        "replay keeps frames without bound",
+        "replay/src/lib.rs",
+        " && self.log.copied() < KEPT_MAX",
+        "",
+        REPLAY,
+    ),
+    Bug(
+        "a send ends while replay still borrows its buffer",
+        "engine/src/send/outcome.rs",
+        "if self.sender.operations[id].loan.is_some() {",
+        "if false {",
+    ),
+    Bug(
+        "a parked link is not woken for a reply",
+        "engine/src/peer/park.rs",
+        " || peer.link.outgoing.has_frames();",
+        ";",
+    ),
+    Bug(
         "the last fragment of a send is not solicited",
         "rdma/src/verbs/rc.rs",
         "if packet.wake || unsolicited",
@@ -109,8 +185,8 @@ BUGS = [
     Bug(
         "a wake-up is lost when a ring gets room",
         "transport/src/poll/mod.rs",
-        "got_room |= link.got_room();",
-        "link.got_room();",
+        "got_room |= rail.got_room();",
+        "rail.got_room();",
         LOOM,
     ),
     Bug(

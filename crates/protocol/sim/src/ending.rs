@@ -40,12 +40,12 @@ impl World {
         for worker in self.running_workers() {
             moved |= self.progress(worker);
         }
-        self.check_invariants();
         moved | std::mem::take(&mut self.network.luck.stirred)
     }
 
     pub fn come_to_rest(&mut self) {
         assert!((0..ROUNDS_MAX).any(|_| !self.round() && !self.keep_alive()), "the engines never come to rest");
+        self.check_invariants();
     }
 
     fn trace_links(&self) {

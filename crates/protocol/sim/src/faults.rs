@@ -8,7 +8,7 @@ use selvedge_base::settings::Path;
 
 use crate::coverage::Seen;
 use crate::link::{Key, Link, Phase};
-use crate::rail::Wire;
+use crate::rail::{Rail, Wire};
 use crate::scenario::Dice;
 use crate::world::World;
 
@@ -47,10 +47,11 @@ impl World {
         }
     }
 
-    /// Drops a rail that has been silent for too long.
+    /// Drops a rail that has been silent for too long, or has left its card.
     pub fn abandon_rail(&mut self) {
+        let is_spent = |rail: &Rail| rail.wire.stalled.get() || rail.is_dead() || rail.near().direct.halted;
         let is_silent = |link: &Link| match link {
-            Link::Open(open) => open.network_rail().is_some_and(|rail| rail.wire.stalled.get() || rail.is_dead()),
+            Link::Open(open) => open.network_rail().is_some_and(is_spent),
             _ => false,
         };
         if let Some(key) = self.some_link(is_silent) {

@@ -1,8 +1,10 @@
 //! Drives the real engine, replay and arbiter for several endpoints from one seed, and checks it against a plain model.
 //!
-//! The seed picks a [`Scenario`](scenario::Scenario): thresholds, budgets, the temper of the links, and how often each
+//! The seed picks a [`Scenario`](scenario::Scenario): thresholds, budgets, the temper of the rails, and how often each
 //! action and fault occurs. After the random steps the faults stop, every message is received, all work must end,
 //! and closing must leave nothing behind.
+//!
+//! The modules `link`, `handshake` and `events` stand in for the transport and the worker, and keep to their rules.
 //!
 //! To follow a failing seed: `cargo run -p selvedge-sim -- --trace SEED`.
 
@@ -50,9 +52,6 @@ use selvedge_base::settings::{LevelFilter, Settings};
 
 pub use coverage::{Coverage, Seen};
 
-/// A run of many seeds ends after this many failures.
-const FAILURES_MAX: usize = 10;
-
 /// What many seeds came to.
 #[derive(Default)]
 pub struct Outcome {
@@ -64,10 +63,10 @@ pub struct Outcome {
     pub failures: Vec<String>,
 }
 
-/// Runs seeds on every processor, and prints each failure as it comes.
-pub fn run_all(seeds: Range<u64>) -> Outcome {
+/// Runs seeds on every processor, and prints each failure as it comes. It stops after `failures_max`.
+pub fn run_all(seeds: Range<u64>, failures_max: usize) -> Outcome {
     let (seeds, total) = (Mutex::new(seeds), Mutex::new(Outcome::default()));
-    let next_seed = || seeds.lock().unwrap().next().filter(|_| total.lock().unwrap().failures.len() < FAILURES_MAX);
+    let next_seed = || seeds.lock().unwrap().next().filter(|_| total.lock().unwrap().failures.len() < failures_max);
     let work = || {
         while let Some(seed) = next_seed() {
             let (result, total) = (run(seed, false), &mut *total.lock().unwrap());

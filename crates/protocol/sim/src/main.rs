@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use selvedge_sim::{Outcome, run, run_all};
 
+const FAILURES_SHOWN: usize = 10;
+
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let numbers: Vec<_> = arguments.iter().map(|text| text.parse::<u64>().ok()).collect();
@@ -22,7 +24,7 @@ fn main() -> ExitCode {
 }
 
 fn soak(seeds: Range<u64>) -> ExitCode {
-    let Outcome { coverage, passed, failures } = run_all(seeds);
+    let Outcome { coverage, passed, failures } = run_all(seeds, FAILURES_SHOWN);
     println!("{coverage}{passed} seeds passed, {} failed", failures.len());
     if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -4,7 +4,7 @@ use selvedge_sim::{run, run_all};
 
 #[test]
 fn the_first_seeds_pass() {
-    let outcome = run_all(0..1500);
+    let outcome = run_all(0..1500, 1);
     assert!(outcome.failures.is_empty(), "{}", outcome.failures[0]);
     assert_eq!(outcome.coverage.gaps(), [], "the seeds no longer reach everything");
 }
