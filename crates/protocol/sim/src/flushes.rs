@@ -39,6 +39,12 @@ impl World {
         self.names[name].channel != self.names[name].peer.into()
     }
 
+    /// A face that opens channels does not use the first, so flushes of all and the end of a link may pass that over.
+    fn is_first_beside_others(&self, name: usize) -> bool {
+        let opened = |other: usize| self.has_own_channel(other) && self.seats_of(other) == self.seats_of(name);
+        !self.has_own_channel(name) && (0..self.names.len()).any(opened)
+    }
+
     /// Makes one more name for a peer, with a channel of its own.
     pub fn open_channel(&mut self, name: usize) {
         let (Name { owner, peer, seat, only, connection, .. }, worker) = (&self.names[name], self.worker_of(name));
@@ -93,7 +99,10 @@ impl World {
         match result {
             Ok(()) => {
                 // A close that is under way is not waited for.
-                let flushed = |other: usize| other == name || all && !self.names[other].ledger.closing;
+                let flushed = |other: usize| match all {
+                    true => (other == name || !self.names[other].ledger.closing) && !self.is_first_beside_others(other),
+                    false => other == name,
+                };
                 // A peer that has gone, and that nobody names any more, is forgotten with its failures.
                 let known = |other: usize| self.workers[worker].engine.link_of(self.names[other].peer).is_some();
                 for &other in sharing.iter().filter(|&&other| flushed(other) && known(other) && !self.is_leaving(other))
@@ -127,9 +136,7 @@ impl World {
     fn check_delivered(&self, flush: usize, name: usize, before: (usize, usize), closes: bool) {
         // An earlier flush that still waits may be the one to tell of a failure.
         let earlier_waits = self.flushes[..flush].iter().any(|other| !other.has_ended);
-        // A face that opens channels does not use the first, so the end of a link is not held against that.
-        let opened = |other: usize| self.has_own_channel(other) && self.seats_of(other) == self.seats_of(name);
-        let unwatched = self.is_disturbed(name) && !self.has_own_channel(name) && (0..self.names.len()).any(opened);
+        let unwatched = self.is_disturbed(name) && self.is_first_beside_others(name);
         let (messages, requests) = if earlier_waits || unwatched { before } else { self.names[name].ledger.answered };
         for (number, message) in self.messages[..before.0].iter().enumerate().filter(|(_, it)| it.name == name) {
             if message.eager || closes {

@@ -42,6 +42,8 @@ pub struct End {
     pub is_connection: bool,
     pub link: Cell<Option<LinkId>>,
     arbiter: RefCell<Arbiter>,
+    /// The last number that the arbiter gave.
+    granted: Cell<u64>,
 }
 
 impl End {
@@ -62,7 +64,9 @@ impl End {
     }
 
     fn grant(self: &Rc<Self>, last: u64) -> Option<Turn> {
-        self.arbiter.borrow_mut().grant(last).map(|number| Turn { end: self.clone(), number })
+        let number = self.arbiter.borrow_mut().grant(last)?;
+        assert!(self.granted.replace(number) < number, "rail {number} was granted twice");
+        Some(Turn { end: self.clone(), number })
     }
 }
 
@@ -168,7 +172,7 @@ impl World {
     /// The turn of a new link's first rail.
     fn open_end(pair: &Rc<Pair>, side: usize, (endpoint, far): (usize, usize), rail: &Rail, connection: bool) -> Turn {
         let sides = (side, if rail.wire.path == Path::Loopback { side } else { 1 - side });
-        let (is_local, (link, arbiter)) = (rail.wire.is_local(), Default::default());
+        let (is_local, (link, arbiter, granted)) = (rail.wire.is_local(), Default::default());
         let end = Rc::new(End {
             pair: pair.clone(),
             sides,
@@ -178,6 +182,7 @@ impl World {
             is_connection: connection,
             link,
             arbiter,
+            granted,
         });
         pair.ends[side].replace(Rc::downgrade(&end));
         Turn { end, number: 0 }

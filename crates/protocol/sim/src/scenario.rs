@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use selvedge_base::settings::Settings;
 use selvedge_engine::{How, Level, Protocol};
-use selvedge_wire::{FRAME_MAX, Limits};
+use selvedge_wire::{FRAME_MAX, Limits, WHOLE_MAX};
 
 /// One step of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +88,7 @@ const TROUBLES: &[(Action, usize)] = &[
 const FAULTS: &[(Action, usize)] = &[
     (Action::CloseRegion, 4),
     (Action::CancelChannel, 6),
-    (Action::CloseBuffer, 10),
+    (Action::CloseBuffer, 40),
     (Action::CloseQueue, 1),
     (Action::Disconnect, 4),
     (Action::ClosePort, 3),
@@ -177,6 +177,7 @@ impl Scenario {
         };
         let mut threshold = || rng.pick(&[0, 1, 32, longest / 16, longest / 4, longest / 2, usize::MAX]);
         let (zero_copy, rendezvous, direct) = (threshold(), threshold(), threshold());
+        let zero_copy = if longest > WHOLE_MAX && rng.bool() { 0 } else { zero_copy };
         let inline = rng.pick(&[0, 8, 64, 4096]);
         let mut weights: Vec<_> = ALWAYS.iter().map(|&(action, most)| (action, rng.usize(most / 8..=most))).collect();
         let troubles = if rng.percent(80) { TROUBLES } else { &[] };
