@@ -100,10 +100,11 @@ impl World {
         }
     }
 
-    /// Lets the time-out of a call pass.
+    /// Lets the time-out of a call pass, or that of an outage which the peer sleeps through.
     pub fn give_up(&mut self) {
+        let outage = self.rng.percent(20);
         let is_calling = |link: &Link| match link {
-            Link::Open(open) => matches!(open.phase, Phase::Resuming(_)),
+            Link::Open(open) => matches!(open.phase, Phase::Resuming(_)) || outage && open.network_rail().is_some(),
             _ => matches!(link, Link::Dialling(_)),
         };
         let Some(key) = self.some_link(is_calling).filter(|key| self.workers[key.0].engine.is_linked(key.1)) else {
@@ -111,6 +112,7 @@ impl World {
         };
         trace!(self, "link {key:?} gives up");
         self.note(Seen::GivenUp);
+        self.network.rail(key).inspect(|rail| rail.wire.cut([true; 2]));
         let (near, far) = self.seats_on(key);
         self.lossy.extend([(near, far), (far, near)]);
         let connection = self.names.iter().any(|name| {
