@@ -197,6 +197,7 @@ impl<F: Face> Engine<F> {
         if let Some(port) = self.directory.ports.get_mut(port) {
             port.peers.remove(&link);
         }
+        self.sender.inherit_failure(&self.peers[link].channels);
         // Slots are reused in batches, each of which pays for one look at every receive.
         if self.peers.destroy(link) * RECEIVES_PER_SLOT >= self.receiver.receive_capacity() {
             self.orphan_directed_receives();

@@ -4,13 +4,13 @@
 
 use selvedge_base::error::Error;
 use selvedge_domain::Buffer;
-use selvedge_wire::{LinkId, Outbox, PortId};
+use selvedge_wire::{LinkId, Outbox};
 
 use crate::frame::Frame;
 use crate::ids::{ChannelNumber, OperationId};
 use crate::send::operation::Stage;
 use crate::send::pump::OpenFrame;
-use crate::{ChannelId, Completion, Engine, Face};
+use crate::{ChannelId, Engine, Face};
 
 impl<F: Face> Engine<F> {
     /// Cancels a channel's operations and flushes, and closes it. Other channels to the peer go on.
@@ -25,19 +25,6 @@ impl<F: Face> Engine<F> {
         if let Some(channel) = self.peers[link].channels.get(number) {
             self.abort_operations(out, channel.operations().to_vec(), error);
         }
-    }
-
-    /// Cancels a port's oldest operation that [`Face::name_of`] gives this name, unless some of it has left.
-    pub fn cancel_queued(&mut self, port: PortId, name: u64) -> bool {
-        let named = self.sender.operations.iter().filter(|(_, it)| {
-            it.stage() == Stage::Queued
-                && self.peers[it.link].port() == port
-                && matches!(&it.completion, Completion::Token(token) if F::name_of(token) == name)
-        });
-        let oldest = named.filter(|(_, it)| it.exposed.is_none()).min_by_key(|(_, it)| it.sequence).map(|(id, _)| id);
-        let Some(id) = oldest else { return false };
-        self.abort(id, false, Error::Cancelled);
-        true
     }
 
     /// Cancels every operation and receive whose buffer `picks` accepts.
@@ -62,7 +49,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// `open` says that the link has taken a part of a frame of it.
-    fn abort(&mut self, id: OperationId, open: bool, error: Error) {
+    pub(super) fn abort(&mut self, id: OperationId, open: bool, error: Error) {
         let link = self.sender.operations[id].link;
         self.work.mark_dirty(link);
         self.sender.operations[id].loan = None;

@@ -152,6 +152,11 @@ impl Channels {
         first.then_some(ChannelNumber::FIRST).into_iter().chain(self.opened.keys().copied()).collect()
     }
 
+    /// A failure of the first channel that no flush has taken, if the face uses that.
+    pub fn unreported(&self) -> Option<Error> {
+        self.first.unreported.filter(|_| !self.any_opened)
+    }
+
     pub fn are_all_closed(&self) -> bool {
         self.any_opened && self.opened.is_empty()
     }

@@ -78,7 +78,8 @@ impl<F: Face> Engine<F> {
 
     /// Flushes every channel. A peer that has gone is an error only if it took something with it.
     pub fn flush_channels(&mut self, out: &mut impl Outbox, token: F::Token) -> Result<Posted> {
-        let (group, mut result) = (self.open_group(token)?, Ok(()));
+        let group = self.open_group(token)?;
+        let mut result = self.sender.orphaned_failure.take().map_or(Ok(()), Err);
         let mut listed = std::mem::take(&mut self.sender.unflushed);
         let crowded = listed.len() > ALWAYS_LISTED;
         listed.retain(|&link| {

@@ -7,6 +7,7 @@ pub mod group;
 mod inspect;
 mod link_end;
 mod loan;
+mod names;
 mod offer;
 mod operation;
 mod outcome;
@@ -21,7 +22,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use selvedge_base::error::Result;
+use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Settings;
 use selvedge_wire::{FRAME_MAX, LinkId, Name, Outbox};
 
@@ -46,6 +47,9 @@ pub struct Sender<T> {
     unflushed: Vec<LinkId>,
     closing: Vec<ClosingChannel>,
     last_channel: ChannelNumber,
+    names: Option<Box<names::Names>>,
+    /// A failure that no flush had taken when its peer was forgotten.
+    orphaned_failure: Option<Error>,
     /// Exposures that ended during a delivery, when there was no outbox to tell.
     to_conceal: Vec<(LinkId, Name)>,
     /// The operation that the caller is posting now. Its outcome is returned, not reported.
@@ -67,6 +71,8 @@ impl<T> Sender<T> {
             unflushed: Vec::new(),
             closing: Vec::new(),
             last_channel: ChannelNumber::FIRST,
+            names: None,
+            orphaned_failure: None,
             to_conceal: Vec::new(),
             posting: None,
             posted: None,
@@ -76,6 +82,11 @@ impl<T> Sender<T> {
             fragment: settings.fragment_size.unwrap_or(FRAME_MAX).clamp(1, FRAME_MAX),
             refusals: 0,
         }
+    }
+
+    /// Keeps for the next flush of all channels what the channels of a peer that is being forgotten could not tell.
+    pub fn inherit_failure(&mut self, channels: &channel::Channels) {
+        self.orphaned_failure = self.orphaned_failure.or(channels.unreported());
     }
 
     /// Takes back what operations that have ended had exposed.

@@ -1,0 +1,62 @@
+//! Finds operations by the names that their face gives them.
+
+use std::collections::{HashMap, VecDeque};
+
+use selvedge_base::error::Error;
+use selvedge_wire::PortId;
+
+use crate::ids::OperationId;
+use crate::send::operation::{Operation, Stage};
+use crate::{Completion, Engine, Face};
+
+/// It exists only from a cancellation until most of its entries have ended, so posting usually pays nothing.
+/// An entry has its operation's sequence, since the slot may have another by now.
+#[derive(Default)]
+pub struct Names {
+    operations: HashMap<(PortId, u64), VecDeque<(OperationId, u64)>>,
+    added: usize,
+    /// How many it began with.
+    first: usize,
+}
+
+impl<F: Face> Engine<F> {
+    fn add_name(&self, names: &mut Names, id: OperationId) {
+        let Operation { completion: Completion::Token(token), link, sequence, .. } = &self.sender.operations[id] else {
+            return;
+        };
+        names.operations.entry((self.peers[*link].port(), F::name_of(token))).or_default().push_back((id, *sequence));
+        names.added += 1;
+    }
+
+    /// Keeps the names, which exist, up to date with a new operation.
+    #[cold]
+    pub(super) fn note_name(&mut self, id: OperationId) {
+        // Once as many have been added as it began with, making it afresh costs no more than they did.
+        if let Some(mut names) = self.sender.names.take().filter(|names| names.added <= 2 * names.first) {
+            self.add_name(&mut names, id);
+            self.sender.names = Some(names);
+        }
+    }
+
+    /// Cancels a port's oldest operation that [`Face::name_of`] gives this name, unless some of it has left.
+    pub fn cancel_queued(&mut self, port: PortId, name: u64) -> bool {
+        let mut names = self.sender.names.take().unwrap_or_else(|| {
+            let (mut names, mut queued) = (Box::<Names>::default(), self.sender.operations.select(is_cancellable));
+            queued.sort_unstable_by_key(|&id| self.sender.operations[id].sequence);
+            queued.into_iter().for_each(|id| self.add_name(&mut names, id));
+            names.first = self.sender.operations.capacity();
+            names
+        });
+        let current = |&(id, sequence): &(OperationId, u64)| {
+            self.sender.operations.get(id).is_some_and(|it| it.sequence == sequence && is_cancellable(it))
+        };
+        let named = names.operations.get_mut(&(port, name));
+        let oldest = named.and_then(|named| std::iter::from_fn(|| named.pop_front()).find(current));
+        self.sender.names = Some(names);
+        oldest.inspect(|&(id, _)| self.abort(id, false, Error::Cancelled)).is_some()
+    }
+}
+
+fn is_cancellable<T>(operation: &Operation<T>) -> bool {
+    operation.stage() == Stage::Queued && operation.exposed.is_none()
+}
