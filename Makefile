@@ -78,6 +78,7 @@ mutants: ## Put known bugs into a copy of the tree, and see that a test catches 
 	python3 tests/mutants.py
 
 soak: soak-sim stage $(TOOLS) $(PEERS) ## The simulator and the fault tests at their full counts
+	cargo test --release -p selvedge-worker --test crowd -- --ignored
 	$(PYTEST) --soak tests/faults tests/gpu tests/mpi $(ARGS)
 
 gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--update stores a new baseline)

@@ -1,8 +1,10 @@
 """The library as a file, its log, the paths that it takes, and upstream's own programs on it."""
 
+import fnmatch
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,13 @@ def test_the_exports_are_upstreams():
     theirs = {symbol for symbol in exports(upstream("fabric")) if "FABRIC_" in symbol[0]}
     assert len(theirs) == 36
     assert exports(staged("fabric")) == theirs
+
+
+def test_each_of_our_patterns_for_rare_code_matches_something():
+    script = (Path(__file__).parents[2] / "crates/faces/fabric/rare.ld").read_text()
+    symbols = subprocess.run(["nm", "-j", staged("fabric")], capture_output=True, text=True, check=True).stdout.split()
+    patterns = re.findall(r"\.text\.(\*(?:selvedge_|fabric)[^ )]*)", script)
+    assert len(patterns) > 10 and not [pattern for pattern in patterns if not fnmatch.filter(symbols, pattern)]
 
 
 def test_the_plugin_exports_one_function():

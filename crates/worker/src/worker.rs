@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Settings;
+use selvedge_base::system::clock::RunTime;
 use selvedge_base::system::process::{self, Member};
 use selvedge_base::system::{lock, random, spawn_without_signals};
 use selvedge_domain::{Buffer, Domain, Holder};
@@ -40,7 +41,7 @@ pub struct Shared<F: Face> {
     /// A watcher relies on the service thread to make progress.
     pub handed_over: AtomicBool,
     spare_signals: Mutex<Vec<Signal>>,
-    exit_deadline: Mutex<Option<Instant>>,
+    exit_deadline: Mutex<Option<RunTime>>,
     reported: AtomicBool,
 }
 
@@ -200,10 +201,15 @@ impl<F: Face> Shared<F> {
         let mut session = self.enter()?;
         ports.iter().for_each(|&port| session.state().begin_close(port));
         drop(session);
-        let deadline = Instant::now().checked_add(self.settings.close_timeout);
-        _ = self.block_on(deadline, |session| {
-            ports.iter().all(|&port| !session.state().engine.has_links(port)).then_some(())
-        });
+        let deadline = RunTime::now() + self.settings.close_timeout;
+        let closed =
+            |session: &mut Session<F>| ports.iter().all(|&port| !session.state().engine.has_links(port)).then_some(());
+        loop {
+            let look = deadline.next_look();
+            if self.block_on(look.or(Some(Instant::now())), closed) != Err(Error::TimedOut) || look.is_none() {
+                break;
+            }
+        }
         let (mut session, mut result) = (self.enter()?, Ok(()));
         for &port in ports {
             result = result.and(session.state().end_close(port));
@@ -263,7 +269,7 @@ impl<F: Face> Member for Shared<F> {
         if let Some(mut session) = self.visit(VISIT_PATIENCE) {
             session.state().ports().into_iter().for_each(|port| session.state().begin_close(port));
             session.progress();
-            *lock(&self.exit_deadline) = Instant::now().checked_add(self.settings.close_timeout);
+            *lock(&self.exit_deadline) = Some(RunTime::now() + self.settings.close_timeout);
         }
     }
 
@@ -272,7 +278,7 @@ impl<F: Face> Member for Shared<F> {
         while let Some(mut session) = self.visit(VISIT_PATIENCE) {
             let moved = session.progress();
             let state = session.state();
-            if Instant::now() >= deadline || state.ports().into_iter().all(|port| !state.engine.has_links(port)) {
+            if RunTime::now() >= deadline || state.ports().into_iter().all(|port| !state.engine.has_links(port)) {
                 return self.report(&session);
             }
             drop(session);
