@@ -18,7 +18,7 @@ pub fn find(face: Face, directory: Option<&Path>) -> Result<PathBuf> {
         Face::Ucp => ("libucp.so.0", "libucp.so"),
     };
     let program = std::env::current_exe()?;
-    let prefix = program.ancestors().nth(3).unwrap_or(Path::new("/"));
+    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
     let candidates = match directory {
         Some(directory) => [directory.join(installed), directory.join(built)],
         None => [prefix.join("lib").join(installed), program.with_file_name(built)],
