@@ -12,6 +12,7 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "an entry point and its helpers share the contract above, line for line")]
 
+#[deny(unsafe_op_in_unsafe_fn)]
 pub mod abi;
 mod av;
 mod call;
@@ -21,7 +22,6 @@ mod counter;
 mod cq;
 mod deferred;
 mod descriptor;
-#[deny(unsafe_op_in_unsafe_fn)]
 #[deny(unsafe_op_in_unsafe_fn)]
 pub mod discovery;
 mod domain;

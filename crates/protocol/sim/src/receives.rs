@@ -83,6 +83,7 @@ impl World {
         self.post(number);
         let queue = self.workers[worker].queues[context].unwrap();
         self.workers[worker].engine.receive_many(queue, pattern, buffer, min_free, Token::Receive(number)).unwrap();
+        self.fail_if_sender_has_gone(number);
         self.check_events(worker);
     }
 
@@ -94,11 +95,16 @@ impl World {
         let queue = self.workers[worker].queues[context].unwrap();
         let (engine, mut out) = self.engine(worker);
         let receiving = engine.receive(&mut out, queue, pattern, buffer, Token::Receive(number));
-        let silence = pattern.from.and_then(|from| engine.peer_error(from)).filter(|&error| fails_receives(error));
-        if let Some(error) = silence.filter(|_| self.receives[number].posted) {
+        self.fail_if_sender_has_gone(number);
+        self.accepted(number, receiving);
+    }
+
+    fn fail_if_sender_has_gone(&mut self, number: usize) {
+        let Receive { worker, pattern, posted, .. } = self.receives[number];
+        let error = pattern.from.and_then(|from| self.workers[worker].engine.peer_error(from));
+        if let Some(error) = error.filter(|&error| posted && fails_receives(error)) {
             self.fail_receive(number, error);
         }
-        self.accepted(number, receiving);
     }
 
     fn accepted(&mut self, number: usize, receiving: Result<Receiving>) {

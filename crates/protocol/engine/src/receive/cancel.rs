@@ -91,7 +91,7 @@ impl<F: Face> Engine<F> {
         self.fail_receive(index, Error::Cancelled);
     }
 
-    fn fail_receive(&mut self, index: PostedId, error: Error) {
+    pub(super) fn fail_receive(&mut self, index: PostedId, error: Error) {
         let matcher = &mut self.receiver.matchers[self.receiver.receives[index].matcher];
         let Receive { token, pool, filter, buffer, .. } = matcher.posted.remove(&mut self.receiver.receives, index);
         drop(buffer);

@@ -66,7 +66,11 @@ impl<F: Face> Engine<F> {
         }
         let sequence = self.next_sequence();
         let receive = Receive { filter, token, buffer: Buffer::default(), sequence, matcher, pool };
-        self.receiver.receives.append(&mut self.receiver.matchers[matcher].posted.order, receive);
+        let id = self.receiver.receives.append(&mut self.receiver.matchers[matcher].posted.order, receive);
+        if let Some(error) = pattern.from.and_then(|from| self.peer_error(from)).filter(|&it| Self::fails_receives(it))
+        {
+            self.fail_receive(id, error);
+        }
         Ok(())
     }
 

@@ -168,9 +168,9 @@ impl Links {
         }
     }
 
-    /// Lets go of a rail that has left its device, after an error or a revocation, so that the next may use that again.
-    /// Returns whether it did.
-    pub(crate) fn renew_if_halted(&mut self, id: LinkId, now: Instant) -> bool {
+    /// Whether to let go of a rail that has left its device, after an error or a revocation, so that the next may use
+    /// that again.
+    pub(crate) fn is_due_for_renewal(&mut self, id: LinkId, now: Instant) -> bool {
         let (Some(link), Rail::Packet(rail), Some(packets)) =
             (link::open(&mut self.table, id), &mut self.rails[id as usize], &mut self.packets)
         else {
@@ -183,10 +183,7 @@ impl Links {
         let due = now - *rail.halted_at.get_or_insert(now)
             >= (RENEW_AFTER.0 * (1 << link.renewals.min(8))).min(RENEW_AFTER.1);
 
-        if due {
-            link.renewals += 1;
-            self.lose_rail(id, Loss::HungUp);
-        }
+        link.renewals += u32::from(due);
         due
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use selvedge_base::error::Error;
-use selvedge_wire::LinkId;
+use selvedge_wire::{Inbox, LinkId};
 
 use crate::Links;
 use crate::link::{self, Phase};
@@ -61,10 +61,11 @@ impl Links {
     }
 
     /// This runs on a caller's thread, in the middle of its sends and receives, so it allocates nothing.
-    pub(super) fn check_active(&mut self, now: Instant) {
+    pub(super) fn check_active(&mut self, now: Instant, inbox: &mut impl Inbox) {
         for at in (0..self.sockets.active.len()).rev() {
-            let id = self.sockets.active[at];
-            if self.renew_if_halted(id, now) {
+            let Some(&id) = self.sockets.active.get(at) else { continue };
+            if self.is_due_for_renewal(id, now) {
+                self.give_up_rail(id, Loss::HungUp, inbox);
                 continue;
             }
             let (rail, mark) = (&self.rails[id as usize], self.rails[id as usize].mark());
@@ -73,7 +74,7 @@ impl Links {
             let Some(stream) = self.rails[id as usize].stream() else { continue };
             let owed = holds || !stream.is_acknowledged();
             if owed && stream.is_silent(self.settings.silence_timeout()) {
-                self.lose_rail(id, Loss::Silent);
+                self.give_up_rail(id, Loss::Silent, inbox);
             } else if link.idle.0 != mark {
                 link.idle = (mark, now);
             } else if link.replay.owes_acknowledgement() && link.replay.is_resumed() {
@@ -83,6 +84,14 @@ impl Links {
                 link.replay.shrink();
                 self.sockets.active.remove(id);
             }
+        }
+    }
+
+    /// A peer that has left counts what our kernel holds as delivered, and will not send it again.
+    fn give_up_rail(&mut self, id: LinkId, loss: Loss, inbox: &mut impl Inbox) {
+        self.drain(id, inbox);
+        if self.rails[id as usize].stream().is_some() {
+            self.lose_rail(id, loss);
         }
     }
 

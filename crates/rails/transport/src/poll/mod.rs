@@ -51,7 +51,7 @@ impl Links {
             any |= self.answer_bells(bells & ((1 << BELLS) - 1), inbox);
             if bells & 1 << CHORES != 0 {
                 self.mail.extend(self.mailbox.collect());
-                self.do_chores();
+                self.do_chores(inbox);
             }
         }
         if bells & 1 << SOCKETS != 0 {
@@ -118,7 +118,8 @@ impl Links {
         (0..BATCHES).take_while(|_| (id as usize) < self.rails.len() && self.deliver(id, inbox)).for_each(drop);
     }
 
-    fn do_chores(&mut self) {
+    #[inline(never)]
+    fn do_chores(&mut self, inbox: &mut impl Inbox) {
         let now = Instant::now();
         self.cool_idle_rings(now);
         self.chores_done |= self.mailbox.is_crowded();
@@ -126,7 +127,7 @@ impl Links {
             return;
         }
         (self.next_chores, self.chores_done) = (now + CHORES_EVERY, true);
-        self.check_active(now);
+        self.check_active(now, inbox);
         for at in (0..self.rings.all.len()).rev() {
             let id = self.rings.all[at];
             if let Rail::Shm(rail) = &self.rails[id as usize]
