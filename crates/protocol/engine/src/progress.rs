@@ -97,7 +97,8 @@ impl<F: Face> Engine<F> {
             more |= self.send_frames(out, link, &mut moved);
         }
         if self.peers[link].sends.has_loans() {
-            moved |= self.recall_loans(out, link);
+            // Only once the caller polls does it show whether it waits for one send or has many.
+            moved |= !self.sender.is_posting() && self.recall_loans(out, link);
             more |= self.peers[link].sends.has_loans();
         }
         let Link { outgoing, incoming, .. } = &self.peers[link].link;

@@ -84,6 +84,11 @@ impl<T> Sender<T> {
         }
     }
 
+    /// Whether the caller is in the call that posts an operation.
+    pub fn is_posting(&self) -> bool {
+        self.posting.is_some()
+    }
+
     /// Keeps for the next flush of all channels what the channels of a peer that is being forgotten could not tell.
     pub fn inherit_failure(&mut self, channels: &channel::Channels) {
         self.orphaned_failure = self.orphaned_failure.or(channels.unreported());

@@ -11,8 +11,12 @@ use crate::replay::{GATHER, span};
 /// The most that a link which has nothing to keep holds on to.
 const IDLE_CAPACITY: usize = 4 << 10;
 
+const PAGE: usize = 4096;
+
 enum Bytes {
     Copied(Vec<u8>),
+    /// The copy of what was borrowed, from this offset on.
+    Returned(Vec<u8>, usize),
     /// Valid until it is acknowledged or returned.
     Borrowed(NonNull<[u8]>),
 }
@@ -29,6 +33,7 @@ impl Run {
     fn bytes(&self) -> &[u8] {
         match &self.bytes {
             Bytes::Copied(bytes) => bytes,
+            Bytes::Returned(bytes, offset) => &bytes[*offset..],
             // SAFETY: the promise of `Log::borrow`.
             Bytes::Borrowed(bytes) => unsafe { bytes.as_ref() },
         }
@@ -37,6 +42,7 @@ impl Run {
     fn end(&self) -> u64 {
         let len = match &self.bytes {
             Bytes::Copied(bytes) => bytes.len(),
+            Bytes::Returned(bytes, offset) => bytes.len() - offset,
             Bytes::Borrowed(bytes) => bytes.len(),
         };
         self.start + len as u64
@@ -55,7 +61,9 @@ pub struct Log {
     start: u64,
     /// Nothing before this is borrowed.
     returned: u64,
+    /// Each kind of run has its own, so that a conversation reuses one buffer, which stays in the cache.
     spare: Vec<Vec<u8>>,
+    spare_for_loans: Vec<Vec<u8>>,
 }
 
 impl Log {
@@ -114,10 +122,14 @@ impl Log {
         let first = self.earlier.partition_point(|run| run.start < self.returned);
         for run in self.earlier.range_mut(first..).take_while(|run| run.start < end) {
             if let Bytes::Borrowed(_) = run.bytes {
-                let mut copy = self.spare.pop().unwrap_or_default();
+                let mut copy = self.spare_for_loans.pop().unwrap_or_default();
+                copy.reserve(PAGE + run.bytes().len());
+                // A copy is several times slower on some processors if its ends lie a few bytes apart within a page.
+                let offset = (run.bytes().as_ptr().addr() + PAGE / 2).wrapping_sub(copy.as_ptr().addr()) % PAGE;
+                copy.resize(offset, 0);
                 copy.extend_from_slice(run.bytes());
                 self.earlier_copied += copy.len();
-                run.bytes = Bytes::Copied(copy);
+                run.bytes = Bytes::Returned(copy, offset);
             }
             self.returned = run.end();
         }
@@ -134,11 +146,14 @@ impl Log {
     pub fn release(&mut self, in_use: u64) {
         let end = self.start.min(in_use);
         while let Some(run) = self.earlier.pop_front_if(|run| run.end() <= end) {
-            if let Bytes::Copied(mut bytes) = run.bytes {
-                self.earlier_copied -= bytes.len();
-                bytes.clear();
-                self.spare.push(bytes);
-            }
+            let (mut bytes, spare) = match run.bytes {
+                Bytes::Copied(bytes) => (bytes, &mut self.spare),
+                Bytes::Returned(bytes, _) => (bytes, &mut self.spare_for_loans),
+                Bytes::Borrowed(_) => continue,
+            };
+            self.earlier_copied -= bytes.len();
+            bytes.clear();
+            spare.push(bytes);
         }
         if end == self.end() {
             // In a conversation, every frame is written to the same few lines.
@@ -149,6 +164,7 @@ impl Log {
 
     pub fn shrink(&mut self) {
         self.spare = Vec::new();
+        self.spare_for_loans = Vec::new();
         if self.earlier.is_empty() {
             self.earlier = VecDeque::new();
             if self.tail.len() < IDLE_CAPACITY {

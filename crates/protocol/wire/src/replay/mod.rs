@@ -237,6 +237,10 @@ impl Replay {
             // The rail may be reading it, and it may be long before the peer has room.
             return Recall::Later;
         }
+        if !urgent && self.acknowledgements_ride() && self.unsent_len() >= GATHER {
+            // The peer is the slower end, so its acknowledgement comes before the caller could send more.
+            return Recall::Later;
+        }
         let state = (self.sent, self.log.start());
         self.quiet = (state, if self.quiet.0 == state { self.quiet.1.saturating_add(1) } else { 0 });
         // Any other rail has taken a loan only when it has arrived, so the acknowledgement is about to come.
