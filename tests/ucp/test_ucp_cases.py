@@ -12,15 +12,17 @@ SOURCES = sorted((HERE / "cases").glob("*.c"))
 PATHS = {"shm": "shm,tcp", "tcp": "tcp"}
 
 
+# A peer that dies before the handshake is over has never been heard of.
+DIES_AT_FIRST_CONTACT = "the peer died|nobody listens"
 # The cases that stage a fault, with what each line that they print must say. The others print nothing.
 FAULTS = {
     "a_rendezvous_sender_hears_the_handlers_verdict": "which has no handler",
     "a_port_is_busy_while_it_is_listened_on_and_unreachable_after": "unreachable",
     "a_death_fails_a_connection": "the peer died",
     "a_death_fails_every_endpoint_to_that_worker": "the peer died",
-    "an_error_handler_may_close_an_endpoint_that_never_sent": "the peer died",
+    "an_error_handler_may_close_an_endpoint_that_never_sent": DIES_AT_FIRST_CONTACT,
     "rights_and_bounds_are_enforced": "lost one write",
-    "a_put_to_a_dead_peers_memory_fails": "the peer died",
+    "a_put_to_a_dead_peers_memory_fails": DIES_AT_FIRST_CONTACT,
     "a_flush_reports_a_failure_once_unless_its_request_did": "lost one write|a request that was freed",
     "a_close_fails_when_nobody_receives_what_it_holds": "posted no receive",
 }

@@ -126,14 +126,16 @@ impl<F: Face> State<F> {
         let admitted = self.engine.admit(port, &handshake.info, attempt);
         let link =
             admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()?;
-        if self.links.is_overtaken(link, handshake) {
-            return None;
-        } else if !self.engine.is_up(link) {
-            return Some(link);
-        } else if handshake.info.path == Path::Loopback {
+        if handshake.info.path == Path::Loopback {
+            return (!self.engine.is_up(link)).then_some(link);
+        } else if self.links.is_overtaken(link, handshake) {
             return None;
         }
+        // The peer may have used the old link and left it before we ever looked at it.
         self.links.drain(link, &mut self.engine);
+        if !self.engine.is_up(link) {
+            return Some(link);
+        }
         let error = self.links.take_end(link);
         self.down(link, error, &[]);
         self.engine.admit(port, &handshake.info, None).ok()

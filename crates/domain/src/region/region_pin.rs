@@ -17,7 +17,7 @@ pub trait NicPin: Send + Sync {
 /// Empty once the region is closed.
 type Held = Mutex<Option<Buffer>>;
 
-/// Closing the region ends the region pin, after the copies that it has started.
+/// Closing the region ends the pin, after the copies that it has started.
 pub struct RegionPin(Arc<Held>);
 
 impl RegionPin {
@@ -57,8 +57,8 @@ impl Drop for NicPins {
 }
 
 impl Domain {
-    /// Checks key, rights and bounds, and region pins the range if any of it is on a device.
-    /// Host memory gains nothing from a region pin, and gets none.
+    /// Checks key, rights and bounds, and pins the range if any of it is on a device.
+    /// Host memory gains nothing from a pin, and gets none.
     pub fn region_pin(&self, key: u64, address: u64, len: usize, need: Rights) -> Result<Option<RegionPin>> {
         let table = self.read();
         let found = table.get(&key).ok_or(Error::WrongKey)?;

@@ -147,7 +147,7 @@ impl Handlers {
         self.kept.borrow_mut().insert(data, active_message);
     }
 
-    /// Takes back the caller's `data`. There is no active_message if its handler is still running.
+    /// Takes back the caller's `data`. There is no message if its handler is still running.
     fn take(&self, data: *const u8) -> Result<(Descriptor, Option<ActiveMessage>)> {
         if let Some(running) = self.running.get().filter(|running| running.data == data) {
             self.running.set(None);

@@ -57,7 +57,7 @@ impl Operation {
             && param.may_finish()
             && let Some(target) = rkey.direct(ep, address, self.size)
         {
-            // SAFETY: the element is mapped, and a fast path worker has only host memory.
+            // SAFETY: the element is mapped, and a worker on the fast path has only host memory.
             unsafe { self.apply(target) };
             return Ok(Reply::DONE);
         }

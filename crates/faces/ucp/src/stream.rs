@@ -58,7 +58,7 @@ impl Stream {
         self.available > 0
     }
 
-    /// Moves the active_messages that have their bytes up to `ready`.
+    /// Moves the messages that have their bytes up to `ready`.
     fn advance(&mut self) {
         while !self.fetching
             && let Some(active_message) = self.later.pop_front_if(|active_message| active_message.announced().is_none())

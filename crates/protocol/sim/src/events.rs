@@ -247,15 +247,16 @@ impl World {
         let admitted = self.workers[worker].engine.admit(port, info, attempt.map(|key| key.1));
         let key = (worker, admitted.ok()?);
         self.after_merging(worker);
-        if self.network.open(key).is_some_and(|open| open.end.serial() > end.serial()) {
-            return None;
-        } else if !self.workers[worker].engine.is_up(key.1) {
-            return Some(key);
-        } else if info.path == Path::Loopback {
+        if info.path == Path::Loopback {
+            return (!self.workers[worker].engine.is_up(key.1)).then_some(key);
+        } else if self.network.open(key).is_some_and(|open| open.end.serial() > end.serial()) {
             return None;
         }
-        self.note(Seen::LinkReplaced);
         self.drain(key);
+        if !self.workers[worker].engine.is_up(key.1) {
+            return Some(key);
+        }
+        self.note(Seen::LinkReplaced);
         let old = self.network.links.remove(&key);
         self.link_down(key, if let Some(Link::Ended { error, .. }) = old { error } else { Error::PeerDied });
         Some((worker, self.workers[worker].engine.admit(port, info, None).ok()?))

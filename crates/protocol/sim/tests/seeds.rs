@@ -9,6 +9,14 @@ fn the_first_seeds_pass() {
     assert_eq!(outcome.coverage.gaps(), [], "the seeds no longer reach everything");
 }
 
+/// A link that is replaced before its first frame is read, and a failed post that carried a fence.
+#[test]
+fn rare_seeds_pass() {
+    for seed in [55887, 96426, 70398] {
+        assert!(run_all(seed..seed + 1, 1).failures.is_empty(), "seed {seed}");
+    }
+}
+
 #[test]
 fn a_seed_always_runs_the_same() {
     for seed in 0..50 {

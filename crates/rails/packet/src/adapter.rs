@@ -229,7 +229,7 @@ impl Adapter {
     }
 
     /// # Safety
-    /// `memory` must stay valid until the transfer is over, its nic_pin is ended, or the link is halted or closed.
+    /// `memory` must stay valid until the transfer is over, its NIC pin is ended, or the link is halted or closed.
     pub unsafe fn start_transfer(
         &mut self,
         id: LinkId,

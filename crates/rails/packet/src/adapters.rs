@@ -338,7 +338,7 @@ impl Adapters {
     /// As [`Outbox::start_transfer`](selvedge_wire::Outbox::start_transfer).
     ///
     /// # Safety
-    /// `memory` must stay valid until the transfer is over, its nic_pin is ended, or the link is left or removed.
+    /// `memory` must stay valid until the transfer is over, its NIC pin is ended, or the link is left or removed.
     pub unsafe fn start_transfer(
         &mut self,
         link: LinkId,

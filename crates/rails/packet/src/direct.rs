@@ -82,7 +82,7 @@ pub(crate) struct Copying {
 
 impl Copying {
     /// # Safety
-    /// `memory` must stay valid until the copy is dropped or its nic_pin is ended.
+    /// `memory` must stay valid until the copy is dropped or its NIC pin is ended.
     pub unsafe fn new(domain: &Arc<Domain>, transfer: Transfer, memory: Extent, handle: u64) -> Result<Self> {
         let access = if transfer == Transfer::FromRegion { Access::Send } else { Access::Fill };
         // SAFETY: the caller's promise.

@@ -5,7 +5,7 @@ use selvedge_wire::LinkId;
 use crate::collections::slab::List;
 use crate::ids::OperationId;
 use crate::send::Operations;
-use crate::send::operation::{Operation, Stage};
+use crate::send::operation::{Fence, Operation, Stage};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {
@@ -136,8 +136,22 @@ impl Sends {
         self.long_reads -= u32::from(operation.is_long_read());
         self.fenced &= self.has_long_reads();
         self.copied -= operation.copied;
-        operations.unlink(&mut self.lists[Place::of(operation.stage()) as usize], id);
+        let stage = operation.stage();
+        if stage == Stage::Queued && operation.fence != Fence::None && self.has_long_reads() {
+            self.pass_fence_on(operations, id);
+        }
+        operations.unlink(&mut self.lists[Place::of(stage) as usize], id);
         operations.discard(id);
+    }
+
+    /// An operation that fails or is cancelled before it starts must not take its fence with it.
+    #[cold]
+    fn pass_fence_on<T>(&mut self, operations: &mut Operations<T>, id: OperationId) {
+        match operations.get_mut(operations.after(&self.queued(), id)) {
+            Some(next) if next.fence == Fence::None => next.fence = Fence::Answers,
+            Some(_) => {}
+            None => self.fenced = true,
+        }
     }
 
     /// Takes over the operations of another name for `link`, none of which has started.
