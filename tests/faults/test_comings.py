@@ -94,6 +94,8 @@ def test_both_sides_connect_at_once(cast, soak):
 def test_peers_come_and_go_without_a_trace(cast, soak, record_property):
     server, visitors = cast.actor(), cast.actor()
     greet(server, visitors)
+    # A device's ring of receive buffers is of a fixed size, but becomes resident only as packets pass through it.
+    deliver(visitors, server, count=600, size=4 * KIB, window=4)
     holdings = server.holdings()
 
     def host(count):
