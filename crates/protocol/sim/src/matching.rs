@@ -175,8 +175,8 @@ impl World {
     pub fn forget_lost(&mut self, worker: usize, only: Option<LinkId>) {
         let doubtful = |&number: &usize| {
             let message = &self.messages[number];
-            let cut_off = message.faulty || self.is_disturbed(message.name);
-            (message.aborted || message.announced && cut_off)
+            let cut_off = || message.faulty || self.is_disturbed(message.name);
+            (message.aborted || message.announced && cut_off())
                 && only.is_none_or(|link| message.at.is_some_and(|at| at.1 == link))
         };
         let mut doubtful: Vec<_> = self.workers[worker].matching.unexpected.iter().copied().filter(doubtful).collect();
