@@ -215,6 +215,114 @@ CASE(basic_registration_picks_keys_and_uses_virtual_addresses)
     CHECK(has_pattern(memory + 8, 8, 1));
 }
 
+enum { RUN = 600, PAGE = 1000, BAD = 300 };
+
+/* Posts a run of pages with FI_MORE, backwards. One lies outside the region. Each has its own bytes as its context. */
+static void post_run(ssize_t (*post)(struct fid_ep *, const struct fi_msg_rma *, uint64_t), char *pages, uint64_t last)
+{
+    for (size_t at = 0; at < RUN; at++) {
+        struct iovec local = {pages + at * PAGE, PAGE};
+        struct fi_rma_iov remote = {at == BAD ? RUN * PAGE - 1 : (RUN - 1 - at) * PAGE, PAGE, KEY};
+        struct fi_msg_rma message = {&local, NULL, 1, origin->peer, &remote, 1, local.iov_base};
+
+        POST(post(origin->ep, &message, at + 1 < RUN ? FI_MORE : last));
+    }
+}
+
+static void await_run(char *pages)
+{
+    for (size_t at = 0; at < RUN; at++)
+        at == BAD ? (void)FAILED(origin, pages + at * PAGE, 0) : (void)DONE(origin, pages + at * PAGE);
+}
+
+CASE(each_of_a_run_with_fi_more_has_its_own_outcome)
+{
+    start();
+    char *memory = zeros(RUN * PAGE), *out = patterned(RUN * PAGE, 1), *in = zeros(RUN * PAGE);
+
+    expose(target, memory, RUN * PAGE, BOTH, KEY);
+    post_run(fi_writemsg, out, 0);
+    await_run(out);
+    /* Even the last says that more come. */
+    post_run(fi_readmsg, in, FI_MORE);
+    await_run(in);
+    for (size_t at = 0; at < RUN; at++) {
+        char *there = memory + (RUN - 1 - at) * PAGE, *sent = out + at * PAGE, *back = in + at * PAGE;
+        CHECK(at == BAD ? is_zero(there, PAGE) && is_zero(back, PAGE) : !memcmp(there, sent, PAGE) && !memcmp(back, sent, PAGE));
+    }
+}
+
+CASE(short_reads_with_fi_more_do_not_see_the_write_that_follows)
+{
+    start();
+    char *memory = patterned(MiB, 1), *in = zeros(MiB), *out = zeros(16);
+
+    expose(target, memory, MiB, BOTH, KEY);
+    exchange(origin, target);
+    for (size_t at = 0; at < MiB; at += 4096) {
+        struct fi_rma_iov remote = {at, 4096, KEY};
+        POST(fi_readmsg(origin->ep, &(struct fi_msg_rma){&(struct iovec){in + at, 4096}, NULL, 1, origin->peer, &remote, 1, in}, FI_MORE));
+    }
+    POST(fi_write(origin->ep, out, 16, NULL, origin->peer, MiB - 16, KEY, out));
+    for (size_t at = 0; at < MiB; at += 4096)
+        DONE(origin, in);
+    DONE(origin, out);
+    CHECK(has_pattern(in, MiB, 1) && is_zero(memory + MiB - 16, 16));
+}
+
+CASE(one_of_a_run_with_fi_more_is_cancelled_alone)
+{
+    start();
+    char *memory = zeros(400), *out = patterned(400, 1);
+    bool cancelled[4] = {0};
+
+    expose(target, memory, 400, BOTH, KEY);
+    for (size_t at = 0; at < 4; at++) {
+        struct fi_rma_iov remote = {100 * at, 100, KEY};
+        POST(fi_writemsg(origin->ep, &(struct fi_msg_rma){&(struct iovec){out + 100 * at, 100}, NULL, 1, origin->peer, &remote, 1, &cancelled[at]}, FI_MORE));
+    }
+    OK(fi_cancel(&origin->ep->fid, &cancelled[2]));
+    OK(fi_cancel(&origin->ep->fid, &cancelled[0]));
+    /* The link may have been made and used in the meantime, and then it is too late. */
+    for (size_t ended = 0; ended < 4; ended++) {
+        struct fi_cq_err_entry error = {0};
+
+        if (RETRY(fi_cq_read(origin->cq, &(struct fi_cq_tagged_entry){0}, 1)) == -FI_EAVAIL) {
+            EQUAL(fi_cq_readerr(origin->cq, &error, 0), 1);
+            EQUAL(error.err, FI_ECANCELED);
+            *(bool *)error.op_context = true;
+        }
+    }
+    CHECK(!cancelled[1] && !cancelled[3]);
+    for (size_t at = 0; at < 4; at++)
+        CHECK(cancelled[at] ? is_zero(memory + 100 * at, 100) : !memcmp(memory + 100 * at, out + 100 * at, 100));
+}
+
+#define SELVEDGE_MR_ALLOCATE (1ULL << 60)
+#define SELVEDGE_MR_ADDRESS ((int)(1U << 31 | 1))
+
+CASE(an_allocated_region_works_and_its_key_can_be_used_again)
+{
+    struct fid_mr *region;
+    char *memory, *out = patterned(MiB, 1);
+
+    start();
+    EQUAL(fi_mr_reg(target->domain, out, MiB, BOTH, 0, KEY, SELVEDGE_MR_ALLOCATE, &region, NULL), -FI_EINVAL);
+    for (int round = 0; round < 2; round++) {
+        OK(fi_mr_reg(target->domain, NULL, MiB, BOTH, 0, KEY, SELVEDGE_MR_ALLOCATE, &region, NULL));
+        OK(fi_get_val(&region->fid, SELVEDGE_MR_ADDRESS, &memory));
+        CHECK(is_zero(memory, MiB));
+        for (int again = 0; again < 3; again++) {
+            memset(memory, 0, MiB);
+            write_now(out, MiB, 0, KEY);
+            CHECK(has_pattern(memory, MiB, 1) && has_pattern(read_now(MiB, 0, KEY), MiB, 1));
+        }
+        OK(fi_close(&region->fid));
+    }
+    POST(fi_write(origin->ep, out, 8, NULL, origin->peer, 0, KEY, out));
+    FAILED(origin, out, 0);
+}
+
 CASE(a_raw_key_maps_to_a_usable_one)
 {
     start();

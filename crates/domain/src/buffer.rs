@@ -95,6 +95,12 @@ struct Details {
     registration: Option<Registration>,
 }
 
+impl Details {
+    fn borrowed() -> Box<Self> {
+        Box::new(Self { backing: Backing::Borrowed, registration: None })
+    }
+}
+
 impl Backing {
     fn boxed(self) -> ManuallyDrop<Option<Box<Details>>> {
         ManuallyDrop::new(Some(Box::new(Details { backing: self, registration: None })))
@@ -185,9 +191,31 @@ impl Buffer {
 
     /// Makes it, and its later parts, carry the handle by which the caller named its memory.
     pub fn carry(&mut self, registration: &Registration) {
-        let details =
-            self.details.get_or_insert_with(|| Box::new(Details { backing: Backing::Borrowed, registration: None }));
-        details.registration = Some(registration.clone());
+        self.details.get_or_insert_with(Details::borrowed).registration = Some(registration.clone());
+    }
+
+    /// Whether both only borrow host memory, under the same handle, so that [`append`](Self::append) may join them.
+    pub fn can_append(&self, next: &Self) -> bool {
+        let borrows = |it: &Self| matches!(it.backing(), None | Some(Backing::Borrowed | Backing::Vector(_)));
+        borrows(self) && borrows(next) && self.registration() == next.registration()
+    }
+
+    /// Lays the bytes of `next` after its own.
+    ///
+    /// # Panics
+    /// Unless it [can](Self::can_append).
+    pub fn append(&mut self, next: Self) {
+        assert!(self.can_append(&next), "the buffers cannot be joined");
+        let first = Segment { start: std::mem::take(&mut self.start), len: self.len };
+        let details = self.details.get_or_insert_with(Details::borrowed);
+        if let Backing::Borrowed = details.backing {
+            details.backing = Backing::Vector((first.len > 0).then_some((0, first)).into_iter().collect());
+        }
+        let Backing::Vector(segments) = &mut details.backing else { unreachable!("it borrows") };
+        for segment in next.segments(0, next.len) {
+            segments.push((self.len, segment));
+            self.len += segment.len;
+        }
     }
 
     /// The handle that it carries.
@@ -395,13 +423,22 @@ impl Buffer {
             // SAFETY: the range lies in this buffer, which outlives the part.
             return unsafe { Self::host(self.start.add(offset), len) };
         }
-        let (mut segments, mut done) = (Vec::new(), 0);
-        while let Some(at) = self.segment_at(offset + done).filter(|_| done < len) {
-            segments.push(Segment { start: at.start, len: at.len.min(len - done) });
-            done += at.len;
-        }
         // SAFETY: as above.
-        unsafe { Self::vector(&segments) }
+        unsafe { Self::vector(&self.segments(offset, len).collect::<Vec<_>>()) }
+    }
+
+    /// The runs of host memory among the `len` bytes at `offset`. None is empty.
+    #[inline]
+    pub(crate) fn segments(&self, offset: usize, len: usize) -> impl Iterator<Item = Segment> {
+        let whole = (!self.start.is_null()).then_some((0, Segment { start: self.start, len: self.len }));
+        let listed = match self.backing() {
+            Some(Backing::Vector(all)) => &all[all.partition_point(|(start, it)| start + it.len <= offset)..],
+            _ => &[],
+        };
+        whole.into_iter().chain(listed.iter().copied()).map_while(move |(start, it)| {
+            let (from, to) = (start.max(offset), (start + it.len).min(offset + len));
+            (from < to).then(|| Segment { start: it.start.wrapping_add(from - start), len: to - from })
+        })
     }
 
     #[inline]

@@ -10,19 +10,29 @@ struct Processor {
     /// The C library makes long copies with `rep movsb`, which AMD's processors run at half the speed of a vector loop
     /// when the target is not in their own cache.
     prefers_vectors: bool,
+    /// Whether `rep movsb` moves whole lines, without first reading the target.
+    has_fast_strings: bool,
     /// A message this long would push out of the last cache both its own start and everything else.
     uncached_from: usize,
 }
 
 static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
-    let (has_vectors, amd) =
-        (is_x86_feature_detected!("avx"), std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth");
+    let (has_vectors, has_strings, amd) = (
+        is_x86_feature_detected!("avx"),
+        is_x86_feature_detected!("ermsb"),
+        std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
+    );
     #[cfg(not(target_arch = "x86_64"))]
-    let (has_vectors, amd) = (false, false);
+    let (has_vectors, has_strings, amd) = (false, false, false);
     // The figure may be that of all chiplets together, of which a core reaches one.
     let last_cache = cache_size(libc::_SC_LEVEL3_CACHE_SIZE).unwrap_or(usize::MAX).clamp(8 << 20, 32 << 20);
-    Processor { has_vectors, prefers_vectors: has_vectors && amd, uncached_from: last_cache / 2 }
+    Processor {
+        has_vectors,
+        prefers_vectors: has_vectors && amd,
+        has_fast_strings: has_strings && !amd,
+        uncached_from: last_cache / 2,
+    }
 });
 
 /// The bytes in the cache that `sysconf` knows by `name`.
@@ -80,18 +90,37 @@ pub(crate) fn copy_piece(to: &mut [u8], from: &[u8], whole: usize) {
     if from.len() >= LONG && whole >= PROCESSOR.uncached_from { copy_past_cache(to, from) } else { copy(to, from) }
 }
 
-/// Copies to an aligned target with one store for each 32 bytes, or says that the processor cannot.
+/// Copies to an aligned target and stores no byte twice, or says that the processor cannot.
 /// The slices are equally long, and whole lines.
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub(crate) fn copy_lines(to: &mut [u8], from: &[u8]) -> bool {
     #[cfg(target_arch = "x86_64")]
     if PROCESSOR.has_vectors {
         let long = from.len() >= PROCESSOR.uncached_from;
+        if !long && from.len() >= LONG && PROCESSOR.has_fast_strings {
+            by_string(to, from);
+            return true;
+        }
         // SAFETY: the processor has the feature.
         unsafe { if long { by_vectors::<true>(to, from) } else { by_vectors::<false>(to, from) } };
         return true;
     }
     false
+}
+
+#[cfg(target_arch = "x86_64")]
+fn by_string(to: &mut [u8], from: &[u8]) {
+    let to = to[..from.len()].as_mut_ptr();
+    // SAFETY: it copies from one slice to the other, which is as long.
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") to => _,
+            inout("rsi") from.as_ptr() => _,
+            inout("rcx") from.len() => _,
+            options(nostack, preserves_flags),
+        );
+    }
 }
 
 /// Copies whole lines of the target with aligned stores. The slices are equally long, and at least a line.

@@ -9,6 +9,7 @@ mod extent;
 mod mapped;
 mod place;
 mod region;
+mod room;
 mod watched;
 
 pub use atomic::{Atomic, AtomicOp, Datatype};
@@ -17,7 +18,8 @@ pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
 pub use copy::{cache_size, copy, copy_past_cache};
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
-pub use mapped::{Allocation, Mapping, RemoteKey, Spot};
+pub use mapped::{Allocation, MappedRegion, Mapping, RegionMemory, RemoteKey, Spot};
 pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{Domain, Holder, NicPin, Observer, OpenRegion, Region, RegionCache, RegionPin, Registration, Rights};
+pub use room::Room;
 pub use watched::{WORD_MAX, get, put};

@@ -11,7 +11,7 @@ use selvedge_domain::{Atomic, AtomicOp, Datatype, Domain, Extent, Region, Region
 const OFTEN: u64 = 200;
 
 fn open(regions: &Domain, key: u64, cell: &'static AtomicU64, rights: Rights) {
-    let region = Region { memory: vec![Extent::host(cell.as_ptr().cast(), 8)], base: 100, rights, observer: None };
+    let region = Region { memory: vec![Extent::host(cell.as_ptr().cast(), 8)], base: 100, rights, ..Region::default() };
     // SAFETY: the cell lives for ever.
     unsafe { regions.register(key, region) }.unwrap();
 }

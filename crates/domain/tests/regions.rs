@@ -17,7 +17,7 @@ fn leaked(len: u8) -> Extent {
 fn table(memory: &[Extent], base: u64, rights: Rights) -> Domain {
     let regions = Domain::default();
     // SAFETY: the tests name only memory that is never freed.
-    unsafe { regions.register(KEY, Region { memory: memory.to_vec(), base, rights, observer: None }) }.unwrap();
+    unsafe { regions.register(KEY, Region { memory: memory.to_vec(), base, rights, ..Region::default() }) }.unwrap();
     regions
 }
 

@@ -25,9 +25,9 @@ pub use selvedge_base::error::{Error, Result};
 pub use selvedge_base::settings::{Path, Paths, Settings};
 pub use selvedge_domain::*;
 pub use selvedge_engine::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, ChannelId, Class, Completion, Envelope, Face,
-    Fetched, GroupId, How, INJECT_MAX, Level, Loss, MessageId, NO_LABEL, Pattern, PeerEvent, Posted, Protocol, QueueId,
-    ReceiveId, Received, Receiving, Remote, SHORT_READ, Source, Usage, Work,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, BATCH_MAX, Batch, ChannelId, Class, Completion,
+    Envelope, Face, Fetched, Gather, GroupId, How, INJECT_MAX, Level, Loss, MessageId, NO_LABEL, Pattern, PeerEvent,
+    Posted, Protocol, QueueId, ReceiveId, Received, Receiving, Remote, RemoteRange, SHORT_READ, Source, Usage, Work,
 };
 pub use selvedge_transport::service::{Timer, is_current as is_service_thread};
 pub use selvedge_transport::{

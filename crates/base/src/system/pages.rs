@@ -76,6 +76,11 @@ pub struct Pages {
     len: usize,
 }
 
+// SAFETY: it owns its mapping, and gives out only the address.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
 impl Pages {
     /// Maps private memory.
     ///

@@ -22,9 +22,6 @@ use super::message::{patiently, receive, send};
 use super::store::{Range, Store};
 use selvedge_base::system::pages::{Pages, Spot};
 
-/// How long an importer waits for an exporter that is stopped. After that it uses messages instead.
-const PATIENCE: Duration = Duration::from_secs(5);
-
 /// What the thread shares with the owners of exports.
 struct Offers {
     socket: Descriptor,
@@ -125,11 +122,11 @@ impl Drop for Export {
 }
 
 /// Maps the `len` bytes that `exporter` offers under `key`. It fails at once if the exporter is on another host.
-pub fn import(exporter: u64, key: u64, len: usize) -> io::Result<Pages> {
+pub fn import(exporter: u64, key: u64, len: usize, patience: Duration) -> io::Result<Pages> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     net::connect(&socket, &socket_name(exporter)?)?;
     let (answers, answer_to) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + patience;
     patiently(&socket, PollFlags::OUT, deadline, || send(&socket, [key, 0], answer_to.as_fd()))?;
     drop((socket, answer_to));
 
@@ -149,6 +146,10 @@ fn socket_name(exporter: u64) -> rustix::io::Result<SocketAddrUnix> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn import(exporter: u64, key: u64, len: usize) -> io::Result<Pages> {
+        super::import(exporter, key, len, crate::mapped::PATIENCE)
+    }
 
     fn offer(key: u64, len: usize) -> (Export, Pages) {
         // SAFETY: the kernel chooses the spot.

@@ -2,9 +2,11 @@
 
 mod export;
 mod message;
+mod region;
 mod store;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::system::pages::Pages;
@@ -12,6 +14,10 @@ pub use selvedge_base::system::pages::Spot;
 
 use crate::{DeviceMemory, Domain, Extent};
 use export::Export;
+pub use region::{MappedRegion, RegionMemory};
+
+/// How long an importer waits for an exporter that is stopped. After that it uses messages instead.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Memory of a domain's own. Dropping it cancels the operations that still use it.
 pub struct Allocation {
@@ -111,15 +117,21 @@ impl RemoteKey {
 
     /// Maps the region, if its owner is on this host and allows that.
     pub fn map(&self) -> Option<Mapping> {
+        self.map_within(PATIENCE)
+    }
+
+    fn map_within(&self, patience: Duration) -> Option<Mapping> {
         let refused = |error: &std::io::Error| match error.raw_os_error() {
             // The owner is on another host, or has freed the memory.
             Some(libc::ECONNREFUSED | libc::ECONNRESET | libc::ENOKEY) => {}
+            // Whoever is this impatient tries again.
+            Some(libc::ETIMEDOUT) if patience < PATIENCE => {}
             _ => selvedge_base::fault!(
                 "a local peer's memory at {:#x} is not mapped, and goes by messages: {error}",
                 self.start
             ),
         };
-        export::import(self.exporter?, self.key, self.len as usize).inspect_err(refused).ok().map(Mapping)
+        export::import(self.exporter?, self.key, self.len as usize, patience).inspect_err(refused).ok().map(Mapping)
     }
 }
 

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 use selvedge_base::error::{Error, Result};
 use selvedge_base::system::{PerProcess, lock};
 
-use crate::{Buffer, Extent};
+use crate::{Buffer, Extent, RemoteKey};
 pub use cache::RegionCache;
 pub use owned::OpenRegion;
 pub use region_pin::{NicPin, RegionPin};
@@ -73,6 +73,8 @@ pub struct Region {
     pub rights: Rights,
     /// Who hears of what they did.
     pub observer: Option<Observer>,
+    /// What a local peer needs for a [`MappedRegion`](crate::MappedRegion), if it may have one.
+    pub mappable: Option<RemoteKey>,
 }
 
 /// What an access is checked against.
@@ -168,6 +170,8 @@ pub struct Domain {
     locked: PerProcess<Locked>,
     /// How many regions have an observer. Most domains have none, and skip a second look-up for each operation.
     observed: AtomicUsize,
+    /// Likewise, how many can be mapped.
+    mappable: AtomicUsize,
 }
 
 impl Domain {
@@ -193,6 +197,7 @@ impl Domain {
             Entry::Occupied(_) => Err(Error::KeyInUse),
             Entry::Vacant(slot) => {
                 self.observed.fetch_add(region.observer.is_some().into(), Relaxed);
+                self.mappable.fetch_add(region.mappable.is_some().into(), Relaxed);
                 let (uses, cached, nic_pins) = Default::default();
                 slot.insert(Registered { region, bounds, uses, cached, nic_pins });
                 Ok(())
@@ -208,9 +213,8 @@ impl Domain {
             cache::revoke(&lock(&self.locked.get().caches));
         }
         drop(table);
-        if removed.region.observer.is_some() {
-            self.observed.fetch_sub(1, Relaxed);
-        }
+        self.observed.fetch_sub(removed.region.observer.is_some().into(), Relaxed);
+        self.mappable.fetch_sub(removed.region.mappable.is_some().into(), Relaxed);
     }
 
     /// Replaces the observer of the region under `key`.
@@ -234,6 +238,17 @@ impl Domain {
         // SAFETY: the buffer is dropped before the lock, without which the region cannot be deregistered.
         let mut buffer = unsafe { table.get(&key).ok_or(Error::WrongKey)?.lend(address, len, need) }?;
         Ok(with(&mut buffer))
+    }
+
+    /// Whether any region can be mapped.
+    #[inline]
+    pub fn has_mappable(&self) -> bool {
+        self.mappable.load(Relaxed) > 0
+    }
+
+    /// The [`Region::mappable`] of a region that has no observer, who would not hear of a copy.
+    pub fn mappable(&self, key: u64) -> Option<RemoteKey> {
+        self.read().get(&key).filter(|it| it.region.observer.is_none())?.region.mappable
     }
 
     /// Tells the region's observer of one finished remote operation.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use selvedge_base::system::lock;
+use selvedge_base::system::{lock, push_weak};
 
 use super::Domain;
 use crate::Buffer;
@@ -43,11 +43,7 @@ pub trait Holder: Send + Sync {
 impl Domain {
     /// Lists a holder for as long as it lives.
     pub fn add_holder(&self, holder: Weak<dyn Holder>) {
-        let mut holders = lock(&self.locked.get().holders);
-        if holders.len() == holders.capacity() {
-            holders.retain(|holder| holder.strong_count() > 0);
-        }
-        holders.push(holder);
+        push_weak(&mut lock(&self.locked.get().holders), holder);
     }
 
     /// Cancels the operations whose buffers carry `registration`. The caller is inside no worker.

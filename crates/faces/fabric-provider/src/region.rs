@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use crate::abi::*;
 use crate::discovery::{limits, read_prefix};
-use selvedge_domain::OpenRegion;
-use selvedge_worker::{Device, Error, Extent, Kind, Place, Region, Registration, Rights};
+use selvedge_domain::{OpenRegion, RegionMemory};
+use selvedge_worker::{Device, Error, Extent, Kind, Path, Place, Region, Registration, Rights};
 
 use crate::call::*;
 use crate::counter::{Counter, Tally};
@@ -18,6 +18,11 @@ use crate::endpoint::Handle;
 use crate::object::*;
 use crate::transfer::Locator;
 
+/// A flag of our own: the region's memory is to be allocated, so that local peers can map it.
+const SELVEDGE_MR_ALLOCATE: u64 = 1 << 60;
+/// The name under which `fi_get_val` gives the address of that memory.
+const SELVEDGE_MR_ADDRESS: c_int = c_int::MIN | 1;
+
 struct MemoryRegion {
     domain: Arc<Domain>,
     descriptor: Descriptor,
@@ -26,6 +31,7 @@ struct MemoryRegion {
     /// Only regions that peers may reach are in the domain's table, and so need keys of their own.
     remote: Option<OpenRegion>,
     counters: Mutex<Vec<(Arc<Tally>, Rights)>>,
+    allocated: Option<RegionMemory>,
 }
 
 impl MemoryRegion {
@@ -81,6 +87,14 @@ impl Object for MemoryRegion {
                 *required_mut(attr.base_addr)? = self.base;
                 Ok(())
             }
+            FI_GET_VAL => {
+                let variable = required(argument.cast::<fi_fid_var>())?;
+                let Some(memory) = self.allocated.as_ref().filter(|_| variable.name == SELVEDGE_MR_ADDRESS) else {
+                    return refuse(FI_EINVAL, "a region has only SELVEDGE_MR_ADDRESS, and only if it was allocated");
+                };
+                *required_mut(variable.val.cast::<*mut u8>())? = memory.extent().pointer();
+                Ok(())
+            }
             _ => Err(Errno(FI_ENOSYS)),
         }
     }
@@ -131,6 +145,13 @@ fn place_of(locator: Locator, attr: &fi_mr_attr, first: Option<&Extent>) -> Outc
     }
 }
 
+fn allocate(domain: &Domain, wished: &[Extent], place: Place, rights: Rights) -> Outcome<RegionMemory> {
+    let (&[Extent { start: 0, len, .. }], Place::Host) = (wished, place) else {
+        return refuse(FI_EINVAL, "SELVEDGE_MR_ALLOCATE takes one range of host memory, whose address is null");
+    };
+    Ok(RegionMemory::new(&domain.regions, len, rights, domain.settings.transports.contains(Path::Shm))?)
+}
+
 /// Puts a region in the domain's table.
 unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> Outcome<OpenRegion> {
     if domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0 {
@@ -151,7 +172,7 @@ unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> 
 unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Outcome {
     const HINTS: u64 = FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE;
     let (domain, out) = (expect::<Domain>(domain.cast())?, required_mut(out)?);
-    if flags & !(HINTS | FI_MR_DMABUF) != 0 {
+    if flags & !(HINTS | FI_MR_DMABUF | SELVEDGE_MR_ALLOCATE) != 0 {
         return refuse(FI_EBADFLAGS, "the region has a flag that is not supported");
     }
     if attr.offset != 0 {
@@ -165,18 +186,23 @@ unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut 
     let on_host = flags & FI_HMEM_HOST_ALLOC != 0;
     let place = if on_host { Place::Host } else { place_of(domain.locator, attr, memory.first())? };
     memory.iter_mut().for_each(|extent| extent.place = place);
+    let rights = rights(attr.access);
+    let allocated =
+        (flags & SELVEDGE_MR_ALLOCATE != 0).then(|| allocate(domain, &memory, place, rights)).transpose()?;
+    if let Some(allocated) = &allocated {
+        memory = vec![allocated.extent()];
+    }
     if domain.locator != Locator::Host {
         memory.iter().try_for_each(|extent| extent.verify())?;
     }
     let by_address = domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0;
     let base = memory.first().filter(|_| by_address).map_or(0, |first| first.start as u64);
-    let rights = rights(attr.access);
+    let opened = allocated.as_ref().map_or(Region { memory, base, rights, ..Region::default() }, |it| it.region(base));
     let descriptor = domain.descriptors.open(Described { place, registration: Registration::default() })?;
     let (key, counters) = (attr.requested_key, Mutex::default());
-    let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: None, counters };
+    let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: None, counters, allocated };
     if rights != Rights::NONE {
-        region.key =
-            region.remote.insert(open_to_peers(domain, Region { memory, base, rights, observer: None }, key)?).key();
+        region.key = region.remote.insert(open_to_peers(domain, opened, key)?).key();
     }
     let fid = fid_for::<MemoryRegion>(FI_CLASS_MR, attr.context);
     *out = publish(fid_mr { fid, mem_desc: descriptor.to_pointer(), key: region.key }, Arc::new(region));

@@ -30,6 +30,7 @@ pub(crate) struct Shared {
     pub queue: QueueId,
     pub sleepers: Sleepers,
     pub timeout: Option<Duration>,
+    pub allows_shm: bool,
     close_timeout: Duration,
     /// Tells this endpoint's peers from those of others.
     number: u32,
@@ -83,6 +84,7 @@ impl Endpoint {
         let port = session.open_port(binding, &[queue])?;
         drop(session);
         let (sleepers, close_timeout) = (Sleepers::default(), settings.close_timeout);
+        let allows_shm = settings.transports.contains(Path::Shm);
         Ok(Self {
             shared: Arc::new(Shared {
                 worker,
@@ -90,6 +92,7 @@ impl Endpoint {
                 queue,
                 sleepers,
                 timeout,
+                allows_shm,
                 close_timeout,
                 number,
                 port,

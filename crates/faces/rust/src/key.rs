@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
 
-use selvedge_worker::Remote;
+use selvedge_worker::{Remote, RemoteRange};
 
 use crate::{Error, Result};
 
@@ -13,6 +13,16 @@ use crate::{Error, Result};
 pub struct Key {
     pub(crate) secret: u64,
     size: u64,
+}
+
+/// A range of a peer's region, from [`Key::range`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct KeyRange(pub(crate) RemoteRange);
+
+impl fmt::Debug for KeyRange {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("KeyRange").field("offset", &self.0.address).field("len", &self.0.len).finish_non_exhaustive()
+    }
 }
 
 impl Key {
@@ -26,6 +36,12 @@ impl Key {
 
     pub(crate) fn at(self, offset: usize) -> Remote {
         Remote { key: self.secret, address: offset as u64, context: 0 }
+    }
+
+    /// The range of `len` bytes at `offset` in the region, for a batch.
+    #[inline]
+    pub fn range(self, offset: usize, len: usize) -> KeyRange {
+        KeyRange(self.at(offset).range(len))
     }
 
     /// The bytes in the region.

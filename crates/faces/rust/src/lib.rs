@@ -37,6 +37,8 @@
 //! | Receive a message of unknown length | [`Endpoint::claim`] |
 //! | Send a request with a header | [`Endpoint::send_active`], [`Endpoint::next_active`] |
 //! | Read and write a peer's memory | [`Endpoint::expose`], [`Endpoint::read`], [`Endpoint::write`] |
+//! | Move many ranges of it at once | [`Endpoint::read_batch`], [`Endpoint::write_batch`] |
+//! | Let local peers copy straight to and from ours | [`Endpoint::allocate`] |
 //! | Update it atomically | [`Endpoint::fetch_atomic`], [`Endpoint::compare_swap`] |
 //! | Use GPU memory | [`Memory`] |
 //! | Hear of a peer's death | [`Error::is_peer_failure`], [`Endpoint::next_event`] |
@@ -72,7 +74,7 @@ pub use builder::Builder;
 pub use claim::{Active, Claimed};
 pub use endpoint::{Endpoint, Event, Peer};
 pub use failure::Failure;
-pub use key::Key;
+pub use key::{Key, KeyRange};
 pub use memory::Memory;
 pub use message::{Header, Message};
 pub use next::Next;
@@ -82,7 +84,7 @@ pub use region::Region;
 pub use rma::Notice;
 pub use selvedge_base::settings::{Path, SettingError, Settings};
 pub use selvedge_domain::{Atomic, AtomicOp, Datatype, Device, Kind, Place, Rights};
-pub use selvedge_worker::{ACTIVE_HEADER_MAX, ATOMIC_MAX, Error, Level, Limits, Protocol, Result};
+pub use selvedge_worker::{ACTIVE_HEADER_MAX, ATOMIC_MAX, BATCH_MAX, Error, Level, Limits, Protocol, Result};
 
 /// Implements serde's traits through `Display` and `FromStr`.
 macro_rules! serde_as_text {

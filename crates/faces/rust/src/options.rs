@@ -61,7 +61,7 @@ impl Options {
     #[inline]
     pub(crate) fn how(self, default: Level) -> How {
         let level = self.level.unwrap_or(default);
-        How { level, fence: self.fence, protocol: self.protocol, copy: false, queue: true }
+        How { level, fence: self.fence, protocol: self.protocol, queue: true, ..How::default() }
     }
 
     /// Whether the operation is over once its bytes are in the link.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use selvedge_domain::{Buffer, OpenRegion};
+use selvedge_domain::{Buffer, OpenRegion, RegionMemory};
 
 use crate::{Endpoint, Key, Result, Rights, Sink};
 
@@ -17,6 +17,7 @@ pub struct Region<B> {
 
 struct Exposure {
     _region: OpenRegion,
+    _allocated: Option<RegionMemory>,
     endpoint: Endpoint,
     key: Key,
 }
@@ -42,7 +43,20 @@ impl Endpoint {
         let region = selvedge_domain::Region { memory, rights, ..Default::default() };
         // SAFETY: the region keeps the buffer, and lets nobody look at it, until the key is deregistered.
         let region = unsafe { OpenRegion::new(&self.shared.regions, key.secret, region) }?;
-        Ok(Region { exposure: Exposure { _region: region, endpoint: self.clone(), key }, buffer })
+        Ok(Region { exposure: Exposure { _region: region, _allocated: None, endpoint: self.clone(), key }, buffer })
+    }
+
+    /// As [`expose`](Self::expose), for `len` zero bytes that the region owns.
+    ///
+    /// If it has both rights, peers on this host map it. After the first, their reads and writes are plain copies,
+    /// which need nothing of this process and do not wait for earlier messages.
+    pub fn allocate(&self, len: usize, rights: Rights) -> Result<Region<()>> {
+        let (key, regions) = (Key::random(len), &self.shared.regions);
+        let memory = RegionMemory::new(regions, len, rights, self.shared.allows_shm)?;
+        // SAFETY: the exposure closes the region before it frees the memory.
+        let region = unsafe { OpenRegion::new(regions, key.secret, memory.region(0)) }?;
+        let exposure = Exposure { _region: region, _allocated: Some(memory), endpoint: self.clone(), key };
+        Ok(Region { exposure, buffer: () })
     }
 }
 

@@ -101,7 +101,7 @@ impl Memory {
             memory.locked = true;
         }
         let (base, rights) = (memory.extent.start as u64, wish.rights());
-        let region = Region { memory: vec![memory.extent], base, rights, observer: None };
+        let region = Region { memory: vec![memory.extent], base, rights, ..Region::default() };
         // SAFETY: the memory is the caller's or the handle's, and dropping the handle deregisters it first.
         memory.region = Some(unsafe { OpenRegion::new(&memory.regions, key, region) }?);
         Ok(memory)

@@ -1,16 +1,28 @@
 //! Puts and gets. In memory that is mapped they are plain stores and loads.
 
-use crate::abi::*;
-use selvedge_worker::Completion;
+use std::collections::BTreeSet;
+use std::ptr::NonNull;
 
-use crate::datatype::{Data, registered};
+use crate::abi::*;
+use selvedge_worker::{Batch, Buffer, Gather, How, Registration};
+
+use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::export::{Record, Reply};
 use crate::fault::{Fault, Result, invalid, unsupported};
+use crate::memory::Memory;
 use crate::operation::{Param, queued};
 use crate::place::Hint;
 
 use crate::rkey::Rkey;
+
+/// From this size up, a put in a run of many is better gathered than copied at once.
+const GATHERED_FROM: usize = 2048;
+
+#[inline]
+fn gathered(param: Param) -> How {
+    How { gather: if param.has(UCP_OP_ATTR_FLAG_MULTI_SEND) { Gather::More } else { Gather::IfWaiting }, ..queued() }
+}
 
 #[inline(always)]
 pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
@@ -18,7 +30,7 @@ pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
         && param.may_finish()
         && let Some(bytes) = data.bytes(param)
         && let Some(rkey) = rkey
-        && put_now(ep, bytes, address, rkey)
+        && put_now(ep, bytes, address, rkey, param)
     {
         return Ok(Reply::DONE);
     }
@@ -27,14 +39,16 @@ pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
 
 /// Writes `bytes` if that needs no request.
 #[inline(always)]
-fn put_now(ep: &Endpoint, bytes: &[u8], address: u64, rkey: &Rkey) -> bool {
+fn put_now(ep: &Endpoint, bytes: &[u8], address: u64, rkey: &Rkey, param: Param) -> bool {
     if let Some(target) = rkey.direct(ep, address, bytes.len()) {
         // SAFETY: the range is mapped.
         unsafe { selvedge_domain::put(bytes.as_ptr(), target, bytes.len()) };
         return true;
     }
     let worker = ep.worker();
-    if let Ok(remote) = rkey.remote(address, bytes.len())
+    let waits = param.has(UCP_OP_ATTR_FLAG_MULTI_SEND) && !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+    if !(waits && bytes.len() >= GATHERED_FROM)
+        && let Ok(remote) = rkey.remote(address, bytes.len())
         && let Ok(mut session) = worker.engine.enter()
         && session.try_write(ep.channel, remote, bytes)
     {
@@ -57,12 +71,12 @@ fn put_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
     }
     let rkey = rkey.ok_or(Fault::Null("rkey"))?;
     let remote = rkey.remote(address, source.buffer.len())?;
-    if source.buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, address, rkey)) {
+    if source.buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, address, rkey, param)) {
         return worker.finished(param);
     }
     ep.peer.note_access(worker);
     worker.post(param, ep.channel, |session, request| {
-        session.write(ep.channel, remote, source.for_request(request), None, queued(), request)
+        session.write(ep.channel, remote, source.for_request(request), None, gathered(param), request)
     })
 }
 
@@ -106,32 +120,34 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
 
     let (worker, hint) = (ep.worker(), Hint::of(param)?);
     let memhs = given!(local.memhs, UCP_DT_LOCAL_SGL_FIELD_MEMHS).filter(|memhs| !memhs.is_null());
-    let mut writes = Vec::new();
+    let (mut writes, mut handles) = (Vec::new(), BTreeSet::new());
     for at in (0..count).filter(|&at| lengths[at] > 0) {
-        // SAFETY: the caller's buffer, its handle and its key.
-        let (buffer, rkey) = unsafe {
-            let buffer = registered(hint.buffer(starts[at], lengths[at])?, memhs.map(|memhs| *memhs.add(at)));
-            (buffer, rkeys[at].cast::<Rkey>().as_ref().ok_or(Fault::Null("rkeys"))?)
-        };
-        writes.push((rkey.remote(addresses[at], lengths[at])?, buffer, rkey));
+        // SAFETY: the caller's key, and the handle of its buffer.
+        let (rkey, memh) = unsafe { (rkeys[at].cast::<Rkey>().as_ref(), memhs.map(|memhs| *memhs.add(at))) };
+        let rkey = rkey.ok_or(Fault::Null("rkeys"))?;
+        writes.push((rkey.remote(addresses[at], lengths[at])?, hint.extent(starts[at], lengths[at])?, rkey));
+        handles.extend(memh.and_then(NonNull::new));
     }
-    // Those that need no request go now, as far as they keep their order.
-    let mut writes = writes
-        .into_iter()
-        .skip_while(|(remote, buffer, rkey)| {
-            buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, remote.address, rkey))
-        })
-        .peekable();
-    if writes.peek().is_none() {
+    // Those in mapped memory go now, as far as they keep their order.
+    let rest = writes.into_iter().skip_while(|&(remote, source, rkey)| {
+        let target = rkey.direct(ep, remote.address, source.len).filter(|_| source.place.is_host());
+        // SAFETY: the caller's buffer, and the range is mapped.
+        target.inspect(|&target| unsafe { selvedge_domain::put(source.pointer(), target, source.len) }).is_some()
+    });
+    let (ranges, sources): (Vec<_>, Vec<_>) =
+        rest.map(|(remote, source, _)| (remote.range(source.len), source)).unzip();
+    if ranges.is_empty() {
         return worker.finished(param);
     }
+    // SAFETY: the caller's buffers and their handles.
+    let (mut buffer, handles) = unsafe {
+        let registration = |memh: NonNull<_>| memh.cast::<Memory>().as_ref().registration.clone();
+        (Buffer::extents(&sources)?, handles.into_iter().map(registration).collect())
+    };
+    buffer.carry(&Registration::joint(handles));
     ep.peer.note_access(worker);
     worker.post(param, ep.channel, |session, request| {
-        session.group(request, |session, group| {
-            writes.try_for_each(|(remote, buffer, _)| {
-                session.write(ep.channel, remote, buffer, None, queued(), Completion::Part(group)).map(drop)
-            })
-        })
+        session.write_batch(ep.channel, Batch { ranges: &ranges, context: 0 }, buffer, None, queued(), request)
     })
 }
 
@@ -166,7 +182,8 @@ fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
     }
     let remote = rkey.remote(address, len)?;
     ep.peer.note_access(worker);
-    worker.post(param, ep.channel, |session, request| session.read(ep.channel, remote, buffer, queued(), request))
+    worker
+        .post(param, ep.channel, |session, request| session.read(ep.channel, remote, buffer, gathered(param), request))
 }
 
 exports! {

@@ -35,7 +35,7 @@ impl Frame {
     pub fn cost(&self, len: usize) -> Option<i32> {
         match self {
             Self::Message { .. } => Some(cost(len)),
-            Self::Announce(_) | Self::Ping { .. } => Some(0),
+            Self::Announce(_) | Self::Ping { .. } | Self::WriteList { .. } | Self::ReadList { .. } => Some(0),
             Self::Write { .. } | Self::OpenWrite { .. } | Self::Read { .. } | Self::Atomic { .. } => Some(0),
             _ => None,
         }

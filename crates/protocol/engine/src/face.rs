@@ -37,6 +37,11 @@ pub trait Face: Send + 'static {
     /// A peer has finished a write, read or atomic on our memory.
     fn accessed(&mut self, _access: &Access) {}
 
+    /// Whether it must hear of every access through a port, and not only of notices. Then no peer maps a region.
+    fn counts_accesses(&mut self, _port: PortId) -> bool {
+        false
+    }
+
     /// A link to the peer has been made, by either side. This comes before anything that the peer does.
     fn peer_up(&mut self, _event: &PeerEvent) {}
 

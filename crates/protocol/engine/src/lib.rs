@@ -10,6 +10,7 @@
 //! | `send/` | Our operations with their channels and flushes, and all that goes into a link |
 //! | `receive/` | Arriving frames, matching, and messages until a receive or a handler has them |
 //! | `access/` | Peers' writes, reads and atomics on our memory |
+//! | `mapped` | The regions of local peers that are reached by plain copies |
 //! | `credit` | Windows and budgets |
 //! | `progress` | The peers that have work, and their turns |
 //! | `frame/` | What each frame means, and its bytes |
@@ -25,6 +26,7 @@ pub mod frame;
 mod ids;
 mod invariants;
 mod machine;
+mod mapped;
 mod peer;
 mod progress;
 mod receive;
@@ -44,8 +46,8 @@ pub use ids::GroupId;
 pub use receive::active::{Active, Fetched};
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, Class, Envelope, How, INJECT_MAX, Level, MessageId, Pattern, Posted,
-    Protocol, QueueId, ReceiveId, Receiving, Remote,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, BATCH_MAX, Batch, Class, Envelope, Gather, How, INJECT_MAX, Level,
+    MessageId, Pattern, Posted, Protocol, QueueId, ReceiveId, Receiving, Remote, RemoteRange,
 };
 pub use send::channel::ChannelId;
 pub use send::group::Completion;

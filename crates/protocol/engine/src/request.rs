@@ -2,6 +2,7 @@
 
 use selvedge_domain::{Atomic, Buffer};
 use selvedge_wire::PeerId;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Received;
 use crate::ids::{Id, PostedId, UnexpectedId};
@@ -10,6 +11,8 @@ use crate::ids::{Id, PostedId, UnexpectedId};
 pub const INJECT_MAX: usize = 4096;
 /// The most bytes that one atomic may update.
 pub const ATOMIC_MAX: usize = 4096;
+/// The most ranges in one batch.
+pub const BATCH_MAX: usize = 1 << 20;
 /// The longest header of an active message.
 pub const ACTIVE_HEADER_MAX: usize = 8192;
 
@@ -88,6 +91,43 @@ pub struct Remote {
     pub context: u16,
 }
 
+/// A range of a peer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RemoteRange {
+    /// The key of the region.
+    pub key: u64,
+    /// The address, counted from the region's base.
+    pub address: u64,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+impl Remote {
+    /// The `len` bytes from here on.
+    #[inline]
+    pub fn range(self, len: usize) -> RemoteRange {
+        RemoteRange { key: self.key, address: self.address, len }
+    }
+}
+
+impl RemoteRange {
+    /// Its start, for a receive context.
+    #[inline]
+    pub fn start(self, context: u16) -> Remote {
+        Remote { key: self.key, address: self.address, context }
+    }
+}
+
+/// The ranges of one write or read. Its buffer has their bytes end to end.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    /// At most [`BATCH_MAX`], in any regions.
+    pub ranges: &'a [RemoteRange],
+    /// The receive context that hears of the access.
+    pub context: u16,
+}
+
 /// One atomic operation on `count` elements.
 pub struct AtomicRequest<'a> {
     /// The operation and type.
@@ -130,6 +170,18 @@ pub enum Protocol {
     Rendezvous,
 }
 
+/// Whether later writes or reads may join one, so that they travel together. Each keeps its own outcome.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Gather {
+    /// No.
+    #[default]
+    No,
+    /// For as long as it has to wait anyway.
+    IfWaiting,
+    /// More are about to be posted, so it waits for them, until the next progress at the latest.
+    More,
+}
+
 /// The options of an operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct How {
@@ -143,6 +195,8 @@ pub struct How {
     pub copy: bool,
     /// Whether it waits in line however long that is. Otherwise a full line gives `Busy`.
     pub queue: bool,
+    /// Whether later operations may join it.
+    pub gather: Gather,
 }
 
 /// What became of an accepted operation.

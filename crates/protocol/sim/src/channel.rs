@@ -110,8 +110,7 @@ pub fn continue_frame(
     let landed = rng.bool()
         && to.land(link, &mut |room| {
             assert!(!room.is_empty() && room.len() <= left, "the room is not the frame's");
-            placed = if would_block { 0 } else { room.len().min(part.len()) };
-            room[..placed].copy_from_slice(&part[..placed]);
+            placed = if would_block { 0 } else { room.fill(part) };
             placed
         });
     (placed, if landed { Ok(()) } else { to.more(link, part) })

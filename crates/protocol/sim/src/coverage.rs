@@ -18,7 +18,7 @@ macro_rules! seen {
 seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
     Fetched Withdrawn Window Group Fence Loss ChannelClosed CloseTimedOut ChannelCancelled BufferClosed
-    Write Read Atomic Flush RefusedAccess RegionClosed DeviceFailure
+    Write Read GatheredWrites GatheredReads Batch Atomic Flush RefusedAccess RegionClosed DeviceFailure
     BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
     CardReceived CardWrote CardRead CardFailure
     Merge SimultaneousConnect Connection Death Disconnect PortClosed Restart FailedByPeer DirectedFailure

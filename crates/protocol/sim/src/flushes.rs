@@ -272,6 +272,10 @@ impl World {
                 (self.worker_of(self.windows[window].name) == worker).then_some(())?;
                 trace!(self, "the buffer of request {number} is closed");
                 (self.requests[number].aborted, self.windows[window].trusted) = (true, false);
+                // These buffers have no handles, so any may travel with it.
+                for request in self.requests.iter_mut().filter(|it| it.window == window) {
+                    request.aborted |= self.scenario.gathers > 0;
+                }
                 self.requests[number].block
             }
             _ => {

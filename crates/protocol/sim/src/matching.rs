@@ -34,6 +34,8 @@ impl World {
             frame::MESSAGE | frame::ANNOUNCE => {}
 
             frame::WINDOW => return self.note(Seen::Window),
+            frame::WRITE_LIST if piece.head.flags & frame::LIST_PART == 0 => return self.note(Seen::GatheredWrites),
+            frame::READ_LIST if piece.head.flags & frame::LIST_PART == 0 => return self.note(Seen::GatheredReads),
             _ => return,
         }
         let (number, worker) = ((piece.head.words[0] >> TAG_BITS) as usize, self.endpoints[endpoint].worker);

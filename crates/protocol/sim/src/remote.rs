@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use selvedge_base::error::{Error, Result};
 use selvedge_domain::{Atomic, AtomicOp, Datatype, Extent, Region, Rights};
-use selvedge_engine::{Access, AtomicRequest, Completion, How, Level, Posted, Remote};
+use selvedge_engine::{Access, AtomicRequest, Batch, Completion, How, Level, Posted, Remote, RemoteRange};
 
 use crate::coverage::Seen;
 use crate::memory::{Block, Lent, lend, text};
@@ -63,7 +63,8 @@ impl World {
         let block = self.arena.holding(&shadow);
         let cut = if self.rng.percent(self.scenario.vectors) { self.rng.usize(..block.len) & !7 } else { 0 };
         let memory = [block.part(0, cut), block.part(cut, block.len - cut)].map(|it| Extent::host(it.start(), it.len));
-        let region = Region { memory: memory.into(), base: BASE, rights: Rights::READ | Rights::WRITE, observer: None };
+        let region =
+            Region { memory: memory.into(), base: BASE, rights: Rights::READ | Rights::WRITE, ..Region::default() };
         // SAFETY: the arena outlives the workers.
         unsafe { self.workers[worker].regions.register(number as u64, region) }.unwrap();
         let (closed, last_change) = Default::default();
@@ -91,7 +92,7 @@ impl World {
         let mistaken = len > 0 && self.rng.percent(self.scenario.mistakes);
         let mistake = mistaken.then(|| self.rng.pick(&[Error::WrongKey, Error::OutOfBounds]));
         match mistake {
-            Some(Error::WrongKey) => remote.key = u64::MAX,
+            Some(Error::WrongKey) => remote.key = u64::MAX - window as u64,
             Some(_) => remote.address = self.rng.pick(&[0, BASE + (size - len + 8) as u64, u64::MAX - 7]),
             None => {}
         }
@@ -127,6 +128,23 @@ impl World {
         How { fence: how.fence || self.requests.iter().any(could_see), ..how }
     }
 
+    /// Posts one, or several in a row.
+    pub fn in_a_run(&mut self, name: usize, post: fn(&mut Self, usize)) {
+        let count = if self.rng.percent(self.scenario.gathers / 2) { self.rng.usize(2..6) } else { 1 };
+        (0..count).for_each(|_| post(self, name));
+    }
+
+    /// The ranges into which a request is cut, if it is to be a batch. A mistake in the address could fail just some.
+    fn draw_batch(&mut self, request: &Request, remote: Remote) -> Option<Vec<RemoteRange>> {
+        (request.mistake != Some(Error::OutOfBounds) && self.rng.percent(self.scenario.batches)).then_some(())?;
+        self.note(Seen::Batch);
+        let (len, count) = (request.range.len(), self.rng.pick(&[1, 2, 5, 5, 40, 600]));
+        let mut cuts: Vec<_> = (0..count).map(|_| self.rng.usize(..=len)).chain([0, len]).collect();
+        cuts.sort_unstable();
+        let range = |cut: &[usize]| Remote { address: remote.address + cut[0] as u64, ..remote }.range(cut[1] - cut[0]);
+        Some(cuts.windows(2).map(range).collect())
+    }
+
     pub fn write(&mut self, name: usize) {
         let Some(window) = self.window_of(name) else { return };
         let (len, number) = (self.scenario.len(&mut self.rng), self.requests.len());
@@ -138,11 +156,15 @@ impl World {
         (request.block, request.faulty) = (Some(block).filter(|_| !how.copy), faulty);
         (request.confirmed, request.notice_due) = (how.level > Level::Inject, notice.is_some());
         let tries = !request.confirmed && !how.fence && notice.is_none() && self.rng.bool();
+        let (batch, token) = (self.draw_batch(&request, remote), Token::Request(number));
 
         let (channel, (engine, mut out)) = (self.names[name].channel, self.engine(self.worker_of(name)));
-        let posted = match tries && engine.try_write(&mut out, channel, remote, bytes) {
-            true => Ok(Posted::Done),
-            false => engine.write(&mut out, channel, remote, buffer, notice, how, Token::Request(number)),
+        let posted = match &batch {
+            _ if tries && engine.try_write(&mut out, channel, remote, bytes) => Ok(Posted::Done),
+            Some(ranges) => {
+                engine.write_batch(&mut out, channel, Batch { ranges, context: 0 }, buffer, notice, how, token)
+            }
+            None => engine.write(&mut out, channel, remote, buffer, notice, how, token),
         };
         if how.copy {
             self.arena.retire(block);
@@ -161,8 +183,12 @@ impl World {
         if cut.is_some() {
             self.note(Seen::Group);
         }
+        let batch = self.draw_batch(&request, remote);
         let (channel, (engine, mut out)) = (self.names[name].channel, self.engine(self.worker_of(name)));
         let posted = match cut {
+            _ if let Some(ranges) = &batch => {
+                engine.read_batch(&mut out, channel, Batch { ranges, context: 0 }, buffer, how, token)
+            }
             None => engine.read(&mut out, channel, remote, buffer, how, token),
             Some(cut) => {
                 let group = engine.open_group(token).unwrap();

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use selvedge_base::settings::Settings;
-use selvedge_engine::{How, Level, Protocol};
+use selvedge_engine::{Gather, How, Level, Protocol};
 use selvedge_wire::{FRAME_MAX, Limits, WHOLE_MAX};
 
 /// One step of a run.
@@ -136,6 +136,9 @@ pub struct Scenario {
     pub longest: usize,
     /// How often, in a hundred, each of these occurs.
     pub fences: u8,
+    /// Of writes and reads, those that come in runs which may be gathered, and those that are batches.
+    pub gathers: u8,
+    pub batches: u8,
     pub copies: u8,
     pub vectors: u8,
     pub devices: u8,
@@ -208,6 +211,8 @@ impl Scenario {
             header_budget: rng.pick(&[1, 100, 600, 250_000]),
             longest,
             fences: rng.pick(&[0, 0, 5]),
+            gathers: rng.pick(&[0, 70]),
+            batches: rng.pick(&[0, 25]),
             copies: rng.pick(&[0, 20, 80]),
             vectors: rng.pick(&[0, 25]),
             devices: rng.pick(&[0, 0, 30]),
@@ -259,6 +264,7 @@ impl Scenario {
             protocol: rng.pick(&[Auto, Auto, Auto, Auto, Eager, Paced, Rendezvous]),
             copy: rng.percent(self.copies),
             queue: rng.bool(),
+            gather: if rng.percent(self.gathers) { rng.pick(&[Gather::More, Gather::IfWaiting]) } else { Gather::No },
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use selvedge_base::error::Result;
 use selvedge_base::settings::Path;
+use selvedge_domain::Room;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, Limits, LinkId};
 
 /// One delivery to an engine.
@@ -85,11 +86,15 @@ impl<I: Inbox> Inbox for Witness<'_, I> {
         self.engine.more(link, part)
     }
 
-    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut Room) -> usize) -> bool {
         self.engine.land(link, &mut |room| {
-            let placed = fill(room);
-            self.piece = Some(self.transcript.check(None, &room[..placed], true));
-            placed
+            // The engine's runs may overlap, so they could not be read back.
+            let (mut bytes, mut stand_in) = (vec![0; room.len()], Room::default());
+            stand_in.add_run(&mut bytes);
+            let placed = fill(&mut stand_in);
+            drop(stand_in);
+            self.piece = Some(self.transcript.check(None, &bytes[..placed], true));
+            room.fill(&bytes[..placed])
         })
     }
 }

@@ -88,10 +88,11 @@ impl Victim {
     /// Delivers a frame that is well formed as a transport sees it, and otherwise arbitrary.
     fn frame(&mut self, link: LinkId) -> Result<()> {
         let mut payload = [self.word(), self.word(), self.word()].map(u64::to_le_bytes).concat();
-        let kind = self.rng.u8(1..=frame::PARK + 1);
+        let kind = self.rng.u8(1..=frame::MAPPABLE + 1);
         let natural = match kind {
             frame::READ | frame::SHARE => 8,
-            frame::ANNOUNCE => 24,
+            frame::ANNOUNCE | frame::WRITE_LIST | frame::READ_LIST => 24,
+            frame::MAPPABLE => 32,
             frame::WRITE_OPEN | frame::ATOMIC => 16,
             _ => self.len(),
         };
@@ -115,9 +116,8 @@ impl Victim {
             self.work();
             self.engine.flush(&mut self.sink);
             let mut len = self.rng.usize(1..=rest.len());
-            let mut fill = |room: &mut [u8]| {
-                len = len.min(room.len());
-                room[..len].copy_from_slice(&rest[..len]);
+            let mut fill = |room: &mut selvedge_domain::Room| {
+                len = room.fill(&rest[..len]);
                 len
             };
             if self.rng.bool() || !self.engine.land(link, &mut fill) {

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::Weak;
 
 use selvedge_base::error::Result;
-use selvedge_domain::{Extent, NicPin};
+use selvedge_domain::{Extent, MappedRegion, NicPin, RemoteKey, Room};
 
 use selvedge_base::settings::Path;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -138,6 +138,11 @@ pub trait Outbox {
         None
     }
 
+    /// Maps a region that a local peer has allocated.
+    fn map(&mut self, _key: RemoteKey) -> Option<MappedRegion> {
+        None
+    }
+
     /// Lets the peer's network card read `memory`, or write it, and returns the name for its transfer.
     fn offer(&mut self, _link: LinkId, _memory: Extent, _writable: bool) -> Option<Name> {
         None
@@ -202,5 +207,7 @@ pub trait Inbox {
 
     /// Lets `fill` place the next bytes of the open frame where they belong, and say how many it placed.
     /// Returns false, without calling `fill`, if they must come through [`more`](Self::more).
-    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool;
+    fn land(&mut self, _link: LinkId, _fill: &mut dyn FnMut(&mut Room) -> usize) -> bool {
+        false
+    }
 }

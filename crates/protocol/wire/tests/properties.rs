@@ -67,10 +67,6 @@ impl Inbox for Frames {
         self.add(part);
         Ok(())
     }
-
-    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        false
-    }
 }
 
 impl FrameRail for Frames {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use selvedge_base::system::process::descriptor_use;
-use selvedge_base::system::{Singleton, lock};
+use selvedge_base::system::{Singleton, lock, push_weak};
 
 use crate::Mailbox;
 use crate::service::{sleep, within};
@@ -30,12 +30,7 @@ impl Workers {
     /// Adds a worker, which must keep the result.
     pub fn join(mailbox: &Arc<Mailbox>) -> Arc<Self> {
         let workers = Self::get();
-        let mut all = lock(&workers.0);
-        if all.len() == all.capacity() {
-            all.retain(|worker| worker.strong_count() > 0);
-        }
-        all.push(Arc::downgrade(mailbox));
-        drop(all);
+        push_weak(&mut lock(&workers.0), Arc::downgrade(mailbox));
         workers
     }
 

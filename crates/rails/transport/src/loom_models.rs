@@ -56,10 +56,6 @@ impl Inbox for Arrivals {
     fn more(&mut self, _: LinkId, _: &[u8]) -> Result<()> {
         unreachable!("every frame is whole")
     }
-
-    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        false
-    }
 }
 
 impl Side {

@@ -3,7 +3,7 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use selvedge_domain::{Extent, NicPin};
+use selvedge_domain::{Extent, MappedRegion, NicPin, RemoteKey};
 use selvedge_wire::replay::Replay;
 use selvedge_wire::{Head, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
 
@@ -218,6 +218,10 @@ impl Outbox for Links {
             _ => None,
         };
         self.name(id, bits?)
+    }
+
+    fn map(&mut self, key: RemoteKey) -> Option<MappedRegion> {
+        MappedRegion::new(key)
     }
 
     fn offer(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<Name> {

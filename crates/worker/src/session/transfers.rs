@@ -3,8 +3,8 @@
 use selvedge_base::error::Result;
 use selvedge_domain::Buffer;
 use selvedge_engine::{
-    Active, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, How, MessageId, Pattern, Posted, QueueId,
-    ReceiveId, Received, Receiving, Remote,
+    Active, AtomicRequest, Batch, ChannelId, Completion, Engine, Envelope, Face, Gather, How, MessageId, Pattern,
+    Posted, QueueId, ReceiveId, Received, Receiving, Remote,
 };
 use selvedge_transport::Links;
 use selvedge_wire::{PeerId, PortId};
@@ -19,6 +19,19 @@ impl<F: Face> Session<'_, F> {
         let posted = call(&mut state.engine, &mut state.links);
         state.dial_wanted();
         posted
+    }
+
+    /// What waits for company leaves within about a millisecond, even if the caller stays away.
+    #[inline(always)]
+    fn post_access(
+        &mut self,
+        how: How,
+        call: impl FnOnce(&mut Engine<F>, &mut Links) -> Result<Posted>,
+    ) -> Result<Posted> {
+        if how.gather == Gather::More {
+            self.shared.mailbox.hurry();
+        }
+        self.post(call)
     }
 
     /// Sends a message at once. False means that nothing happened, and [`send`](Self::send) must do it.
@@ -80,7 +93,7 @@ impl<F: Face> Session<'_, F> {
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.write(links, channel, remote, buffer, notice, how, completion))
+        self.post_access(how, |engine, links| engine.write(links, channel, remote, buffer, notice, how, completion))
     }
 
     /// Reads from a peer's memory.
@@ -93,7 +106,34 @@ impl<F: Face> Session<'_, F> {
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post(|engine, links| engine.read(links, channel, remote, buffer, how, completion))
+        self.post_access(how, |engine, links| engine.read(links, channel, remote, buffer, how, completion))
+    }
+
+    /// Writes to many ranges of a peer's memory, in their order. The `notice` comes once, if all have succeeded.
+    #[inline]
+    pub fn write_batch(
+        &mut self,
+        channel: impl Into<ChannelId>,
+        batch: Batch,
+        buffer: Buffer,
+        notice: Option<u64>,
+        how: How,
+        token: F::Token,
+    ) -> Result<Posted> {
+        self.post_access(how, |engine, links| engine.write_batch(links, channel, batch, buffer, notice, how, token))
+    }
+
+    /// Reads many ranges of a peer's memory.
+    #[inline]
+    pub fn read_batch(
+        &mut self,
+        channel: impl Into<ChannelId>,
+        batch: Batch,
+        buffer: Buffer,
+        how: How,
+        token: F::Token,
+    ) -> Result<Posted> {
+        self.post_access(how, |engine, links| engine.read_batch(links, channel, batch, buffer, how, token))
     }
 
     /// Updates elements of a peer's memory, each atomically. The operands are copied.

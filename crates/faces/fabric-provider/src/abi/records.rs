@@ -49,6 +49,7 @@ selvedge_abi_check::structs! {
 
     /// The argument of `FI_ALIAS`.
     fi_alias { fid: *mut *mut fid, flags: u64 }
+    fi_fid_var { name: c_int, val: *mut c_void }
     fi_mr_raw_attr { flags: u64, base_addr: *mut u64, raw_key: *mut u8, key_size: *mut usize }
     fi_mr_map_raw { flags: u64, base_addr: u64, raw_key: *mut u8, key_size: usize, key: *mut u64 }
 

@@ -354,6 +354,13 @@ impl Face for CompletionTable {
         self.route(route).counter(kind).inspect(|counter| counter.record(true));
     }
 
+    fn counts_accesses(&mut self, port: PortId) -> bool {
+        let routes = self.port(port).contexts.clone();
+        let counts =
+            |route| [FI_REMOTE_READ, FI_REMOTE_WRITE].iter().any(|&it| self.route(route).counter(it).is_some());
+        routes.into_iter().flatten().any(counts)
+    }
+
     fn peer_up(&mut self, event: &PeerEvent) {
         if let Some(info) = event.info {
             self.senders.remember(event.source.peer, info);

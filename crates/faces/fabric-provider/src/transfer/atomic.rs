@@ -5,7 +5,7 @@ use std::ptr;
 
 use crate::abi::*;
 use crate::discovery::limits;
-use selvedge_worker::{ATOMIC_MAX, Atomic, AtomicOp, Buffer, Datatype, Remote};
+use selvedge_worker::{ATOMIC_MAX, Atomic, AtomicOp, Buffer, Datatype, RemoteRange};
 
 use super::rma::targets;
 use super::transmit::Action;
@@ -43,9 +43,8 @@ pub unsafe fn decode(
         return refuse(FI_EINVAL, "the vectors of an atomic differ in their counts");
     }
     let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
-    let range = |it: &fi_rma_ioc| {
-        (Remote { key: it.key, address: it.addr, context: 0 }, it.count.saturating_mul(atomic.size()))
-    };
+    let range =
+        |it: &fi_rma_ioc| RemoteRange { key: it.key, address: it.addr, len: it.count.saturating_mul(atomic.size()) };
     let targets = targets(ranges.map(range), len)?;
     let context = message.context.expose_provenance();
     let action = Action::Atomic { atomic, targets, compare: compare.unwrap_or_default(), result };

@@ -5,7 +5,7 @@ use std::ptr;
 
 use crate::abi::*;
 use crate::discovery::limits;
-use selvedge_worker::Remote;
+use selvedge_worker::RemoteRange;
 
 use super::memory::one_part;
 use super::transmit::{Action, Targets};
@@ -15,20 +15,18 @@ use crate::endpoint::Handle;
 use crate::object::this;
 
 /// The first `len` bytes of some ranges at a target. Ranges that touch become one.
-pub fn targets(ranges: impl Iterator<Item = (Remote, usize)>, len: usize) -> Outcome<Targets> {
+pub fn targets(ranges: impl Iterator<Item = RemoteRange>, len: usize) -> Outcome<Targets> {
     let (mut targets, mut left) = (Targets::new(), len);
-    for (remote, size) in ranges {
-        let size = size.min(left);
-        left -= size;
+    for range in ranges {
+        let range = RemoteRange { len: range.len.min(left), ..range };
+        left -= range.len;
         match targets.last_mut() {
-            Some(last) if last.1 == 0 && size > 0 => *last = (remote, size),
-            Some(_) if size == 0 => {}
-            Some((last, len))
-                if last.key == remote.key && last.address.checked_add(*len as u64) == Some(remote.address) =>
-            {
-                *len += size;
+            Some(last) if last.len == 0 && range.len > 0 => *last = range,
+            Some(_) if range.len == 0 => {}
+            Some(last) if last.key == range.key && last.address.checked_add(last.len as u64) == Some(range.address) => {
+                last.len += range.len;
             }
-            _ => targets.push((remote, size)),
+            _ => targets.push(range),
         }
     }
     if left > 0 || targets.is_empty() {
@@ -41,8 +39,7 @@ pub fn targets(ranges: impl Iterator<Item = (Remote, usize)>, len: usize) -> Out
 pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: u64) -> Outcome<Transmit> {
     let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
     let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
-    let targets =
-        targets(ranges.map(|it| (Remote { key: it.key, address: it.addr, context: 0 }, it.len)), buffer.len())?;
+    let targets = targets(ranges.map(|it| RemoteRange { key: it.key, address: it.addr, len: it.len }), buffer.len())?;
     let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
     let action = if kind == FI_READ { Action::Read(targets) } else { Action::Write(targets, data) };
     Transmit::new(channel, action, buffer, message.addr, message.context.expose_provenance(), flags)
@@ -204,8 +201,8 @@ mod tests {
     use super::*;
 
     fn cut(ranges: &[(u64, u64, usize)], len: usize) -> Outcome<Vec<(u64, u64, usize)>> {
-        let found = targets(ranges.iter().map(|&(key, address, len)| (Remote { key, address, context: 0 }, len)), len)?;
-        Ok(found.iter().map(|&(remote, len)| (remote.key, remote.address, len)).collect())
+        let found = targets(ranges.iter().map(|&(key, address, len)| RemoteRange { key, address, len }), len)?;
+        Ok(found.iter().map(|range| (range.key, range.address, range.len)).collect())
     }
 
     #[test]

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use crate::abi::*;
-use selvedge_worker::{Atomic, AtomicRequest, Buffer, Class, Completion, Envelope, Error, Face, How, Level};
-use selvedge_worker::{PeerId, Posted, Remote, Result, Session};
+use selvedge_worker::{
+    Atomic, AtomicRequest, Batch, Buffer, Class, Completion, Envelope, Error, Face, Gather, How, Level,
+};
+use selvedge_worker::{PeerId, Posted, RemoteRange, Result, Session};
 use smallvec::SmallVec;
 
 use super::{Channel, peer_at};
@@ -13,8 +15,8 @@ use crate::completion_table::{CompletionTable, LaneId, Token, mark};
 use crate::counter::Tally;
 use crate::endpoint::Family;
 
-/// Ranges at the target, each with its length in bytes.
-pub type Targets = SmallVec<[(Remote, usize); 1]>;
+/// Ranges at the target.
+pub type Targets = SmallVec<[RemoteRange; 1]>;
 
 pub enum Action {
     Send(Envelope),
@@ -126,7 +128,8 @@ impl Transmit {
             Action::Send(_) if has(FI_TRANSMIT_COMPLETE) => Level::Transmit,
             Action::Send(_) => Level::Inject,
         };
-        How { level, fence: has(FI_FENCE), copy: has(FI_INJECT), ..How::default() }
+        let gather = if has(FI_MORE) { Gather::More } else { Gather::IfWaiting };
+        How { level, fence: has(FI_FENCE), copy: has(FI_INJECT), gather, ..How::default() }
     }
 
     /// Starts it for a caller, who hears at once if it cannot be accepted.
@@ -173,28 +176,22 @@ impl Transmit {
         how: How,
         token: Token,
     ) -> Result<Posted> {
-        let Self { mut action, mut buffer, address, .. } = self;
+        let Self { action, mut buffer, address, .. } = self;
         let (_, context) = channel.split(address);
-        if let Action::Write(targets, _) | Action::Read(targets) | Action::Atomic { targets, .. } = &mut action {
-            targets.iter_mut().for_each(|(remote, _)| remote.context = context);
-        }
         let unheard = how.level == Level::Inject && !how.fence;
         match action {
             Action::Send(envelope) => session.send(peer, Envelope { context, ..envelope }, buffer, how, token),
             Action::Write(targets, None)
                 if unheard
-                    && let (&[(remote, _)], Some(bytes)) = (&targets[..], buffer.contiguous())
-                    && session.try_write(peer, remote, bytes) =>
+                    && let (&[target], Some(bytes)) = (&targets[..], buffer.contiguous())
+                    && session.try_write(peer, target.start(context), bytes) =>
             {
                 Ok(Posted::Done)
             }
-            Action::Write(targets, data) => spread(session, &targets, buffer, how, token, |session, part| {
-                let notice = data.filter(|_| part.last);
-                session.write(peer, part.remote, part.buffer, notice, part.how, part.completion)
-            }),
-            Action::Read(targets) => spread(session, &targets, buffer, how, token, |session, part| {
-                session.read(peer, part.remote, part.buffer, part.how, part.completion)
-            }),
+            Action::Write(ranges, data) => {
+                session.write_batch(peer, Batch { ranges: &ranges, context }, buffer, data, how, token)
+            }
+            Action::Read(ranges) => session.read_batch(peer, Batch { ranges: &ranges, context }, buffer, how, token),
             Action::Atomic { atomic, targets, mut compare, result } => {
                 let (mut operand_copy, mut compare_copy) = (Vec::new(), Vec::new());
                 let (operand, compare) =
@@ -205,7 +202,7 @@ impl Transmit {
                         [operand, compare].map(|all| all.get(part.range.clone()).unwrap_or_default());
                     let (count, result) = (part.range.len() / atomic.size(), fetches.then_some(part.buffer));
                     let request = AtomicRequest { atomic, count, operand, compare, result };
-                    session.atomic(peer, part.remote, request, part.how, part.completion)
+                    session.atomic(peer, part.target.start(context), request, part.how, part.completion)
                 })
             }
         }
@@ -235,13 +232,12 @@ fn on_host<'a>(buffer: &'a mut Buffer, copy: &'a mut Vec<u8>) -> Result<&'a [u8]
     Ok(buffer.contiguous().unwrap_or(copy))
 }
 
-/// The share of an operation that goes to one range at the target.
+/// The share of an atomic that goes to one range at the target.
 struct Part {
-    remote: Remote,
+    target: RemoteRange,
     /// Where it lies in the whole.
     range: std::ops::Range<usize>,
     buffer: Buffer,
-    last: bool,
     how: How,
     completion: Completion<Token>,
 }
@@ -250,22 +246,21 @@ struct Part {
 #[inline]
 fn spread(
     session: &mut Session<CompletionTable>,
-    targets: &[(Remote, usize)],
+    targets: &[RemoteRange],
     whole: Buffer,
     mut how: How,
     token: Token,
     mut post: impl FnMut(&mut Session<CompletionTable>, Part) -> Result<Posted>,
 ) -> Result<Posted> {
-    if let &[(remote, len)] = targets {
-        return post(session, Part { remote, range: 0..len, buffer: whole, last: true, how, completion: token.into() });
+    if let &[target] = targets {
+        return post(session, Part { target, range: 0..target.len, buffer: whole, how, completion: token.into() });
     }
     session.group(token, |session, group| {
         let (mut offset, completion) = (0, Completion::Part(group));
-        for (at, &(remote, len)) in targets.iter().enumerate() {
+        for &target @ RemoteRange { len, .. } in targets {
             // SAFETY: the memory is the caller's until the group ends, or an inject's, which each part copies.
             let buffer = if whole.is_empty() { Buffer::default() } else { unsafe { whole.part(offset, len) } };
-            let last = at + 1 == targets.len();
-            post(session, Part { remote, range: offset..offset + len, buffer, last, how, completion })?;
+            post(session, Part { target, range: offset..offset + len, buffer, how, completion })?;
             // The first part was accepted, so the rest may not be refused.
             (offset, how) = (offset + len, How { queue: true, fence: false, ..how });
         }

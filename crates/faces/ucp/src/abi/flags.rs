@@ -144,6 +144,7 @@ selvedge_abi_check::constants! {
 
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
+        UCP_OP_ATTR_FLAG_MULTI_SEND = 1 << 19,
     }
 
     /// Flags in 32-bit words.

@@ -1,7 +1,11 @@
 //! The target's side of writes, reads and atomics.
 
 pub mod nic;
+pub mod ranges;
+pub mod read;
+mod report;
 mod serve;
+mod write;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +14,8 @@ use selvedge_base::error::Error;
 use selvedge_domain::{Domain, RegionCache};
 
 use crate::access::nic::NicCopy;
-use crate::access::serve::OpenWrite;
+use crate::access::report::ServedParts;
+use crate::access::write::OpenWrite;
 
 /// What an engine needs to serve them.
 pub struct Server {
@@ -29,10 +34,12 @@ impl Server {
     }
 }
 
-/// The write that one link is bringing.
+/// The accesses that one link is bringing.
 #[derive(Default)]
 pub struct Serving {
     open_write: Option<Box<OpenWrite>>,
+    /// Those of the last batch of writes, and of reads.
+    parts: [Option<Box<ServedParts>>; 2],
 }
 
 impl Serving {
@@ -43,13 +50,13 @@ impl Serving {
     /// The range of the open write that is still to come as frames.
     pub fn expected(&self) -> Option<Range<usize>> {
         let write = self.open_write.as_ref().filter(|write| write.nic == NicCopy::Unused)?;
-        Some(write.filled()..write.filled() + write.left())
+        Some(write.ranges.done()..write.ranges.len())
     }
 
     /// Makes the rest of the open write miss its target, because we close the link.
     pub fn fail_open_write(&mut self) {
         if let Some(write) = &mut self.open_write {
-            write.fail(Error::PeerClosed);
+            write.ranges.fail_rest(Error::PeerClosed);
         }
     }
 

@@ -9,7 +9,7 @@ use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
 use crate::frame::Frame;
 use crate::ids::WireId;
 use crate::peer::Peer;
-use crate::{Engine, Face, Remote};
+use crate::{Engine, Face, RemoteRange};
 
 /// How far the target has come with the buffer that a peer offered.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,11 +47,14 @@ impl<F: Face> Engine<F> {
         else {
             return false;
         };
-        let (range, operation) = ((write.remote(), write.left()), write.operation());
-        let regions = write.is_admitted().then(|| &**self.server.regions.regions());
+        let (range, (operation, _)) = (write.ranges.rest(), write.origin.waiter());
+        let regions = (!write.ranges.has_failed()).then(|| &**self.server.regions.regions());
         match write.nic.advance(out, link, Transfer::IntoRegion, regions, range) {
             Pulled::Some | Pulled::Waiting => return false,
-            Pulled::All => self.write_filled(link, range.1),
+            Pulled::All => {
+                write.ranges.advance(range.len);
+                self.end_write_if_full(link);
+            }
             Pulled::Failed => self.reply(link, Frame::Pull { operation, receive: WireId::NONE, len: 0, window: 0 }),
         }
         true
@@ -59,7 +62,7 @@ impl<F: Face> Engine<F> {
 
     fn advance_read(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let Some(read) = self.peers[link].link.outgoing.nic_read() else { return false };
-        let range = read.range();
+        let range = read.ranges.rest();
         match read.nic.advance(out, link, Transfer::FromRegion, Some(self.server.regions.regions()), range) {
             Pulled::Some | Pulled::Waiting => return false,
             Pulled::All => read.note_placed(),
@@ -77,7 +80,7 @@ impl NicCopy {
         link: LinkId,
         transfer: Transfer,
         regions: Option<&Domain>,
-        (Remote { key, address, .. }, len): (Remote, usize),
+        RemoteRange { key, address, len }: RemoteRange,
     ) -> Pulled {
         let need = if transfer == Transfer::IntoRegion { Rights::WRITE } else { Rights::READ };
         let started = match *self {

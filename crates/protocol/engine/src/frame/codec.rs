@@ -1,12 +1,14 @@
 //! Turns frames into bytes and back. What is malformed in itself is refused here.
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::Atomic;
+use selvedge_domain::{Atomic, RemoteKey};
 use selvedge_wire::{Head, LinkId, Name, Outbox};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout::*;
-use super::{Ack, Announcement, Done, Flow, Frame, Grant, MessageHead, OFFER_MAX, Origin, Update, fast};
+use super::{
+    Ack, Announcement, BatchPart, Done, Flow, Frame, Grant, Listing, MessageHead, OFFER_MAX, Origin, Update, fast,
+};
 use crate::ids::{ChannelNumber, WireId};
 use crate::{ACTIVE_HEADER_MAX, ATOMIC_MAX, Envelope, Remote, Work};
 
@@ -78,6 +80,12 @@ impl Frame {
                 fields.push(&[len as u64]);
                 access_head(READ, fields.push_offer(offer), Origin::Operation(operation, Ack::ON_ARRIVAL), remote)
             }
+            Self::WriteList { origin, context, listing } => {
+                list_head(WRITE_LIST, origin, context, listing, &mut fields)
+            }
+            Self::ReadList { operation, context, listing } => {
+                list_head(READ_LIST, Origin::Operation(operation, Ack::ON_ARRIVAL), context, listing, &mut fields)
+            }
             Self::Atomic { origin, remote, update } => {
                 fields.push(&[u64::from(update.atomic.to_bits()) | u64::from(update.count) << 32]);
                 access_head(ATOMIC, flag(update.fetch, ATOMIC_FETCH), origin, remote)
@@ -107,6 +115,11 @@ impl Frame {
             Self::Withdraw { operation } => head(WITHDRAW, 0, operation.to_bits(), [0; 2]),
             Self::Credit(Grant { frames, bytes, spent, full }) => {
                 head(CREDIT, flag(spent, CREDIT_SPENT) | flag(full, CREDIT_FULL), 0, [frames, bytes])
+            }
+            Self::Mappable { key, memory } => {
+                let words: [u64; 4] = zerocopy::transmute!(memory.to_bytes());
+                fields.push(&words);
+                head(MAPPABLE, 0, 0, [key, 0])
             }
             Self::Park { served, unused, answer } => {
                 head(PARK, flag(unused, PARK_UNUSED) | flag(answer, PARK_ANSWER), 0, [served, 0])
@@ -142,6 +155,13 @@ impl Frame {
                 Self::Read { operation, remote, len, offer: take_offer(head, &mut body)? }
             }
             ATOMIC => Self::Atomic { origin: origin_of(head), remote, update: update_of(head, &mut body)? },
+            WRITE_LIST => Self::WriteList {
+                origin: origin_of(head),
+                context: head.context,
+                listing: listing_of(head, &mut body)?,
+            },
+            READ_LIST => Self::ReadList { operation, context: head.context, listing: listing_of(head, &mut body)? },
+            MAPPABLE => Self::Mappable { key: first, memory: RemoteKey::from_bytes(take(&mut body)?) },
             PING => Self::Ping { operation },
             PULL => {
                 let window = take::<u64>(&mut body)? as usize;
@@ -166,7 +186,7 @@ impl Frame {
             GOODBYE => Self::Goodbye { served: first },
             _ => return Err(Error::Malformed("a frame is of no known kind")),
         };
-        if matches!(head.kind, WRITE_OPEN | READ | PULL | SHARE) && !body.is_empty() {
+        if matches!(head.kind, WRITE_OPEN | READ | PULL | SHARE | MAPPABLE) && !body.is_empty() {
             return Err(WRONG_LENGTH);
         }
         Ok((frame, body))
@@ -194,6 +214,26 @@ fn message_head(message: MessageHead) -> Head {
 #[inline]
 fn access_head(kind: u8, flags: u8, origin: Origin, remote: Remote) -> Head {
     with_origin(Head { context: remote.context, ..head(kind, flags, 0, [remote.key, remote.address]) }, origin)
+}
+
+fn list_head(kind: u8, origin: Origin, context: u16, listing: Listing, fields: &mut Fields) -> Head {
+    let (flags, words) = match listing {
+        Listing::Gathered => (0, [0; 2]),
+        Listing::Part(BatchPart { batch, offset, last, notice }) => {
+            fields.push(&[notice.unwrap_or(0)]);
+            (LIST_PART | flag(last, LIST_LAST) | flag(notice.is_some(), HAS_DATA), [batch, offset])
+        }
+    };
+    with_origin(Head { context, ..head(kind, flags, 0, words) }, origin)
+}
+
+fn listing_of(head: &Head, payload: &mut &[u8]) -> Result<Listing> {
+    if head.flags & LIST_PART == 0 {
+        return Ok(Listing::Gathered);
+    }
+    let ([batch, offset], last) = (head.words, head.flags & LIST_LAST != 0);
+    let notice = Some(take(payload)?).filter(|_| head.flags & HAS_DATA != 0);
+    Ok(Listing::Part(BatchPart { batch, offset, last, notice }))
 }
 
 #[inline]

@@ -19,6 +19,9 @@ pub const REFUSED: u8 = 16;
 pub const WITHDRAW: u8 = 17;
 pub const WINDOW: u8 = 18;
 pub const PARK: u8 = 19;
+pub const WRITE_LIST: u8 = 20;
+pub const READ_LIST: u8 = 21;
+pub const MAPPABLE: u8 = 22;
 
 // The flags of messages and announcements. Other requests use those that apply.
 pub const TAGGED: u8 = 1;
@@ -36,6 +39,8 @@ pub const ATOMIC_FETCH: u8 = 1;
 pub const DATA_ABORTED: u8 = 1;
 pub const DONE_FLUSHES: u8 = 1;
 pub const DONE_PLACED: u8 = 0x40;
+pub const LIST_PART: u8 = 1;
+pub const LIST_LAST: u8 = 2;
 pub const CREDIT_SPENT: u8 = 1;
 pub const CREDIT_FULL: u8 = 2;
 pub const PARK_UNUSED: u8 = 1;

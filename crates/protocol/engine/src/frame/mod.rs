@@ -6,17 +6,20 @@
 mod codec;
 mod fast;
 mod layout;
+mod list;
 #[cfg(test)]
 mod tests;
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::Atomic;
+use selvedge_domain::{Atomic, RemoteKey};
 use selvedge_wire::Name;
 
 pub(crate) use fast::{
     active_head, class_of, has_data, is_simple_message, message_head, simple_active_header, write_head,
 };
 pub use layout::*;
+pub use list::LIST_MAX;
+pub(crate) use list::{BatchPart, Failed, Listing, ranges_of};
 
 use crate::ids::{ChannelNumber, MatchedId, OperationId, WireId};
 use crate::{Class, Envelope, Remote, Work};
@@ -54,6 +57,18 @@ pub(crate) enum Frame {
         remote: Remote,
         len: usize,
         offer: Option<Name>,
+    },
+    /// A write to the ranges in its body. Their bytes follow as data, end to end.
+    WriteList {
+        origin: Origin,
+        context: u16,
+        listing: Listing,
+    },
+    /// A read of the ranges in its body. Its data leaves out those that are refused.
+    ReadList {
+        operation: WireId<OperationId>,
+        context: u16,
+        listing: Listing,
     },
     /// Body: the operands, and the values to compare.
     Atomic {
@@ -97,7 +112,7 @@ pub(crate) enum Frame {
         to: u64,
         len: usize,
     },
-    /// Acknowledges an operation. Body: what a short read or an atomic fetched.
+    /// Acknowledges an operation. Body: what a short read or an atomic fetched, or the ranges of a list that failed.
     Done(Done),
     /// A request that asked for no answer has failed.
     Refused {
@@ -110,6 +125,11 @@ pub(crate) enum Frame {
         operation: WireId<OperationId>,
     },
     Credit(Grant),
+    /// The region with this key can be mapped.
+    Mappable {
+        key: u64,
+        memory: RemoteKey,
+    },
     /// No frame follows on this rail. Its sender is `unused` if it has no channel left, and may `answer` our own.
     Park {
         served: u64,

@@ -23,7 +23,11 @@ fn samples() -> Vec<(Frame, &'static [u8])> {
         short_of_credit: false,
     };
     let update = Update { atomic: Atomic { op: AtomicOp::Sum, datatype: Datatype::U64 }, count: 1, fetch: true };
+    let part = BatchPart { batch: 30, offset: 31, last: true, notice: Some(32) };
     vec![
+        (Frame::WriteList { origin, context: 33, listing: Listing::Part(part) }, b"ranges"),
+        (Frame::ReadList { operation, context: 34, listing: Listing::Gathered }, b"ranges"),
+        (Frame::Mappable { key: 35, memory: RemoteKey { key: 36, start: 37, len: 38, exporter: Some(39) } }, b""),
         (Frame::Message { origin, message }, b"payload"),
         (Frame::Announce(announcement), b"header"),
         (Frame::Write { origin: Origin::Channel(channel), remote }, b"payload"),
@@ -71,4 +75,17 @@ fn a_frame_that_lacks_a_field_is_malformed() {
 fn the_fast_path_writes_the_same_head() {
     let channel = ChannelNumber(8);
     assert_eq!(write_head(channel, REMOTE), Frame::Write { origin: Origin::Channel(channel), remote: REMOTE }.head(0));
+}
+
+#[test]
+fn a_list_has_whole_ranges_that_are_not_empty_and_add_up() {
+    let list = |lens: &[usize]| {
+        let ranges: Vec<_> = lens.iter().map(|&len| REMOTE.range(len)).collect();
+        zerocopy::IntoBytes::as_bytes(&ranges[..]).to_vec()
+    };
+    assert_eq!(ranges_of(&list(&[3, 4])), Ok((vec![REMOTE.range(3), REMOTE.range(4)], 7)));
+    let cut = list(&[3, 4])[..40].to_vec();
+    for bad in [list(&[]), list(&[3, 0]), list(&[usize::MAX, 2]), list(&[1; LIST_MAX + 1]), cut] {
+        assert!(matches!(ranges_of(&bad), Err(Error::Malformed(_))));
+    }
 }

@@ -5,6 +5,7 @@ use selvedge_wire::PeerInfo;
 use crate::access::Serving;
 use crate::credit::{ReceiveCredit, SendCredit};
 use crate::machine::Machine;
+use crate::mapped::{Mapped, Offers};
 use crate::peer::park::Parking;
 use crate::receive::Incoming;
 use crate::send::Outgoing;
@@ -24,6 +25,8 @@ pub struct Link {
     pub outgoing: Outgoing,
     pub incoming: Incoming,
     pub serving: Serving,
+    pub mapped: Option<Box<Mapped>>,
+    pub offers: Option<Box<Offers>>,
 }
 
 struct Closing {

@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Path;
+use selvedge_domain::Room;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, Limits, LinkId};
+
+use crate::access::ranges::Ranges;
 
 use crate::frame::{Flow, Frame};
 use crate::ids::{MatchedId, OperationId};
@@ -72,40 +75,39 @@ impl<F: Face> Inbox for Engine<F> {
         self.placed(link, part.len())
     }
 
-    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut Room) -> usize) -> bool {
         let incoming = &mut self.peers[link].link.incoming;
-        let left = incoming.arriving_left;
-        let run = match &mut incoming.arriving {
+        let (left, mut room) = (incoming.arriving_left, Room::default());
+        let (buffer, offset) = match &mut incoming.arriving {
             &mut Arriving::Matched(id) => {
                 let matched = &mut self.receiver.matched[id];
-                matched.target.buffer.run_mut(matched.filled)
+                (&mut matched.target.buffer, matched.filled)
             }
-            &mut Arriving::Read(id) => self.sender.room_of_read(id),
+            &mut Arriving::Read(id) => self.sender.target_of_read(id),
             Arriving::Write => {
-                let Some(placed) = self.place_write(link, left, fill) else { return false };
-                self.write_filled(link, placed);
-                return self.placed(link, placed).is_ok();
+                drop(room);
+                return self.land_write(link, left, fill).is_some_and(|placed| self.placed(link, placed).is_ok());
             }
             // The last byte goes through `more`, which can report a failure to keep the message.
             Arriving::Unexpected(partial) => {
-                let room = partial.room();
-                let len = room.len().min(left.saturating_sub(1));
+                let run = partial.room();
+                let len = run.len().min(left.saturating_sub(1));
                 if len == 0 {
                     return false;
                 }
-                let placed = fill(&mut room[..len]);
+                room.add_run(&mut run[..len]);
+                let placed = fill(&mut room);
+                drop(room);
                 partial.advance(placed);
                 incoming.arriving_left -= placed;
                 return true;
             }
             Arriving::Skipped => return false,
         };
-        let len = run.len().min(left);
-        if len == 0 {
-            return false;
-        }
-        let placed = fill(&mut run[..len]);
-        self.placed(link, placed).is_ok()
+        room.add(buffer, [(offset, left)]);
+        let placed = (!room.is_empty()).then(|| fill(&mut room));
+        drop(room);
+        placed.is_some_and(|placed| self.placed(link, placed).is_ok())
     }
 }
 
@@ -152,12 +154,19 @@ impl<F: Face> Engine<F> {
             Frame::Announce(announcement) => self.on_announce(link, announcement, body)?,
             Frame::Write { origin, remote } if body.len() == len => self.on_whole_write(link, origin, remote, body),
             Frame::Write { origin, remote } => {
-                self.open_write(link, origin, remote, len, None, None)?;
+                self.open_write(link, origin, Ranges::one(remote, len, None), None)?;
                 self.begin_arrival(link, len, Arriving::Write, body)?;
             }
             Frame::OpenWrite { origin, remote, len, notice, offer } => {
-                self.open_write(link, origin, remote, len, notice, offer)?
+                self.open_write(link, origin, Ranges::one(remote, len, notice), offer)?
             }
+            Frame::WriteList { origin, context, listing } => {
+                self.open_write(link, origin, Ranges::list(body, context, listing)?, None)?
+            }
+            Frame::ReadList { operation, context, listing } => {
+                self.on_read_list(link, operation, Ranges::list(body, context, listing)?)
+            }
+            Frame::Mappable { key, memory } => self.on_mappable(link, key, memory),
             Frame::Read { operation, remote, len, offer } => self.on_read(link, operation, remote, len, offer),
             Frame::Atomic { origin, remote, update } => self.on_atomic(link, origin, remote, update, body),
             Frame::Ping { operation } => self.on_ping(link, operation),
@@ -198,6 +207,9 @@ impl<F: Face> Engine<F> {
     }
 
     fn on_data(&mut self, link: LinkId, flow: Flow, offset: u64, len: usize, part: &[u8]) -> Result<()> {
+        if let Flow::Read(named) = flow {
+            self.sender.skip_refused(link, named, offset);
+        }
         match self.expected(link, flow) {
             Some((arriving, room)) if offset == room.start as u64 && len <= room.len() => {
                 self.begin_arrival(link, len, arriving, part)

@@ -216,6 +216,7 @@ impl<F: Face> Engine<F> {
         let Some(Membership { channel: number, place, flushed }) = operation.membership.take() else { return };
         let (link, sequence, work) = (operation.link, operation.sequence, operation.work());
         let completion = std::mem::replace(&mut operation.completion, Completion::Nobody);
+        let own_result = operation.list.as_ref().map_or(result, |list| list.outcome(0, result));
         let channel = self.channel(link, number);
         channel.operations.swap_remove(place as usize);
         channel.ended += 1;
@@ -230,7 +231,7 @@ impl<F: Face> Engine<F> {
         }
         match (completion, result) {
             _ if Some(id) == self.sender.posting => self.sender.posted = Some(result),
-            (Completion::Token(token), _) => self.face.sent(token, result),
+            (Completion::Token(token), _) => self.face.sent(token, own_result),
             (Completion::Part(group), _) => self.end_part(group, result),
             (Completion::Nobody, Err(error)) if work != Work::Flush => {
                 if !flush_tells {
@@ -239,6 +240,9 @@ impl<F: Face> Engine<F> {
                 self.report_loss(link, work, error);
             }
             (Completion::Nobody, _) => {}
+        }
+        if let Some(list) = &self.sender.operations[id].list {
+            (1..).zip(&list.joined).for_each(|(index, &token)| self.face.sent(token, list.outcome(index, result)));
         }
         self.end_waiters(link, number);
     }

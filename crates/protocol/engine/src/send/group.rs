@@ -1,6 +1,7 @@
 //! Who hears of an operation's end, and groups: many parts with one outcome.
 
 use selvedge_base::error::Result;
+use selvedge_domain::Buffer;
 
 use crate::{Engine, Face, GroupId, Posted};
 
@@ -28,13 +29,19 @@ pub struct Group<T> {
     unfinished: usize,
     /// The first failure among its parts.
     result: Result<()>,
+    /// What its parts' buffers are parts of.
+    whole: Buffer,
 }
 
 impl<F: Face> Engine<F> {
     /// Opens a group, which ends with its last part. Post those with [`Completion::Part`], and then close it.
     pub fn open_group(&mut self, token: F::Token) -> Result<GroupId> {
         self.sender.groups.reserve()?;
-        Ok(self.sender.groups.insert(Group { token, unfinished: 1, result: Ok(()) }))
+        Ok(self.sender.groups.insert(Group { token, unfinished: 1, result: Ok(()), whole: Buffer::default() }))
+    }
+
+    pub(super) fn keep_for_group(&mut self, group: GroupId, whole: Buffer) {
+        self.sender.groups[group].whole = whole;
     }
 
     /// Says that no more parts come. `result` is the failure of a part that could not be posted.
@@ -50,8 +57,9 @@ impl<F: Face> Engine<F> {
     }
 
     pub(super) fn end_part(&mut self, group: GroupId, result: Result<()>) {
-        if let Some(ended) = self.count_off(group, result) {
-            self.face.sent(ended.token, ended.result);
+        if let Some(Group { token, result, whole, .. }) = self.count_off(group, result) {
+            drop(whole);
+            self.face.sent(token, result);
         }
     }
 

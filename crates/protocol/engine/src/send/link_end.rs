@@ -29,7 +29,9 @@ impl<F: Face> Engine<F> {
             }
             match (operation.stage(), operation.request) {
                 _ if operation.moved == operation.wanted => {}
-                (Stage::Started | Stage::Offered, Request::OpenWrite { .. }) => self.abort_data(link, Flow::Write),
+                (Stage::Started | Stage::Offered, Request::OpenWrite { .. } | Request::WriteList) => {
+                    self.abort_data(link, Flow::Write)
+                }
                 (Stage::Streaming(receive), _) => self.abort_data(link, Flow::Message(receive)),
                 _ => {}
             }

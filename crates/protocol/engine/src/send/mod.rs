@@ -1,11 +1,14 @@
 //! Our operations, from the call that posts them to their outcome, and all else that goes into a link.
 
 mod abort;
+mod batch;
 pub mod channel;
 mod flush;
+mod gather;
 pub mod group;
 mod inspect;
 mod link_end;
+mod list;
 mod loan;
 mod names;
 mod offer;
@@ -24,9 +27,11 @@ use std::time::Duration;
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Settings;
+use selvedge_domain::Buffer;
 use selvedge_wire::{FRAME_MAX, LinkId, Name, Outbox};
 
 use crate::access::nic::NicCopy;
+use crate::access::read::Read;
 use crate::collections::slab::Slab;
 use crate::ids::{ChannelNumber, OperationId, WireId};
 use crate::send::flush::ClosingChannel;
@@ -34,7 +39,7 @@ use crate::send::group::Group;
 use crate::send::operation::{Operation, Stage};
 use crate::send::pump::OpenFrame;
 use crate::send::replies::Replies;
-use crate::send::stream::{Read, SharedCopy, Stream};
+use crate::send::stream::{SharedCopy, Stream};
 use crate::{GroupId, Work};
 
 type Operations<T> = Slab<OperationId, Operation<T>>;
@@ -109,16 +114,26 @@ impl<T> Sender<T> {
         Some((id, self.operations[id].moved..self.operations[id].wanted))
     }
 
+    /// Lets a list of reads go on at `offset`, since the peer leaves out the ranges that it refuses.
+    pub fn skip_refused(&mut self, link: LinkId, named: WireId<OperationId>, offset: u64) {
+        if let Some((id, room)) = self.read_named(link, named)
+            && self.operations[id].list.is_some()
+            && room.contains(&(offset as usize))
+        {
+            self.operations[id].moved = offset as usize;
+        }
+    }
+
     /// Copies the next bytes of a read to its buffer. [`advance_read`](Self::advance_read) counts them.
     pub fn fill_read(&mut self, id: OperationId, bytes: &[u8]) {
         let read = &mut self.operations[id];
         read.buffer.write_piece(read.moved, bytes, read.wanted);
     }
 
-    /// Where the next bytes of a read go.
-    pub fn room_of_read(&mut self, id: OperationId) -> &mut [u8] {
+    /// The buffer of a read, and where in it the next bytes go.
+    pub fn target_of_read(&mut self, id: OperationId) -> (&mut Buffer, usize) {
         let read = &mut self.operations[id];
-        read.buffer.run_mut(read.moved)
+        (&mut read.buffer, read.moved)
     }
 
     pub fn advance_read(&mut self, id: OperationId, len: usize) {

@@ -7,7 +7,7 @@ use selvedge_wire::PortId;
 
 use crate::ids::OperationId;
 use crate::send::operation::{Operation, Stage};
-use crate::{Completion, Engine, Face};
+use crate::{Engine, Face};
 
 /// It exists only from a cancellation until most of its entries have ended, so posting usually pays nothing.
 /// An entry has its operation's sequence, since the slot may have another by now.
@@ -20,20 +20,18 @@ pub struct Names {
 }
 
 impl<F: Face> Engine<F> {
-    fn add_name(&self, names: &mut Names, id: OperationId) {
-        let Operation { completion: Completion::Token(token), link, sequence, .. } = &self.sender.operations[id] else {
-            return;
-        };
+    fn add_name(&self, names: &mut Names, id: OperationId, token: &F::Token) {
+        let Operation { link, sequence, .. } = &self.sender.operations[id];
         names.operations.entry((self.peers[*link].port(), F::name_of(token))).or_default().push_back((id, *sequence));
         names.added += 1;
     }
 
-    /// Keeps the names, which exist, up to date with a new operation.
+    /// Keeps the names, which exist, up to date with an operation that is new, or that another has just joined.
     #[cold]
     pub(super) fn note_name(&mut self, id: OperationId) {
         // Once as many have been added as it began with, making it afresh costs no more than they did.
         if let Some(mut names) = self.sender.names.take().filter(|names| names.added <= 2 * names.first) {
-            self.add_name(&mut names, id);
+            self.sender.operations[id].tokens().next_back().inspect(|token| self.add_name(&mut names, id, token));
             self.sender.names = Some(names);
         }
     }
@@ -43,17 +41,26 @@ impl<F: Face> Engine<F> {
         let mut names = self.sender.names.take().unwrap_or_else(|| {
             let (mut names, mut queued) = (Box::<Names>::default(), self.sender.operations.select(is_cancellable));
             queued.sort_unstable_by_key(|&id| self.sender.operations[id].sequence);
-            queued.into_iter().for_each(|id| self.add_name(&mut names, id));
-            names.first = self.sender.operations.capacity();
+            for id in queued {
+                self.sender.operations[id].tokens().for_each(|token| self.add_name(&mut names, id, token));
+            }
+            names.first = self.sender.operations.capacity().max(names.added);
             names
         });
-        let current = |&(id, sequence): &(OperationId, u64)| {
-            self.sender.operations.get(id).is_some_and(|it| it.sequence == sequence && is_cancellable(it))
+        let find = |(id, sequence): (OperationId, u64)| {
+            let operation =
+                self.sender.operations.get(id).filter(|it| it.sequence == sequence && is_cancellable(it))?;
+            Some((id, operation.tokens().position(|token| F::name_of(token) == name)?))
         };
         let named = names.operations.get_mut(&(port, name));
-        let oldest = named.and_then(|named| std::iter::from_fn(|| named.pop_front()).find(current));
+        let oldest = named.and_then(|named| std::iter::from_fn(|| named.pop_front()).find_map(find));
         self.sender.names = Some(names);
-        oldest.inspect(|&(id, _)| self.abort(id, false, Error::Cancelled)).is_some()
+        match oldest {
+            Some((id, index)) if self.sender.operations[id].joined() > 0 => self.cancel_joined(id, index),
+            Some((id, _)) => self.abort(id, false, Error::Cancelled),
+            None => return false,
+        }
+        true
     }
 }
 

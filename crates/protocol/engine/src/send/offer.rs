@@ -19,7 +19,7 @@ impl<T> Operation<T> {
             Work::Write => self.protocol != Protocol::Eager,
             Work::Atomic | Work::Flush => false,
         };
-        if long && may_wait && self.exposed.is_none() && !peer.link.is_closing() {
+        if long && may_wait && self.list.is_none() && self.exposed.is_none() && !peer.link.is_closing() {
             let memory = self.buffer.as_extent(self.wanted);
             self.exposed = memory.and_then(|memory| out.offer(self.link, memory, !self.sends_buffer()));
         }

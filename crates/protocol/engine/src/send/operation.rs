@@ -3,6 +3,7 @@
 use selvedge_base::error::Result;
 use selvedge_domain::Buffer;
 use selvedge_wire::{LinkId, Loan, Name, Outbox};
+use zerocopy::IntoBytes;
 
 use crate::credit::cost;
 use crate::frame::{Ack, Frame, MessageHead, Origin, Update};
@@ -10,7 +11,11 @@ use crate::ids::{MatchedId, OperationId, WireId};
 use crate::machine::{Machine, Transitions};
 use crate::peer::Peer;
 use crate::send::channel::Membership;
+use crate::send::list::List;
 use crate::{Completion, Protocol, Remote, Work, frame};
+
+/// The shortest run of a long vector that is worth a loan.
+const LENT_RUN_MIN: usize = 2048;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
@@ -65,6 +70,9 @@ pub enum Request {
     Read {
         remote: Remote,
     },
+    /// Each of these has a [`List`].
+    WriteList,
+    ReadList,
     Atomic {
         remote: Remote,
         update: Update,
@@ -127,6 +135,9 @@ pub struct Operation<T> {
     pub request: Request,
     pub ack: Ack,
     pub prefix: Prefix,
+    pub list: Option<Box<List<T>>>,
+    /// Whether later operations may join it while it is queued.
+    pub gathers: bool,
     /// The source of a send or write, or the target of a read or atomic.
     pub buffer: Buffer,
     /// Only [`Sends::set_stage`](super::queue::Sends::set_stage) changes it.
@@ -164,6 +175,8 @@ impl<T> Operation<T> {
             request,
             ack,
             prefix,
+            list: None,
+            gathers: false,
             wanted: buffer.len(),
             buffer,
             stage: Machine::default(),
@@ -186,8 +199,8 @@ impl<T> Operation<T> {
     pub fn work(&self) -> Work {
         match self.request {
             Request::Message(_) => Work::Send,
-            Request::Write { .. } | Request::OpenWrite { .. } => Work::Write,
-            Request::Read { .. } => Work::Read,
+            Request::Write { .. } | Request::OpenWrite { .. } | Request::WriteList => Work::Write,
+            Request::Read { .. } | Request::ReadList => Work::Read,
             Request::Atomic { .. } => Work::Atomic,
             Request::Ping => Work::Flush,
         }
@@ -213,7 +226,19 @@ impl<T> Operation<T> {
             Request::Read { remote } => Frame::Read { operation, remote, len, offer },
             Request::Atomic { remote, update } => Frame::Atomic { origin, remote, update },
             Request::Ping => Frame::Ping { operation },
+            Request::WriteList | Request::ReadList => {
+                let List { context, listing, .. } = *self.list.as_deref().expect("it has a list");
+                match self.request {
+                    Request::WriteList => Frame::WriteList { origin, context, listing },
+                    _ => Frame::ReadList { operation, context, listing },
+                }
+            }
         }
+    }
+
+    /// The body of a first frame that has nothing of its buffer.
+    pub fn short_body(&self) -> &[u8] {
+        self.list.as_ref().map_or(self.prefix.bytes(), |list| list.ranges.as_bytes())
     }
 
     /// Whether it has left, and no receive is known to have matched it.
@@ -238,7 +263,7 @@ impl<T> Operation<T> {
 
     /// Whether later writes could change what it reads.
     pub fn is_long_read(&self) -> bool {
-        self.work() == Work::Read && self.wanted > frame::SHORT_READ
+        self.work() == Work::Read && (self.wanted > frame::SHORT_READ || self.list.is_some())
     }
 
     pub fn awaits_ack(&self) -> bool {
@@ -274,10 +299,12 @@ impl<T> Operation<T> {
     /// Whether the next bytes of a frame that lacks `left` are worth lending to the link, and stay where they are.
     #[inline]
     pub fn lends(&mut self, left: usize, zero_copy: usize) -> bool {
-        left >= zero_copy
+        // The runs of a vector share one system call.
+        let shortest = if self.buffer.contiguous().is_some() { zero_copy } else { zero_copy.min(LENT_RUN_MIN) };
+        self.wanted >= zero_copy
             && self.prefix_left == 0
             && self.buffer.as_staged().is_none()
-            && self.next_bytes(left).len() >= zero_copy
+            && self.next_bytes(left).len() >= shortest
     }
 
     /// Gives the link what it takes of the next bytes, and says how many that is.

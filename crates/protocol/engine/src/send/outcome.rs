@@ -4,7 +4,9 @@ use selvedge_base::error::{Error, Result};
 use selvedge_domain::Buffer;
 use selvedge_wire::LinkId;
 
-use crate::frame::{Done, Flow};
+use zerocopy::FromBytes;
+
+use crate::frame::{Done, Failed, Flow, Listing};
 use crate::ids::{MatchedId, OperationId, WireId};
 use crate::send::operation::{Operation, Stage};
 use crate::send::stream::{SharedCopy, Stream};
@@ -111,6 +113,11 @@ impl<F: Face> Engine<F> {
                 return Ok(());
             }
             _ => return Err(UNKNOWN),
+        }
+        if let Some(list) =
+            operation.list.as_mut().filter(|it| it.listing == Listing::Gathered && operation.result.is_none())
+        {
+            list.failed = Failed::read_from_bytes(fetched).unwrap_or(Failed::ALL);
         }
         let placed = done.placed && operation.exposed.is_some();
         if result.is_ok() && !operation.sends_buffer() && !placed {

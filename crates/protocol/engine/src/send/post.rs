@@ -1,7 +1,7 @@
 //! Accepts sends, writes, reads and atomics.
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::Buffer;
+use selvedge_domain::{Buffer, Rights};
 use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox, PeerId};
 
 use crate::credit::cost;
@@ -9,8 +9,8 @@ use crate::frame::{Ack, MessageHead, Update};
 use crate::ids::{ChannelNumber, OperationId};
 use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
 use crate::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, How, Level, Posted,
-    Protocol, Remote, frame,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, Gather, How, Level,
+    Posted, Protocol, Remote, frame,
 };
 
 impl<F: Face> Engine<F> {
@@ -62,6 +62,13 @@ impl<F: Face> Engine<F> {
         bytes: &[u8],
     ) -> bool {
         let ChannelId { peer, number } = channel.into();
+        if self.peers.named(peer).is_some_and(|peer| peer.link.mapped.is_some()) {
+            std::hint::cold_path();
+            if self.put_mapped(out, peer.index, remote, bytes) {
+                return true;
+            }
+            self.peers[peer.index].link.note_access();
+        }
         self.try_put(out, peer, frame::write_head(number, remote), bytes, &[], 0)
     }
 
@@ -156,12 +163,16 @@ impl<F: Face> Engine<F> {
     ) -> Result<Posted> {
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
+        let range = [remote.range(buffer.len())];
+        if notice.is_none() && !how.fence && self.copy_mapped(out, link, Rights::WRITE, &range, &mut buffer) {
+            return Ok(Posted::Done);
+        }
         let one_frame = notice.is_none() && buffer.len() <= self.sender.fragment && buffer.as_staged().is_none();
         let request = if one_frame { Request::Write { remote } } else { Request::OpenWrite { remote, notice } };
         // A buffer that is free on return cannot be offered.
         let protocol = if how.copy { Protocol::Eager } else { Protocol::Auto };
         let operation = Operation::new(completion.into(), request, ack_for(how), Prefix::EMPTY, buffer);
-        self.post(out, link, channel.number, Operation { protocol, ..operation }, how)
+        self.post_access(out, link, channel.number, Operation { protocol, ..operation }, how)
     }
 
     /// Reads from a peer's memory.
@@ -170,15 +181,41 @@ impl<F: Face> Engine<F> {
         out: &mut impl Outbox,
         channel: impl Into<ChannelId>,
         remote: Remote,
-        buffer: Buffer,
+        mut buffer: Buffer,
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
+        if !how.fence && self.copy_mapped(out, link, Rights::READ, &[remote.range(buffer.len())], &mut buffer) {
+            return Ok(Posted::Done);
+        }
         let operation =
             Operation::new(completion.into(), Request::Read { remote }, Ack::ON_ARRIVAL, Prefix::EMPTY, buffer);
-        self.post(out, link, channel.number, operation, How { copy: false, ..how })
+        self.post_access(out, link, channel.number, operation, How { copy: false, ..how })
+    }
+
+    /// Posts a lone write or read, or has it join others.
+    #[inline(always)]
+    fn post_access(
+        &mut self,
+        out: &mut impl Outbox,
+        link: LinkId,
+        channel: ChannelNumber,
+        mut operation: Operation<F::Token>,
+        how: How,
+    ) -> Result<Posted> {
+        if (how.gather != Gather::No || self.peers[link].sends.has_queued())
+            && let Some(candidate) = self.candidate(link, &operation, how)
+        {
+            let may_join = !how.fence && (how.queue || self.peers[link].sends.backlog() < self.sender.queue_limit);
+            if may_join && let Some(id) = self.company(link, channel, &operation, candidate) {
+                self.join(out, id, candidate, operation.buffer, how);
+                return Ok(Posted::Pending);
+            }
+            operation.gathers = how.gather != Gather::No;
+        }
+        self.post(out, link, channel, operation, how)
     }
 
     /// Updates elements of a peer's memory, each atomically.
@@ -217,7 +254,7 @@ impl<F: Face> Engine<F> {
     }
 
     #[inline]
-    fn reach_by(&mut self, out: &mut impl Outbox, channel: ChannelId) -> Result<LinkId> {
+    pub(super) fn reach_by(&mut self, out: &mut impl Outbox, channel: ChannelId) -> Result<LinkId> {
         self.link_of_open(channel)?;
         self.reach(out, channel.peer)
     }
@@ -234,13 +271,11 @@ impl<F: Face> Engine<F> {
         let peer = &self.peers[link];
         let borrowed = how.copy && operation.sends_buffer();
         let copies = borrowed && !operation.is_one_put(peer);
-        if !how.queue
-            && (peer.sends.queued().len as usize >= self.sender.queue_limit || copies && !self.may_copy_for(link))
-        {
+        if !how.queue && (peer.sends.backlog() >= self.sender.queue_limit || copies && !self.may_copy_for(link)) {
             return self.busy();
         }
         self.sender.operations.reserve()?;
-        operation.fence = match (how.fence, self.peers[link].sends.take_fence()) {
+        operation.fence = match (how.fence, self.peers[link].sends.take_fence(operation.work())) {
             (true, _) => Fence::Everything,
             (false, true) => Fence::Answers,
             (false, false) => Fence::None,
@@ -272,7 +307,10 @@ impl<F: Face> Engine<F> {
         let refusable = done_on_return && !how.queue && operation.fence == Fence::None && self.peers[link].is_up();
         self.sender.posting = Some(id);
         let mut accepted = if copies { self.own_buffer(id) } else { Ok(()) };
-        if accepted.is_ok() {
+        if how.gather == Gather::More && self.sender.operations[id].wants_company() && self.is_alone_in_queue(id) {
+            self.peers[link].update_fast_path();
+            self.work.mark_dirty(link);
+        } else if accepted.is_ok() {
             self.pump(out, link);
         }
         if accepted.is_ok() && self.sender.posted.is_none() && self.sender.operations[id].stage() == Stage::Queued {
@@ -300,6 +338,11 @@ impl<F: Face> Engine<F> {
         Ok(Posted::Pending)
     }
 
+    /// Those before it in the queue have no more company to wait for.
+    fn is_alone_in_queue(&self, id: OperationId) -> bool {
+        self.peers[self.sender.operations[id].link].sends.queued().first == id
+    }
+
     fn own_buffer(&mut self, id: OperationId) -> Result<()> {
         let operation = &mut self.sender.operations[id];
         let cost = operation.own_buffer()?;
@@ -314,6 +357,6 @@ impl<F: Face> Engine<F> {
     }
 }
 
-fn ack_for(how: How) -> Ack {
+pub(super) fn ack_for(how: How) -> Ack {
     if how.level > Level::Inject { Ack::ON_ARRIVAL } else { Ack::NONE }
 }

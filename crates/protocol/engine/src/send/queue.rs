@@ -2,6 +2,7 @@
 
 use selvedge_wire::LinkId;
 
+use crate::Work;
 use crate::collections::slab::List;
 use crate::ids::OperationId;
 use crate::send::Operations;
@@ -34,11 +35,15 @@ pub struct Sends {
     lists: [List<OperationId>; 3],
     /// Their share of the budget for copies.
     copied: usize,
+    /// How many have joined those in the queue.
+    joined: usize,
     long_reads: u32,
     /// How many the peer will answer whatever its program does.
     answers_due: u32,
     /// Whether a fence holds up the next operation.
     fenced: bool,
+    /// Whether one holds up the next that could change what the peer's memory holds.
+    changes_fenced: bool,
 }
 
 impl Sends {
@@ -55,6 +60,20 @@ impl Sends {
     #[inline(always)]
     pub fn has_queued(&self) -> bool {
         !self.queued().is_empty()
+    }
+
+    /// The length of the queue, as callers count it.
+    #[inline(always)]
+    pub(super) fn backlog(&self) -> usize {
+        self.queued().len as usize + self.joined
+    }
+
+    pub(super) fn note_joined(&mut self) {
+        self.joined += 1;
+    }
+
+    pub(super) fn note_parted(&mut self) {
+        self.joined -= 1;
     }
 
     #[inline(always)]
@@ -84,7 +103,12 @@ impl Sends {
 
     #[inline(always)]
     pub fn is_fenced(&self) -> bool {
-        self.fenced
+        self.fenced | self.changes_fenced
+    }
+
+    #[inline]
+    pub(super) fn is_fenced_for(&self, work: Work) -> bool {
+        self.fenced || self.changes_fenced && !matches!(work, Work::Read | Work::Flush)
     }
 
     /// Whether any that waits may be a send that the peer has matched.
@@ -97,9 +121,21 @@ impl Sends {
         self.fenced = self.has_long_reads();
     }
 
+    /// Keeps what follows from changing what a short read gets, though it travels in a list and so is served late.
+    pub(super) fn fence_changes(&mut self) {
+        self.changes_fenced = self.has_long_reads();
+    }
+
+    /// Notes that a short read has become a list.
+    pub(super) fn add_long_read(&mut self) {
+        self.long_reads += 1;
+    }
+
     #[inline]
-    pub(super) fn take_fence(&mut self) -> bool {
-        std::mem::take(&mut self.fenced)
+    pub(super) fn take_fence(&mut self, work: Work) -> bool {
+        let fenced = self.is_fenced_for(work);
+        (self.fenced, self.changes_fenced) = (false, self.changes_fenced && !fenced);
+        fenced
     }
 
     pub(super) fn add_copied(&mut self, bytes: usize) {
@@ -123,6 +159,7 @@ impl Sends {
         operation.stage.enter(stage);
         self.answers_due += u32::from(operation.answer_is_due());
         if from != to {
+            self.joined -= if from == Place::Queue { operation.joined() } else { 0 };
             operations.unlink(&mut self.lists[from as usize], id);
             operations.push(&mut self.lists[to as usize], id);
         }
@@ -135,8 +172,10 @@ impl Sends {
         self.answers_due -= u32::from(operation.answer_is_due());
         self.long_reads -= u32::from(operation.is_long_read());
         self.fenced &= self.has_long_reads();
+        self.changes_fenced &= self.has_long_reads();
         self.copied -= operation.copied;
         let stage = operation.stage();
+        self.joined -= if Place::of(stage) == Place::Queue { operation.joined() } else { 0 };
         if stage == Stage::Queued && operation.fence != Fence::None && self.has_long_reads() {
             self.pass_fence_on(operations, id);
         }
@@ -162,8 +201,10 @@ impl Sends {
             operations[id].link = link;
         }
         self.copied += other.copied;
+        self.joined += other.joined;
         self.long_reads += other.long_reads;
         self.fenced |= other.fenced;
+        self.changes_fenced |= other.changes_fenced;
     }
 
     /// All of them, oldest first.
@@ -189,7 +230,8 @@ impl Sends {
             }
         }
         assert_eq!((self.copied, self.long_reads, self.answers_due), (copied, long_reads, answers_due));
-        assert!(!self.fenced || self.has_long_reads(), "a fence waits for nothing");
+        assert_eq!(self.joined, operations.walk(self.queued()).map(|(_, it)| it.joined()).sum());
+        assert!(!self.is_fenced() || self.has_long_reads(), "a fence waits for nothing");
         self.lists.iter().map(|list| list.len as usize).sum()
     }
 }

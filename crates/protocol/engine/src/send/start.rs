@@ -28,6 +28,9 @@ impl<F: Face> Engine<F> {
             return step;
         }
         let operation = &mut self.sender.operations[id];
+        if !matches!(operation.work(), Work::Send | Work::Flush) {
+            self.peers[link].link.note_access();
+        }
         if operation.work() != Work::Send && operation.offer(out, &self.peers[link]) {
             return self.send_offer(out, link, id);
         }
@@ -41,7 +44,7 @@ impl<F: Face> Engine<F> {
     /// Sends a request whose first frame has nothing of its buffer.
     pub(super) fn send_short(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Step {
         let (peer, operation) = (&mut self.peers[link], &mut self.sender.operations[id]);
-        if !operation.first_frame(id).put(out, link, operation.prefix.bytes()) {
+        if !operation.first_frame(id).put(out, link, operation.short_body()) {
             return Step::Blocked;
         }
         peer.link.send_credit.spend(0);

@@ -2,6 +2,7 @@
 
 use crate::{Head, Inbox, LinkId};
 use selvedge_base::error::{Error, Result};
+use selvedge_domain::Room;
 
 use crate::replay::{ACKNOWLEDGE, LINE, OWN, RESUME, Replay, span};
 
@@ -139,7 +140,7 @@ impl<I: Inbox> Inbox for Arrivals<'_, I> {
         self.inbox.more(link, part)
     }
 
-    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut Room) -> usize) -> bool {
         let receiver = &mut self.replay.receiver;
         let (None, Some((len, arrived))) = (receiver.again, receiver.open) else { return false };
         self.inbox.land(link, &mut |room| {

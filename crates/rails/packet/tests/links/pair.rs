@@ -52,10 +52,6 @@ impl Inbox for Frames {
         }
         Ok(())
     }
-
-    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        false
-    }
 }
 
 pub struct End {

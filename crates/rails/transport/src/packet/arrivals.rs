@@ -53,8 +53,4 @@ impl<I: Inbox> Inbox for Arrivals<'_, I> {
     fn more(&mut self, id: LinkId, part: &[u8]) -> Result<()> {
         self.pass(id, false, part.len(), |replay, inbox| replay.arrivals(inbox).more(id, part))
     }
-
-    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        false
-    }
 }

@@ -1,6 +1,7 @@
 //! Cuts a stream into frames. Long payloads go straight to where the engine wants them.
 
 use selvedge_base::error::Error;
+use selvedge_domain::Room;
 use selvedge_wire::replay::{LINE, padding};
 use selvedge_wire::{FRAME_MAX, HEAD_LEN, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::FromBytes;
@@ -54,12 +55,12 @@ impl Reader {
         let scratch = scratch.bytes();
         for reads in 0..READS {
             let (mut result, mut offered, mut landed) = (Ok(None), 0, 0);
-            let mut fill = |run: &mut [u8]| {
+            let mut fill = |room: &mut Room| {
                 // The next head comes with the end of this payload.
-                let beyond = if run.len() == self.left { GLANCE } else { 0 };
-                offered = run.len() + beyond;
-                result = stream.read_parts(run, &mut scratch[..beyond]);
-                landed = result.ok().flatten().unwrap_or(0).min(run.len());
+                let beyond = if room.len() == self.left { GLANCE } else { 0 };
+                offered = room.len() + beyond;
+                result = stream.read_parts(room, usize::MAX, &mut scratch[..beyond]);
+                landed = result.ok().flatten().unwrap_or(0).min(room.len());
                 landed
             };
             let kept = self.partial.len();

@@ -1,10 +1,12 @@
 //! A rail's socket across a network: whether it has room, and whether it still works.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::IoSlice;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use rustix::io::{self, Errno};
+use selvedge_domain::{Room, Segment};
 
 use super::health::{self, Hearing};
 use crate::Socket;
@@ -60,8 +62,14 @@ impl Stream {
         self.received(self.socket.receive(into))
     }
 
-    pub fn read_parts(&self, first: &mut [u8], second: &mut [u8]) -> Result<Option<usize>, Fault> {
-        self.received(io::readv(&self.socket, &mut [IoSliceMut::new(first), IoSliceMut::new(second)]))
+    /// Reads into the first `most` bytes of `room`, and then into `after`.
+    pub fn read_parts(&self, room: &mut Room, most: usize, after: &mut [u8]) -> Result<Option<usize>, Fault> {
+        let after = Segment { start: after.as_mut_ptr(), len: after.len() };
+        let runs: ArrayVec<_, { Room::RUNS_MAX + 1 }> = room.runs(most).chain([after]).collect();
+        // SAFETY: a segment is laid out as an `iovec`, and each of these may be written.
+        let len = unsafe { libc::readv(self.as_fd().as_raw_fd(), runs.as_ptr().cast(), runs.len() as _) };
+        let last_error = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+        self.received(usize::try_from(len).map_err(|_| last_error()))
     }
 
     #[inline]

@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use rustix::net::sockopt::tcp_cork;
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Path;
+use selvedge_domain::Room;
 use selvedge_wire::replay::{LINE, Replay};
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 
@@ -39,11 +40,14 @@ impl Inbox for Frames {
     }
 
     /// Frames with an odd id land.
-    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        let mut room = vec![0; self.lacking().min(10_000)];
+    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut Room) -> usize) -> bool {
+        let mut bytes = vec![0; self.lacking().min(10_000)];
         self.0.last().unwrap().0.id % 2 == 1 && {
+            let mut room = Room::default();
+            assert!(bytes.chunks_mut(3000).all(|run| room.add_run(run)));
             let len = fill(&mut room);
-            self.more(link, &room[..len]).is_ok()
+            drop(room);
+            self.more(link, &bytes[..len]).is_ok()
         }
     }
 }

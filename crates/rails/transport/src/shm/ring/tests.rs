@@ -25,10 +25,6 @@ impl Inbox for Expected<'_> {
         assert!(self.0.pop_front() == Some((false, part)), "a frame went on wrongly");
         Ok(())
     }
-
-    fn land(&mut self, _: LinkId, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        false
-    }
 }
 
 #[derive(Clone, Copy, Debug)]

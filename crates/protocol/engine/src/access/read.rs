@@ -1,0 +1,115 @@
+//! A peer's read whose bytes go as data frames.
+
+use selvedge_base::error::{Error, Result};
+use selvedge_domain::{Buffer, RegionCache, RegionPin, Rights, STAGED_WHOLE};
+use selvedge_wire::{LinkId, Outbox};
+
+use crate::RemoteRange;
+use crate::access::nic::NicCopy;
+use crate::access::ranges::Ranges;
+use crate::frame::{Flow, Frame};
+use crate::ids::{OperationId, WireId};
+
+const ZEROS: &[u8] = &[0; 4096];
+
+/// The region is looked up again for each piece, since it may be closed meanwhile.
+pub struct Read {
+    pub operation: WireId<OperationId>,
+    pub ranges: Ranges,
+    /// If the range that is next is on a device: that range, which is read ahead.
+    region_pin: Option<RegionPin>,
+    /// What has been fetched from there, and how much of it the link has taken.
+    staged: Vec<u8>,
+    staged_sent: usize,
+    pub nic: NicCopy,
+    /// Whether a NIC has put the bytes in place.
+    pub placed: bool,
+}
+
+impl Read {
+    pub fn new(operation: WireId<OperationId>, ranges: Ranges, nic: NicCopy) -> Self {
+        Self { operation, ranges, region_pin: None, staged: Vec::new(), staged_sent: 0, nic, placed: false }
+    }
+
+    /// Notes that a NIC has put every byte in the reader's buffer.
+    pub fn note_placed(&mut self) {
+        self.ranges.advance(self.ranges.left());
+        self.placed = true;
+    }
+
+    /// The next data frame and its length, unless all is sent. It passes over the ranges that have failed.
+    pub fn next_frame(&mut self, regions: &mut RegionCache, most: usize) -> Option<(Frame, usize)> {
+        while self.ranges.left() > 0 {
+            let RemoteRange { key, address, len } = self.ranges.rest();
+            match regions.access(key, address, len, Rights::READ, |source| source.as_staged().is_some()) {
+                _ if self.ranges.has_failed() => self.advance(len),
+                Ok(on_device) => {
+                    // A device's copies are waited for, so its frames are short.
+                    let most = if on_device { most.min(4 * STAGED_WHOLE) } else { most };
+                    let len = len + self.ranges.following().map(|range| range.len).sum::<usize>();
+                    let (flow, offset) = (Flow::Read(self.operation), self.ranges.done() as u64);
+                    return Some((Frame::Data { flow, offset }, len.min(most)));
+                }
+                Err(error) => self.ranges.fail(self.ranges.index(), error),
+            }
+        }
+        None
+    }
+
+    /// Lets `send` take some of the next bytes of a frame that lacks `left`, and says how many it took.
+    pub fn send(
+        &mut self,
+        regions: &mut RegionCache,
+        left: usize,
+        mut send: impl FnMut(&[u8]) -> Option<usize>,
+    ) -> Option<usize> {
+        let len = self.ranges.rest().len.min(left);
+        let taken = match (!self.ranges.has_failed()).then(|| self.send_range(regions, len, &mut send)) {
+            Some(Ok(taken)) => taken,
+            failed => {
+                // The reader believes nothing before the acknowledgement, so padding can finish the frame.
+                if let Some(Err(error)) = failed {
+                    self.ranges.fail(self.ranges.index(), error);
+                }
+                send(&ZEROS[..len.min(ZEROS.len())])
+            }
+        };
+        taken.inspect(|&taken| self.advance(taken))
+    }
+
+    /// Continues an open frame that lacks `left` bytes, and says how many the link took.
+    pub fn extend(&mut self, out: &mut impl Outbox, link: LinkId, regions: &mut RegionCache, left: usize) -> usize {
+        self.send(regions, left, |part| Some(out.extend(link, part))).unwrap_or(0)
+    }
+
+    fn send_range(
+        &mut self,
+        regions: &mut RegionCache,
+        len: usize,
+        send: &mut impl FnMut(&[u8]) -> Option<usize>,
+    ) -> Result<Option<usize>> {
+        let ((range, within), rest) = (self.ranges.current(), self.ranges.rest());
+        if self.region_pin.is_none() {
+            let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| send(source.run(0, len)));
+            if let Some(taken) = regions.access(rest.key, rest.address, len, Rights::READ, on_host)? {
+                return Ok(taken);
+            }
+            self.region_pin = regions.regions().region_pin(range.key, range.address, range.len, Rights::READ)?;
+        }
+        if self.staged_sent == self.staged.len() {
+            self.staged.clear();
+            self.staged_sent = 0;
+            let region_pin = self.region_pin.as_ref().ok_or(Error::WrongKey)?;
+            region_pin.with(|source| source.read_now(within, len.min(4 * STAGED_WHOLE), &mut self.staged))??;
+        }
+        let staged = &self.staged[self.staged_sent..];
+        Ok(send(&staged[..staged.len().min(len)]).inspect(|taken| self.staged_sent += taken))
+    }
+
+    fn advance(&mut self, len: usize) {
+        if len == self.ranges.rest().len {
+            (self.region_pin, self.staged_sent) = (None, self.staged.len());
+        }
+        self.ranges.advance(len);
+    }
+}

@@ -1,0 +1,148 @@
+//! Lets writes, or reads, that are posted in a row join the one that is last in the queue, and leave as one list.
+
+use selvedge_base::error::Error;
+use selvedge_domain::{Buffer, WORD_MAX};
+use selvedge_wire::{FRAME_MAX, LinkId, Outbox};
+
+use crate::frame::{LIST_MAX, Listing, SHORT_READ};
+use crate::ids::{ChannelNumber, OperationId};
+use crate::send::list::List;
+use crate::send::operation::{Operation, Request, Stage};
+use crate::{Completion, Engine, Face, Gather, How, Remote};
+
+/// With this many bytes, an operation gains nothing from company, and the peer had better start on it.
+const ENOUGH: usize = 256 << 10;
+
+/// A lone write or read that may have company.
+#[derive(Clone, Copy)]
+pub(super) struct Candidate<T> {
+    remote: Remote,
+    token: T,
+}
+
+impl<T> Operation<T> {
+    /// How many have joined it.
+    #[inline]
+    pub(super) fn joined(&self) -> usize {
+        self.list.as_ref().map_or(0, |list| list.joined.len())
+    }
+
+    /// Its own token, and theirs.
+    pub(super) fn tokens(&self) -> impl DoubleEndedIterator<Item = &T> {
+        let own = if let Completion::Token(token) = &self.completion { Some(token) } else { None };
+        own.into_iter().chain(self.list.iter().flat_map(|list| &list.joined))
+    }
+    /// Whether it gains from waiting for more.
+    #[inline]
+    pub(super) fn wants_company(&self) -> bool {
+        self.gathers && self.wanted < ENOUGH
+    }
+
+    fn place(&self) -> Option<Remote> {
+        match (self.request, &self.list) {
+            (Request::Write { remote } | Request::OpenWrite { remote, notice: None } | Request::Read { remote }, _) => {
+                Some(remote)
+            }
+            (_, Some(list)) => Some(list.ranges[0].start(list.context)),
+            _ => None,
+        }
+    }
+}
+
+impl<F: Face> Engine<F> {
+    /// A word goes alone, since it is one access, and so does what a card may move.
+    pub(super) fn candidate(
+        &self,
+        link: LinkId,
+        operation: &Operation<F::Token>,
+        how: How,
+    ) -> Option<Candidate<F::Token>> {
+        let (limits, len) = (self.peers[link].limits(), operation.wanted);
+        let fits = len > WORD_MAX && len < ENOUGH && (limits.local || len < limits.direct || !self.peers[link].is_up());
+        let Completion::Token(token) = operation.completion else { return None };
+        let is_plain = !how.copy && operation.buffer.can_append(&operation.buffer);
+        operation.place().filter(|_| fits && is_plain).map(|remote| Candidate { remote, token })
+    }
+
+    /// The operation that a candidate may join. They share a key and a handle, so the closing of either ends them all.
+    pub(super) fn company(
+        &self,
+        link: LinkId,
+        channel: ChannelNumber,
+        next: &Operation<F::Token>,
+        Candidate { remote, .. }: Candidate<F::Token>,
+    ) -> Option<OperationId> {
+        let sends = &self.peers[link].sends;
+        let last = self.sender.operations.get(sends.queued().last).filter(|it| it.gathers && sends.has_queued())?;
+        let alike = last.work() == next.work()
+            && last.ack == next.ack
+            && last.membership.is_some_and(|it| it.channel == channel)
+            && last.place().is_some_and(|it| (it.key, it.context) == (remote.key, remote.context))
+            && last.buffer.can_append(&next.buffer);
+        let has_room =
+            last.list.as_ref().is_none_or(|it| it.ranges.len() < LIST_MAX) && last.wanted + next.wanted <= FRAME_MAX;
+        let waits = last.stage() == Stage::Queued && last.exposed.is_none();
+        (alike && has_room && waits && !sends.is_fenced_for(next.work())).then_some(sends.queued().last)
+    }
+
+    pub(super) fn join(
+        &mut self,
+        out: &mut impl Outbox,
+        id: OperationId,
+        Candidate { remote, token }: Candidate<F::Token>,
+        buffer: Buffer,
+        how: How,
+    ) {
+        let operation = &mut self.sender.operations[id];
+        let (link, len, reads) = (operation.link, buffer.len(), !operation.sends_buffer());
+        let sends = &mut self.peers[link].sends;
+        if operation.list.is_none() {
+            let first = operation.place().expect("it was a candidate").range(operation.wanted);
+            operation.list = Some(List::new(vec![first], remote.context, Listing::Gathered));
+            if reads && first.len <= SHORT_READ {
+                sends.add_long_read();
+                sends.fence_changes();
+            }
+            operation.request = if reads { Request::ReadList } else { Request::WriteList };
+        }
+        if reads && len <= SHORT_READ {
+            sends.fence_changes();
+        }
+        let list = operation.list.as_mut().expect("it has just got one");
+        list.ranges.push(remote.range(len));
+        list.joined.push(token);
+        operation.buffer.append(buffer);
+        operation.wanted += len;
+        sends.note_joined();
+        operation.gathers = how.gather != Gather::No && list.ranges.len() < LIST_MAX;
+        // A list that found no room when it was ready is tried again by progress, or as it fills.
+        let was_ready = operation.wanted - len >= ENOUGH && operation.gathers;
+        let waits = how.gather == Gather::More && (operation.wants_company() || was_ready);
+        if self.sender.names.is_some() {
+            self.note_name(id);
+        }
+        if waits {
+            self.work.mark_dirty(link);
+        } else {
+            self.pump(out, link);
+        }
+    }
+
+    /// Cancels one of the operations in a list that is queued. The others go on.
+    pub(super) fn cancel_joined(&mut self, id: OperationId, index: usize) {
+        let operation = &mut self.sender.operations[id];
+        let (Some(list), Completion::Token(first)) = (&mut operation.list, &mut operation.completion) else { return };
+        let token = match index {
+            0 => std::mem::replace(first, list.joined.remove(0)),
+            _ => list.joined.remove(index - 1),
+        };
+        let start = list.ranges[..index].iter().map(|range| range.len).sum();
+        let (end, whole) = (start + list.ranges.remove(index).len, &operation.buffer);
+        // SAFETY: a gathered buffer only borrows, from callers who keep their bytes until their own outcomes.
+        let (mut before, after) = unsafe { (whole.part(0, start), whole.part(end, whole.len() - end)) };
+        before.append(after);
+        (operation.wanted, operation.buffer) = (before.len(), before);
+        self.peers[operation.link].sends.note_parted();
+        self.face.sent(token, Err(Error::Cancelled));
+    }
+}
