@@ -49,6 +49,31 @@ fn a_bad_variable_is_named_and_changes_nothing() {
 }
 
 #[test]
+fn interfaces_are_chosen_by_name_and_subnet_and_left_out_after_a_caret() {
+    let all = [("eth0", "10.0.0.1"), ("eth1", "10.1.0.1"), ("ib0", "fd00::1"), ("docker0", "172.17.0.1")];
+    let chosen = |list: &str| {
+        let mut settings = Settings::default();
+        settings.set("interfaces", list).map_err(|error| error.to_string())?;
+        let ranked = all.iter().filter_map(|&(name, ip)| Some((settings.rank_of(name, ip.parse().unwrap())?, name)));
+        let mut ranked: Vec<_> = ranked.collect();
+        ranked.sort_by_key(|&(rank, _)| rank);
+        Ok::<_, String>(ranked.into_iter().map(|(_, name)| name).collect::<Vec<_>>().join(" "))
+    };
+    for (list, names) in [
+        ("all", "eth0 eth1 ib0 docker0"),
+        ("fd00::/64, 10.1.2.3/16", "ib0 eth1"),
+        ("10.0.0.1,eth", "eth0"),
+        ("^docker0,eth0", "eth1 ib0"),
+        ("^ docker0 ^10.0.0.0/8", "ib0"),
+        ("eth*,!eth0", "eth1"),
+    ] {
+        assert_eq!(chosen(list).as_deref(), Ok(names), "{list}");
+    }
+    assert!(chosen("10.1.0.0/33").unwrap_err().contains("is not a subnet"));
+    assert!(chosen("eth0,^").unwrap_err().contains("nothing follows"));
+}
+
+#[test]
 fn our_names_win_over_aliases_in_either_order() {
     let mut pair = [("FI_TCP_IFACE", "eth0"), ("SELVEDGE_INTERFACES", "ib0")];
     for _ in 0..2 {

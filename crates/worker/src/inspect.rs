@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use crate::Stats;
 use crate::state::State;
+use crate::stats::describe_rail;
 
 /// Each of our libraries in a process has a socket of its own.
 const LIBRARIES_MAX: usize = 4;
@@ -76,6 +77,7 @@ pub fn inspect(pid: u32) -> Result<String> {
 }
 
 pub fn describe<F: Face>(state: &mut State<F>) -> String {
+    let stats = Stats::of(state).to_json();
     let State { engine, links, ages, .. } = state;
     ages.mark(engine.sequence());
     let ports = links.addresses().map(|(port, address)| json!({ "port": port.0, "address": format!("{address:?}") }));
@@ -87,6 +89,7 @@ pub fn describe<F: Face>(state: &mut State<F>) -> String {
             "pid": peer.info.and_then(|info| info.pid),
             "path": peer.info.map(|info| info.path.name()),
             "state": peer.state,
+            "rails": links.ways_of(peer.id.index).iter().map(describe_rail).collect::<Vec<_>>(),
         })
     });
     let mut items: Vec<_> = engine.items().collect();
@@ -111,7 +114,7 @@ pub fn describe<F: Face>(state: &mut State<F>) -> String {
         "operation_count": operations.len(),
         "messages": list(&messages),
         "message_count": messages.len(),
-        "stats": Stats { paths: links.traffic(), busy: engine.usage().refusals }.to_json(),
+        "stats": stats,
     })
     .to_string()
 }

@@ -8,7 +8,7 @@ use selvedge_base::settings::Path;
 use selvedge_base::system::clock::{self, RunTime};
 use selvedge_engine::{Engine, Face};
 use selvedge_transport::{Event, Handshake, Links, Sleep};
-use selvedge_wire::{LinkId, Outbox, PortId};
+use selvedge_wire::{Identity, LinkId, Outbox, PortId};
 
 use crate::ages::Ages;
 use crate::lost::{self, Doom};
@@ -94,13 +94,7 @@ impl<F: Face> State<F> {
         match event {
             Event::Wanted(link) => self.dial(link),
             Event::Connected { port, attempt, handshake } => self.connected(port, attempt, *handshake),
-            Event::Linked(link, identity) => {
-                if self.engine.dialling(link).is_none() || self.engine.found_linked(link, identity) {
-                    self.links.remove(link);
-                } else {
-                    self.links.dial_again(link);
-                }
-            }
+            Event::Linked(link, identity) => self.linked(link, identity),
             Event::Doubted(port, identity) => {
                 self.engine.link_with(port, identity).inspect(|&link| self.links.probe(link));
             }
@@ -112,33 +106,50 @@ impl<F: Face> State<F> {
         }
     }
 
+    /// Dialling `link` has reached an endpoint that has a link with us.
+    fn linked(&mut self, link: LinkId, identity: Identity) {
+        if self.engine.dialling(link).is_none() || self.engine.found_linked(link, identity) {
+            self.links.remove(link);
+        } else {
+            self.links.dial_again(link);
+        }
+    }
+
     fn connected(&mut self, port: PortId, attempt: Option<LinkId>, handshake: Handshake) {
+        if let Some(identity) = handshake.info.address.identity().filter(|_| !handshake.connection)
+            && let Some(old) = self.engine.link_with(port, identity)
+            && !self.make_way(old, &handshake)
+        {
+            return attempt.into_iter().for_each(|link| self.linked(link, identity));
+        }
         attempt.into_iter().for_each(|link| self.links.remove(link));
         let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
-        let link = if handshake.connection { attempt } else { self.make_way(port, attempt, &handshake) };
+        let link = match handshake.connection {
+            true => attempt,
+            false => {
+                let admitted = self.engine.admit(port, &handshake.info, attempt);
+                admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()
+            }
+        };
         let Some(link) = link else { return };
         let (info, data) = self.links.install(link, handshake);
         self.engine.link_opening(link, info, data);
     }
 
-    /// Finds the peer that a new link belongs to, and ends the link that it had.
-    fn make_way(&mut self, port: PortId, attempt: Option<LinkId>, handshake: &Handshake) -> Option<LinkId> {
-        let admitted = self.engine.admit(port, &handshake.info, attempt);
-        let link =
-            admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()?;
+    /// Ends the link that a peer has, so that it can have a new one. Returns false if the old one is to stay.
+    fn make_way(&mut self, old: LinkId, handshake: &Handshake) -> bool {
         if handshake.info.path == Path::Loopback {
-            return (!self.engine.is_up(link)).then_some(link);
-        } else if self.links.is_overtaken(link, handshake) {
-            return None;
+            return !self.engine.is_up(old);
+        } else if self.links.is_overtaken(old, handshake) {
+            return false;
         }
         // The peer may have used the old link and left it before we ever looked at it.
-        self.links.drain(link, &mut self.engine);
-        if !self.engine.is_up(link) {
-            return Some(link);
+        self.links.drain(old, &mut self.engine);
+        if self.engine.is_up(old) {
+            let error = self.links.take_end(old);
+            self.down(old, error, &[]);
         }
-        let error = self.links.take_end(link);
-        self.down(link, error, &[]);
-        self.engine.admit(port, &handshake.info, None).ok()
+        true
     }
 
     pub fn down(&mut self, link: LinkId, error: Error, data: &[u8]) {

@@ -5,25 +5,47 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use selvedge_base::settings::{Path, Settings};
 use selvedge_base::system::files;
-use selvedge_transport::Traffic;
+use selvedge_engine::Face;
+use selvedge_transport::{Tally, Traffic};
 use serde_json::{Map, Value, json};
 
+use crate::state::State;
+
 /// The totals of one worker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stats {
     /// By path, in the order of [`Path::ALL`].
     pub paths: [Traffic; Path::ALL.len()],
+    /// The rails across networks, by our address.
+    pub rails: Vec<Tally>,
     /// How often an operation was refused as busy.
     pub busy: u64,
 }
 
+pub(crate) fn describe_rail(rail: &Tally) -> Value {
+    json!({
+        "path": rail.path.name(),
+        "interface": rail.interface,
+        "local": rail.local.map(|ip| ip.to_string()),
+        "remote": rail.remote.map(|ip| ip.to_string()),
+        "connections": rail.open,
+        "bytes_sent": rail.bytes_sent,
+        "bytes_received": rail.bytes_received,
+        "bytes_per_second": rail.rate.map(|rate| rate as u64),
+        "losses": rail.losses,
+    })
+}
+
 impl Stats {
+    pub(crate) fn of<F: Face>(State { links, engine, .. }: &State<F>) -> Self {
+        Self { paths: links.traffic(), rails: links.ways(), busy: engine.usage().refusals }
+    }
     /// The paths that have had a link.
     pub fn used(&self) -> impl Iterator<Item = (Path, Traffic)> {
         Path::ALL.into_iter().zip(self.paths).filter(|(_, traffic)| traffic.peers > 0)
     }
 
-    pub(crate) fn to_json(self) -> Value {
+    pub(crate) fn to_json(&self) -> Value {
         let describe = |(path, it): (Path, Traffic)| {
             let counts = json!({
                 "peers": it.peers,
@@ -35,7 +57,12 @@ impl Stats {
             });
             (path.name().to_owned(), counts)
         };
-        json!({ "pid": std::process::id(), "paths": self.used().map(describe).collect::<Map<_, _>>(), "busy": self.busy })
+        json!({
+            "pid": std::process::id(),
+            "paths": self.used().map(describe).collect::<Map<_, _>>(),
+            "rails": self.rails.iter().map(describe_rail).collect::<Vec<_>>(),
+            "busy": self.busy,
+        })
     }
 
     /// Prints or stores the totals, as the settings ask.
@@ -48,6 +75,14 @@ impl Stats {
                 it.peers, it.frames_sent, it.bytes_sent, it.frames_received, it.bytes_received,
             );
             files::say(&line);
+        }
+        for rail in self.rails.iter().filter(|_| settings.stats) {
+            let Tally { path, bytes_sent, bytes_received, losses, .. } = rail;
+            let name = rail.interface.clone().or(rail.local.map(|ip| ip.to_string())).unwrap_or(path.to_string());
+            let rate = rail.rate.map_or(String::new(), |rate| format!(" at {:.0} MB/s", rate / 1e6));
+            files::say(&format!(
+                "selvedge[{pid}]: rail {name}: sent {bytes_sent} bytes{rate}, received {bytes_received}, {losses} losses\n"
+            ));
         }
         let Some(directory) = &settings.stats_dir else { return };
         // Another library in this process, or a process on another host, may have taken a name.

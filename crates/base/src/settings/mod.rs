@@ -2,6 +2,7 @@
 
 mod environment;
 mod fault;
+mod interfaces;
 mod log;
 mod path;
 mod table;
@@ -23,6 +24,9 @@ use table::{ROWS, Row};
 /// What every setting's environment variable starts with.
 pub const PREFIX: &str = "SELVEDGE_";
 
+/// The most that `SELVEDGE_RAILS` may be.
+pub const RAILS_MAX: usize = 64;
+
 /// The settings of one endpoint. `docs/settings.md` describes each.
 #[derive(Clone, PartialEq)]
 pub struct Settings {
@@ -32,8 +36,10 @@ pub struct Settings {
     pub direct_copy: bool,
     /// Whether to ask the kernel to let local peers copy directly.
     pub allow_ptrace: bool,
-    /// The network interfaces to use. Empty means all.
+    /// The names and subnets of the network interfaces to use, and after `^` of those to leave out. Empty means all.
     pub interfaces: Vec<String>,
+    /// The most sockets for one peer. `None` leaves that to the library.
+    pub rails: Option<usize>,
     /// The ports to listen on. `None` lets the kernel choose.
     pub port_range: Option<RangeInclusive<u16>>,
     /// The secret that peers with a plain address must prove.
@@ -89,6 +95,7 @@ impl Default for Settings {
             direct_copy: true,
             allow_ptrace: false,
             interfaces: Vec::new(),
+            rails: None,
             port_range: None,
             key: None,
             inline_limit: 4096,

@@ -1,10 +1,10 @@
 //! The table of settings. To add one: a field and a default in `Settings`, a row here, and then
-//! `SELVEDGE_TEST_UPDATE=1 cargo test -p selvedge-settings`, which rewrites `docs/settings.md`.
+//! `SELVEDGE_TEST_UPDATE=1 cargo test -p selvedge-base`, which rewrites `docs/settings.md`.
 
 use std::time::Duration;
 
-use crate::settings::Settings;
 use crate::settings::value::*;
+use crate::settings::{RAILS_MAX, Settings, interfaces};
 
 pub(crate) struct Row {
     /// Without the prefix.
@@ -40,9 +40,13 @@ pub(crate) const ROWS: &[Row] = &[
         "The paths that may carry data: any of `shm`, `tcp`, `udp`, `rc`, `ud` and `efa`. `tcp` alone sends local \
          traffic over TCP too."),
     row!("INTERFACES", interfaces,
-        |text| Ok(items(text).filter(|name| !is_any(name, &["all"])).map(str::to_owned).collect()),
+        interfaces::parse,
         |names| if names.is_empty() { "all".to_owned() } else { names.join(",") },
-        "The network interfaces to use, such as `eth0,ib0`."),
+        "The network interfaces to use, by name or subnet, such as `eth0,ib*` or `10.1.0.0/16`. All after a `^` are \
+         left out, as in `^docker0,virbr0` or `eth*,^eth3`."),
+    row!("RAILS", rails, |text| (!is_any(text, &["auto"])).then(|| size_in(text, 1..=RAILS_MAX)).transpose(),
+        |count| count.map_or("auto".to_owned(), |count| count.to_string()),
+        "The most TCP connections to one peer while bulk data waits, up to 64. `auto` allows 32, and 1 keeps to one."),
     row!("PORT_RANGE", port_range, port_range,
         |range| range.map_or("any".to_owned(), |range| format!("{}-{}", range.start(), range.end())),
         "The ports to listen on, such as `50000-50100`. Each endpoint takes one."),

@@ -2,7 +2,7 @@
 
 use selvedge_base::error::Error;
 use selvedge_base::settings::Path;
-use selvedge_wire::{Inbox, Limits, PeerInfo};
+use selvedge_wire::{Identity, Inbox, Limits, PeerInfo};
 
 use crate::coverage::Seen;
 use crate::handshake::{Call, End, Ending, FORGOTTEN, Handshake, Mail};
@@ -186,18 +186,7 @@ impl World {
                 let link = self.workers[worker].engine.link_with(port, identity(far));
                 link.and_then(|link| self.network.open((worker, link))).into_iter().for_each(Open::probe);
             }
-            (Ending::Linked(far), Some(key)) => {
-                let (identity, engine) = (identity(far), &mut self.workers[worker].engine);
-                if engine.dialling(key.1).is_none() || engine.found_linked(key.1, identity) {
-                    trace!(self, "link {key:?} is merged");
-                    self.network.links.remove(&key);
-                    self.note(Seen::Merge);
-                    self.after_merging(worker);
-                } else {
-                    let pause = self.pause();
-                    *self.network.call(key) = self.new_call(pause);
-                }
-            }
+            (Ending::Linked(far), Some(key)) => self.linked(key, identity(far)),
             (Ending::Failed(error), Some(key)) => self.handle_failed_call(key, error),
             (_, None) => {}
         }
@@ -220,15 +209,38 @@ impl World {
         }
     }
 
+    fn linked(&mut self, key @ (worker, link): Key, identity: Identity) {
+        let engine = &mut self.workers[worker].engine;
+        if engine.dialling(link).is_none() || engine.found_linked(link, identity) {
+            trace!(self, "link {key:?} is merged");
+            self.network.links.remove(&key);
+            self.note(Seen::Merge);
+            self.after_merging(worker);
+        } else {
+            let pause = self.pause();
+            *self.network.call(key) = self.new_call(pause);
+        }
+    }
+
     fn connected(&mut self, worker: usize, attempt: Option<Key>, handshake: Handshake) {
-        attempt.inspect(|key| _ = self.network.links.remove(key));
-        let attempt = attempt.filter(|key| self.workers[worker].engine.dialling(key.1).is_some());
         let end = handshake.turn.end.clone();
         let (near, Endpoint { seat, address, .. }) = (self.endpoints[end.endpoint], self.endpoints[end.far]);
         let ends = (socket(0, near.seat), socket(0, seat));
         let (aliases, candidates, path) = (vec![ends.1], vec![ends.1], handshake.rail.wire.path);
         let info = PeerInfo { address: address.public(), aliases, candidates, ends, pid: None, path };
-        let key = if end.is_connection { attempt } else { self.make_way(&end, attempt, &info) };
+        if let Some(identity) = address.identity().filter(|_| !end.is_connection)
+            && let Some(old) = self.workers[worker].engine.link_with(near.port, identity)
+            && !self.make_way((worker, old), &end, path)
+        {
+            return attempt.into_iter().for_each(|key| self.linked(key, identity));
+        }
+        attempt.inspect(|key| _ = self.network.links.remove(key));
+        let engine = &mut self.workers[worker].engine;
+        let attempt = attempt.filter(|key| engine.dialling(key.1).is_some());
+        let key = match end.is_connection {
+            true => attempt,
+            false => engine.admit(near.port, &info, attempt.map(|key| key.1)).ok().map(|link| (worker, link)),
+        };
         if let Some(key) = key {
             trace!(self, "link {key:?} opens to endpoint {} by {path}, dialled as {attempt:?}", end.far);
             let open = Open::new(handshake, key.1, self.scenario.limits);
@@ -241,25 +253,20 @@ impl World {
         self.after_merging(worker);
     }
 
-    /// Finds the peer that a new link belongs to, and ends the link that it had.
-    fn make_way(&mut self, end: &End, attempt: Option<Key>, info: &PeerInfo) -> Option<Key> {
-        let Endpoint { worker, port, .. } = self.endpoints[end.endpoint];
-        let admitted = self.workers[worker].engine.admit(port, info, attempt.map(|key| key.1));
-        let key = (worker, admitted.ok()?);
-        self.after_merging(worker);
-        if info.path == Path::Loopback {
-            return (!self.workers[worker].engine.is_up(key.1)).then_some(key);
-        } else if self.network.open(key).is_some_and(|open| open.end.serial() > end.serial()) {
-            return None;
+    /// Ends the link that a peer has, so that it can have a new one. Returns false if the old one is to stay.
+    fn make_way(&mut self, old @ (worker, link): Key, new: &End, path: Path) -> bool {
+        if path == Path::Loopback {
+            return !self.workers[worker].engine.is_up(link);
+        } else if self.network.open(old).is_some_and(|open| open.end.serial() > new.serial()) {
+            return false;
         }
-        self.drain(key);
-        if !self.workers[worker].engine.is_up(key.1) {
-            return Some(key);
+        self.drain(old);
+        if self.workers[worker].engine.is_up(link) {
+            self.note(Seen::LinkReplaced);
+            let ended = self.network.links.remove(&old);
+            self.link_down(old, if let Some(Link::Ended { error, .. }) = ended { error } else { Error::PeerDied });
         }
-        self.note(Seen::LinkReplaced);
-        let old = self.network.links.remove(&key);
-        self.link_down(key, if let Some(Link::Ended { error, .. }) = old { error } else { Error::PeerDied });
-        Some((worker, self.workers[worker].engine.admit(port, info, None).ok()?))
+        true
     }
 
     fn change_rail(&mut self, worker: usize, handshake: Handshake) {

@@ -142,7 +142,7 @@ impl Rail {
             return learnt;
         }
         let mut written = 0;
-        for run in replay.unsent() {
+        for run in replay.stream_from(replay.taken()) {
             // A broken socket takes bytes, and loses them.
             let taken = if broken { run.len() } else { near.bytes.write(run, &luck.temper) };
             written += taken;

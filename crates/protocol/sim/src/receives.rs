@@ -247,10 +247,13 @@ impl World {
     pub fn receive_ended(&mut self, number: usize, received: &Received) {
         let receive = &mut self.receives[number];
         let found = received.source.map(|_| (received.tag >> TAG_BITS) as usize);
-        let at = receive.due.iter().position(|due| match *due {
+        let is_its = |due: &Due| match *due {
             Due::Message { message, .. } => found == Some(message),
             Due::Failure(error) => received.result == Err(error) && received.tag == receive.pattern.tag,
-        });
+        };
+        // A pattern's tag looks like that of the first message, but no message comes with the receive's own failure.
+        let is_failure = |due: &Due| matches!(due, Due::Failure(_)) && received.full_len == 0 && is_its(due);
+        let at = receive.due.iter().position(is_failure).or_else(|| receive.due.iter().position(is_its));
         let Some(at) = at else { panic!("receive {number} got message {found:?}, and was owed {:?}", receive.due) };
         let (due, block, used) = (receive.due.remove(at), receive.block, receive.used);
         assert_eq!(received.last, !receive.posted && receive.due.is_empty(), "receive {number} is wrong about its end");

@@ -172,6 +172,8 @@ impl Dice for Rng {
 
 impl Scenario {
     pub fn new(rng: &mut Rng) -> Self {
+        // Other seeds draw nothing for lists, so those that once found a bug keep running as they did.
+        let has_lists = rng.get_seed().is_multiple_of(4);
         let (longest, steps) = match rng.u32(..500) {
             0 => (FRAME_MAX + 5000, 60),
             1..50 => (200_000, 400),
@@ -211,8 +213,8 @@ impl Scenario {
             header_budget: rng.pick(&[1, 100, 600, 250_000]),
             longest,
             fences: rng.pick(&[0, 0, 5]),
-            gathers: rng.pick(&[0, 70]),
-            batches: rng.pick(&[0, 25]),
+            gathers: if has_lists { rng.pick(&[0, 70, 70]) } else { 0 },
+            batches: if has_lists { rng.pick(&[0, 25]) } else { 0 },
             copies: rng.pick(&[0, 20, 80]),
             vectors: rng.pick(&[0, 25]),
             devices: rng.pick(&[0, 0, 30]),

@@ -92,7 +92,7 @@ fn take(replay: &mut Replay, path: Path) -> Frames {
         replay.feed(&mut frames);
         return frames;
     }
-    let bytes = replay.unsent().collect::<Vec<_>>().concat();
+    let bytes = replay.stream_from(replay.taken()).collect::<Vec<_>>().concat();
     replay.advance(bytes.len());
     let mut rest = &bytes[..];
     while let Ok((head, after)) = Head::read_from_prefix(rest) {
@@ -315,7 +315,7 @@ fn whatever_a_peer_says_is_taken_or_malformed() {
 
 /// Hands a socket's share of the log to nobody, and says how much that was.
 fn discard(replay: &mut Replay) -> u64 {
-    let len = replay.unsent().map(<[u8]>::len).sum();
+    let len = replay.stream_from(replay.taken()).map(<[u8]>::len).sum();
     replay.advance(len);
     len as u64
 }

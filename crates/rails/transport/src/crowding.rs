@@ -53,6 +53,12 @@ pub(crate) fn excess() -> usize {
     (descriptors.held + 2 * handshakes_max() + MARGIN).saturating_sub(descriptors.allowed)
 }
 
+/// How many sockets that are merely useful may be opened, and still leave half of the share for others.
+pub(crate) fn spare() -> usize {
+    let descriptors = descriptor_use();
+    (descriptors.allowed / 2).saturating_sub(descriptors.held)
+}
+
 /// Waits until a handshake may open its socket.
 pub(crate) async fn make_room() {
     let wait = async {

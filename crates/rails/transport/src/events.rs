@@ -95,8 +95,12 @@ impl Links {
     fn open_mail(&mut self, Mail { local, attempt, ending }: Mail) -> Option<Event> {
         let port = *local.id.get()?;
         self.ports.get(&port).filter(|port| Arc::ptr_eq(&port.local, &local))?;
-        let attempt = attempt.filter(|attempt| self.is_current(attempt)).map(|attempt| attempt.link);
+        let (ours, attempt) = (attempt, attempt.filter(|attempt| self.is_current(attempt)).map(|attempt| attempt.link));
         match ending {
+            Ending::Joined(joined) => {
+                self.handle_join(joined, ours);
+                None
+            }
             Ending::Connected(handshake) if handshake.connection && attempt.is_none() => None,
             Ending::Connected(handshake) => Some(Event::Connected { port, attempt, handshake }),
             Ending::Resumed(handshake) => Some(Event::Resumed(handshake)),

@@ -31,9 +31,8 @@ impl Links {
     #[cold]
     pub(crate) fn lose_rail(&mut self, id: LinkId, loss: Loss) {
         let (greeted, delivered) = (self.is_greeted(id), self.has_delivered(id));
-        if let Some(stream) = self.take_rail(id).stream().filter(|_| loss != Loss::HungUp) {
-            stream.abandon();
-        }
+        let mut rail = self.take_rail(id);
+        rail.streams().filter(|_| loss != Loss::HungUp).for_each(|stream| stream.abandon());
         let silence = self.settings.silence_timeout();
         let Some(link) = link::open(&mut self.table, id) else { return };
         tracing::debug!("lost rail {} of link {id}: {loss}", link.rail);
@@ -41,6 +40,9 @@ impl Links {
             return self.end(id, Error::Cancelled);
         } else if let Phase::Parking { woken, .. } = link.phase {
             return self.finish_parking(id, woken);
+        }
+        if loss != Loss::HungUp {
+            link.tallies.note_loss(&rail);
         }
         let (outage, progress) = (&mut link.outage, link.replay.acknowledged());
         if std::mem::replace(&mut outage.progress, progress) != progress || greeted && link.replay.is_acknowledged() {

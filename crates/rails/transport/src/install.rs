@@ -17,10 +17,10 @@ impl Links {
     /// Makes a handshake the link of a peer that has none, and returns what it learnt and brought.
     /// The link works from [`Inbox::rail_up`] on.
     pub fn install(&mut self, id: LinkId, handshake: Handshake) -> (PeerInfo, Vec<u8>) {
-        let Handshake { info, data, medium, claim, serial, turn, connection } = handshake;
+        let Handshake { info, data, medium, claim, serial, turn, connection, adverts } = handshake;
         let route = turn.as_ref().map(|turn| {
             _ = turn.link.id.set(id);
-            Route { link: turn.link.clone(), address: info.address, candidates: info.candidates.clone() }
+            Route { link: turn.link.clone(), address: info.address, candidates: info.candidates.clone(), adverts }
         });
         let link = Open {
             replay: Default::default(),
@@ -31,6 +31,8 @@ impl Links {
             is_connection: connection,
             route,
             outage: Default::default(),
+            striping: None,
+            tallies: Default::default(),
             idle: (0, Instant::now()),
             renewals: 0,
             spared_at: 0,
@@ -60,7 +62,7 @@ impl Links {
             return;
         }
         self.drain(id, inbox);
-        self.take_rail(id).stream().into_iter().for_each(|stream| stream.abandon());
+        self.take_rail(id).streams().for_each(|stream| stream.abandon());
         let Some(link) = link::open(&mut self.table, id) else { return };
         if let Some(route) = &mut link.route {
             // The newest come first. A listener that took the first call may take later ones too.
@@ -116,9 +118,11 @@ impl Links {
 
     /// A rail that writes the link's log to a socket.
     pub(crate) fn tcp_rail(&mut self, id: LinkId, stream: Stream) -> Rail {
+        let mut rail = Box::new(TcpRail::new(stream));
         if let Some(link) = link::open(&mut self.table, id) {
             link.replay.attach(Path::Tcp, limits(&self.settings, Path::Tcp));
+            link.allow_stripes(&mut rail, Instant::now());
         }
-        Rail::Tcp(Box::new(TcpRail::new(stream)))
+        Rail::Tcp(rail)
     }
 }

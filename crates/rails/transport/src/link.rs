@@ -18,8 +18,11 @@ use selvedge_wire::replay::Replay;
 use selvedge_wire::{Address, LinkId};
 
 use crate::handshake::{Call, LinkClaim, Resumable, Turn};
+use crate::interfaces::Advert;
 use crate::rail::Loss;
 use crate::service::Task;
+use crate::striping::Striping;
+use crate::tally::Tallies;
 
 #[derive(Default)]
 pub(crate) enum Link {
@@ -70,6 +73,9 @@ pub(crate) struct Open {
     /// How to get another rail. A port's link to itself needs none.
     pub route: Option<Route>,
     pub outage: Outage,
+    pub striping: Option<Box<Striping>>,
+    /// What its sockets and rails that have gone carried.
+    pub tallies: Tallies,
     /// The rail's [mark](crate::rail::Rail::mark) at the last chores, and since when it has been that.
     pub idle: (u64, Instant),
     /// How many rails it has given up because they had left their devices.
@@ -85,6 +91,8 @@ pub(crate) struct Route {
     pub link: Arc<Resumable>,
     pub address: Address,
     pub candidates: Vec<SocketAddr>,
+    /// The peer's interfaces. A local one's are left out.
+    pub adverts: Vec<Advert>,
 }
 
 pub(crate) enum Phase {

@@ -18,6 +18,7 @@ use crate::poll::{LinkSet, Rings, Sockets};
 use crate::ports::Port;
 use crate::rail::Rail;
 use crate::service::Service;
+use crate::tally::Tallies;
 use crate::{Mailbox, Traffic};
 
 /// The links of one worker, by the index of their peer.
@@ -45,6 +46,8 @@ pub struct Links {
     pub(crate) chores_done: bool,
     /// What the rails that have gone carried, by path.
     past: [Traffic; Path::ALL.len()],
+    /// And the links that have gone, by our address.
+    pub(crate) past_ways: Tallies,
     _workers: Arc<Workers>,
 }
 
@@ -75,6 +78,7 @@ impl Links {
             next_chores: Instant::now(),
             chores_done: false,
             past: Default::default(),
+            past_ways: Tallies::default(),
         })
     }
 
@@ -112,10 +116,11 @@ impl Links {
     /// Takes a link's rail out of every list. Once it is dropped, nothing touches the link's buffers.
     pub(crate) fn take_rail(&mut self, id: LinkId) -> Rail {
         let greeted = self.is_greeted(id);
-        let rail = std::mem::take(&mut self.rails[id as usize]);
+        let mut rail = std::mem::take(&mut self.rails[id as usize]);
         if let Some(socket) = rail.socket() {
             _ = epoll::delete(&self.mailbox.epoll, socket);
         }
+        rail.streams().skip(1).for_each(|further| _ = epoll::delete(&self.mailbox.epoll, further));
         match (&rail, &mut self.packets) {
             (Rail::Shm(rail), _) => self.rings.remove(id, rail.bell),
             (Rail::Packet(_), Some(packets)) => packets.remove(id),
@@ -127,6 +132,8 @@ impl Links {
             self.past[path as usize].add(traffic, !link.was_up && greeted);
             link.was_up |= greeted;
             link.replay.detach();
+            link.tallies.add_rail(&rail, false);
+            link.striping.iter_mut().for_each(|striping| striping.rest());
         }
         rail
     }
@@ -141,6 +148,7 @@ impl Links {
             self.note_change(id);
         }
         self.take_rail(id);
+        self.past_ways.add_link(self.ways_of(id));
         std::mem::replace(&mut self.table[id as usize], new)
     }
 

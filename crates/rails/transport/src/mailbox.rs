@@ -13,7 +13,7 @@ use selvedge_base::system::process::Descriptor;
 use selvedge_wire::{Identity, LinkId};
 
 use crate::Handshake;
-use crate::handshake::LocalPort;
+use crate::handshake::{Joined, LocalPort};
 use crate::service::timespec;
 use crate::shm::{BELLS, CHORES, Doorbell, SOCKETS};
 
@@ -29,6 +29,8 @@ pub(crate) enum Ending {
     Connected(Box<Handshake>),
     /// A link has a new rail.
     Resumed(Box<Handshake>),
+    /// A call for a further socket has ended.
+    Joined(Joined),
     /// A caller was turned away, since it has a link with us already.
     Doubted(Identity),
     /// The endpoint that answered has a link with us already.

@@ -51,6 +51,9 @@ impl Links {
     #[inline]
     pub(crate) fn sent_on(&mut self, id: LinkId) {
         let Some(link) = link::open(&mut self.table, id) else { return };
+        if matches!(&self.rails[id as usize], Rail::Tcp(rail) if rail.striped().is_some()) {
+            self.sockets.striped.push(id);
+        }
         let waits = match &self.rails[id as usize] {
             Rail::Tcp(rail) if rail.holds_bytes(&link.replay) => {
                 self.sockets.unflushed.push(id);

@@ -66,7 +66,7 @@ impl Rail {
     pub fn socket(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Shm(rail) => Some(rail.as_fd()),
-            Self::Tcp(rail) => Some(rail.stream.as_fd()),
+            Self::Tcp(rail) => Some(rail.subflows()[0].stream.as_fd()),
             Self::Packet(rail) => Some(rail.notes.stream.as_fd()),
             Self::Loopback(_) | Self::None => None,
         }
@@ -75,10 +75,20 @@ impl Rail {
     /// That socket, if it crosses a network.
     pub fn stream(&mut self) -> Option<&mut Stream> {
         match self {
-            Self::Tcp(rail) => Some(&mut rail.stream),
+            Self::Tcp(rail) => rail.streams().next(),
             Self::Packet(rail) => Some(&mut rail.notes.stream),
             _ => None,
         }
+    }
+
+    /// That socket, and the further ones.
+    pub fn streams(&mut self) -> impl Iterator<Item = &mut Stream> {
+        let (tcp, notes) = match self {
+            Self::Tcp(rail) => (Some(rail.streams()), None),
+            Self::Packet(rail) => (None, Some(&mut rail.notes.stream)),
+            _ => (None, None),
+        };
+        tcp.into_iter().flatten().chain(notes)
     }
 }
 

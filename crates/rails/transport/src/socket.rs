@@ -73,6 +73,20 @@ impl Socket {
         net::bind(&socket, &address).map(|()| socket)
     }
 
+    /// A socket that will call from an address. It gets its port when it connects, so it uses none up.
+    pub(crate) fn bind_address(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::open_for(address)?;
+        socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+        net::bind(&socket, &address).map(|()| socket)
+    }
+
+    /// Sets an option that is only a help, and that `rustix` lacks.
+    pub(crate) fn set_option(&self, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+        let len = size_of_val(&value) as libc::socklen_t;
+        // SAFETY: the kernel reads `len` bytes.
+        unsafe { libc::setsockopt(self.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), len) };
+    }
+
     pub(crate) fn bind_local(name: &LocalName) -> io::Result<Self> {
         let socket = Self::open_local()?;
         net::bind(&socket, &name.0).map(|()| socket)

@@ -123,7 +123,7 @@ impl<F: Face> Session<'_, F> {
 
     /// What each path has carried.
     pub fn stats(&self) -> Stats {
-        Stats { paths: self.entry.links.traffic(), busy: self.usage().refusals }
+        Stats::of(&self.entry)
     }
 
     /// What the engine holds.

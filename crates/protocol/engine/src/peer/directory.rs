@@ -84,10 +84,11 @@ impl<F: Face> Engine<F> {
     }
 
     /// The peer that a new link belongs to. `dialled` is the peer for which it was made, if we made it.
-    /// If that peer is still up, the caller reports its old link down before the new one up.
+    /// An [older link](Self::link_with) must be down by now, or its end would take that peer's work with it.
     pub fn admit(&mut self, port: PortId, info: &PeerInfo, dialled: Option<LinkId>) -> Result<LinkId> {
         let find = |key| self.directory.names.get(&(port, key)).copied();
         let known = info.address.identity().and_then(|identity| find(Key::Identity(identity)));
+        debug_assert!(known.is_none_or(|known| !self.peers[known].is_up()), "a peer has two links");
         let vacant = |&link: &LinkId| {
             self.peers[link].contact.plain.is_some()
                 && !self.peers[link].is_up()

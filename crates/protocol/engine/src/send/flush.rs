@@ -86,7 +86,8 @@ impl<F: Face> Engine<F> {
             let mut any = false;
             for number in self.peers[link].channels.numbers() {
                 let peer = &self.peers[link];
-                let quiet = peer.link.is_confirmed() && peer.channels.get(number).is_none_or(|it| it.is_quiet());
+                // The ping of an earlier channel may have sent the last of one that was closing.
+                let quiet = peer.channels.get(number).is_none_or(|it| it.is_quiet() && peer.link.is_confirmed());
                 if !quiet && !peer.link.is_closing() {
                     result = result.and(self.add_flush(out, link, number, group, false));
                     any = true;

@@ -4,7 +4,8 @@
 //! they have received, and go on from there. An [`Arbiter`] makes both ends settle on the same rail.
 //!
 //! Positions count the bytes of frames as [`padding`] lays them out. A socket is written straight from the log, so
-//! keeping a frame costs no copy of its own.
+//! keeping a frame costs no copy of its own. Offsets count the bytes of one rail's stream: its resumption, and then the
+//! log from where the peer stood.
 
 mod arbiter;
 mod feed;
@@ -27,6 +28,11 @@ pub use receiver::Arrivals;
 pub const LINE: usize = 64;
 /// Frames are refused while this many bytes wait for the rail. It is just under the largest segment that a kernel builds.
 pub const GATHER: usize = 60 << 10;
+/// An open frame gathers this many, so that its pages share system calls.
+const GATHER_IN_FRAME: usize = 4 * GATHER;
+/// On a striped rail, frames are refused while this many bytes wait for an acknowledgement. That bounds what the peer
+/// must keep until its turn.
+pub const WINDOW: u64 = 32 << 20;
 /// Frames are refused while this many copied bytes wait for an acknowledgement.
 pub const KEPT_MAX: usize = 4 << 20;
 /// Payloads from this size up start on a line.
@@ -66,6 +72,8 @@ struct Attached {
     resumption_sent: usize,
     /// Whether the peer's has come. Until then we do not know where to go on.
     resumed: bool,
+    /// Where it said that it stood.
+    start: u64,
 }
 
 /// One end of a link on a network.
@@ -75,6 +83,7 @@ pub struct Replay {
     rail: Option<Attached>,
     /// How far the rail has taken the log.
     sent: u64,
+    is_striped: bool,
     /// The end of the last frame in the log that is the engine's.
     last_frame: u64,
     /// What the frame that is being added still lacks, its padding, and whether it may borrow.
@@ -93,8 +102,8 @@ impl Replay {
         let mut resumption = ZEROS;
         let head = Head { kind: OWN, flags: RESUME, words: [self.receiver.restart(), 0], ..Head::default() };
         resumption[..HEAD_LEN].copy_from_slice(head.as_bytes());
-        self.rail = Some(Attached { path, limits, resumption, resumption_sent: 0, resumed: false });
-        self.feed = Default::default();
+        self.rail = Some(Attached { path, limits, resumption, resumption_sent: 0, resumed: false, start: 0 });
+        (self.feed, self.is_striped) = Default::default();
     }
 
     /// Stops using the rail, which touches the log no more.
@@ -116,7 +125,19 @@ impl Replay {
     /// Whether the next frame would be taken.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.unsent_len() < GATHER && self.log.copied() < KEPT_MAX
+        let is_in_window = || self.log.end() - self.log.start() < WINDOW;
+        self.unsent_len() < GATHER && self.log.copied() < KEPT_MAX && (!self.is_striped || is_in_window())
+    }
+
+    /// Whether the rail must take bytes before more are copied.
+    #[inline]
+    pub fn has_gathered(&self) -> bool {
+        self.unsent_len() >= if self.is_in_frame() { GATHER_IN_FRAME } else { GATHER }
+    }
+
+    /// Says whether the rail's bytes may arrive out of order.
+    pub fn set_striped(&mut self, is_striped: bool) {
+        self.is_striped = is_striped;
     }
 
     /// The bytes in the log that the rail has not taken.
@@ -201,10 +222,10 @@ impl Replay {
 
     /// Copies some of `part` into the open frame, and says how much.
     pub fn extend(&mut self, part: &[u8]) -> usize {
-        if self.may_borrow && self.unsent_len() >= GATHER {
+        if self.may_borrow && self.has_gathered() {
             return 0;
         }
-        let part = &part[..part.len().min(4 * GATHER)];
+        let part = &part[..part.len().min(GATHER_IN_FRAME)];
         if self.may_borrow {
             self.log.begin_frame();
         }
@@ -256,15 +277,48 @@ impl Replay {
         self.log.return_loans(u64::MAX);
     }
 
-    /// What a socket is to write next, in order.
+    /// The offset of a position that is not before the rail's start.
     #[inline]
-    pub fn unsent(&self) -> impl Iterator<Item = &[u8]> {
-        let resumption = self.rail.as_ref().map(|rail| &rail.resumption[rail.resumption_sent..]);
-        let from = if self.is_resumed() { self.sent } else { self.log.end() };
+    fn offset_of(&self, position: u64) -> u64 {
+        LINE as u64 + self.rail.as_ref().filter(|rail| rail.resumed).map_or(0, |rail| position - rail.start)
+    }
+
+    /// The offset up to which the rail has taken its stream.
+    #[inline]
+    pub fn taken(&self) -> u64 {
+        self.offset_of(self.sent) - self.rail.as_ref().map_or(0, |rail| LINE - rail.resumption_sent) as u64
+    }
+
+    /// The offset up to which it may.
+    #[inline]
+    pub fn stream_len(&self) -> u64 {
+        self.offset_of(self.log.end())
+    }
+
+    /// The offset before which the peer has everything. Those bytes are gone.
+    #[inline]
+    pub fn confirmed(&self) -> u64 {
+        Some(self.offset_of(self.log.start().min(self.sent))).filter(|&offset| offset > LINE as u64).unwrap_or(0)
+    }
+
+    /// The rail's stream from an offset that is not before [`confirmed`](Self::confirmed).
+    #[inline]
+    pub fn stream_from(&self, offset: u64) -> impl Iterator<Item = &[u8]> {
+        let resumption = self.rail.as_ref().and_then(|rail| rail.resumption.get(offset as usize..));
+        let from = match &self.rail {
+            Some(rail) if rail.resumed => rail.start + offset.saturating_sub(LINE as u64),
+            _ => self.log.end(),
+        };
         resumption.filter(|rest| !rest.is_empty()).into_iter().chain(self.log.runs_from(from))
     }
 
-    /// Notes that a socket has taken `len` bytes of [`unsent`](Self::unsent).
+    /// Notes that the rail has taken its stream up to `offset`, if it had not already.
+    #[inline]
+    pub fn advance_to(&mut self, offset: u64) {
+        self.advance(offset.saturating_sub(self.taken()) as usize);
+    }
+
+    /// Notes that the rail has taken `len` more bytes.
     #[inline]
     pub fn advance(&mut self, mut len: usize) {
         if let Some(rail) = self.rail.as_mut().filter(|rail| rail.resumption_sent < LINE) {
@@ -324,6 +378,7 @@ impl Replay {
             return Err(Error::Malformed("the peer resumes where no frame starts"));
         }
         (rail.resumed, self.sent) = (true, position);
+        rail.start = position;
         self.log.acknowledge(position, position);
         Ok((rail.path, rail.limits))
     }

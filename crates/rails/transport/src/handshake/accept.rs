@@ -18,11 +18,11 @@ use super::local_port::{LinkClaim, LocalPort, uses_network};
 use super::message::{Header, Message, Prover, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};
 use super::resume::{Resumable, Turn};
-use super::{Handshake, Shared, open_doorbell};
+use super::{Handshake, Joined, Shared, open_doorbell};
 use crate::mailbox::{Ending, Mail, Mailbox};
 use crate::service::{Service, Task, sleep, within};
 use crate::shm::{Doorbell, Memory};
-use crate::{Socket, tcp};
+use crate::{Socket, crowding, tcp};
 
 /// How long a handshake may take, and how long when others wait. A caller that is cut off calls again.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -148,6 +148,9 @@ impl<A: Admit> Acceptor<A> {
     async fn greet(self: Arc<Self>, socket: Socket, permit: Permit) {
         let refusal = match within(PATIENCE, self.examine(&socket, permit)).await {
             Some(Ok(mut credentials)) => match credentials.resumed.take() {
+                Some(link) if credentials.commit.header.has(Header::JOIN) => {
+                    return Caller { socket, credentials }.join(link).await;
+                }
                 Some(link) => return Caller { socket, credentials }.resume(link).await,
                 None => return self.admit.admit(Caller { socket, credentials }),
             },
@@ -259,6 +262,22 @@ impl Caller {
                 local: link.port.clone(),
                 attempt: None,
                 ending: Ending::Resumed(Box::new(handshake)),
+            });
+        }
+    }
+
+    /// Gives a link's rail a further socket, if descriptors are plentiful. The caller does without it otherwise.
+    async fn join(self, link: Arc<Resumable>) {
+        let Self { socket, credentials: Credentials { commit, prover, .. } } = self;
+        let Some(mailbox) = link.mailbox.upgrade().filter(|_| !link.is_local && crowding::spare() > 0) else { return };
+        if prover.sign(link.port.introduction(Step::Welcome, &[])).send(&socket, &[]).await.is_ok() {
+            let theirs = Duration::from_secs(commit.header.timeout_s.into());
+            tcp::keep_alive(&socket, link.port.settings.silence_timeout(), theirs);
+            let (local, rail) = (link.port.clone(), commit.header.rail);
+            mailbox.post(Mail {
+                local,
+                attempt: None,
+                ending: Ending::Joined(Joined { link, rail, socket: Some(socket) }),
             });
         }
     }

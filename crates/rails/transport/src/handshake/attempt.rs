@@ -10,11 +10,14 @@ use selvedge_base::settings::Path;
 use selvedge_base::system::clock::RunTime;
 use selvedge_base::system::{lock, random};
 
+use selvedge_wire::Address;
+
 use super::candidates::Candidate;
 use super::dial::Call;
+use super::local_port::LocalPort;
 use super::message::{Header, Message, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};
-use super::resume::Resumption;
+use super::resume::Resumable;
 use super::search::Search;
 use super::source;
 use crate::service::within;
@@ -57,7 +60,10 @@ impl Attempt<'_> {
         let connected = connected.flatten().ok_or(Errno::TIMEDOUT)??;
         lock(self.search).handle_connected(self.at, connected.local, RunTime::now());
         let ((hello, challenge), permit) = {
-            let mut exchange = pin!(self.say_hello(&connected.socket));
+            let Call { port, address, connection, resumption, .. } = self.call;
+            let flags = if connection.is_some() { Header::CONNECTION } else { 0 };
+            let link = resumption.as_ref().map(|resumption| &*resumption.link);
+            let mut exchange = pin!(say_hello(&connected.socket, port, *address, flags, link));
             match permit.unless_recalled(exchange.as_mut()).await {
                 Some(exchanged) => (exchanged?, Some(permit)),
                 // The socket becomes the link, so it costs no more than the peer soon will.
@@ -113,25 +119,29 @@ impl Attempt<'_> {
         }
         Ok(None)
     }
+}
 
-    /// Returns our hello and the acceptor's challenge.
-    async fn say_hello(&self, socket: &Socket) -> Result<(Header, Header), Stop> {
-        let Call { port, address, connection, resumption, .. } = self.call;
-        let mut hello = Header::new(Step::Hello);
-        (hello.identity, hello.paths, hello.nonce) = (port.identity.0, port.paths.bits(), random()?);
-        hello.wanted = address.identity().map_or(0, |identity| identity.0);
-        hello.flags |= if connection.is_some() { Header::CONNECTION } else { 0 };
-        hello.flags |= if address.incarnation().is_some() { Header::INVITED } else { 0 };
-        if let Some(Resumption { link, .. }) = resumption {
-            hello.link = link.name;
-            hello.flags |= Header::RESUME | if link.leads { Header::LEADS } else { 0 };
-        }
-        // A refusal may be there already, and says more than the failure to send.
-        let sent = Message::new(hello, &[]).send(socket, &[]).await;
-        let challenge = Message::receive(socket, Step::Challenge).await?.header;
-        if hello.wanted != 0 && hello.wanted != challenge.identity {
-            return Err(Stop::Refused(Refusal::SomebodyElse, Vec::new()));
-        }
-        sent.map(|()| (hello, challenge))
+/// Returns our hello and the acceptor's challenge. The call is for a `link` that exists, or else for a new one.
+pub async fn say_hello(
+    socket: &Socket,
+    port: &LocalPort,
+    address: Address,
+    flags: u8,
+    link: Option<&Resumable>,
+) -> Result<(Header, Header), Stop> {
+    let mut hello = Header::new(Step::Hello);
+    (hello.identity, hello.paths, hello.nonce) = (port.identity.0, port.paths.bits(), random()?);
+    hello.wanted = address.identity().map_or(0, |identity| identity.0);
+    hello.flags = flags | if address.incarnation().is_some() { Header::INVITED } else { 0 };
+    if let Some(link) = link {
+        hello.link = link.name;
+        hello.flags |= Header::RESUME | if link.leads { Header::LEADS } else { 0 };
     }
+    // A refusal may be there already, and says more than the failure to send.
+    let sent = Message::new(hello, &[]).send(socket, &[]).await;
+    let challenge = Message::receive(socket, Step::Challenge).await?.header;
+    if hello.wanted != 0 && hello.wanted != challenge.identity {
+        return Err(Stop::Refused(Refusal::SomebodyElse, Vec::new()));
+    }
+    sent.map(|()| (hello, challenge))
 }

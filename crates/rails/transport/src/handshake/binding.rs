@@ -60,13 +60,17 @@ impl Binding {
     /// Takes a new identity and starts to listen.
     pub fn open(settings: &Settings, options: &PortOptions) -> Result<Self> {
         let all = interfaces::all();
-        let usable = interfaces::advertised(&all, settings);
+        let mut usable = interfaces::advertised(&all, settings);
+        if options.listen.is_none() && !options.admit_anyone {
+            // A plain address has room for one, which must be the one that strangers can reach.
+            interfaces::demote_slow(&mut usable, settings);
+        }
         let wish = options.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, 0).into());
         let mut hosts: Vec<_> = usable.iter().map(|interface| interface.ip).collect();
         if !wish.ip().is_unspecified() {
             hosts = vec![wish.ip().to_canonical()];
         } else if hosts.is_empty() && !settings.interfaces.is_empty() {
-            return Err(Error::Invalid("no interface that SELVEDGE_INTERFACES names is up and has an address"));
+            return Err(Error::Invalid("no interface that SELVEDGE_INTERFACES allows is up and has an address"));
         }
         let (sockets, bound) = bind(settings, with_scope(wish, &all)).map_err(Error::system("listening"))?;
         // A caller that names a family gets its own plain address in that family.

@@ -69,6 +69,12 @@ pub fn arrange(addresses: &[SocketAddr], named: bool, ours: &[Interface], settin
             list.push(Candidate { address, own: false, standing });
         }
     }
+    // Those that only an interface which is ruled out leads to are the last resort.
+    let is_ruled_out = |ip| {
+        let mut ways = ours.iter().filter(|it| it.is_neighbour(ip)).peekable();
+        ways.peek().is_some() && ways.all(|it| settings.rank_of(&it.name, it.ip).is_none())
+    };
+    list.sort_by_key(|candidate| !candidate.own && is_ruled_out(candidate.address.ip()));
     // A firewall may close the first of our own addresses even to ourselves.
     if let Some(&Candidate { address: first, own: true, .. }) = list.first().filter(|_| named) {
         let loopback = if first.is_ipv4() { IpAddr::V4(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };

@@ -13,7 +13,7 @@ use super::binding::Switchboard;
 use super::message::{Header, Message, Step};
 use super::permits::AllPermits;
 use crate::Interface;
-use crate::interfaces::needs_scope;
+use crate::interfaces::{Advert, needs_scope};
 
 pub struct LocalPort {
     pub settings: Settings,
@@ -60,7 +60,11 @@ impl LocalPort {
         (header.flags, header.paths) = (self.flags, self.paths.bits());
         (header.identity, header.address) = (self.identity.0, self.address.public().to_bytes());
         header.timeout_s = self.settings.silence_timeout().as_secs().try_into().unwrap_or(u32::MAX);
-        Message { addresses: self.ips.clone(), ..Message::new(header, data) }
+        let advert = |&ip: &IpAddr| {
+            let interface = self.interfaces.iter().find(|it| it.ip == ip);
+            interface.map_or(Advert { ip, card: None, speed: None }, Interface::advert)
+        };
+        Message { adverts: self.ips.iter().map(advert).collect(), ..Message::new(header, data) }
     }
 
     /// Claims the one link with a peer, if it is for us to decide. `Err` means that another link has it.
@@ -73,7 +77,7 @@ impl LocalPort {
         free.then(|| Some(LinkClaim { port: self.clone(), peer, serial: SERIAL.fetch_add(1, Relaxed) })).ok_or(())
     }
 
-    pub(super) fn is_local(&self, ip: IpAddr) -> bool {
+    pub fn is_local(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || ip.is_unspecified() || self.interfaces.iter().any(|it| it.ip == ip)
     }
 

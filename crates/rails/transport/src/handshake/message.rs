@@ -13,6 +13,7 @@ use sha2::Sha256;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Socket;
+use crate::interfaces::Advert;
 
 /// The most bytes that may come with a connection's request, acceptance or rejection.
 pub const CONNECT_DATA_MAX: usize = 1024;
@@ -38,6 +39,27 @@ type WireIp = [u8; 16];
 pub struct WireSocket {
     ip: WireIp,
     port: u16,
+}
+
+/// Zero stands for what it lacks.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct WireAdvert {
+    ip: WireIp,
+    card: u32,
+    speed: u32,
+}
+
+impl From<&Advert> for WireAdvert {
+    fn from(advert: &Advert) -> Self {
+        Self { ip: to_wire(advert.ip), card: advert.card.unwrap_or(0), speed: advert.speed.unwrap_or(0) }
+    }
+}
+
+impl From<WireAdvert> for Advert {
+    fn from(WireAdvert { ip, card, speed }: WireAdvert) -> Self {
+        Self { ip: from_wire(ip), card: (card > 0).then_some(card), speed: (speed > 0).then_some(speed) }
+    }
 }
 
 fn to_wire(ip: IpAddr) -> WireIp {
@@ -99,7 +121,7 @@ pub struct Message {
     pub header: Header,
     pub data: Vec<u8>,
     /// Every IP address of the sender's port, best first.
-    pub addresses: Vec<IpAddr>,
+    pub adverts: Vec<Advert>,
     pub descriptors: Vec<Descriptor>,
 }
 
@@ -199,6 +221,8 @@ impl Header {
     /// The dialler wants another rail for a link, and whether it leads that.
     pub const RESUME: u8 = 32;
     pub const LEADS: u8 = 64;
+    /// It wants only a further socket for the rail that the link has.
+    pub const JOIN: u8 = 128;
 
     pub fn new(step: Step) -> Self {
         Self { magic: MAGIC, version: VERSION, step: step as u8, ..Self::new_zeroed() }
@@ -213,13 +237,13 @@ impl Message {
     /// It takes as much of `data` as may go.
     pub fn new(header: Header, data: &[u8]) -> Self {
         let data = data[..data.len().min(CONNECT_DATA_MAX)].to_vec();
-        Self { header, data, addresses: Vec::new(), descriptors: Vec::new() }
+        Self { header, data, adverts: Vec::new(), descriptors: Vec::new() }
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let addresses: Vec<_> = self.addresses.iter().take(ADDRESSES_MAX).copied().map(to_wire).collect();
+        let addresses: Vec<_> = self.adverts.iter().take(ADDRESSES_MAX).map(WireAdvert::from).collect();
         let header = Header { data_len: self.data.len() as u16, address_count: addresses.len() as u32, ..self.header };
-        [header.as_bytes(), &self.data, addresses.as_flattened()].concat()
+        [header.as_bytes(), &self.data, addresses.as_bytes()].concat()
     }
 
     pub async fn send(&self, socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> Result<(), Stop> {
@@ -238,7 +262,7 @@ impl Message {
         if data_len > CONNECT_DATA_MAX || addresses > ADDRESSES_MAX {
             return Err(Refusal::Stranger);
         }
-        Ok(size_of::<Header>() + data_len + addresses * size_of::<WireIp>())
+        Ok(size_of::<Header>() + data_len + addresses * size_of::<WireAdvert>())
     }
 
     /// Reads one message, and no byte beyond it.
@@ -253,9 +277,10 @@ impl Message {
         }
         let (header, rest) = Header::read_from_prefix(&bytes).map_err(|_| Stop::Refusing(Refusal::Stranger))?;
         let (data, addresses) = rest.split_at(header.data_len.into());
-        let addresses = addresses.as_chunks().0.iter().copied().map(from_wire).collect();
+        let addresses = addresses.chunks(size_of::<WireAdvert>()).flat_map(WireAdvert::read_from_bytes);
+        let adverts = addresses.map(Advert::from).collect();
         match Refusal::ALL.get(usize::from(header.refusal)) {
-            _ if header.step == step as u8 => Ok(Self { header, data: data.to_vec(), addresses, descriptors }),
+            _ if header.step == step as u8 => Ok(Self { header, data: data.to_vec(), adverts, descriptors }),
             Some(&refusal) if header.step == Step::Refusal as u8 => Err(Stop::Refused(refusal, data.to_vec())),
             _ => Err(Stop::Refusing(Refusal::Stranger)),
         }

@@ -8,7 +8,8 @@
 //! The secret is the acceptor's incarnation, unless the address was plain, followed by the key if one is set.
 //! A pair has one link. The side with the lower identity sees to that, so simultaneous calls lose nothing.
 //!
-//! A link's later rails come from the same four steps. Either end may call, and proves a secret from the first handshake.
+//! A link's later rails, and a rail's further sockets, come from the same four steps.
+//! Either end may call, and proves a secret from the first handshake.
 //!
 //! Only the dialler tries again, and only it gives up on a peer. So the acceptor may hang up on a slow caller at any
 //! time before its `Welcome`, and the dialler on a slow acceptor before its `Commit`.
@@ -18,6 +19,7 @@ mod attempt;
 mod binding;
 mod candidates;
 mod dial;
+mod join;
 mod listener;
 mod local_port;
 mod message;
@@ -37,6 +39,7 @@ use selvedge_wire::{Address, PeerInfo};
 
 pub use binding::{Binding, PortOptions};
 pub(crate) use dial::{Call, Connection, FORGOTTEN, dial};
+pub(crate) use join::{Joined, join};
 pub use listener::{ConnectRequest, Listener};
 pub(crate) use local_port::{LinkClaim, LocalPort};
 pub use message::CONNECT_DATA_MAX;
@@ -44,6 +47,7 @@ use message::{Header, Message};
 pub(crate) use resume::{Resumable, Resumption, Turn};
 pub use source::check_source;
 
+use crate::interfaces::Advert;
 use crate::shm::{Doorbell, Memory, ShmRail, Terms};
 use crate::{Socket, tcp};
 
@@ -56,6 +60,8 @@ pub struct Handshake {
     /// Whether it is a connection, and not the one link between two ports.
     pub connection: bool,
     pub(crate) medium: Medium,
+    /// The interfaces of a peer that is reached over a network.
+    pub(crate) adverts: Vec<Advert>,
     pub(crate) claim: Option<LinkClaim>,
     /// The serial of the peer's claim on a new link, or zero.
     pub(crate) serial: u64,
@@ -92,7 +98,8 @@ impl Handshake {
         shared: Option<Shared>,
         ends: (SocketAddr, SocketAddr),
     ) -> Result<Self> {
-        let Message { header, data, addresses, .. } = theirs;
+        let Message { header, data, adverts, .. } = theirs;
+        let addresses: Vec<_> = adverts.iter().map(|advert| advert.ip).collect();
         let address = Address::from_bytes(&header.address)?.public();
         let (seen, everywhere) = (shared.is_none().then_some(ends.1), header.has(Header::EVERYWHERE));
         let aliases = port.aliases(address.port(), &addresses, everywhere, seen);
@@ -101,7 +108,7 @@ impl Handshake {
         let Some(Shared { memory, their_doorbell, our_bell, dialled }) = shared else {
             tcp::keep_alive(&socket, port.settings.silence_timeout(), Duration::from_secs(header.timeout_s.into()));
             let paths = Paths::from_bits(header.paths & port.paths.bits());
-            return Ok(Self { serial: header.rail, ..Self::new(info, data, Medium::Network(socket, paths)) });
+            return Ok(Self { serial: header.rail, adverts, ..Self::new(info, data, Medium::Network(socket, paths)) });
         };
         let both = |flag| port.flags & header.flags & flag != 0;
         let pid = socket.local_peer().ok().flatten();
@@ -129,6 +136,6 @@ impl Handshake {
     }
 
     fn new(info: PeerInfo, data: Vec<u8>, medium: Medium) -> Self {
-        Self { info, data, medium, claim: None, serial: 0, turn: None, connection: false }
+        Self { info, data, medium, adverts: Vec::new(), claim: None, serial: 0, turn: None, connection: false }
     }
 }

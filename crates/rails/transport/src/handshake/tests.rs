@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::message::{ADDRESSES_MAX, CONNECT_DATA_MAX, Header, Message, Prover, Refusal, Step, Stop};
 use crate::Socket;
+use crate::interfaces::Advert;
 
 fn at_once<T>(future: impl Future<Output = T>) -> T {
     let Poll::Ready(value) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else { panic!("it waits") };
@@ -24,12 +25,13 @@ fn everything_on(socket: &Socket) -> Vec<u8> {
     bytes[..len].into()
 }
 
-fn commit(data: &[u8], addresses: &[IpAddr]) -> Message {
-    Message { addresses: addresses.into(), ..Message::new(Header::new(Step::Commit), data) }
+fn commit(data: &[u8], adverts: &[Advert]) -> Message {
+    Message { adverts: adverts.into(), ..Message::new(Header::new(Step::Commit), data) }
 }
 
-fn addresses(most: usize) -> impl Strategy<Value = Vec<IpAddr>> {
-    prop::collection::vec(any::<IpAddr>().prop_map(|ip| ip.to_canonical()), 0..=most)
+fn addresses(most: usize) -> impl Strategy<Value = Vec<Advert>> {
+    let parts = (any::<IpAddr>(), prop::option::of(1u32..), prop::option::of(1u32..));
+    prop::collection::vec(parts.prop_map(|(ip, card, speed)| Advert { ip: ip.to_canonical(), card, speed }), 0..=most)
 }
 
 /// Parses a stream that ends after `bytes`, and returns what was left unread too.
@@ -60,7 +62,7 @@ proptest! {
         let sent = prover(1, b"key").sign(commit(&data, &ips));
         let (message, rest) = parse(&[sent.encode(), frames.clone()].concat());
         let message = message.unwrap();
-        prop_assert_eq!((&message.data, &message.addresses, rest), (&data, &ips, frames));
+        prop_assert_eq!((&message.data, &message.adverts, rest), (&data, &ips, frames));
         prop_assert!(prover(1, b"key").verify(&message).is_ok());
         prop_assert!(prover(2, b"key").verify(&message).is_err() && prover(1, b"key\0").verify(&message).is_err());
     }

@@ -99,6 +99,13 @@ fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     })
 }
 
+/// The speed that a device states, in Mb/s. Only `/sys` has it, so one of the same name but another index has none.
+pub fn speed(name: &str, index: u32) -> Option<u32> {
+    let number =
+        |file| std::fs::read_to_string(format!("/sys/class/net/{name}/{file}")).ok()?.trim().parse::<u32>().ok();
+    number("speed").filter(|&speed| speed > 0 && speed < u32::MAX && number("ifindex").is_none_or(|it| it == index))
+}
+
 /// The names of the devices behind which some route has a gateway.
 pub fn with_gateways() -> HashSet<String> {
     let mut names = HashSet::new();

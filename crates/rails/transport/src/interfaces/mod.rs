@@ -27,8 +27,24 @@ pub struct Interface {
     pub prefix: u8,
     /// Whether it only reaches this host.
     pub loopback: bool,
+    /// The speed that the interface states, in Mb/s.
+    pub speed: Option<u32>,
     pub(crate) index: u32,
     reach: Reach,
+}
+
+/// What a peer is told of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Advert {
+    pub ip: IpAddr,
+    /// Its [`Interface::card`].
+    pub card: Option<u32>,
+    pub speed: Option<u32>,
+}
+
+/// Whether a speed is below a quarter of the best, as that of a network for management is.
+pub fn is_slow(speed: Option<u32>, best: Option<u32>) -> bool {
+    speed.zip(best).is_some_and(|(speed, best)| u64::from(speed) * 4 < best.into())
 }
 
 /// Where an address probably leads, best first.
@@ -54,6 +70,15 @@ impl Interface {
         shared >= self.prefix.into()
     }
 
+    /// Tells its interface from the host's others, if that is a way of its own to other hosts. A tunnel is not.
+    pub fn card(&self) -> Option<u32> {
+        (self.reach == Reach::Network).then_some(self.index)
+    }
+
+    pub(crate) fn advert(&self) -> Advert {
+        Advert { ip: self.ip, card: self.card(), speed: self.speed }
+    }
+
     fn is_alone(&self) -> bool {
         self.prefix == if self.ip.is_ipv4() { 32 } else { 128 }
     }
@@ -65,6 +90,7 @@ impl Interface {
             ip: ip.parse().unwrap(),
             prefix,
             loopback: false,
+            speed: None,
             index,
             reach: Reach::Network,
         }
@@ -92,10 +118,17 @@ pub(crate) fn advertised(all: &[Interface], settings: &Settings) -> Vec<Interfac
 }
 
 pub(crate) fn allowed(mut found: Vec<Interface>, settings: &Settings) -> Vec<Interface> {
-    let rank = |it: &Interface| settings.interfaces.iter().position(|name| *name == it.name);
-    found.retain(|it| settings.interfaces.is_empty() || rank(it).is_some());
+    let rank = |it: &Interface| settings.rank_of(&it.name, it.ip);
+    found.retain(|it| rank(it).is_some());
     found.sort_by_key(rank);
     found
+}
+
+/// Puts the cards that are [slow](is_slow) after the others, unless the settings give the order.
+pub(crate) fn demote_slow(allowed: &mut [Interface], settings: &Settings) {
+    let best = allowed.iter().filter(|it| it.card().is_some()).filter_map(|it| it.speed).max();
+    let cards = allowed.iter().take_while(|it| it.card().is_some()).count();
+    allowed[..cards].sort_by_key(|it| (settings.rank_of(&it.name, it.ip), is_slow(it.speed, best)));
 }
 
 pub(crate) fn is_link_local(ip: IpAddr) -> bool {
@@ -124,7 +157,7 @@ pub(crate) fn all() -> Vec<Interface> {
     let outward: HashSet<_> = addresses.iter().filter(|it| !it.is_loopback()).map(|it| it.index).collect();
     // Routes only decide between interfaces.
     let gateways = if outward.len() > 1 { devices::with_gateways() } else { HashSet::new() };
-    let mut found = Vec::new();
+    let (mut found, mut speeds) = (Vec::new(), HashMap::new());
     for address in addresses {
         let (ip, index) = (address.ip(), address.index.unwrap_or(0));
         let device = devices.get(&index);
@@ -139,8 +172,12 @@ pub(crate) fn all() -> Vec<Interface> {
         let dark = !(address.is_oper_up() || device.is_some_and(|device| device.adapter));
         let routed = gateways.contains(&address.name);
         let name = address.name;
-        let mut interface = Interface { name, ip, prefix, loopback: ip.is_loopback(), index, reach: Reach::Network };
+        let mut interface =
+            Interface { name, ip, prefix, loopback: ip.is_loopback(), speed: None, index, reach: Reach::Network };
         interface.reach = reach(&interface, routed, &devices);
+        if interface.reach == Reach::Network {
+            interface.speed = *speeds.entry(index).or_insert_with(|| devices::speed(&interface.name, index));
+        }
         found.push(((dark, interface.reach, ip.is_ipv6(), !routed, interface.is_alone()), interface));
     }
     found.sort_by_key(|(rank, _)| *rank);

@@ -29,7 +29,7 @@ impl Links {
     pub(crate) fn has_delivered(&mut self, id: LinkId) -> bool {
         let Some(link) = link::open(&mut self.table, id) else { return false };
         let written = match (&self.rails[id as usize], &mut self.packets) {
-            (Rail::Tcp(rail), _) => !rail.holds_bytes(&link.replay),
+            (Rail::Tcp(rail), _) => rail.has_delivered(&link.replay),
             (Rail::Packet(rail), Some(it)) => {
                 !link.replay.has_unsent() && it.is_drained(id) && !rail.notes.holds_bytes()
             }
@@ -68,6 +68,7 @@ impl Links {
                 self.give_up_rail(id, Loss::HungUp, inbox);
                 continue;
             }
+            self.check_sockets_of(id, now, inbox);
             let (rail, mark) = (&self.rails[id as usize], self.rails[id as usize].mark());
             let Some(link) = link::open(&mut self.table, id) else { continue };
             let holds = matches!(rail, Rail::Tcp(rail) if rail.holds_bytes(&link.replay));
@@ -98,12 +99,14 @@ impl Links {
     /// When a sleeper must look at these rails.
     pub(super) fn next_socket_check(&self) -> Option<Instant> {
         let (sockets, seldom) = (&self.sockets, self.settings.silence_timeout() / 16);
-        match sockets.draining_since {
+        let stripes = (!sockets.striped.is_empty()).then(|| Instant::now() + crate::striping::SLEEPERS_LOOK);
+        let others = match sockets.draining_since {
             // A peer that is stopped may keep a socket from draining for any time.
             Some(since) if !sockets.draining.is_empty() => {
                 Some(Instant::now() + (since.elapsed() / 2).min(seldom).max(SOON))
             }
             _ => (!sockets.active.is_empty()).then(|| self.next_chores.max(Instant::now()) + seldom),
-        }
+        };
+        stripes.into_iter().chain(others).min()
     }
 }

@@ -15,7 +15,7 @@ use selvedge_wire::{Inbox, LinkId};
 
 use crate::rail::{Fault, Rail};
 use crate::shm::{BELLS, CHORES, SOCKETS};
-use crate::tcp::Round;
+use crate::tcp::{Round, Stream};
 use crate::{Links, limits, link};
 pub(crate) use rings::Rings;
 pub(crate) use set::LinkSet;
@@ -69,6 +69,9 @@ impl Links {
     /// Writes what the sockets have gathered.
     pub fn finish_poll(&mut self) -> bool {
         let noted = self.packets.is_some() && self.flush_packets();
+        if !self.sockets.striped.is_empty() {
+            self.tend_stripes();
+        }
         self.sockets.round.corked = false;
         let any = noted | (!self.sockets.unflushed.is_empty() && self.flush_sockets());
         if !self.sockets.draining.is_empty() {
@@ -176,15 +179,15 @@ impl Links {
             }
         }
         for &id in self.sockets.unflushed.iter() {
-            if let Some(stream) = self.rails[id as usize].stream()
-                && !std::mem::replace(&mut stream.watches_room, true)
-            {
-                _ = epoll::modify(
-                    &self.mailbox.epoll,
-                    stream.as_fd(),
-                    EventData::new_u64(id.into()),
-                    EventFlags::IN | EventFlags::OUT,
-                );
+            let watch = |stream: &mut Stream| {
+                if !std::mem::replace(&mut stream.watches_room, true) {
+                    let (token, events) = (EventData::new_u64(id.into()), EventFlags::IN | EventFlags::OUT);
+                    _ = epoll::modify(&self.mailbox.epoll, stream.as_fd(), token, events);
+                }
+            };
+            match (&mut self.rails[id as usize], link::open(&mut self.table, id)) {
+                (Rail::Tcp(rail), Some(link)) => rail.streams_wanting_room(&link.replay).for_each(watch),
+                (rail, _) => rail.streams().for_each(watch),
             }
         }
         (self.rings.napping, self.rings.naps) = (true, self.rings.naps.wrapping_add(1));

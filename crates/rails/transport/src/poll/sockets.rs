@@ -34,6 +34,8 @@ pub(crate) struct Sockets {
     pub unflushed: LinkSet,
     /// The links that have carried something lately, or whose peers' kernels lack something.
     pub active: LinkSet,
+    /// The links whose rails have turned to stripes.
+    pub striped: LinkSet,
     pub(super) draining: LinkSet,
     /// When the newest of those began to drain.
     pub(super) draining_since: Option<Instant>,
@@ -48,7 +50,7 @@ impl Sockets {
 
     pub fn remove(&mut self, id: LinkId) {
         self.hot.take_if(|hot| *hot == id);
-        for list in [&mut self.all, &mut self.unflushed, &mut self.active, &mut self.draining] {
+        for list in [&mut self.all, &mut self.unflushed, &mut self.active, &mut self.striped, &mut self.draining] {
             list.remove(id);
         }
     }
@@ -82,7 +84,7 @@ impl Links {
         {
             self.sockets.hits += 1;
             if self.sockets.hits == HITS_TO_UNWATCH {
-                _ = epoll::delete(&self.mailbox.epoll, &rail.stream);
+                _ = epoll::delete(&self.mailbox.epoll, &rail.subflows()[0].stream);
             }
         }
         any
@@ -111,8 +113,10 @@ impl Links {
         };
         for event in events.iter().filter(|event| event.data.u64() != u64::from(packet::TOKEN)) {
             let (id, flags) = (event.data.u64() as LinkId, event.flags);
-            if let Some(stream) = self.rails[id as usize].stream() {
-                if flags.contains(EventFlags::OUT) {
+            if self.rails[id as usize].stream().is_some() {
+                for stream in
+                    self.rails[id as usize].streams().filter(|it| it.watches_room && flags.contains(EventFlags::OUT))
+                {
                     stream.watches_room = false;
                     _ = epoll::modify(&self.mailbox.epoll, stream.as_fd(), event.data, EventFlags::IN);
                 }
@@ -136,8 +140,11 @@ impl Links {
         self.sockets.unflushed.retain(|id| match (&mut self.rails[id as usize], link::open(&mut self.table, id)) {
             (Rail::Tcp(rail), Some(link)) => {
                 any |= rail.flush(&mut link.replay);
-                if rail.stream.met_bad_source() {
+                if rail.met_bad_source() {
                     faulted = Some(id);
+                }
+                if rail.striped().is_some() {
+                    self.sockets.striped.push(id);
                 }
                 rail.holds_bytes(&link.replay)
             }

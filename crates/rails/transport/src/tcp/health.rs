@@ -67,12 +67,17 @@ impl Hearing {
         // Some kernels do not count, and say zero.
         let heard = std::mem::replace(&mut self.segments, info.tcpi_segs_in) != info.tcpi_segs_in || self.segments == 0;
         self.quiet_for = if heard { Duration::ZERO } else { self.quiet_for + gap };
-        let asking = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
-        asking && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout || self.quiet_for > patience
+        is_unanswered(&info, timeout) || self.quiet_for > patience
     }
 }
 
-fn tcp_info(socket: &Socket) -> libc::tcp_info {
+/// Whether our kernel keeps asking, and has had no answer for `timeout`.
+pub fn is_unanswered(info: &libc::tcp_info, timeout: Duration) -> bool {
+    let asking = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
+    asking && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout
+}
+
+pub fn tcp_info(socket: &Socket) -> libc::tcp_info {
     // SAFETY: any bytes are a valid `tcp_info`, and the kernel writes at most `len` of them.
     unsafe {
         let (mut info, mut len) =

@@ -47,7 +47,7 @@ impl Stream {
         };
         if result == Err(Errno::FAULT) {
             // The frames before the bad one were accepted, and still leave.
-            _ = self.socket.send(&parts[0]);
+            parts.iter().all(|part| self.socket.send(part) == Ok(part.len()));
         }
         let passing = |error: &Errno| matches!(*error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM);
         self.failure = result.err().filter(|error| !passing(error));
@@ -88,6 +88,32 @@ impl Stream {
     /// Whether the peer's kernel has all that was written.
     pub fn is_acknowledged(&self) -> bool {
         health::unacknowledged(&self.socket) == 0
+    }
+
+    /// How many of the bytes that were written it lacks.
+    pub fn unacknowledged(&self) -> u64 {
+        health::unacknowledged(&self.socket) as u64
+    }
+
+    /// Makes the kernel take bytes only while it has fewer than this to send, and say that it has room below half.
+    pub fn limit_unsent(&self, most: Option<usize>) {
+        self.socket.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, most.unwrap_or(0) as _);
+    }
+
+    /// The shortest that it has seen lately.
+    pub fn round_trip(&self) -> Duration {
+        let info = health::tcp_info(&self.socket);
+        Duration::from_micros(info.tcpi_min_rtt.min(info.tcpi_rtt).into())
+    }
+
+    /// Whether our kernel keeps asking, and has had no answer for `timeout`.
+    pub fn is_unanswered(&self, timeout: Duration) -> bool {
+        health::is_unanswered(&health::tcp_info(&self.socket), timeout)
+    }
+
+    /// Ends our direction, after what has been written.
+    pub fn shut(&self) {
+        _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
     }
 
     /// Whether the peer's kernel, which owes us an acknowledgement, has not answered for `timeout`.

@@ -1,6 +1,9 @@
-//! However a stream is cut, the reader finds the frames that the writer was given, and junk does it no harm.
+//! However a stream is cut, dealt out and repeated, the reader finds the frames that the writer was given. Junk does it
+//! no harm.
 
 use std::net::TcpStream;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -11,9 +14,10 @@ use selvedge_domain::Room;
 use selvedge_wire::replay::{LINE, Replay};
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 
-use super::{Round, Scratch, Stream, TcpRail};
+use super::piece::{HEADER, header};
+use super::{Round, Scratch, Stage, Stream, Subflow, TcpRail};
 use crate::Socket;
-use crate::rail::Fault;
+use crate::rail::{Fault, Loss};
 
 /// Collects frames, and checks the promises that a link makes to its inbox.
 #[derive(Default)]
@@ -58,7 +62,7 @@ fn open(socket: Socket, resumed: bool) -> (TcpRail, Replay) {
     replay.attach(Path::Tcp, Default::default());
     if resumed {
         // Both ends start a new link with the same words.
-        let (head, _) = zerocopy::FromBytes::read_from_prefix(replay.unsent().next().unwrap()).unwrap();
+        let (head, _) = zerocopy::FromBytes::read_from_prefix(replay.stream_from(0).next().unwrap()).unwrap();
         replay.arrivals(&mut Frames::default()).frame(0, &head, &[]).unwrap();
     }
     (TcpRail::new(Stream::new(socket)), replay)
@@ -90,6 +94,22 @@ fn write(frames: &Frames, zero_copy: usize) -> Vec<u8> {
         }
     }
     stream
+}
+
+/// The stream that a socket's bytes carry, without the headers.
+fn unwrap_pieces(mut bytes: &[u8]) -> Vec<u8> {
+    let mut stream = Vec::new();
+    while let Some((header, rest)) = bytes.split_at_checked(HEADER) {
+        let ([start, end], _): ([u64; 2], _) = zerocopy::FromBytes::read_from_prefix(header).unwrap();
+        assert_eq!(start, stream.len() as u64);
+        stream.extend(&rest[..(end - start) as usize]);
+        bytes = &rest[(end - start) as usize..];
+    }
+    stream
+}
+
+fn wrap(stream: &[u8], piece: Range<usize>) -> Vec<u8> {
+    [&header(&(piece.start as u64..piece.end as u64)), &stream[piece]].concat()
 }
 
 /// Reads a stream that arrives in pieces of these lengths, by turns.
@@ -132,12 +152,85 @@ fn only_a_long_burst_is_corked_and_a_flush_ends_that() {
     let send = |(rail, replay): &mut (TcpRail, Replay), number| {
         assert!(replay.begin(&Head { kind: 1, len: BYTES.len() as u32, ..Head::default() }));
         assert_eq!(add(rail, replay, &BYTES, 0, Round { number, corked: false }), BYTES.len());
-        assert_eq!(rail.holds_bytes(replay), tcp_cork(&rail.stream).unwrap(), "a cork must ask for a flush");
+        assert_eq!(
+            rail.holds_bytes(replay),
+            tcp_cork(&rail.subflows[0].stream).unwrap(),
+            "a cork must ask for a flush"
+        );
         rail.holds_bytes(replay)
     };
     assert_eq!([0, 0, 1, 1, 1, 1].map(|round| send(&mut link, round)), [false, false, false, false, true, true]);
     link.0.flush(&mut link.1);
-    assert!(!tcp_cork(&link.0.stream).unwrap() && !send(&mut link, 2));
+    assert!(!tcp_cork(&link.0.subflows[0].stream).unwrap() && !send(&mut link, 2));
+}
+
+/// Both ends of a link, each of which sends the same frames.
+struct Link {
+    ends: [End; 2],
+    scratch: Scratch,
+    now: Instant,
+}
+
+struct End {
+    rail: TcpRail,
+    replay: Replay,
+    got: Frames,
+    /// The frames that it has begun, and how much of the last it has added.
+    begun: usize,
+    added: usize,
+}
+
+impl Link {
+    fn new() -> Self {
+        let end = |socket| {
+            let (rail, replay) = open(socket, false);
+            End { rail, replay, got: Frames::default(), begun: 0, added: 0 }
+        };
+        let mut link = Self { ends: Socket::pair().map(end), scratch: Scratch::default(), now: Instant::now() };
+        link.ends.iter_mut().for_each(|end| _ = end.rail.flush(&mut end.replay));
+        (0..2).for_each(|side| link.deliver(side));
+        link
+    }
+
+    fn send(&mut self, side: usize, frames: &Frames) {
+        let End { rail, replay, begun, added, .. } = &mut self.ends[side];
+        rail.make_room(replay);
+        if !replay.is_in_frame() && frames.0.get(*begun).is_some_and(|(head, _)| replay.begin(head)) {
+            (*begun, *added) = (*begun + 1, 0);
+        }
+        if replay.is_in_frame() {
+            *added += add(rail, replay, &frames.0[*begun - 1].1[*added..], 30_000, Round::default());
+        }
+        rail.flush(replay);
+    }
+
+    fn deliver(&mut self, side: usize) {
+        let End { rail, replay, got, .. } = &mut self.ends[side];
+        rail.deliver(0, replay, got, &mut self.scratch).unwrap();
+        while rail.remove_lost(self.now).is_some() {}
+        rail.look(replay, self.now);
+    }
+
+    fn step(&mut self, (action, side, which): (u8, bool, usize), frames: &Frames) {
+        let side = usize::from(side);
+        let rail = &mut self.ends[side].rail;
+        let further = (rail.subflows.len() > 1).then(|| 1 + which % (rail.subflows.len() - 1));
+        match (action, further) {
+            (0, _) if rail.subflows.len() < 6 => {
+                for (end, socket) in self.ends.iter_mut().zip(Socket::pair()) {
+                    end.rail.join(Stream::new(socket), false, &mut end.replay, self.now);
+                }
+            }
+            // Whatever it holds unread is lost with it.
+            (1, Some(at)) => rail.subflows[at].stage = Stage::Lost(Loss::Silent),
+            (2, Some(at)) => rail.retire(at),
+            (3, _) => self.now += Duration::from_millis(60),
+            (4, _) => _ = self.ends[side].rail.stop_stripes(&mut self.ends[side].replay),
+            (5, _) => self.ends[side].replay.acknowledge(),
+            (6..9, _) => self.deliver(side),
+            _ => self.send(side, frames),
+        }
+    }
 }
 
 proptest! {
@@ -150,9 +243,59 @@ proptest! {
     }
 
     #[test]
+    fn pieces_may_come_on_any_socket_in_any_order_and_again(
+        frames in frames(),
+        cuts in prop::collection::vec(any::<prop::sample::Index>(), 0..12),
+        order in prop::collection::vec((0..13usize, 1..4usize, 0..3usize), 0..20),
+    ) {
+        let sent = fill(frames);
+        let stream = unwrap_pieces(&write(&sent, 0));
+        let mut cuts: Vec<_> = cuts.iter().map(|cut| cut.index(stream.len())).chain([0, stream.len()]).collect();
+        cuts.sort_unstable();
+        let (near, mut far): (Vec<_>, Vec<_>) = (0..3).map(|_| Socket::pair().into()).unzip();
+        let ((mut rail, mut replay), mut got, mut scratch) = (open(far.remove(0), false), Frames::default(), Scratch::default());
+        rail.subflows.extend(far.into_iter().map(|socket| Subflow::new(Stream::new(socket), Stage::Open, false)));
+        let cut = |at: usize| cuts[at.min(cuts.len() - 1)];
+        for (first, count, socket) in order.into_iter().chain((0..cuts.len()).rev().map(|at| (at, 1, at % 3))) {
+            for part in wrap(&stream, cut(first)..cut(first + count)).chunks(20_011) {
+                prop_assert_eq!(near[socket].send(part), Ok(part.len()));
+                while rail.deliver(0, &mut replay, &mut got, &mut scratch).unwrap() {}
+            }
+        }
+        prop_assert!(got.0 == sent.0);
+    }
+
+    #[test]
+    fn frames_survive_sockets_that_come_lag_and_go(
+        frames in prop::collection::vec((any::<u32>(), prop_oneof![0..100usize, 0..400_000usize]), 1..20),
+        steps in prop::collection::vec((0..16u8, any::<bool>(), 0..8usize), 0..200),
+    ) {
+        let (frames, mut link) = (fill(frames), Link::new());
+        steps.into_iter().for_each(|step| link.step(step, &frames));
+        let is_done = |link: &Link| link.ends.iter().all(|end| end.got.0.len() == frames.0.len() && end.got.lacking() == 0);
+        for round in 0.. {
+            prop_assert!(round < 10_000, "it hangs");
+            link.send(round % 2, &frames);
+            link.deliver(round % 2);
+            if is_done(&link) {
+                break;
+            }
+        }
+        let without_stamps = |got: &Frames| got.0.iter().map(|(head, bytes)| (Head { link: 0, ..*head }, bytes.clone())).collect::<Vec<_>>();
+        prop_assert!(link.ends.iter().all(|end| without_stamps(&end.got) == frames.0));
+    }
+
+    #[test]
+    fn a_damaged_header_breaks_no_promise(frames in frames(), at in 0..16usize, value: u8, cuts in cuts()) {
+        let mut stream = write(&fill(frames), 0);
+        stream[at] = value;
+        prop_assert!(matches!(read(&stream, &cuts).map(drop), Ok(()) | Err(Fault::Link(Error::Malformed(_)))));
+    }
+
+    #[test]
     fn a_damaged_length_breaks_no_promise(frames in frames(), at in 8..12usize, value: u8, cuts in cuts()) {
         let mut stream = write(&fill(frames), 0);
-        stream[LINE + at] = value;
+        stream[HEADER + LINE + at] = value;
         prop_assert!(matches!(read(&stream, &cuts).map(drop), Ok(()) | Err(Fault::Link(Error::Malformed(_)))));
     }
 }

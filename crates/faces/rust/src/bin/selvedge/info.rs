@@ -1,7 +1,7 @@
 //! `selvedge info`: what this host offers, and why anything is missing.
 
 use selvedge::{Kind, Limits, Path, Settings};
-use selvedge_worker::{ACTIVE_HEADER_MAX, ATOMIC_MAX, INJECT_MAX, direct_copy_allowed, interfaces, limits};
+use selvedge_worker::{ACTIVE_HEADER_MAX, ATOMIC_MAX, INJECT_MAX, direct_copy_allowed, interfaces, is_slow, limits};
 use serde::Serialize;
 
 use crate::console::{self, table};
@@ -59,6 +59,35 @@ struct Protocol {
 struct Interface {
     name: String,
     address: String,
+    /// As the interface states it.
+    megabits_per_second: Option<u32>,
+    /// Whether long transfers are striped over it, and if not, why.
+    rail: bool,
+    detail: &'static str,
+}
+
+impl Interface {
+    fn all(settings: &Settings) -> Vec<Self> {
+        let all = interfaces(settings);
+        let best = all.iter().filter_map(|it| it.speed).max();
+        let describe = |it: selvedge_worker::Interface| {
+            let objection = match it.card() {
+                None if it.loopback => Some("for this host only"),
+                None => Some("only if no rail works: a tunnel, or a network of this host's own"),
+                Some(_) if is_slow(it.speed, best) => Some("only if no rail works: below a quarter of the best speed"),
+                Some(_) => None,
+            };
+            let (address, rail, detail) =
+                (format!("{}/{}", it.ip, it.prefix), objection.is_none(), objection.unwrap_or("a rail"));
+            Self { name: it.name, address, megabits_per_second: it.speed, rail, detail }
+        };
+        all.into_iter().map(describe).collect()
+    }
+
+    fn row(&self) -> Vec<String> {
+        let speed = self.megabits_per_second.map_or("-".into(), |speed| format!("{} Gb/s", f64::from(speed) / 1000.0));
+        vec![self.name.clone(), self.address.clone(), speed, self.detail.into()]
+    }
 }
 
 #[derive(Serialize)]
@@ -70,8 +99,6 @@ struct Setting {
 
 pub fn main() -> Status {
     let (settings, problems) = Settings::from_environment();
-    let describe =
-        |it: selvedge_worker::Interface| Interface { address: format!("{}/{}", it.ip, it.prefix), name: it.name };
     let setting =
         |it: selvedge_base::settings::Entry| Setting { name: it.name, value: it.value, origin: it.origin.to_string() };
     let direct_copy = direct_copy(&settings);
@@ -79,7 +106,7 @@ pub fn main() -> Status {
         version: env!("CARGO_PKG_VERSION"),
         transports: Path::ALL[1..].iter().map(|&path| transport(&settings, path, direct_copy.available)).collect(),
         direct_copy,
-        interfaces: interfaces(&settings).into_iter().map(describe).collect(),
+        interfaces: Interface::all(&settings),
         rdma_devices: selvedge_packet::devices(&settings).iter().flatten().map(ToString::to_string).collect(),
         device_memory: Kind::ALL.into_iter().map(device_memory).collect(),
         limits: [("inject", INJECT_MAX), ("atomic", ATOMIC_MAX), ("active_header", ACTIVE_HEADER_MAX)].into(),
@@ -188,10 +215,7 @@ impl Info {
         console::text(format_args!("Selvedge {}", self.version));
         let features = self.transports.iter().map(|transport| &transport.feature).chain([&self.direct_copy]);
         section("Transports", features.map(Feature::row).collect());
-        section(
-            "Interfaces, best first",
-            self.interfaces.iter().map(|it| vec![it.name.clone(), it.address.clone()]).collect(),
-        );
+        section("Interfaces, best first", self.interfaces.iter().map(Interface::row).collect());
         section("RDMA devices", self.rdma_devices.iter().map(|device| vec![device.clone()]).collect());
         section("Device memory", self.device_memory.iter().map(Feature::row).collect());
         let protocols = self.transports.iter().flat_map(|Transport { feature, protocols }| {

@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::console::{self, table};
+use crate::rails::{self, Rail};
 use crate::status::Status;
 
 const EXAMPLES: &str = "\
@@ -16,7 +17,7 @@ Examples:
   selvedge inspect $(pgrep -x app)             Every rank on this host
   selvedge inspect 4242 --json | jq .workers[].messages";
 
-/// Show a live process's peers, waiting operations and unmatched messages
+/// Show a live process's peers, rails, waiting operations and unmatched messages
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -58,6 +59,7 @@ struct Peer {
     pid: Option<u32>,
     path: Option<String>,
     state: String,
+    rails: Vec<Rail>,
 }
 
 #[derive(Deserialize)]
@@ -107,7 +109,12 @@ impl Worker {
         peers
             .sort_by_key(|peer| !self.operations.iter().chain(&self.messages).any(|item| item.peer == Some(peer.peer)));
         let heading = ["peer", "address", "pid", "path", "state"];
-        section("Peers", &heading, peers.into_iter().map(Peer::row).take(limit), self.peers.len());
+        section("Peers", &heading, peers.iter().map(|peer| peer.row()).take(limit), self.peers.len());
+        let rails: Vec<_> = peers.iter().flat_map(|peer| peer.rail_rows()).collect();
+        if !rails.is_empty() {
+            let heading = [&["peer", "at", "connections"], &rails::HEADING[..]].concat();
+            section("Rails", &heading, rails.iter().take(limit).cloned(), rails.len());
+        }
         let heading = ["kind", "peer", "tag", "ignore", "bytes", "age", "waits for"];
         section(
             "Waiting operations",
@@ -136,6 +143,11 @@ fn or(value: Option<impl ToString>, otherwise: &str) -> String {
 }
 
 impl Peer {
+    fn rail_rows(&self) -> impl Iterator<Item = Vec<String>> {
+        let start =
+            |rail: &Rail| vec![self.peer.to_string(), or(rail.remote.as_ref(), "-"), rail.connections.to_string()];
+        self.rails.iter().map(move |rail| [start(rail), rail.row()].concat())
+    }
     fn row(&self) -> Vec<String> {
         vec![
             self.peer.to_string(),

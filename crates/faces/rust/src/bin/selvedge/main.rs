@@ -13,6 +13,7 @@ mod pair;
 mod pattern;
 mod perf;
 mod placement;
+mod rails;
 mod run;
 mod status;
 mod stress;

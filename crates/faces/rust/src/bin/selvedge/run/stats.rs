@@ -9,6 +9,7 @@ use selvedge::Settings;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use crate::rails::{self, Rail};
 use crate::status::Status;
 use crate::{console, units};
 
@@ -19,6 +20,7 @@ pub struct Reports(TempDir);
 struct Report {
     pid: u32,
     paths: BTreeMap<String, Traffic>,
+    rails: Vec<Rail>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -34,6 +36,7 @@ struct Traffic {
 struct Totals {
     processes: usize,
     paths: BTreeMap<String, Traffic>,
+    rails: Vec<Rail>,
 }
 
 impl Reports {
@@ -70,7 +73,9 @@ impl Reports {
         let files = std::fs::read_dir(self.directory()).into_iter().flatten().flatten();
         let reports = files.filter_map(|file| serde_json::from_slice::<Report>(&std::fs::read(file.path()).ok()?).ok());
         let (mut pids, mut paths) = (BTreeSet::new(), BTreeMap::<_, Traffic>::new());
+        let mut rails = Vec::new();
         for report in reports {
+            report.rails.into_iter().for_each(|rail| rail.add_to(&mut rails));
             pids.insert(report.pid);
             for (path, traffic) in report.paths {
                 let sum = paths.entry(path).or_default();
@@ -80,7 +85,7 @@ impl Reports {
                 sum.bytes_direct += traffic.bytes_direct;
             }
         }
-        Totals { processes: pids.len(), paths }
+        Totals { processes: pids.len(), paths, rails }
     }
 }
 
@@ -91,6 +96,12 @@ impl Totals {
             let [payload, direct] = [it.bytes_received, it.bytes_direct].map(|bytes| units::bytes(bytes as f64));
             rows.push(vec![path.clone(), it.peers.to_string(), it.frames_sent.to_string(), payload, direct]);
         }
-        format!("selvedge: totals of {} processes\n{}", self.processes, console::table("  ", &rows))
+        let mut text = format!("selvedge: totals of {} processes\n{}", self.processes, console::table("  ", &rows));
+        if !self.rails.is_empty() {
+            let heading = rails::HEADING.map(String::from).to_vec();
+            let rows: Vec<_> = [heading].into_iter().chain(self.rails.iter().map(Rail::row)).collect();
+            text += &format!("\nselvedge: rails\n{}", console::table("  ", &rows));
+        }
+        text
     }
 }

@@ -1,0 +1,140 @@
+//! What each way to a peer has carried and lost, over all the rails and sockets that it has had.
+
+use std::net::IpAddr;
+
+use selvedge_base::settings::Path;
+use selvedge_wire::LinkId;
+
+use crate::Links;
+use crate::link::{Link, Open};
+use crate::rail::Rail;
+use crate::tcp::{Sample, Subflow};
+
+/// One way across a network. Only those over TCP have addresses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tally {
+    /// Its path.
+    pub path: Path,
+    /// Our address.
+    pub local: Option<IpAddr>,
+    /// The interface that has that.
+    pub interface: Option<String>,
+    /// The peer's address. A worker's totals have none.
+    pub remote: Option<IpAddr>,
+    /// How many sockets or queue pairs it has now.
+    pub open: u64,
+    /// The bytes sent. On TCP they include our headers, and what was sent again.
+    pub bytes_sent: u64,
+    /// Likewise, those received.
+    pub bytes_received: u64,
+    /// The bytes in a second that it sent while it was busy, if that has been measured.
+    pub rate: Option<f64>,
+    /// How many of its connections have broken or fallen silent.
+    pub losses: u64,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Tallies(Vec<Tally>);
+
+impl Tallies {
+    fn entry(&mut self, path: Path, local: Option<IpAddr>, remote: Option<IpAddr>) -> &mut Tally {
+        let known = self.0.iter().position(|it| (it.path, it.local, it.remote) == (path, local, remote));
+        let at = known.unwrap_or_else(|| {
+            let (open, bytes_sent, bytes_received, losses, interface, rate) = Default::default();
+            self.0.reserve_exact(1);
+            self.0.push(Tally { path, local, interface, remote, open, bytes_sent, bytes_received, rate, losses });
+            self.0.len() - 1
+        });
+        &mut self.0[at]
+    }
+
+    /// Adds a further socket that has gone.
+    pub fn add_socket(&mut self, subflow: &Subflow, is_lost: bool) {
+        self.add_subflow(subflow, 0).losses += u64::from(is_lost);
+    }
+
+    fn add_subflow(&mut self, subflow: &Subflow, open: u64) -> &mut Tally {
+        let tally = self.entry(Path::Tcp, Some(subflow.ends.0), Some(subflow.ends.1));
+        tally.open += open;
+        tally.bytes_sent += subflow.written;
+        tally.bytes_received += subflow.read;
+        tally
+    }
+
+    /// Notes the rate of each way of a rail. That stands when its sockets have gone.
+    /// Sockets that share a way are busy by turns, so their sum may exceed what `all` have carried.
+    pub fn note_rates(&mut self, subflows: &[Subflow], all: Sample) {
+        for subflow in subflows {
+            let together = subflows.iter().filter(|it| it.ends == subflow.ends).filter_map(Subflow::rate);
+            let tally = self.entry(Path::Tcp, Some(subflow.ends.0), Some(subflow.ends.1));
+            tally.rate = together.reduce(|sum, rate| sum + rate).map(|sum| sum.min(all.rate())).or(tally.rate);
+        }
+    }
+
+    /// Adds a rail that `is_open`, or has gone.
+    pub fn add_rail(&mut self, rail: &Rail, is_open: bool) {
+        match rail {
+            Rail::Tcp(rail) => rail.subflows().iter().for_each(|it| _ = self.add_subflow(it, is_open.into())),
+            Rail::Packet(rail) => {
+                let tally = self.entry(rail.path, None, None);
+                tally.open += u64::from(is_open);
+                tally.bytes_sent += rail.traffic.bytes_sent;
+                tally.bytes_received += rail.traffic.bytes_received;
+            }
+            _ => {}
+        }
+    }
+
+    pub fn note_loss(&mut self, rail: &Rail) {
+        match rail {
+            Rail::Tcp(rail) => {
+                let (local, remote) = rail.subflows()[0].ends;
+                self.entry(Path::Tcp, Some(local), Some(remote)).losses += 1;
+            }
+            Rail::Packet(rail) => self.entry(rail.path, None, None).losses += 1,
+            _ => {}
+        }
+    }
+
+    /// Adds a link's ways to a worker's totals, which keep our addresses apart but not the peers'.
+    pub fn add_link(&mut self, ways: Vec<Tally>) {
+        for way in ways {
+            let total = self.entry(way.path, way.local, None);
+            total.interface = way.interface;
+            total.open += way.open;
+            total.bytes_sent += way.bytes_sent;
+            total.bytes_received += way.bytes_received;
+            total.rate = total.rate.into_iter().chain(way.rate).reduce(f64::max);
+            total.losses += way.losses;
+        }
+    }
+}
+
+impl Open {
+    pub(crate) fn ways(&self, rail: &Rail) -> Vec<Tally> {
+        let mut tallies = self.tallies.clone();
+        tallies.add_rail(rail, true);
+        let interfaces = self.route.as_ref().map_or(&[][..], |route| &route.link.port.interfaces);
+        for tally in &mut tallies.0 {
+            tally.interface = interfaces.iter().find(|it| Some(it.ip) == tally.local).map(|it| it.name.clone());
+        }
+        tallies.0
+    }
+}
+
+impl Links {
+    /// The ways across a network that a link has, or has had.
+    pub fn ways_of(&self, id: LinkId) -> Vec<Tally> {
+        match self.table.get(id as usize) {
+            Some(Link::Open(link)) => link.ways(&self.rails[id as usize]),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The totals of all links so far, for each of our addresses. A rate is the highest that any link has had.
+    pub fn ways(&self) -> Vec<Tally> {
+        let mut totals = self.past_ways.clone();
+        (0..self.table.len() as LinkId).for_each(|id| totals.add_link(self.ways_of(id)));
+        totals.0
+    }
+}
