@@ -20,6 +20,8 @@ pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use mapped::{Allocation, MappedRegion, Mapping, RegionMemory, RemoteKey, Spot};
 pub use place::{Device, DeviceInfo, Kind, Place};
-pub use region::{Domain, Holder, NicPin, Observer, OpenRegion, Region, RegionCache, RegionPin, Registration, Rights};
+pub use region::{
+    Domain, Holder, NicPin, Observer, OpenRegion, Region, RegionCache, RegionLoan, RegionPin, Registration, Rights,
+};
 pub use room::Room;
 pub use watched::{WORD_MAX, get, put};

@@ -20,7 +20,7 @@ mod wait;
 mod worker;
 
 pub use inspect::inspect;
-pub use pace::has_spun_enough;
+pub use pace::{has_spun_enough, note_armed};
 pub use selvedge_base::error::{Error, Result};
 pub use selvedge_base::settings::{Path, Paths, Settings};
 pub use selvedge_domain::*;

@@ -75,6 +75,16 @@ pub fn give_way() {
     });
 }
 
+/// Yields the core if this thread armed a worker a moment ago too, and so spins instead of sleeping.
+/// The caller holds no lock.
+pub fn note_armed() {
+    thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
+    if LAST.get().is_some_and(|last| last.elapsed() < PATIENCE / 2) {
+        std::thread::yield_now();
+    }
+    LAST.set(Some(Instant::now()));
+}
+
 /// Whether a thread that has polled in vain since `since` should sleep.
 pub fn has_spun_enough(since: Instant) -> bool {
     since.elapsed() >= PATIENCE

@@ -22,6 +22,8 @@ pub struct State<F: Face> {
     pub watchers: Vec<Waker>,
     pub ages: Ages,
     pub doom: Option<Doom>,
+    /// The bytes of accesses that promised more, since one of those made progress.
+    pub posted_in_runs: usize,
 }
 
 impl<F: Face> State<F> {

@@ -87,6 +87,7 @@ impl<F: Face> Worker<F> {
             watchers: Vec::new(),
             ages: Default::default(),
             doom: None,
+            posted_in_runs: 0,
         };
         let shared = Arc::new(Shared {
             // SAFETY: the caller's promise.

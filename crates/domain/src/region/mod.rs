@@ -1,6 +1,7 @@
 //! The memory that peers may reach, and the checks that they pass first.
 
 mod cache;
+mod loans;
 mod owned;
 mod region_pin;
 mod registration;
@@ -17,6 +18,7 @@ use selvedge_base::system::{PerProcess, lock};
 
 use crate::{Buffer, Extent, RemoteKey};
 pub use cache::RegionCache;
+pub use loans::RegionLoan;
 pub use owned::OpenRegion;
 pub use region_pin::{NicPin, RegionPin};
 pub use registration::{Holder, Registration};
@@ -172,6 +174,8 @@ pub struct Domain {
     observed: AtomicUsize,
     /// Likewise, how many can be mapped.
     mappable: AtomicUsize,
+    /// How many [`RegionLoan`]s there are.
+    loans: AtomicUsize,
 }
 
 impl Domain {
@@ -206,6 +210,7 @@ impl Domain {
     }
 
     /// Closes the region under `key`, if there is one. When this returns, nobody touches its memory.
+    /// The caller is inside no worker.
     pub fn deregister(&self, key: u64) {
         let mut table = self.write();
         let Some(removed) = table.remove(&key) else { return };
@@ -213,6 +218,7 @@ impl Domain {
             cache::revoke(&lock(&self.locked.get().caches));
         }
         drop(table);
+        self.recall_loans();
         self.observed.fetch_sub(removed.region.observer.is_some().into(), Relaxed);
         self.mappable.fetch_sub(removed.region.mappable.is_some().into(), Relaxed);
     }

@@ -184,7 +184,11 @@ impl Worker {
         if self.engine.is_inherited() {
             return 0;
         }
-        let held = lock.lock();
+        let Some(held) = lock.try_lock() else {
+            // In line for the lock it would get that while it has no core, and hold up the thread that has work.
+            std::thread::yield_now();
+            return 0;
+        };
         let count = self.poll();
         if count == 0 {
             // A thread that only polls must not starve those with something to send.

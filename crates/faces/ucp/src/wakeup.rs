@@ -106,7 +106,11 @@ exports! {
     }
 
     fn ucp_worker_arm(worker: &Worker) -> Status {
-        Ok(if worker.arm()? { UCS_OK } else { UCS_ERR_BUSY })
+        let armed = worker.arm()?;
+        if armed {
+            selvedge_worker::note_armed();
+        }
+        Ok(if armed { UCS_OK } else { UCS_ERR_BUSY })
     }
 
     fn ucp_worker_wait(worker: &Worker) -> Status {

@@ -101,6 +101,10 @@ impl<F: Face> Engine<F> {
             moved |= !self.sender.is_posting() && self.recall_loans(out, link);
             more |= self.peers[link].sends.has_loans();
         }
+        if self.peers[link].link.outgoing.has_returning_reads() {
+            moved |= self.recall_reads(out, link) && self.send_replies(out, link);
+            more |= self.peers[link].link.outgoing.has_returning_reads();
+        }
         let Link { outgoing, incoming, .. } = &self.peers[link].link;
         if outgoing.has_shared_copy() || incoming.has_direct_copies() {
             moved |= self.copy_directly(out, link) | self.copy_share(out, link);

@@ -178,7 +178,7 @@ pub enum Gather {
     No,
     /// For as long as it has to wait anyway.
     IfWaiting,
-    /// More are about to be posted, so it waits for them, until the next progress at the latest.
+    /// More are about to be posted, so it waits for them, until progress has found none a few times.
     More,
 }
 

@@ -80,8 +80,14 @@ impl World {
         self.refused.insert(self.seats_of(name));
         let window = &mut self.windows[number];
         window.closed = true;
-        self.workers[window.worker].regions.deregister(number as u64);
-        self.arena.retire(window.block);
+        let (worker, block) = (window.worker, window.block);
+        self.workers[worker].regions.deregister(number as u64);
+        if self.workers[worker].alive {
+            // As a worker does for its domain.
+            let (engine, mut out) = self.engine(worker);
+            engine.abort_buffers(&mut out, |_| false);
+        }
+        self.arena.retire(block);
     }
 
     /// A request for `len` bytes at a multiple of `align`, and the place that it names, which may be wrong.

@@ -31,11 +31,12 @@ struct Victim {
 
 impl Victim {
     fn link(&mut self) -> LinkId {
-        let link = self.engine.admit(self.port, &info_of(0), None).unwrap();
-        if !self.engine.is_linked(link) {
+        let known = self.engine.link_with(self.port, info_of(0).address.identity().unwrap());
+        known.filter(|&link| self.engine.is_linked(link)).unwrap_or_else(|| {
+            let link = self.engine.admit(self.port, &info_of(0), None).unwrap();
             self.engine.link_up(link, info_of(0), LIMITS, &[]);
-        }
-        link
+            link
+        })
     }
 
     fn len(&mut self) -> usize {

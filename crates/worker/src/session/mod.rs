@@ -7,6 +7,7 @@ mod transfers;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Waker;
+use std::time::Instant;
 
 use selvedge_engine::Face;
 use selvedge_transport::Sleep;
@@ -85,7 +86,10 @@ impl<'a, F: Face> Session<'a, F> {
 
     /// Leaves in order to sleep on a [`WaitSet`](crate::WaitSet) that has the worker and this waker.
     /// False means that there is work, so the caller must make progress and try again.
-    pub fn arm(self, waker: &Waker) -> bool {
+    pub fn arm(mut self, waker: &Waker) -> bool {
+        if self.entry.engine.take_served() && self.linger() {
+            return false;
+        }
         let mailbox = &self.shared.mailbox;
         match self.prepare_to_sleep(waker) {
             Sleep::Until(alarm) => {
@@ -94,6 +98,18 @@ impl<'a, F: Face> Session<'a, F> {
             }
             Sleep::No => false,
         }
+    }
+
+    /// Polls for a moment, and says whether anything came. A peer's pages follow each other closely, and to arm between
+    /// them would cost both ends more than the pages do.
+    fn linger(&mut self) -> bool {
+        let start = Instant::now();
+        while !self.progress() {
+            if pace::has_spun_enough(start) {
+                return false;
+            }
+        }
+        true
     }
 
     pub(crate) fn prepare_to_sleep(mut self, waker: &Waker) -> Sleep {

@@ -21,17 +21,29 @@ impl<F: Face> Session<'_, F> {
         posted
     }
 
-    /// What waits for company leaves within about a millisecond, even if the caller stays away.
     #[inline(always)]
     fn post_access(
         &mut self,
         how: How,
+        len: usize,
         call: impl FnOnce(&mut Engine<F>, &mut Links) -> Result<Posted>,
     ) -> Result<Posted> {
         if how.gather == Gather::More {
-            self.shared.mailbox.hurry();
+            self.keep_run_moving(len);
         }
         self.post(call)
+    }
+
+    /// A caller may post thousands of pages before it polls, and the peer would be idle for all that time.
+    /// What waits for company leaves within about a millisecond, even if the caller stays away.
+    fn keep_run_moving(&mut self, len: usize) {
+        const POLL_AFTER: usize = 256 << 10;
+        self.shared.mailbox.hurry();
+        self.entry.posted_in_runs = self.entry.posted_in_runs.saturating_add(len);
+        if self.entry.posted_in_runs > POLL_AFTER {
+            self.entry.posted_in_runs = len;
+            self.progress();
+        }
     }
 
     /// Sends a message at once. False means that nothing happened, and [`send`](Self::send) must do it.
@@ -93,7 +105,9 @@ impl<F: Face> Session<'_, F> {
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post_access(how, |engine, links| engine.write(links, channel, remote, buffer, notice, how, completion))
+        self.post_access(how, buffer.len(), |engine, links| {
+            engine.write(links, channel, remote, buffer, notice, how, completion)
+        })
     }
 
     /// Reads from a peer's memory.
@@ -106,7 +120,9 @@ impl<F: Face> Session<'_, F> {
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        self.post_access(how, |engine, links| engine.read(links, channel, remote, buffer, how, completion))
+        self.post_access(how, buffer.len(), |engine, links| {
+            engine.read(links, channel, remote, buffer, how, completion)
+        })
     }
 
     /// Writes to many ranges of a peer's memory, in their order. The `notice` comes once, if all have succeeded.
@@ -120,7 +136,9 @@ impl<F: Face> Session<'_, F> {
         how: How,
         token: F::Token,
     ) -> Result<Posted> {
-        self.post_access(how, |engine, links| engine.write_batch(links, channel, batch, buffer, notice, how, token))
+        self.post_access(how, buffer.len(), |engine, links| {
+            engine.write_batch(links, channel, batch, buffer, notice, how, token)
+        })
     }
 
     /// Reads many ranges of a peer's memory.
@@ -133,7 +151,9 @@ impl<F: Face> Session<'_, F> {
         how: How,
         token: F::Token,
     ) -> Result<Posted> {
-        self.post_access(how, |engine, links| engine.read_batch(links, channel, batch, buffer, how, token))
+        self.post_access(how, buffer.len(), |engine, links| {
+            engine.read_batch(links, channel, batch, buffer, how, token)
+        })
     }
 
     /// Updates elements of a peer's memory, each atomically. The operands are copied.

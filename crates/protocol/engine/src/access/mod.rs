@@ -22,11 +22,13 @@ pub struct Server {
     regions: RegionCache,
     /// What a short read or an atomic has fetched.
     scratch: Vec<u8>,
+    /// Whether it has moved some of a long access since that was last asked.
+    pub has_served: bool,
 }
 
 impl Server {
     pub fn new(regions: Arc<Domain>) -> Self {
-        Self { regions: RegionCache::new(regions), scratch: Vec::new() }
+        Self { regions: RegionCache::new(regions), scratch: Vec::new(), has_served: false }
     }
 
     pub fn regions(&mut self) -> &mut RegionCache {

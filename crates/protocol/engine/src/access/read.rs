@@ -1,14 +1,15 @@
 //! A peer's read whose bytes go as data frames.
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::{Buffer, RegionCache, RegionPin, Rights, STAGED_WHOLE};
-use selvedge_wire::{LinkId, Outbox};
+use selvedge_domain::{Buffer, RegionCache, RegionLoan, RegionPin, Rights, STAGED_WHOLE};
+use selvedge_wire::{Head, LinkId, Loan, Outbox};
 
 use crate::RemoteRange;
 use crate::access::nic::NicCopy;
 use crate::access::ranges::Ranges;
 use crate::frame::{Flow, Frame};
 use crate::ids::{OperationId, WireId};
+use crate::send::LENT_RUN_MIN;
 
 const ZEROS: &[u8] = &[0; 4096];
 
@@ -24,11 +25,24 @@ pub struct Read {
     pub nic: NicCopy,
     /// Whether a NIC has put the bytes in place.
     pub placed: bool,
+    /// Present if it lends the region's bytes to the link, and the last of them that it has.
+    pub lending: Option<RegionLoan>,
+    pub loan: Option<Loan>,
 }
 
 impl Read {
     pub fn new(operation: WireId<OperationId>, ranges: Ranges, nic: NicCopy) -> Self {
-        Self { operation, ranges, region_pin: None, staged: Vec::new(), staged_sent: 0, nic, placed: false }
+        Self {
+            operation,
+            ranges,
+            region_pin: None,
+            staged: Vec::new(),
+            staged_sent: 0,
+            nic,
+            placed: false,
+            lending: None,
+            loan: None,
+        }
     }
 
     /// Notes that a NIC has put every byte in the reader's buffer.
@@ -56,12 +70,27 @@ impl Read {
         None
     }
 
+    /// Opens a frame, and says how many of its bytes the link took.
+    pub fn begin(
+        &mut self,
+        out: &mut impl Outbox,
+        link: LinkId,
+        regions: &mut RegionCache,
+        head: &Head,
+    ) -> Option<usize> {
+        if self.lending.is_some() {
+            return out.begin(link, head, &[]);
+        }
+        self.send(regions, head.len as usize, |part, _| out.begin(link, head, part))
+    }
+
     /// Lets `send` take some of the next bytes of a frame that lacks `left`, and says how many it took.
-    pub fn send(
+    /// It is told whether they lie in the region.
+    fn send(
         &mut self,
         regions: &mut RegionCache,
         left: usize,
-        mut send: impl FnMut(&[u8]) -> Option<usize>,
+        mut send: impl FnMut(&[u8], bool) -> Option<usize>,
     ) -> Option<usize> {
         let len = self.ranges.rest().len.min(left);
         let taken = match (!self.ranges.has_failed()).then(|| self.send_range(regions, len, &mut send)) {
@@ -71,7 +100,7 @@ impl Read {
                 if let Some(Err(error)) = failed {
                     self.ranges.fail(self.ranges.index(), error);
                 }
-                send(&ZEROS[..len.min(ZEROS.len())])
+                send(&ZEROS[..len.min(ZEROS.len())], false)
             }
         };
         taken.inspect(|&taken| self.advance(taken))
@@ -79,18 +108,28 @@ impl Read {
 
     /// Continues an open frame that lacks `left` bytes, and says how many the link took.
     pub fn extend(&mut self, out: &mut impl Outbox, link: LinkId, regions: &mut RegionCache, left: usize) -> usize {
-        self.send(regions, left, |part| Some(out.extend(link, part))).unwrap_or(0)
+        let (lends, mut newest) = (self.lending.is_some(), None);
+        let taken = self.send(regions, left, |part, is_in_region| {
+            if !(lends && is_in_region && part.len() >= LENT_RUN_MIN) {
+                return Some(out.extend(link, part));
+            }
+            let taken;
+            (taken, newest) = out.lend(link, part);
+            Some(taken)
+        });
+        self.loan = newest.or(self.loan);
+        taken.unwrap_or(0)
     }
 
     fn send_range(
         &mut self,
         regions: &mut RegionCache,
         len: usize,
-        send: &mut impl FnMut(&[u8]) -> Option<usize>,
+        send: &mut impl FnMut(&[u8], bool) -> Option<usize>,
     ) -> Result<Option<usize>> {
         let ((range, within), rest) = (self.ranges.current(), self.ranges.rest());
         if self.region_pin.is_none() {
-            let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| send(source.run(0, len)));
+            let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| send(source.run(0, len), true));
             if let Some(taken) = regions.access(rest.key, rest.address, len, Rights::READ, on_host)? {
                 return Ok(taken);
             }
@@ -103,7 +142,7 @@ impl Read {
             region_pin.with(|source| source.read_now(within, len.min(4 * STAGED_WHOLE), &mut self.staged))??;
         }
         let staged = &self.staged[self.staged_sent..];
-        Ok(send(&staged[..staged.len().min(len)]).inspect(|taken| self.staged_sent += taken))
+        Ok(send(&staged[..staged.len().min(len)], false).inspect(|taken| self.staged_sent += taken))
     }
 
     fn advance(&mut self, len: usize) {

@@ -12,6 +12,11 @@ use crate::ids::{OperationId, WireId};
 use crate::{Engine, Face, Remote, RemoteRange, Work, frame};
 
 impl<F: Face> Engine<F> {
+    /// Whether some of a peer's long write or read has moved since the last call.
+    pub fn take_served(&mut self) -> bool {
+        std::mem::take(&mut self.server.has_served)
+    }
+
     /// Refuses access on behalf of a port that is closing.
     #[inline]
     fn check_open(&self, link: LinkId) -> Result<()> {
@@ -79,6 +84,7 @@ impl<F: Face> Engine<F> {
     }
 
     pub(super) fn end_write_if_full(&mut self, link: LinkId) {
+        self.server.has_served = true;
         if let Some(write) = self.peers[link].link.serving.open_write.take_if(|write| write.ranges.left() == 0) {
             self.served_ranges(link, &write.ranges, Rights::WRITE);
             self.answer_request(link, write.origin, Work::Write, write.ranges.status(), write.ranges.failures());

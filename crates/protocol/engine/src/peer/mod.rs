@@ -13,6 +13,7 @@ pub mod table;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
+use selvedge_base::settings::Path;
 use selvedge_wire::{Address, Identity, Limits, LinkId, PeerId, PeerInfo, PortId};
 
 use crate::collections::slab::Slab;
@@ -145,6 +146,11 @@ impl Peer {
     #[inline(always)]
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// That of its latest rail.
+    pub fn path(&self) -> Option<Path> {
+        self.contact.info.as_ref().map(|info| info.path)
     }
 
     #[inline(always)]

@@ -27,8 +27,9 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    /// Cancels every operation and receive whose buffer `picks` accepts.
+    /// Cancels every operation and receive whose buffer `picks` accepts, and takes back what is lent of any region.
     pub fn abort_buffers(&mut self, out: &mut impl Outbox, picks: impl Fn(&Buffer) -> bool) {
+        self.recall_regions(out);
         self.abort_operations(out, self.sender.operations.select(|it| picks(&it.buffer)), Error::Cancelled);
         self.abort_receives(out, picks);
     }

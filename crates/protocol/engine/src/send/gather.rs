@@ -13,6 +13,9 @@ use crate::{Completion, Engine, Face, Gather, How, Remote};
 /// With this many bytes, an operation gains nothing from company, and the peer had better start on it.
 const ENOUGH: usize = 256 << 10;
 
+/// Another thread may make progress between two posts, so a list that has just grown lets this many turns pass.
+const PATIENCE: u8 = 3;
+
 /// A lone write or read that may have company.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate<T> {
@@ -32,10 +35,11 @@ impl<T> Operation<T> {
         let own = if let Completion::Token(token) = &self.completion { Some(token) } else { None };
         own.into_iter().chain(self.list.iter().flat_map(|list| &list.joined))
     }
-    /// Whether it gains from waiting for more.
+    /// Makes it wait for more, if they are promised and it would gain.
     #[inline]
-    pub(super) fn wants_company(&self) -> bool {
-        self.gathers && self.wanted < ENOUGH
+    pub(super) fn await_company(&mut self, how: How) {
+        let waits = how.gather == Gather::More && self.gathers && self.wanted < ENOUGH;
+        self.patience = if waits { PATIENCE } else { 0 };
     }
 
     fn place(&self) -> Option<Remote> {
@@ -117,7 +121,8 @@ impl<F: Face> Engine<F> {
         operation.gathers = how.gather != Gather::No && list.ranges.len() < LIST_MAX;
         // A list that found no room when it was ready is tried again by progress, or as it fills.
         let was_ready = operation.wanted - len >= ENOUGH && operation.gathers;
-        let waits = how.gather == Gather::More && (operation.wants_company() || was_ready);
+        operation.await_company(how);
+        let waits = operation.patience > 0 || how.gather == Gather::More && was_ready;
         if self.sender.names.is_some() {
             self.note_name(id);
         }

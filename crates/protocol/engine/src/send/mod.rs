@@ -32,6 +32,7 @@ use selvedge_wire::{FRAME_MAX, LinkId, Name, Outbox};
 
 use crate::access::nic::NicCopy;
 use crate::access::read::Read;
+use crate::collections::link_queue::LinkQueue;
 use crate::collections::slab::Slab;
 use crate::ids::{ChannelNumber, OperationId, WireId};
 use crate::send::flush::ClosingChannel;
@@ -42,6 +43,9 @@ use crate::send::replies::Replies;
 use crate::send::stream::{SharedCopy, Stream};
 use crate::{GroupId, Work};
 
+/// The shortest run of a long transfer that is worth a loan.
+pub const LENT_RUN_MIN: usize = 2048;
+
 type Operations<T> = Slab<OperationId, Operation<T>>;
 
 /// The sending half of an engine.
@@ -51,6 +55,8 @@ pub struct Sender<T> {
     /// Peers that may have something to flush.
     unflushed: Vec<LinkId>,
     closing: Vec<ClosingChannel>,
+    /// The links that may have borrowed the bytes of a region.
+    lending: LinkQueue,
     last_channel: ChannelNumber,
     names: Option<Box<names::Names>>,
     /// A failure that no flush had taken when its peer was forgotten.
@@ -75,6 +81,7 @@ impl<T> Sender<T> {
             groups: Slab::new(),
             unflushed: Vec::new(),
             closing: Vec::new(),
+            lending: LinkQueue::default(),
             last_channel: ChannelNumber::FIRST,
             names: None,
             orphaned_failure: None,
@@ -146,6 +153,8 @@ impl<T> Sender<T> {
 pub struct Outgoing {
     replies: Replies,
     streams: VecDeque<Stream>,
+    /// The peer's reads that are all sent, and are answered when the link has let go of their bytes.
+    returning: VecDeque<Box<Read>>,
     open_frame: OpenFrame,
     /// Whether a request goes next, if a stream is ready too.
     requests_turn: bool,
@@ -175,7 +184,12 @@ impl Outgoing {
 
     #[inline(always)]
     pub fn stream_count(&self) -> usize {
-        self.streams.len()
+        self.streams.len() + self.returning.len()
+    }
+
+    #[inline(always)]
+    pub fn has_returning_reads(&self) -> bool {
+        !self.returning.is_empty()
     }
 
     pub fn add_read(&mut self, read: Read) {

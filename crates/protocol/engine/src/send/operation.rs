@@ -10,12 +10,10 @@ use crate::frame::{Ack, Frame, MessageHead, Origin, Update};
 use crate::ids::{MatchedId, OperationId, WireId};
 use crate::machine::{Machine, Transitions};
 use crate::peer::Peer;
+use crate::send::LENT_RUN_MIN;
 use crate::send::channel::Membership;
 use crate::send::list::List;
 use crate::{Completion, Protocol, Remote, Work, frame};
-
-/// The shortest run of a long vector that is worth a loan.
-const LENT_RUN_MIN: usize = 2048;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
@@ -138,6 +136,8 @@ pub struct Operation<T> {
     pub list: Option<Box<List<T>>>,
     /// Whether later operations may join it while it is queued.
     pub gathers: bool,
+    /// How many more turns it lets pass while it waits for those that were promised.
+    pub patience: u8,
     /// The source of a send or write, or the target of a read or atomic.
     pub buffer: Buffer,
     /// Only [`Sends::set_stage`](super::queue::Sends::set_stage) changes it.
@@ -177,6 +177,7 @@ impl<T> Operation<T> {
             prefix,
             list: None,
             gathers: false,
+            patience: 0,
             wanted: buffer.len(),
             buffer,
             stage: Machine::default(),

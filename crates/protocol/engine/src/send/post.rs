@@ -214,6 +214,7 @@ impl<F: Face> Engine<F> {
                 return Ok(Posted::Pending);
             }
             operation.gathers = how.gather != Gather::No;
+            operation.await_company(how);
         }
         self.post(out, link, channel, operation, how)
     }
@@ -307,10 +308,7 @@ impl<F: Face> Engine<F> {
         let refusable = done_on_return && !how.queue && operation.fence == Fence::None && self.peers[link].is_up();
         self.sender.posting = Some(id);
         let mut accepted = if copies { self.own_buffer(id) } else { Ok(()) };
-        if how.gather == Gather::More && self.sender.operations[id].wants_company() && self.is_alone_in_queue(id) {
-            self.peers[link].update_fast_path();
-            self.work.mark_dirty(link);
-        } else if accepted.is_ok() {
+        if accepted.is_ok() {
             self.pump(out, link);
         }
         if accepted.is_ok() && self.sender.posted.is_none() && self.sender.operations[id].stage() == Stage::Queued {
@@ -336,11 +334,6 @@ impl<F: Face> Engine<F> {
             _ => {}
         }
         Ok(Posted::Pending)
-    }
-
-    /// Those before it in the queue have no more company to wait for.
-    fn is_alone_in_queue(&self, id: OperationId) -> bool {
-        self.peers[self.sender.operations[id].link].sends.queued().first == id
     }
 
     fn own_buffer(&mut self, id: OperationId) -> Result<()> {

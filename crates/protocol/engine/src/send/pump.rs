@@ -33,6 +33,8 @@ pub enum Step {
     Blocked,
     /// The bytes to send are not on the host yet.
     Unready,
+    /// The request lets this turn pass, in case more join it.
+    Gathering,
 }
 
 impl<F: Face> Engine<F> {
@@ -55,6 +57,8 @@ impl<F: Face> Engine<F> {
                 (true, true) => self.start_either(out, link),
             };
             if step != Step::Moved {
+                // Nothing will announce that its patience is over, so nobody may sleep.
+                *moved |= step == Step::Gathering;
                 return step != Step::Idle;
             }
             *moved = true;
@@ -71,6 +75,7 @@ impl<F: Face> Engine<F> {
             Step::Idle => return start(!streams_turn),
             // A buffer that is not ready holds up only its own queue.
             Step::Unready => return if start(!streams_turn) == Step::Moved { Step::Moved } else { Step::Unready },
+            Step::Gathering => return if start(!streams_turn) == Step::Moved { Step::Moved } else { step },
             _ => {}
         }
         self.peers[link].link.outgoing.requests_turn ^= step == Step::Moved;

@@ -19,6 +19,10 @@ impl<F: Face> Engine<F> {
         if operation.stage() == Stage::Started {
             return self.send_data(out, link, id, Flow::Write);
         }
+        if operation.patience > 0 && peer.sends.queued().len == 1 {
+            operation.patience -= 1;
+            return Step::Gathering;
+        }
         if !peer.link.send_credit.has_frames() || operation.stage() == Stage::Offered {
             return Step::Idle;
         }

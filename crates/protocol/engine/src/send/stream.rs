@@ -1,7 +1,8 @@
 //! The bulk that a peer has asked for: matched messages and long reads. It never waits behind a request.
 
 use selvedge_base::error::Error;
-use selvedge_domain::Rights;
+use selvedge_base::settings::Path;
+use selvedge_domain::{RegionLoan, Rights};
 use selvedge_wire::{LinkId, Outbox};
 
 use crate::access::nic::NicCopy;
@@ -35,6 +36,8 @@ impl<F: Face> Engine<F> {
     /// Sends the next frame of the first stream.
     pub(super) fn start_stream(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
         let peer = &mut self.peers[link];
+        // To take a loan back from any other path costs the link its card.
+        let (may_lend, zero_copy) = (peer.path() == Some(Path::Tcp), peer.limits().zero_copy);
         match peer.link.outgoing.streams.front_mut() {
             None => return Step::Idle,
             Some(&mut Stream::Message(id)) => {
@@ -50,19 +53,30 @@ impl<F: Face> Engine<F> {
             Some(Stream::Read(read)) if read.nic != NicCopy::Unused => return Step::Idle,
             Some(Stream::Read(read)) => {
                 if let Some((frame, len)) = read.next_frame(self.server.regions(), self.sender.fragment) {
-                    let begin = |part: &[u8]| out.begin(link, &frame.head(len), part);
-                    let Some(taken) = read.send(self.server.regions(), len, begin) else { return Step::Blocked };
+                    if may_lend && len >= zero_copy && read.lending.is_none() {
+                        read.lending = Some(RegionLoan::new(self.server.regions().regions()));
+                    }
+                    let Some(taken) = read.begin(out, link, self.server.regions(), &frame.head(len)) else {
+                        return Step::Blocked;
+                    };
                     peer.link.outgoing.open_frame = open_frame(len - taken);
                     return Step::Moved;
                 }
             }
         }
-        if let Some(Stream::Read(read)) = peer.link.outgoing.streams.pop_front() {
-            let done = Done { placed: read.placed, ..Done::new(read.operation, read.ranges.status()) };
-            self.reply_with(link, Frame::Done(done), read.ranges.failures());
-            self.served_ranges(link, &read.ranges, Rights::READ);
+        match peer.link.outgoing.streams.pop_front() {
+            Some(Stream::Read(read)) if read.loan.is_some() => peer.link.outgoing.returning.push_back(read),
+            Some(Stream::Read(read)) => self.answer_read(link, &read),
+            _ => unreachable!("a read is first"),
         }
         Step::Moved
+    }
+
+    /// Once the reader hears of it, the region's owner may change or free the bytes.
+    pub(super) fn answer_read(&mut self, link: LinkId, read: &Read) {
+        let done = Done { placed: read.placed, ..Done::new(read.operation, read.ranges.status()) };
+        self.reply_with(link, Frame::Done(done), read.ranges.failures());
+        self.served_ranges(link, &read.ranges, Rights::READ);
     }
 
     /// Continues the open frame of a read, and returns how much of it has been dealt with.
@@ -72,12 +86,19 @@ impl<F: Face> Engine<F> {
             unreachable!("a read's frame is open")
         };
         let taken = read.extend(out, link, self.server.regions(), left);
+        if read.loan.is_some() {
+            self.sender.lending.push(link);
+        }
         peer.link.outgoing.open_frame = open_frame(left - taken);
+        self.server.has_served |= taken > 0;
         taken
     }
 
-    /// Answers the peer's unfinished reads with a failure.
+    /// Answers the peer's unfinished reads with a failure. The link has returned every loan.
     pub(super) fn refuse_reads(&mut self, link: LinkId) {
+        for read in std::mem::take(&mut self.peers[link].link.outgoing.returning) {
+            self.answer_read(link, &read);
+        }
         for stream in std::mem::take(&mut self.peers[link].link.outgoing.streams) {
             match stream {
                 Stream::Message(_) => self.peers[link].link.outgoing.streams.push_back(stream),

@@ -92,7 +92,8 @@ impl TcpRail {
         replay.acknowledge_if_due();
         if replay.is_in_frame() {
             return;
-        } else if is_lent {
+        }
+        if is_lent {
             let first = &self.subflows[0].stream;
             if !first.is_blocked() && self.stripes.is_none() {
                 self.cork.note_write(&first.socket, round.number);
