@@ -84,7 +84,7 @@ soak: soak-sim stage $(TOOLS) $(PEERS) ## The simulator and the fault tests at t
 gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--update stores a new baseline)
 	PYTHONPATH=tests $(PYTHON) -m bench.gauge $(ARGS)
 
-bench: stage $(TOOLS) $(PEERS) ## Race UCX, libfabric and Open MPI's own transports (ARGS=--help)
+bench: stage $(TOOLS) $(PEERS) $(WHEELS) ## Race UCX, libfabric and Open MPI's own transports (ARGS=--help)
 	PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
 
 include packaging/package.mk

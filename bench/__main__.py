@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import ROOT
 
-from . import native, perftest, plot, scale, under_mpi
+from . import native, pages, perftest, plot, scale, two_hosts, under_mpi
 from .running import Options
 from .table import Table
 
@@ -19,12 +19,15 @@ SECTIONS: dict[str, Callable[[Options], Table | str]] = {
     "touched": under_mpi.touched,
     "one-sided": under_mpi.one_sided,
     "crowd": under_mpi.crowd,
+    "rails": two_hosts.rails,
+    "cloud": two_hosts.cloud,
+    "pages": pages.pages,
     "perftest": perftest.perftest,
     "threading": native.threading,
     "rust": native.rust,
     "scale": scale.scale,
 }
-SHM_ONLY = {"scale"}
+ONLY_PATH = {"scale": "shm", "rails": "tcp", "cloud": "tcp"}
 
 
 def main() -> None:
@@ -48,7 +51,7 @@ def main() -> None:
     settings = {"SELVEDGE_DIRECT_COPY": "off"} if args.no_direct_copy else {}
     args.plots.mkdir(parents=True, exist_ok=True)
     for name in args.sections or SECTIONS:
-        for path in ["shm"] if name in SHM_ONLY else [args.path] if args.path else ["shm", "tcp"]:
+        for path in [ONLY_PATH[name]] if name in ONLY_PATH else [args.path] if args.path else ["shm", "tcp"]:
             result = SECTIONS[name](Options(path, args.rounds, settings))
             print(result, end="\n\n", flush=True)
             if isinstance(result, Table):

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,10 +35,11 @@ class Entry:
     env: Environment = field(default_factory=dict)
     library: Path | None = None
     is_peer: bool = False
+    launcher: Callable[[Sandbox], Sequence[Word]] = lambda _: []  # prepares the hosts, and leads the command
 
     def __call__(self) -> Figures:
         with sandbox() as box:
-            process = box.spawn(*self.command, env=self.env)
+            process = box.spawn(*self.launcher(box), *self.command, env=self.env)
             try:
                 process.wait(PEER_PATIENCE if self.is_peer else 10 * PEER_PATIENCE)
             except AssertionError as failure:
@@ -47,12 +48,16 @@ class Entry:
                 # Only a peer may hang or fail, and it keeps the figures that it reached.
                 print(f"bench: a peer's run {str(failure).splitlines()[1]}", file=sys.stderr)
             output = process.stdout
-        figures = {name: float(value) for name, value in re.findall(r"^([\w-]+) ([\d.e+-]+)$", output, re.M)}
+        figures = figures_in(output)
         if self.library and figures:
             loaded = re.findall(rf"^library (.*/{re.escape(self.library.name)})$", output, re.M)
             if [Path(path).resolve() for path in loaded] != [self.library.resolve()]:
                 raise RuntimeError(f"wanted {self.library} alone, but the run loaded {loaded}")
         return figures
+
+
+def figures_in(output: str) -> Figures:
+    return {name: float(value) for name, value in re.findall(r"^([\w-]+) ([\d.e+-]+)$", output, re.M)}
 
 
 @contextlib.contextmanager

@@ -86,10 +86,12 @@ static void begin(size_t arena)
 		dl_iterate_phdr(print_library, NULL);
 }
 
-/* The list ends with an empty case. */
+/* The list ends with an empty case. If the variable CASES is set, only those that it names run. */
 static void run(const struct bench_case *cases)
 {
 	for (const struct bench_case *bench = cases; bench->name; bench++) {
+		if (getenv("CASES") && !strstr(getenv("CASES"), bench->name))
+			continue;
 		double seconds = seconds_per_message(bench);
 		char kind = bench->name[0];
 		double figure = kind == 'l' ? seconds * 1e6 : kind == 'r' ? 1e-6 / seconds : bench->size / seconds / 1e9;

@@ -41,7 +41,10 @@ class Launcher:
     def start_across(
         self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None
     ) -> Process:
-        """Start on `sandbox` and `sandbox.remote`, through a stand-in for ssh."""
+        return self.start(sandbox, 2 * ranks_each, *self.across(sandbox, ranks_each), *command, env=env)
+
+    def across(self, sandbox: Sandbox, ranks_each: int) -> list[Word]:
+        """The options that put ranks on `sandbox` and `sandbox.remote`, through a stand-in for ssh."""
         sandbox.remote.shell("hostname remote")
         agent = sandbox.folder / "ssh"
         agent.write_text(
@@ -54,7 +57,7 @@ class Launcher:
             flags: list[Word] = ["--prtemca", "plm_ssh_agent", agent, "--prtemca", "prte_if_include", "eth0", "--host"]
         else:
             flags = ["-launcher", "ssh", "-launcher-exec", agent, "-iface", "eth0", "-hosts"]
-        return self.start(sandbox, 2 * ranks_each, *flags, hosts, *command, env=env)
+        return [*flags, hosts]
 
 
 NO_SHORTCUTS = mca(coll="^sm,han,hcoll,ucc,xhc,acoll")

@@ -58,6 +58,48 @@ CASE(puts_gather_from_vectors_and_lists)
     CHECK(!strcmp((char *)one.local, "abcdef") && has_pattern(two.local, LARGE, 1));
 }
 
+enum { PAGES = 700, PAGE = 3000, REFUSED = 300 };
+
+/* Moves each page to or from every second one of the window. One of them lies outside it. */
+static void move_pages(struct window window, unsigned char *pages, bool puts)
+{
+    struct outcome outcomes[PAGES] = {0};
+    void *requests[PAGES];
+    for (size_t at = 0; at < PAGES; at++) {
+        ucp_request_param_t param = on_send(&outcomes[at]);
+        param.op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        uint64_t remote = window.remote + 2 * PAGE * (at == REFUSED && !puts ? PAGES : at);
+        requests[at] = puts ? ucp_put_nbx(ep, pages + at * PAGE, PAGE, remote, window.key, &param)
+                            : ucp_get_nbx(ep, pages + at * PAGE, PAGE, remote, window.key, &param);
+    }
+    for (size_t at = 0; at < PAGES; at++) {
+        bool is_refused = at == REFUSED && !puts;
+        if (is_refused && UCS_PTR_IS_ERR(requests[at]))
+            continue;
+        UNTIL(outcomes[at].calls);
+        EQUAL(outcomes[at].status != UCS_OK, is_refused);
+        ucp_request_free(requests[at]);
+    }
+    DONE(ucp_ep_flush_nbx(ep, &PLAIN));
+    for (size_t at = 0; at < PAGES; at++)
+        CHECK(outcomes[at].calls <= 1);
+}
+
+CASE(gathered_pages_each_keep_their_own_outcome)
+{
+    start_pair();
+    struct window window = open_window(registered(2 * PAGES * PAGE));
+    unsigned char *out = patterned(PAGES * PAGE, 1), *in = calloc(PAGES, PAGE);
+    move_pages(window, out, true);
+    barrier();
+    for (size_t at = 0; at < PAGES; at++)
+        CHECK(!memcmp(window.local + 2 * at * PAGE, out + at * PAGE, PAGE) && !window.local[(2 * at + 1) * PAGE]);
+    move_pages(window, in, false);
+    memcpy(in + REFUSED * PAGE, out + REFUSED * PAGE, PAGE);
+    CHECK(has_pattern(in, PAGES * PAGE, 1));
+    barrier();
+}
+
 /* Applies an atomic with `size` bytes, and returns what was there. */
 static uint64_t apply(struct window window, size_t size, ucp_atomic_op_t op, uint64_t operand, uint64_t swap)
 {

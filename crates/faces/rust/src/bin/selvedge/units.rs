@@ -17,11 +17,15 @@ pub struct Size(pub usize);
 #[serde(try_from = "String", into = "String")]
 pub struct Time(pub Duration);
 
+impl Size {
+    pub const MAX: usize = 1 << 30;
+}
+
 impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Some(parse_size(text)?).filter(|&size| size <= 1 << 30).map(Self).ok_or_else(|| "the most is 1GiB".into())
+        Some(parse_size(text)?).filter(|&size| size <= Self::MAX).map(Self).ok_or_else(|| "the most is 1GiB".into())
     }
 }
 

@@ -2,19 +2,22 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
 use selvedge::Place;
 
+use super::pages::Pages;
 use super::row::Row;
 use super::traffic::Traffic;
 use super::{Op, Plan};
 use crate::meeting::PATIENCE;
 use crate::pair::{Pair, Role};
-use crate::units;
+use crate::units::{self, Size};
 
 /// The default window stops at this many bytes, so that its buffers stay in the cache.
 const WINDOW_BYTES: usize = 4 << 20;
+/// Likewise, the default batch.
+const BATCH_BYTES: usize = 16 << 20;
 const LONGEST_ROUND: Duration = Duration::from_secs(1);
 
 /// The times between calls of [`lap`](Self::lap), in nanoseconds.
@@ -36,9 +39,12 @@ impl Laps {
 
 /// Measures one operation at one size. Only the client's row means anything.
 pub fn row(pair: &mut Pair, place: Place, plan: &Plan, op: Op, size: usize) -> Result<Row> {
-    let window = plan.window.map_or((WINDOW_BYTES / size.max(1)).clamp(2, 64), usize::from).max(1);
+    let batch = plan.pages.map_or((BATCH_BYTES / size.max(1)).clamp(1, 1024), |pages| pages as usize);
+    let pages = if op.is_paged() { batch } else { 1 };
+    let bytes = size.checked_mul(pages).filter(|&bytes| bytes <= Size::MAX).context("a batch is at most 1GiB")?;
+    let window = plan.window.map_or((WINDOW_BYTES / bytes.max(1)).clamp(2, 64), usize::from).max(1);
     pair.allow(PATIENCE);
-    let mut traffic = Traffic::new(pair, place, op, size, window)?;
+    let mut traffic = Traffic::new(pair, place, op, bytes, op.is_paged().then(|| Pages::new(size, pages)), window)?;
 
     let mut laps = Laps { times: Histogram::new_with_max(PATIENCE.as_nanos() as u64, 3)?, last: None };
     rounds(pair, plan, |pair, count, timed| {
@@ -51,10 +57,9 @@ pub fn row(pair: &mut Pair, place: Place, plan: &Plan, op: Op, size: usize) -> R
     })?;
     let (windows, took) = rounds(pair, plan, |pair, count, _| traffic.stream(pair, count, plan.both))?;
 
-    let microseconds =
-        |nanoseconds: f64| nanoseconds / if matches!(op, Op::Send | Op::Tagged) { 2000.0 } else { 1000.0 };
+    let microseconds = |nanoseconds: f64| nanoseconds / if op.is_message() { 2000.0 } else { 1000.0 };
     let percentile = |percent| microseconds(laps.times.value_at_percentile(percent) as f64);
-    let rate = (windows * window * if plan.both { 2 } else { 1 }) as f64 / took.as_secs_f64();
+    let rate = (windows * window * pages * if plan.both { 2 } else { 1 }) as f64 / took.as_secs_f64();
     Ok(Row {
         path: pair.path.name(),
         op: units::name(&op),

@@ -1,6 +1,7 @@
 //! `selvedge perf`: latency, message rate and bandwidth between two processes.
 
 mod measure;
+mod pages;
 mod pinning;
 mod plot;
 mod row;
@@ -26,11 +27,13 @@ use row::Row;
 
 const EXAMPLES: &str = "\
 Latency is half a round trip for send and tagged, and the time to completion for read, write and atomic.
-Payloads are checked between timed rounds. The server follows the client's options.
+A paged operation is one batch of scattered pages: its size is a page's, its latency a batch's, and it counts pages as
+messages. Payloads are checked between timed rounds. The server follows the client's options.
 
 Examples:
   selvedge perf                                Tagged messages over shm and TCP, on this host
   selvedge perf --op write,read --sizes 4k,1M --both
+  selvedge perf --op read-pages --sizes 4k,16k,64k --pages 4096
   selvedge perf --csv > results.csv
   selvedge perf --listen                       On node1
   selvedge perf --connect node1 --cpus 2,2 --plot fabric.svg";
@@ -72,6 +75,9 @@ pub struct Plan {
     /// The operations in flight while streaming [default: 64, fewer above 64 KiB]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     window: Option<u16>,
+    /// The pages in a batch [default: 1024, fewer above 16 KiB]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=selvedge::BATCH_MAX as i64))]
+    pages: Option<u32>,
     /// How long each measurement runs
     #[arg(long, value_name = "TIME", default_value = "250ms")]
     time: Time,
@@ -87,13 +93,33 @@ pub struct Plan {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Op {
     Send,
     Tagged,
     Read,
     Write,
     Atomic,
+    ReadPages,
+    WritePages,
+}
+
+impl Op {
+    fn is_message(self) -> bool {
+        matches!(self, Self::Send | Self::Tagged)
+    }
+
+    fn is_read(self) -> bool {
+        matches!(self, Self::Read | Self::ReadPages)
+    }
+
+    fn is_write(self) -> bool {
+        matches!(self, Self::Write | Self::WritePages)
+    }
+
+    fn is_paged(self) -> bool {
+        matches!(self, Self::ReadPages | Self::WritePages)
+    }
 }
 
 impl meeting::Plan for Plan {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::units::Size;
 
-pub const TABLE_HEADING: &str = "path  op         size     p50 µs     p99 µs   p99.9 µs     Mmsg/s       GB/s";
+pub const TABLE_HEADING: &str = "path  op              size     p50 µs     p99 µs   p99.9 µs     Mmsg/s       GB/s";
 pub const CSV_HEADING: &str = "path,op,size,p50_us,p99_us,p999_us,mean_us,messages_per_second,bytes_per_second";
 
 #[derive(Serialize)]
@@ -34,6 +34,6 @@ impl fmt::Display for Row {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { path, op, p50_us, p99_us, p999_us, .. } = self;
         let (size, rate, bandwidth) = (Size(self.size), self.messages_per_second / 1e6, self.bytes_per_second / 1e9);
-        write!(out, "{path:6}{op:7}{size:>8} {p50_us:10.2} {p99_us:10.2} {p999_us:10.2} {rate:10.3} {bandwidth:10.3}")
+        write!(out, "{path:6}{op:12}{size:>8} {p50_us:10.2} {p99_us:10.2} {p999_us:10.2} {rate:10.3} {bandwidth:10.3}")
     }
 }

@@ -7,6 +7,7 @@ use selvedge::{AtomicOp, Error, Filter, Key, Level, Memory, Operation, Options, 
 
 use super::Op;
 use super::measure::Laps;
+use super::pages::Pages;
 use crate::meeting::PATIENCE;
 use crate::pair::{Pair, Role};
 use crate::pattern;
@@ -25,7 +26,10 @@ pub struct Traffic {
     sinks: Vec<Memory>,
     /// What the other side reads, writes or adds to.
     region: Region<Memory>,
+    /// What the region holds after a write.
+    contents: Vec<u8>,
     key: Key,
+    pages: Option<Pages>,
 }
 
 /// What one side does in a round.
@@ -40,23 +44,27 @@ struct Round {
 }
 
 impl Traffic {
-    pub fn new(pair: &Pair, place: Place, op: Op, size: usize, window: usize) -> Result<Self> {
+    pub fn new(pair: &Pair, place: Place, op: Op, size: usize, pages: Option<Pages>, window: usize) -> Result<Self> {
         let payload = pattern::bytes(size as u64, size);
         let buffers = |needed: bool| {
             let count = if needed { window } else { 0 };
             (0..count).map(|_| Memory::from_vec(place, payload.clone())).collect::<Result<Vec<_>, _>>()
         };
-        let sources = buffers(matches!(op, Op::Send | Op::Tagged | Op::Write))?;
-        let sinks = buffers(matches!(op, Op::Send | Op::Tagged | Op::Read))?;
-        let contents = if matches!(op, Op::Send | Op::Tagged) { Vec::new() } else { payload.clone() };
-        let region = pair.endpoint.expose(Memory::from_vec(place, contents)?, Rights::READ | Rights::WRITE)?;
+        let sources = buffers(op.is_message() || op.is_write())?;
+        let sinks = buffers(op.is_message() || op.is_read())?;
+        let contents = match &pages {
+            Some(pages) => pages.scatter(&payload),
+            None if op.is_message() => Vec::new(),
+            None => payload.clone(),
+        };
+        let region = pair.endpoint.expose(Memory::from_vec(place, contents.clone())?, Rights::READ | Rights::WRITE)?;
         let key = pair.swap(&region.key())?;
-        Ok(Self { op, window, payload, sources, sinks, region, key })
+        Ok(Self { op, window, payload, sources, sinks, region, contents, key, pages })
     }
 
     /// Runs `count` round trips or operations, each after the last has ended.
     pub fn one_by_one(&mut self, pair: &mut Pair, count: usize, laps: &mut Laps) -> Result<Duration> {
-        let (client, answers) = (pair.role == Role::Client, matches!(self.op, Op::Send | Op::Tagged));
+        let (client, answers) = (pair.role == Role::Client, self.op.is_message());
         let round = Round { starts: client || answers, serves: !client || answers, buffers: 1, operations: count };
         self.checked(pair, round, |traffic, pair| match traffic.op {
             Op::Send | Op::Tagged => traffic.ping_pong(pair, count, laps),
@@ -86,8 +94,8 @@ impl Traffic {
     ) -> Result<Duration> {
         let zeros = vec![0; self.payload.len()];
         self.sinks.iter_mut().rev().take(round.buffers).try_for_each(|sink| sink.write(0, &zeros))?;
-        if matches!(self.op, Op::Write | Op::Atomic) {
-            self.region.write(0, &zeros)?;
+        if self.op.is_write() || self.op == Op::Atomic {
+            self.region.write(0, &vec![0; self.contents.len()])?;
         }
         pair.allow(PATIENCE);
         pair.sync()?;
@@ -98,9 +106,9 @@ impl Traffic {
         let took = began.elapsed();
 
         let contents = self.region.read(0, self.region.key().size())?;
-        let sinks_were_filled = if self.op == Op::Read { round.starts } else { round.serves };
+        let sinks_were_filled = if self.op.is_read() { round.starts } else { round.serves };
         match self.op {
-            Op::Write if round.serves => pattern::compare(&contents, &self.payload)?,
+            Op::Write | Op::WritePages if round.serves => pattern::compare(&contents, &self.contents)?,
             Op::Atomic if round.serves => {
                 ensure!(contents == (round.operations as u64).to_ne_bytes(), "additions were lost or repeated");
             }
@@ -140,14 +148,30 @@ impl Traffic {
         Ok(())
     }
 
+    #[inline]
+    fn write<'a>(&self, pair: &'a Pair, options: Options, source: Memory) -> Operation<'a, Memory> {
+        match &self.pages {
+            Some(pages) => pair.endpoint.write_batch(pair.peer, pages.ranges(self.key), options, source),
+            None => pair.endpoint.write_with(pair.peer, self.key, 0, options, source),
+        }
+    }
+
+    #[inline]
+    fn read<'a>(&self, pair: &'a Pair, sink: Memory) -> Operation<'a, Memory> {
+        match &self.pages {
+            Some(pages) => pair.endpoint.read_batch(pair.peer, pages.ranges(self.key), sink),
+            None => pair.endpoint.read(pair.peer, self.key, 0, sink),
+        }
+    }
+
     fn remote_one_by_one(&mut self, pair: &Pair, count: usize, laps: &mut Laps) -> selvedge::Result<()> {
         let (endpoint, peer, key) = (&pair.endpoint, pair.peer, self.key);
         for _ in 0..count {
-            if self.op == Op::Write {
-                let source = lapped(endpoint.write(peer, key, 0, last(&mut self.sources)), laps)?;
+            if let Some(source) = self.sources.pop() {
+                let source = lapped(self.write(pair, Options::new(), source), laps)?;
                 self.sources.push(source);
-            } else if self.op == Op::Read {
-                let sink = lapped(endpoint.read(peer, key, 0, last(&mut self.sinks)), laps)?;
+            } else if let Some(sink) = self.sinks.pop() {
+                let sink = lapped(self.read(pair, sink), laps)?;
                 self.sinks.push(sink);
             } else {
                 lapped(endpoint.fetch_atomic(peer, key, 0, AtomicOp::Sum, 1u64), laps)?;
@@ -185,11 +209,15 @@ impl Traffic {
         let unconfirmed = Options::new().level(Level::Inject);
         for _ in 0..count {
             // Only the operation that is being measured has buffers.
-            writes.extend(self.sources.drain(..).map(|source| endpoint.write_with(peer, key, 0, unconfirmed, source)));
-            reads.extend(self.sinks.drain(..).map(|sink| endpoint.read(peer, key, 0, sink)));
+            while let Some(source) = self.sources.pop() {
+                writes.push(self.write(pair, unconfirmed, source));
+            }
+            while let Some(sink) = self.sinks.pop() {
+                reads.push(self.read(pair, sink));
+            }
             match self.op {
                 Op::Atomic => adds.extend((0..self.window).map(|_| endpoint.atomic(peer, key, 0, AtomicOp::Sum, 1u64))),
-                Op::Write => endpoint.flush(peer).wait()?,
+                Op::Write | Op::WritePages => endpoint.flush(peer).wait()?,
                 _ => {}
             }
             for write in writes.drain(..) {
