@@ -14,6 +14,8 @@ from .running import sandbox
 
 BASELINE = Path(__file__).with_name("gauge.json")
 TOLERANCE = 0.03
+# Each name, with its interface and the program's options.
+CASES = {"-".join([face, *options]): (face, options) for options in ([], ["early"]) for face in FACES}
 BATCHES, ROUNDS = 24, 256  # a batch is a whole number of turns of the ring
 
 
@@ -29,13 +31,13 @@ def outside(profile: str, program: Path) -> int:
     return counts.total() - counts[str(program)]
 
 
-def count(face: str) -> float:
+def count(face: str, options: list[str]) -> float:
     """The least of many batches, which leaves out those that paid for warming up or for losing the core."""
     program = compile_on_face(face, ROOT / "tests/faults/steady.c")
     flags = ["--toggle-collect=batch", "--dump-after=batch", "--compress-strings=no", "--compress-pos=no"]
     command = ["valgrind", "--tool=callgrind", "--fair-sched=yes", "--callgrind-out-file=profile", *flags]
     with sandbox() as box:
-        box.run(*command, program, BATCHES, ROUNDS, env={"SELVEDGE_TRANSPORTS": "shm"}, timeout=300)
+        box.run(*command, program, BATCHES, ROUNDS, *options, env={"SELVEDGE_TRANSPORTS": "shm"}, timeout=300)
         counts = [outside(path.read_text(), program) for path in box.folder.glob("profile.*")]
     if len(counts) != BATCHES or not min(counts):
         raise RuntimeError(f"callgrind did not see every batch: {counts}")
@@ -47,13 +49,13 @@ def main() -> int:
     parser.add_argument("--update", action="store_true", help="store the counts as the baseline")
     update = parser.parse_args().update
     baselines = json.loads(BASELINE.read_text())
-    stored, counts = baselines.get(platform.machine(), {}), {face: count(face) for face in FACES}
-    for face, instructions in counts.items():
-        change = f"{instructions / stored[face] - 1:+.1%} on {stored[face]}" if stored else "no baseline"
-        print(f"{face}: {instructions} instructions for a send and its receive ({change})")
+    stored, counts = baselines.get(platform.machine(), {}), {name: count(*case) for name, case in CASES.items()}
+    for name, instructions in counts.items():
+        change = f"{instructions / stored[name] - 1:+.1%} on {stored[name]}" if name in stored else "no baseline"
+        print(f"{name}: {instructions} instructions for a send and its receive ({change})")
     if update:
         BASELINE.write_text(json.dumps(baselines | {platform.machine(): counts}, indent=2) + "\n")
-    elif any(counts[face] > baseline * (1 + TOLERANCE) for face, baseline in stored.items()):
+    elif any(counts[name] > baseline * (1 + TOLERANCE) for name, baseline in stored.items()):
         print(f"That is over {TOLERANCE:.0%} more. If it is worth it, run `make gauge ARGS=--update`.", file=sys.stderr)
         return 1
     return 0

@@ -1,5 +1,6 @@
 /*
- * steady BATCHES ROUNDS: an 8-byte tagged ping-pong between two endpoints of one thread.
+ * steady BATCHES ROUNDS [early]: an 8-byte tagged ping-pong between two endpoints of one thread. If they are early,
+ * messages arrive before their receives.
  *
  * Prints how often it allocated in each batch. A call to getppid marks the ends of batches for strace, and the instruction
  * gauge counts inside `batch`.
@@ -41,6 +42,7 @@ int posix_memalign(void **memory, size_t alignment, size_t size)
 static struct face *faces[2];
 static uint64_t peers[2];
 static int unfinished;
+static bool early;
 
 void on_outcome(struct operation *op)
 {
@@ -58,7 +60,12 @@ static void pass(int from, uint64_t value)
 	struct operation receive = {.verb = RECEIVE, .tag = 1, .buffer = &arrived, .size = sizeof arrived};
 	struct operation send = {.verb = INJECT, .tag = 1, .buffer = &value, .size = sizeof value, .peer = peers[from]};
 	unfinished = 2;
-	REQUIRE(!face_post(faces[!from], &receive) && !face_post(faces[from], &send), "cannot post");
+	REQUIRE(early || !face_post(faces[!from], &receive), "cannot receive");
+	REQUIRE(!face_post(faces[from], &send), "cannot send");
+	if (early) {
+		face_poll(faces[!from]);
+		REQUIRE(!face_post(faces[!from], &receive), "cannot receive");
+	}
 	while (unfinished) {
 		face_poll(faces[!from]);
 		if (unfinished)
@@ -81,6 +88,7 @@ __attribute__((noipa)) void batch(uint64_t rounds)
 int main(int argc, char **argv)
 {
 	struct blob addresses[2];
+	early = argc > 3;
 	for (int side = 0; side < 2; side++) {
 		REQUIRE(!face_open(&faces[side], &(struct face_options){0}), "cannot open an endpoint");
 		face_address(faces[side], &addresses[side]);

@@ -263,6 +263,16 @@ impl Buffer {
         (!self.start.is_null()).then(|| unsafe { slice::from_raw_parts_mut(self.start, self.len) })
     }
 
+    /// The first `len` bytes for writing, if the buffer only borrows one range of host memory, and so need not be dropped.
+    #[inline(always)]
+    pub fn borrowed_mut(&mut self, len: usize) -> Option<&mut [u8]> {
+        if self.details.is_some() || len > self.len {
+            return None;
+        }
+        // SAFETY: a buffer without details is one range, which is writable if the buffer is written.
+        Some(unsafe { slice::from_raw_parts_mut(NonNull::new_unchecked(self.start).as_ptr(), len) })
+    }
+
     /// The first `len` bytes, if they are one range that a network card may reach.
     pub fn as_extent(&self, len: usize) -> Option<Extent> {
         let whole = match self.backing() {

@@ -41,26 +41,50 @@ pub fn cache_size(name: libc::c_int) -> Option<usize> {
     usize::try_from(unsafe { libc::sysconf(name) }).ok().filter(|&size| size > 0)
 }
 
-/// Copies `from` to the start of `to`, without a call for up to 32 bytes.
+/// The most bytes that [`copy_short`] takes.
+pub const SHORT_COPY_MAX: usize = 32;
+
+/// Copies one to two words with two moves that may overlap, if `from` has that many bytes and `to` as many.
+#[inline(always)]
+fn both_ends<W>(to: &mut [u8], from: &[u8]) -> bool {
+    let last = from.len().wrapping_sub(size_of::<W>());
+    let fits = last <= size_of::<W>() && to.len() == from.len();
+    if fits {
+        // SAFETY: both words lie in both slices.
+        unsafe {
+            let (from, to) = (from.as_ptr(), to.as_mut_ptr());
+            to.cast::<W>().write_unaligned(from.cast::<W>().read_unaligned());
+            to.add(last).cast::<W>().write_unaligned(from.add(last).cast::<W>().read_unaligned());
+        }
+    }
+    fits
+}
+
+/// Copies `from` to the start of `to` without a call, unless it is longer than that or than [`SHORT_COPY_MAX`].
+#[inline(always)]
+pub fn copy_short(to: &mut [u8], from: &[u8]) -> bool {
+    let Some(to) = to.get_mut(..from.len()) else { return false };
+    both_ends::<u64>(to, from) || {
+        std::hint::cold_path();
+        from.is_empty()
+            || both_ends::<u32>(to, from)
+            || both_ends::<u128>(to, from)
+            || both_ends::<u16>(to, from)
+            || both_ends::<u8>(to, from)
+    }
+}
+
+/// Copies `from` to the start of `to`.
 ///
 /// # Panics
 /// If `to` is shorter than `from`.
 #[inline(always)]
 pub fn copy(to: &mut [u8], from: &[u8]) {
-    /// Covers `N..=2N` bytes with two moves that may overlap.
-    #[inline(always)]
-    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..last + N].copy_from_slice(&from[last..]);
-    }
     let to = &mut to[..from.len()];
-    match from.len() {
-        8..=16 => both_ends::<8>(to, from),
-        0 => {}
-        4..8 => both_ends::<4>(to, from),
-        17..=32 => both_ends::<16>(to, from),
-        _ => copy_longer(to, from),
+    if from.len() <= SHORT_COPY_MAX {
+        copy_short(to, from);
+    } else if !both_ends::<[u128; 2]>(to, from) {
+        copy_longer(to, from);
     }
 }
 

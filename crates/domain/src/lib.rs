@@ -15,7 +15,7 @@ mod watched;
 pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
 pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
-pub use copy::{cache_size, copy, copy_past_cache};
+pub use copy::{SHORT_COPY_MAX, cache_size, copy, copy_past_cache, copy_short};
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use mapped::{Allocation, MappedRegion, Mapping, RegionMemory, RemoteKey, Spot};
@@ -24,4 +24,4 @@ pub use region::{
     Domain, Holder, NicPin, Observer, OpenRegion, Region, RegionCache, RegionLoan, RegionPin, Registration, Rights,
 };
 pub use room::Room;
-pub use watched::{WORD_MAX, get, put};
+pub use watched::{WORD_MAX, get, put, put_word};

@@ -18,9 +18,23 @@ const LINE: usize = 64;
 /// As [`ptr::copy`].
 #[inline(always)]
 pub unsafe fn put(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !put_word(from, to, len) {
+            put_apart(from, to, len);
+        }
+    }
+}
+
+/// As [`put`], if the target is an aligned word. Says whether it is.
+///
+/// # Safety
+/// As [`ptr::copy`].
+#[inline(always)]
+pub unsafe fn put_word(from: *const u8, to: *mut u8, len: usize) -> bool {
     fence(Release);
     // SAFETY: the caller's promise.
-    unsafe { if is_word(to, len) { store_word(from, to, len) } else { put_apart(from, to, len) } }
+    is_word(to, len).then(|| unsafe { store_word(from, to, len) }).is_some()
 }
 
 /// Copies `len` bytes. An aligned word of 1, 2, 4 or 8 bytes is one load. Later reads come after it.

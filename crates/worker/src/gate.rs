@@ -2,33 +2,38 @@
 //!
 //! The favourite says that it is inside, and then checks that its pass is still valid. Anybody else takes a mutex,
 //! withdraws the pass, raises a barrier, and waits until the favourite is outside. Without the barrier there is no pass.
+//!
+//! A former favourite may say that it is inside long after it has lost its pass. So each says it in a seat of its own.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::*;
 use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use selvedge_base::error::{Error, Result};
-use selvedge_base::system::Barrier;
+use selvedge_base::system::barrier;
 
 use crate::sync::{AtomicBool, AtomicU32, AtomicUsize, Mutex, MutexGuard, compiler_fence, this_thread, yield_now};
 
+/// A pass is a thread's number plus that of its seat.
+const SEATS: usize = 8;
 const NOBODY: usize = 0;
-/// The favourite of a gate whose callers take turns by themselves.
-const ANY_CALLER: usize = 1;
+/// The pass of a gate whose callers take turns by themselves. The first seat is theirs alone.
+const ANY_CALLER: usize = SEATS;
 /// A thread gets the pass after entering this many times in a row. So withdrawals are rare, however threads mix.
 const STREAK: u32 = if cfg!(loom) { 1 } else { 128 };
 
 #[repr(C)]
 pub struct Gate<T> {
     pass: AtomicUsize,
-    inside: AtomicBool,
+    inside: [AtomicBool; SEATS],
     /// Free for the holder. It is here to share the line that every entry touches.
     pub polled: AtomicBool,
     value: UnsafeCell<T>,
-    /// Set once. A second favourite could not tell its own `inside` from a late store of the first.
+    /// The pass that was given last.
     favourite: AtomicUsize,
     /// The thread that has the mutex.
     holder: AtomicUsize,
@@ -43,6 +48,18 @@ pub struct Gate<T> {
 struct Streak {
     thread: usize,
     entries: u32,
+    /// The thread that has each seat.
+    seated: [usize; SEATS],
+}
+
+impl Streak {
+    /// The pass for its thread, if that has earned one and there is a seat for it.
+    fn earned_pass(&mut self) -> Option<usize> {
+        let seat_of = |thread| (1..SEATS).find(|&seat| self.seated[seat] == thread);
+        let seat = seat_of(self.thread).or(seat_of(NOBODY)).filter(|_| self.entries >= STREAK)?;
+        self.seated[seat] = self.thread;
+        Some(self.thread + seat)
+    }
 }
 
 // SAFETY: the value and the guard are touched by one thread at a time, and a guard is dropped by the thread that took it.
@@ -53,8 +70,15 @@ unsafe impl<T: Send> Send for Gate<T> {}
 /// The right to the value. It must end with [`leave`](Self::leave).
 pub struct Entry<'a, T> {
     gate: &'a Gate<T>,
-    locked: bool,
+    /// It has none if it came by the mutex.
+    seat: Option<&'a AtomicBool>,
     on_this_thread: PhantomData<*mut ()>,
+}
+
+/// The right to the value, by the pass.
+pub struct Passage<'a, T> {
+    value: &'a UnsafeCell<T>,
+    seat: &'a AtomicBool,
 }
 
 impl<T> Gate<T> {
@@ -63,7 +87,7 @@ impl<T> Gate<T> {
     pub unsafe fn new(value: T, serial: bool) -> Self {
         Self {
             pass: NOBODY.into(),
-            inside: false.into(),
+            inside: Default::default(),
             polled: false.into(),
             value: value.into(),
             favourite: if serial { ANY_CALLER } else { NOBODY }.into(),
@@ -75,20 +99,38 @@ impl<T> Gate<T> {
         }
     }
 
+    /// Enters, if this thread has the pass and is not inside.
+    #[inline(always)]
+    pub fn pass(&self) -> Option<Passage<'_, T>> {
+        let pass = self.pass.load(Relaxed);
+        self.show(pass, self.inside.get(if pass == ANY_CALLER { 0 } else { pass ^ this_thread() })?)
+    }
+
+    /// As [`pass`](Self::pass), for a gate that is serial. No other has this pass, or heeds its seat.
+    #[inline(always)]
+    pub fn pass_as_any_caller(&self) -> Option<Passage<'_, T>> {
+        self.show(ANY_CALLER, &self.inside[0])
+    }
+
+    #[inline(always)]
+    fn show<'a>(&'a self, pass: usize, seat: &'a AtomicBool) -> Option<Passage<'a, T>> {
+        if seat.load(Relaxed) {
+            return None;
+        }
+        seat.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        Some(Passage { value: &self.value, seat }).filter(|_| self.pass.load(Acquire) == pass)
+    }
+
     #[inline(always)]
     pub fn enter(&self) -> Result<Entry<'_, T>> {
-        let pass = self.pass.load(Relaxed);
-        if (pass == this_thread() || pass == ANY_CALLER) && !self.inside.load(Relaxed) {
-            self.inside.store(true, Relaxed);
-            compiler_fence(SeqCst);
-            if self.pass.load(Acquire) == pass {
-                return Ok(Entry { gate: self, locked: false, on_this_thread: PhantomData });
-            }
-            self.inside.store(false, Release);
+        if let Some(passage) = self.pass() {
+            let seat = Some(ManuallyDrop::new(passage).seat);
+            return Ok(Entry { gate: self, seat, on_this_thread: PhantomData });
         }
         std::hint::cold_path();
         match self.enter_slowly() {
-            Turn::Taken => Ok(Entry { gate: self, locked: true, on_this_thread: PhantomData }),
+            Turn::Taken => Ok(Entry { gate: self, seat: None, on_this_thread: PhantomData }),
             Turn::Forked => Err(Error::Forked),
             Turn::Nested => Err(Error::Invalid("the endpoint was called from inside one of its own calls")),
         }
@@ -97,10 +139,12 @@ impl<T> Gate<T> {
     #[cold]
     fn enter_slowly(&self) -> Turn {
         let me = this_thread();
-        let favoured = [ANY_CALLER, me].contains(&self.favourite.load(Relaxed));
+        let is_mine = |pass: usize| pass == ANY_CALLER || pass ^ me < SEATS;
+        let favourite = self.favourite.load(Relaxed);
         if self.forked.load(Relaxed) {
             return Turn::Forked;
-        } else if self.holder.load(Relaxed) == me || favoured && self.inside.load(Relaxed) {
+        } else if self.holder.load(Relaxed) == me || is_mine(favourite) && self.inside[favourite % SEATS].load(Relaxed)
+        {
             return Turn::Nested;
         }
         let mut streak = self.mutex.try_lock().unwrap_or_else(|error| {
@@ -110,8 +154,13 @@ impl<T> Gate<T> {
             self.knocking.fetch_sub(1, Relaxed);
             streak
         });
-        *streak =
-            Streak { thread: me, entries: if streak.thread == me { streak.entries.saturating_add(1) } else { 1 } };
+        streak.entries = if streak.thread == me { streak.entries.saturating_add(1) } else { 1 };
+        streak.thread = me;
+        let favoured = is_mine(self.favourite.load(Relaxed));
+        if !favoured {
+            // It is here, so no store of its own is still to come.
+            streak.seated.iter_mut().filter(|seated| **seated == me).for_each(|seated| *seated = NOBODY);
+        }
         self.withdraw_pass(favoured, None);
         self.keep(streak);
         Turn::Taken
@@ -130,7 +179,7 @@ impl<T> Gate<T> {
         };
         self.withdraw_pass(false, Some(deadline)).then(|| {
             self.keep(streak);
-            Entry { gate: self, locked: true, on_this_thread: PhantomData }
+            Entry { gate: self, seat: None, on_this_thread: PhantomData }
         })
     }
 
@@ -139,10 +188,10 @@ impl<T> Gate<T> {
         if self.pass.load(Acquire) != NOBODY {
             self.pass.store(NOBODY, Relaxed);
             if !favoured {
-                Barrier::Threads.raise();
+                barrier::raise();
             }
         }
-        while self.inside.load(Acquire) {
+        while self.inside[self.favourite.load(Relaxed) % SEATS].load(Acquire) {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return false;
             }
@@ -185,7 +234,7 @@ impl<T> Entry<'_, T> {
     /// Whether it came by the mutex.
     #[inline(always)]
     pub fn is_locked(&self) -> bool {
-        self.locked
+        self.seat.is_none()
     }
 
     /// Leaves. If `watched`, everybody must come by the mutex until somebody leaves without it.
@@ -194,24 +243,25 @@ impl<T> Entry<'_, T> {
     /// It must not be used again.
     #[inline(always)]
     pub unsafe fn leave(&mut self, watched: bool) {
-        if self.locked {
-            return self.gate.unlock(watched);
-        }
+        let Some(seat) = self.seat else { return self.gate.unlock(watched) };
         if watched {
             self.gate.pass.store(NOBODY, Release);
         }
-        self.gate.inside.store(false, Release);
+        seat.store(false, Release);
     }
 }
 
 impl<T> Gate<T> {
     fn unlock(&self, watched: bool) {
         // SAFETY: the caller is the entry that has the mutex.
-        let Some(streak) = (unsafe { &mut *self.guard.get() }).take() else { return };
-        let (me, favourite) = (self.holder.load(Relaxed), self.favourite.load(Relaxed));
-        let earned = streak.thread == me && streak.entries >= STREAK && [NOBODY, me].contains(&favourite);
-        if !watched && (earned || favourite == ANY_CALLER) && Barrier::Threads.works() {
-            let favourite = if favourite == NOBODY { me } else { favourite };
+        let Some(mut streak) = (unsafe { &mut *self.guard.get() }).take() else { return };
+        let favourite = match self.favourite.load(Relaxed) {
+            _ if watched || !barrier::works() => None,
+            ANY_CALLER => Some(ANY_CALLER),
+            _ if streak.thread == self.holder.load(Relaxed) => streak.earned_pass(),
+            _ => None,
+        };
+        if let Some(favourite) = favourite {
             self.favourite.store(favourite, Relaxed);
             self.pass.store(favourite, Release);
         }
@@ -234,6 +284,31 @@ impl<T> DerefMut for Entry<'_, T> {
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: there is one entry at a time.
         unsafe { &mut *self.gate.value.get() }
+    }
+}
+
+impl<T> Deref for Passage<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: there is one entry or passage at a time.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for Passage<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: there is one entry or passage at a time.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for Passage<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.seat.store(false, Release);
     }
 }
 

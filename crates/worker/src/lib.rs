@@ -13,6 +13,7 @@ mod inspect;
 mod lost;
 mod pace;
 mod session;
+mod shortcut;
 mod state;
 mod stats;
 mod sync;
@@ -27,15 +28,17 @@ pub use selvedge_domain::*;
 pub use selvedge_engine::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, Access, Active, AtomicRequest, BATCH_MAX, Batch, ChannelId, Class, Completion,
     Envelope, Face, Fetched, Gather, GroupId, How, INJECT_MAX, Level, Loss, MessageId, NO_LABEL, Pattern, PeerEvent,
-    Posted, Protocol, QueueId, ReceiveId, Received, Receiving, Remote, RemoteRange, SHORT_READ, Source, Usage, Work,
+    Posted, Protocol, QueueId, ReceiveId, Received, Receiving, Remote, RemoteRange, SHORT_READ, ShortActive, Source,
+    Taken, Usage, Work,
 };
 pub use selvedge_transport::service::{Timer, is_current as is_service_thread};
 pub use selvedge_transport::{
-    Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, PortOptions, Tally, Traffic, direct_copy_allowed,
-    interfaces, is_slow, limits,
+    Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, Owed, Polled, PortOptions, SHORT_MAX, Tally,
+    Traffic, direct_copy_allowed, interfaces, is_slow, limits,
 };
 pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
 pub use session::Session;
+pub use shortcut::Shortcut;
 pub use stats::Stats;
 pub use wait::WaitSet;
 pub use worker::Worker;

@@ -46,6 +46,12 @@ impl Pace {
         due && self.look(Instant::now())
     }
 
+    /// As [`idle`](Self::idle), unless the clock must be read. Says whether it has noted the poll.
+    #[inline(always)]
+    pub fn idle_quietly(&mut self) -> bool {
+        self.countdown.checked_sub(1).map(|countdown| self.countdown = countdown).is_some()
+    }
+
     #[cold]
     fn look(&mut self, now: Instant) -> bool {
         let Run { start, last_look, looks, close_looks, patience } = RUN.get();

@@ -16,6 +16,8 @@ use crate::pace::Pace;
 
 pub struct State<F: Face> {
     pub pace: Pace,
+    /// Whether a poll had only the hot rings to look at when that was last checked. Every session may end this.
+    pub is_calm: bool,
     pub links: Links,
     pub engine: Engine<F>,
     /// Those who sleep until something happens.

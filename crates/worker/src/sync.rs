@@ -15,7 +15,7 @@ pub use loom::{
     thread::yield_now,
 };
 
-/// A number above 1 that no other living thread has.
+/// A multiple of 8, above 8, that no other living thread has.
 #[cfg(not(loom))]
 #[inline(always)]
 pub fn this_thread() -> usize {
@@ -27,7 +27,7 @@ pub fn this_thread() -> usize {
     }
     #[cfg(not(target_arch = "x86_64"))]
     {
-        thread_local!(static MARK: u16 = const { 0 });
+        thread_local!(static MARK: u64 = const { 0 });
         pointer = MARK.with(|mark| std::ptr::from_ref(mark).addr());
     }
     pointer
@@ -35,6 +35,6 @@ pub fn this_thread() -> usize {
 
 #[cfg(loom)]
 pub fn this_thread() -> usize {
-    loom::thread_local!(static MARK: Box<u16> = Box::new(0));
+    loom::thread_local!(static MARK: Box<u64> = Box::new(0));
     MARK.with(|mark| std::ptr::from_ref(&**mark).addr())
 }

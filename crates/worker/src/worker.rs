@@ -82,6 +82,7 @@ impl<F: Face> Worker<F> {
         let (mailbox, engine) = (links.mailbox().clone(), Engine::new(settings, regions.clone(), face, random()?));
         let state = State {
             pace: Default::default(),
+            is_calm: false,
             links,
             engine,
             watchers: Vec::new(),

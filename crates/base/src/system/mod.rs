@@ -1,6 +1,6 @@
 //! What Selvedge needs of its process: forks, barriers, threads, a clock and random numbers.
 
-mod barrier;
+pub mod barrier;
 pub mod clock;
 pub mod files;
 pub mod foreign;
@@ -17,7 +17,6 @@ use std::thread::{Builder, JoinHandle};
 use crate::error::{Error, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use barrier::Barrier;
 pub use per_process::PerProcess;
 pub use segment::Segment;
 pub use singleton::Singleton;

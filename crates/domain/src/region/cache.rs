@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, compiler_fence};
 use std::sync::{Arc, Weak};
 
 use selvedge_base::error::{Error, Result};
-use selvedge_base::system::{Barrier, lock, push_weak};
+use selvedge_base::system::{barrier, lock, push_weak};
 
 use super::{Bounds, Domain, Rights};
 use crate::{Atomic, Buffer, Extent};
@@ -31,7 +31,7 @@ pub(super) type Caches = Vec<Weak<Flags>>;
 /// Returns once no cache uses a copy that it made before. The caller holds the table's write lock, so none makes more.
 pub(super) fn revoke(caches: &Caches) {
     caches.iter().filter_map(Weak::upgrade).for_each(|flags| flags.stale.store(true, SeqCst));
-    Barrier::Threads.raise();
+    barrier::raise();
     for flags in caches.iter().filter_map(Weak::upgrade) {
         while flags.in_use.load(Acquire) {
             std::thread::yield_now();
@@ -147,7 +147,7 @@ impl RegionCache {
             found.uses.store(uses + 1, Relaxed);
         } else if let [memory] = found.region.memory[..]
             && memory.place.is_host()
-            && Barrier::Threads.works()
+            && barrier::works()
         {
             found.cached.store(true, Relaxed);
             self.entries[slot(key)] = Some(Entry { key, bounds: found.bounds, memory });

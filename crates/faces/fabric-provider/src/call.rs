@@ -46,6 +46,12 @@ pub fn posted(body: impl FnOnce() -> Outcome) -> isize {
     counted(|| body().map(|()| 0))
 }
 
+/// Runs a shortcut, which may give what its call returns.
+#[inline(always)]
+pub fn shortcut(body: impl FnOnce() -> Option<isize>) -> Option<isize> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(-FI_EOTHER as isize))
+}
+
 /// Runs a control call, which returns zero or a negative error.
 pub fn status(body: impl FnOnce() -> Outcome) -> c_int {
     posted(body) as c_int
@@ -53,11 +59,16 @@ pub fn status(body: impl FnOnce() -> Outcome) -> c_int {
 
 #[inline]
 pub unsafe fn required<'a, T>(argument: *const T) -> Outcome<&'a T> {
-    argument.as_ref().map_or_else(|| refuse(FI_EINVAL, "a required argument is null"), Ok)
+    present(argument.as_ref())
+}
+
+#[inline]
+pub fn present<T>(argument: Option<T>) -> Outcome<T> {
+    argument.map_or_else(|| refuse(FI_EINVAL, "a required argument is null"), Ok)
 }
 
 pub unsafe fn required_mut<'a, T>(argument: *mut T) -> Outcome<&'a mut T> {
-    argument.as_mut().map_or_else(|| refuse(FI_EINVAL, "a required argument is null"), Ok)
+    present(argument.as_mut())
 }
 
 /// An array of at most `limit` items, which may be null if it is empty.

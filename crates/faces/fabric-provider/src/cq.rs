@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use crate::abi::*;
+use selvedge_worker::{Received, Taken};
 
 use crate::call::*;
 use crate::chain::Chain;
-use crate::completion_table::{CompletionTable, Failure, LaneId};
+use crate::completion_table::{Completion, CompletionTable, Failure, LaneId, Token};
 use crate::domain::{Domain, Owner};
 use crate::object::*;
 use crate::report::{self, ErrorBuffer};
@@ -23,7 +24,64 @@ struct Feed {
     lane: LaneId,
 }
 
+/// Writes a completion as the entry at an index.
+#[inline(always)]
+unsafe fn put_entry<E>(entries: *mut E, sources: *mut fi_addr_t, at: usize, completion: &Completion) {
+    // Each format is the start of the largest.
+    entries.add(at).write(ptr::from_ref(&completion.entry()).cast::<E>().read());
+    if !sources.is_null() {
+        sources.add(at).write(completion.source);
+    }
+}
+
 impl Feed {
+    /// As [`read`](Self::read) with room for an entry, if at most one message has come and nothing else waits.
+    /// With `EXPECTED`, that must be a short one for the oldest receive.
+    #[inline(always)]
+    unsafe fn read_one<const EXPECTED: bool, E>(&self, entries: *mut E, sources: *mut fi_addr_t) -> Option<isize> {
+        let mut shortcut = self.owner.shortcut()?;
+        shortcut.face().try_lane(self.lane).filter(|lane| lane.is_empty())?;
+        if EXPECTED {
+            let polled = shortcut.poll_expected(
+                #[inline(always)]
+                |table: &mut CompletionTable, token, message: &Received| {
+                    self.put_plain(table, token, message, entries, sources)
+                },
+            );
+            return polled.or(-FI_EAGAIN as isize);
+        }
+        let polled = shortcut.poll(
+            #[inline(always)]
+            |table, token, message| {
+                let count = self.put_plain(table, token, message, entries, sources);
+                if count.is_none() {
+                    table.received_unusually(token, &{ *message });
+                }
+                count
+            },
+            |_| None::<()>,
+        );
+        match polled.or(Taken::Held)? {
+            Taken::Received(count) => count,
+            _ => Some(-FI_EAGAIN as isize),
+        }
+    }
+
+    /// Writes the completion of a receive as the only entry, if it is a plain one for this lane.
+    #[inline(always)]
+    unsafe fn put_plain<E>(
+        &self,
+        table: &mut CompletionTable,
+        token: Token,
+        message: &Received,
+        entries: *mut E,
+        sources: *mut fi_addr_t,
+    ) -> Option<isize> {
+        let (_, completion) = table.plain_completion(token, message).filter(|(lane, _)| *lane == self.lane)?;
+        put_entry(entries, sources, 0, &completion);
+        Some(1)
+    }
+
     /// Moves completions out, as entries of type `E`. It polls only if none is waiting.
     #[inline(always)]
     unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
@@ -38,13 +96,7 @@ impl Feed {
             }
         }
         let lane = session.face().lane(self.lane);
-        let done = lane.pop_successes(count, |at, completion| {
-            // Each format is the start of the largest.
-            entries.add(at).write(ptr::from_ref(&completion.entry()).cast::<E>().read());
-            if !sources.is_null() {
-                sources.add(at).write(completion.source);
-            }
-        });
+        let done = lane.pop_successes(count, |at, completion| put_entry(entries, sources, at, completion));
         if done == 0 && lane.starts_with_failure() { Err(Errno(FI_EAVAIL)) } else { Ok(done) }
     }
 }
@@ -87,6 +139,16 @@ impl CompletionQueue {
         self.feeds.push(Feed { owner: owner.clone(), lane });
         self.bell.ring();
         Ok(lane)
+    }
+
+    #[inline(always)]
+    unsafe fn read_one<const EXPECTED: bool, E>(
+        &self,
+        entries: *mut E,
+        count: usize,
+        sources: *mut fi_addr_t,
+    ) -> Option<isize> {
+        self.feeds.only().filter(|_| count > 0 && !entries.is_null())?.read_one::<EXPECTED, E>(entries, sources)
     }
 
     #[inline(always)]
@@ -251,16 +313,29 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read<E>(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
-    counted(move || this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, ptr::null_mut()))
+    readfrom::<E>(queue, entries, count, ptr::null_mut())
 }
 
+/// Tries each way in turn, the shortest first.
+#[inline(never)]
 unsafe extern "C" fn readfrom<E>(
     queue: *mut fid_cq,
     entries: *mut c_void,
     count: usize,
     sources: *mut fi_addr_t,
 ) -> isize {
-    counted(move || this::<CompletionQueue>(queue).read(entries.cast::<E>(), count, sources))
+    #[inline(never)]
+    unsafe extern "C" fn all<E>(queue: *mut fid_cq, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> isize {
+        counted(move || this::<CompletionQueue>(queue).read(entries, count, sources))
+    }
+    #[inline(never)]
+    unsafe extern "C" fn one<E>(queue: *mut fid_cq, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> isize {
+        shortcut(move || this::<CompletionQueue>(queue).read_one::<false, E>(entries, count, sources))
+            .unwrap_or_else(|| all(queue, entries, count, sources))
+    }
+    let entries = entries.cast::<E>();
+    shortcut(move || this::<CompletionQueue>(queue).read_one::<true, E>(entries, count, sources))
+        .unwrap_or_else(|| one(queue, entries, count, sources))
 }
 
 unsafe extern "C" fn sread<E>(

@@ -6,7 +6,7 @@ use std::ptr;
 use std::rc::Rc;
 
 use crate::abi::*;
-use selvedge_worker::{ACTIVE_HEADER_MAX, Active, Fetched, How, MessageId, Protocol};
+use selvedge_worker::{ACTIVE_HEADER_MAX, Active, Fetched, How, MessageId, Protocol, ShortActive};
 
 use crate::active_message::ActiveMessage;
 use crate::datatype::Data;
@@ -78,6 +78,44 @@ impl Descriptor {
     }
 }
 
+/// A copy of a short message. A handler may poll, or keep the payload, and neither must hold up the ring that brought it.
+#[repr(C, align(64))]
+struct Short {
+    payload: [u8; ShortActive::LIMIT],
+    header: [u8; ShortActive::LIMIT],
+    len: usize,
+    header_len: usize,
+}
+
+impl Short {
+    #[cold]
+    fn new() -> Box<Self> {
+        Box::new(Self { payload: [0; _], header: [0; _], len: 0, header_len: 0 })
+    }
+
+    #[inline(always)]
+    fn descriptor(&self) -> Descriptor {
+        Descriptor { data: self.payload.as_ptr(), len: self.len, announced: None }
+    }
+}
+
+/// A short message with its handler.
+pub struct Accepted(Handler, Box<Short>);
+
+/// What the caller has kept.
+enum Kept {
+    Message(ActiveMessage),
+    Short(Box<Short>),
+}
+
+impl Kept {
+    fn recycle(self, worker: &Worker) {
+        if let Self::Message(active_message) = self {
+            active_message.recycle(worker);
+        }
+    }
+}
+
 /// A worker's handlers, and the messages on their way through them.
 pub struct Handlers {
     /// By id.
@@ -87,7 +125,9 @@ pub struct Handlers {
     /// The message whose handler is running, until the handler receives or releases it.
     running: Cell<Option<Descriptor>>,
     /// Messages and stream data that the caller keeps, by the address that it has.
-    kept: RefCell<HashMap<*const u8, ActiveMessage>>,
+    kept: RefCell<HashMap<*const u8, Kept>>,
+    /// Room for the next short message, unless a handler has it.
+    spare: Cell<Option<Box<Short>>>,
 }
 
 impl Handlers {
@@ -96,7 +136,8 @@ impl Handlers {
             return Err(invalid("`am_alignment` is not a power of two"));
         }
         let (table, arrived, running, kept) = Default::default();
-        Ok(Self { table, alignment: alignment.max(1), arrived, running, kept })
+        let spare = Cell::new((alignment <= align_of::<Short>()).then(Short::new));
+        Ok(Self { table, alignment: alignment.max(1), arrived, running, kept, spare })
     }
 
     pub fn set(&self, id: u16, handler: Option<Handler>) {
@@ -123,6 +164,27 @@ impl Handlers {
         *self.table.borrow().get(usize::from(word.id()))?
     }
 
+    /// Copies a message for its handler, unless it needs more than that.
+    #[inline(always)]
+    pub fn accept(&self, ShortActive { word, header, payload }: ShortActive) -> Option<Accepted> {
+        let handler = self.of(Some(Word(word)).filter(|word| !word.has(Word::STREAM | Word::REPLY))?)?;
+        let mut short = self.spare.take()?;
+        selvedge_domain::copy(&mut short.header, header);
+        selvedge_domain::copy(&mut short.payload, payload);
+        (short.header_len, short.len) = (header.len(), payload.len());
+        Some(Accepted(handler, short))
+    }
+
+    #[inline(never)]
+    pub fn run_accepted(&self, Accepted(handler, mut short): Accepted) {
+        let descriptor = short.descriptor();
+        if self.run(handler, &short.header[..short.header_len], descriptor, ptr::null_mut()) == Some(UCS_INPROGRESS) {
+            std::hint::cold_path();
+            self.kept.borrow_mut().insert(descriptor.data, Kept::Short(std::mem::replace(&mut short, Short::new())));
+        }
+        self.spare.set(Some(short));
+    }
+
     /// Runs `handler`, and returns its verdict unless it has received or released the data itself.
     #[inline(always)]
     fn run(&self, handler: Handler, header: &[u8], descriptor: Descriptor, reply_ep: Opaque) -> Option<Status> {
@@ -144,19 +206,22 @@ impl Handlers {
     }
 
     pub fn keep(&self, data: *const u8, active_message: ActiveMessage) {
-        self.kept.borrow_mut().insert(data, active_message);
+        self.kept.borrow_mut().insert(data, Kept::Message(active_message));
     }
 
     /// Takes back the caller's `data`. There is no message if its handler is still running.
-    fn take(&self, data: *const u8) -> Result<(Descriptor, Option<ActiveMessage>)> {
+    fn take(&self, data: *const u8) -> Result<(Descriptor, Option<Kept>)> {
         if let Some(running) = self.running.get().filter(|running| running.data == data) {
             self.running.set(None);
             return Ok((running, None));
         }
-        let active_message = self.kept.borrow_mut().remove(&data);
-        let active_message =
-            active_message.ok_or(invalid("the data is not from this worker, or was released already"))?;
-        Ok((Descriptor::of(&active_message), Some(active_message)))
+        let kept = self.kept.borrow_mut().remove(&data);
+        let kept = kept.ok_or(invalid("the data is not from this worker, or was released already"))?;
+        let descriptor = match &kept {
+            Kept::Message(active_message) => Descriptor::of(active_message),
+            Kept::Short(short) => short.descriptor(),
+        };
+        Ok((descriptor, Some(kept)))
     }
 }
 
@@ -251,12 +316,12 @@ impl Worker {
     /// Takes back data that a handler kept, or that was read from a stream.
     pub fn release_data(&self, data: *const u8) -> Result<()> {
         let _held = self.hold();
-        let (descriptor, active_message) = self.handlers.take(data)?;
+        let (descriptor, kept) = self.handlers.take(data)?;
         if let Some(message) = descriptor.announced {
             self.engine.enter()?.discard(message, 0);
         }
-        if let Some(active_message) = active_message {
-            active_message.recycle(self);
+        if let Some(kept) = kept {
+            kept.recycle(self);
         }
         Ok(())
     }
@@ -279,6 +344,14 @@ impl Worker {
         drop(buffer);
         Ok(self.received_now(param, Kind::Length, request))
     }
+}
+
+#[inline(always)]
+fn send_by_shortcut(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Param) -> Option<Reply> {
+    let bytes = data.short_bytes(param).filter(|_| !param.flag(UCP_AM_SEND_FLAG_RNDV))?;
+    let word = ep.word.with(u64::from(id) | if param.flag(UCP_AM_SEND_FLAG_REPLY) { Word::REPLY } else { 0 });
+    let owed = ep.worker().shortcut()?.send_active(ep.channel.peer, word.0, header, bytes)?;
+    Some(ep.settle(owed))
 }
 
 #[inline(always)]
@@ -337,20 +410,7 @@ fn handler_id(id: u32) -> Result<u16> {
     id.try_into().map_err(|_| invalid("the id of an active message is above 65535"))
 }
 
-exports! {
-    fn ucp_worker_set_am_recv_handler(worker: &Worker, param: Record<ucp_am_handler_param_t>) -> Status {
-        let id = given!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID).ok_or(invalid("`id` is required"))?;
-        let callback = given!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or(invalid("`cb` is required"))?;
-        let flags = given!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
-if flags & !(UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA) != 0 {
-return Err(invalid("`flags` has a bit that is no flag of a handler"));
-}
-let argument = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
-        let _held = worker.hold();
-        worker.handlers.set(handler_id(id)?, callback.map(|callback| Handler::Current(callback, argument)));
-        Ok(UCS_OK)
-    }
-
+exports_with_shortcuts! {
     fn ucp_am_send_nbx(
         ep: &Endpoint,
         id: u32,
@@ -361,17 +421,36 @@ let argument = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::
         param: Param,
     ) -> Reply {
         // SAFETY: the caller's buffers.
+        let (header, data) = unsafe { (bytes(header, header_length, "").ok()?, Data::new(buffer, count)) };
+        send_by_shortcut(ep, id.try_into().ok()?, header, data, param)
+    } else {
+        // SAFETY: the caller's buffers.
         let (header, data) = unsafe { (bytes(header, header_length, "header")?, Data::new(buffer, count)) };
         send(ep, handler_id(id)?, header, data, param)
+    }
+}
+
+exports! {
+    fn ucp_worker_set_am_recv_handler(worker: &Worker, param: Record<ucp_am_handler_param_t>) -> Status {
+        let id = given!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID).ok_or(invalid("`id` is required"))?;
+        let callback = given!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or(invalid("`cb` is required"))?;
+        let flags = given!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+if flags & !(UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA) != 0 {
+            return Err(invalid("`flags` has a bit that is no flag of a handler"));
+        }
+        let argument = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
+        let _held = worker.hold();
+        worker.handlers.set(handler_id(id)?, callback.map(|callback| Handler::Current(callback, argument)));
+        Ok(UCS_OK)
     }
 
     fn ucp_am_recv_data_nbx(worker: &Worker, data_desc: *const u8, buffer: Opaque, count: usize, param: Param) -> Reply {
         let _held = worker.hold();
-        let (descriptor, active_message) = worker.handlers.take(data_desc)?;
+        let (descriptor, kept) = worker.handlers.take(data_desc)?;
         // SAFETY: the caller's buffer.
         let reply = worker.receive_described(descriptor, unsafe { Data::new(buffer, count) }, param);
-        if let Some(active_message) = active_message {
-            active_message.recycle(worker);
+        if let Some(kept) = kept {
+            kept.recycle(worker);
         }
         reply
     }

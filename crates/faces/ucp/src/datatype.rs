@@ -4,6 +4,7 @@ use std::ptr;
 
 use crate::abi::*;
 use selvedge_domain::Buffer;
+use selvedge_worker::SHORT_MAX;
 
 use crate::export::Record;
 use crate::fault::{Fault, Result, Status, invalid, unsupported};
@@ -47,11 +48,7 @@ impl Data {
     /// The start and length, if the data is one range. Anything doubtful is left to the general path to explain.
     #[inline(always)]
     pub fn range(self, param: Param) -> Option<(*mut u8, usize)> {
-        let len = match param.has(UCP_OP_ATTR_FIELD_DATATYPE) {
-            true => self.count.checked_mul(element_size(param.datatype())?)?,
-            false => self.count,
-        };
-        (!self.start.is_null() && len as isize >= 0).then_some((self.start, len))
+        self.plain_range(param, 0)
     }
 
     /// The bytes, if the data is one range. The caller knows that it is host memory.
@@ -59,6 +56,34 @@ impl Data {
     pub fn bytes<'a>(self, param: Param<'a>) -> Option<&'a [u8]> {
         // SAFETY: the type's contract.
         self.range(param).map(|(start, len)| unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// As [`bytes`](Self::bytes), if they may go by a shortcut, which gives the caller no request.
+    #[inline(always)]
+    pub fn short_bytes<'a>(self, param: Param<'a>) -> Option<&'a [u8]> {
+        let len = self.len(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        if len > SHORT_MAX || self.start.is_null() {
+            std::hint::cold_path();
+            return None;
+        }
+        // SAFETY: the type's contract.
+        Some(unsafe { std::slice::from_raw_parts(self.start, len) })
+    }
+
+    /// As [`range`](Self::range), unless the mask has any `unusual` bit.
+    #[inline(always)]
+    pub fn plain_range(self, param: Param, unusual: u32) -> Option<(*mut u8, usize)> {
+        let len = self.len(param, unusual)?;
+        (!self.start.is_null() && len as isize >= 0).then_some((self.start, len))
+    }
+
+    /// Plain bytes cost one test.
+    #[inline(always)]
+    fn len(self, param: Param, unusual: u32) -> Option<usize> {
+        if !param.has(unusual | UCP_OP_ATTR_FIELD_DATATYPE) {
+            return Some(self.count);
+        }
+        self.count.checked_mul(element_size(param.datatype())?).filter(|_| !param.has(unusual))
     }
 
     /// What to send from.

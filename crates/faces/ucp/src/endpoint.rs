@@ -8,10 +8,10 @@ use std::rc::Rc;
 use crate::abi::*;
 use selvedge_base::error::Error;
 use selvedge_base::settings::Path;
-use selvedge_worker::{ChannelId, PeerId, PeerInfo, Posted};
+use selvedge_worker::{ChannelId, Owed, PeerId, PeerInfo, Posted};
 
 use crate::active::Word;
-use crate::export::{Record, Reply, entity_name};
+use crate::export::{Record, Reply, entity_name, guard};
 use crate::fault::{Fault, Result, status_of};
 use crate::flush::first_failure;
 use crate::operation::Param;
@@ -57,6 +57,21 @@ impl Endpoint {
         worker.unheard.open(ep.channel);
         peer.endpoints.borrow_mut().insert(number, Rc::clone(&ep));
         Ok(ep)
+    }
+
+    /// The reply for what a shortcut has sent.
+    #[inline(always)]
+    pub fn settle(&self, owed: Owed) -> Reply {
+        /// It cannot unwind, so that its caller may jump to it.
+        #[cold]
+        #[inline(never)]
+        extern "C" fn ring(ep: &Endpoint) -> Reply {
+            guard("a send", || {
+                ep.worker().engine.ring(ep.channel.peer);
+                Ok(Reply::DONE)
+            })
+        }
+        if owed == Owed::Bell { ring(self) } else { Reply::DONE }
     }
 
     pub fn stream(&self) -> &RefCell<Stream> {

@@ -22,6 +22,31 @@ macro_rules! exports {
     )*};
 }
 
+/// As `exports`, for functions that first try a shortcut. That gives an `Option` of the C return type, and has done
+/// nothing if it gives none. If it makes no call, the function needs no stack of its own.
+macro_rules! exports_with_shortcuts {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $answer:ty $shortcut:block else $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: <$type as $crate::export::Argument>::Raw),*) -> $answer {
+            #[inline(never)]
+            unsafe extern "C" fn general($($argument: <$type as $crate::export::Argument>::Raw),*) -> $answer {
+                $crate::export::guard(stringify!($name), #[inline(always)] || {
+                    // SAFETY: `ucp.h` asks of each argument what its type here needs.
+                    $(let $argument: $type = unsafe { $crate::export::Argument::check($argument, stringify!($argument)) }?;)*
+                    $body
+                })
+            }
+            let answer = $crate::export::guard_shortcut(#[inline(always)] || {
+                // SAFETY: as above.
+                $(let $argument: $type = unsafe { $crate::export::Argument::check($argument, "") }.ok()?;)*
+                $shortcut
+            });
+            // SAFETY: it gets what we got.
+            answer.unwrap_or_else(#[inline(always)] || unsafe { general($($argument),*) })
+        }
+    )*};
+}
+
 /// A field of a [`Record`], if its mask has the bit.
 macro_rules! given {
     ($record:ident.$field:ident, $bit:expr) => {
@@ -46,6 +71,12 @@ macro_rules! answer {
 pub fn guard<A: Answer>(function: &'static str, body: impl FnOnce() -> Result<A>) -> A {
     let body = AssertUnwindSafe(|| body().unwrap_or_else(|fault| A::failed(fault.report(function))));
     catch_unwind(body).unwrap_or_else(|_| A::failed(UCS_ERR_IO_ERROR))
+}
+
+/// Runs a shortcut, and turns a panic into what its function returns.
+#[inline(always)]
+pub fn guard_shortcut<A: Answer>(shortcut: impl FnOnce() -> Option<A>) -> Option<A> {
+    catch_unwind(AssertUnwindSafe(shortcut)).unwrap_or_else(|_| Some(A::failed(UCS_ERR_IO_ERROR)))
 }
 
 /// A return type, and how it tells of a failure.

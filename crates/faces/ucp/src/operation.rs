@@ -56,6 +56,16 @@ impl<'a> Param<'a> {
         !self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
     }
 
+    /// Gives a request the caller's callback.
+    #[inline(always)]
+    pub fn notify(self, request: Request, kind: Kind) -> Request {
+        let callback = given!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK).flatten();
+        let user_data = given!(self.user_data, UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or(ptr::null_mut());
+        // SAFETY: the caller passes the callback that goes with the operation.
+        unsafe { request.notify(kind, callback, user_data) };
+        request
+    }
+
     /// Stores the details of a receive that ended at once, if the caller wants them.
     #[inline(always)]
     fn tell(self, kind: Kind, info: ucp_tag_recv_info_t) {
@@ -83,11 +93,17 @@ impl Worker {
             Some(handle) => unsafe { Request::borrowed(handle) }?,
             None => self.requests.take(self)?,
         };
-        let callback = given!(param.cb, UCP_OP_ATTR_FIELD_CALLBACK).flatten();
-        let user_data = given!(param.user_data, UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or(ptr::null_mut());
-        // SAFETY: the caller passes the callback that goes with the operation.
-        unsafe { request.notify(kind, callback, user_data) };
-        Ok(request)
+        Ok(param.notify(request, kind))
+    }
+
+    /// The request for an operation that may wait, if that needs no call. It has still to be [notified](Param::notify).
+    #[inline(always)]
+    pub fn request_at_once(&self, param: Param) -> Option<Request> {
+        match given!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
+            // SAFETY: the caller lends us the memory before its handle.
+            Some(handle) => unsafe { Request::borrowed(handle) }.ok(),
+            None => self.requests.take_spare(),
+        }
     }
 
     /// As [`begin`](Self::begin), for an operation whose failure a flush of `channel` or of the worker may report.

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use crate::abi::*;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use selvedge_base::error::Error;
-use selvedge_worker::{Face, PeerEvent, PeerId, Received};
+use selvedge_worker::{Face, PeerEvent, PeerId, Polled, Received, Taken as Arrived};
 
 use crate::export::Reply;
 use crate::fault::{Result, Status, outcome_of};
-use crate::request::{Line, Request};
+use crate::request::{self, Line, Request};
 use crate::worker::Worker;
 
 pub type Engine = selvedge_worker::Worker<Outcomes>;
@@ -68,6 +68,54 @@ impl Face for Outcomes {
 }
 
 impl Worker {
+    /// As [`poll`](Self::poll), if nothing waits but at most one short message for the oldest receive.
+    #[inline(always)]
+    fn poll_expected(&self) -> Option<u32> {
+        let polled = self.shortcut()?.poll_expected(
+            #[inline(always)]
+            |_: &mut Outcomes, request: Request, message: &Received| {
+                request.info.set(request::info_of(message));
+                Some(request)
+            },
+        );
+        match polled {
+            Polled::Nothing => Some(0),
+            Polled::Taken(request) => {
+                request.complete_received(self);
+                Some(1)
+            }
+            Polled::More => None,
+        }
+    }
+
+    /// As [`poll`](Self::poll), if nothing waits but at most one message.
+    #[inline(always)]
+    fn poll_one(&self) -> Option<u32> {
+        let mut shortcut = self.shortcut()?;
+        let face = shortcut.face();
+        if face.backlog | !face.ended.is_empty() | self.wakeup.was_knocked() {
+            return None;
+        }
+        let polled = shortcut.poll(
+            #[inline(always)]
+            |_, request, message| {
+                request.info.set(request::info_of(message));
+                request
+            },
+            #[inline(always)]
+            |active| self.handlers.accept(active),
+        );
+        drop(shortcut);
+        match polled {
+            Polled::Nothing => return Some(0),
+            Polled::Taken(Arrived::Received(request)) => request.complete_received(self),
+            Polled::Taken(Arrived::Active(accepted)) => self.handlers.run_accepted(accepted),
+            Polled::Taken(Arrived::Held) => {}
+            Polled::More => return None,
+        }
+        Some(1)
+    }
+
     /// Makes progress and runs callbacks. Returns zero only if nothing happened.
     #[inline(always)]
     fn poll(&self) -> u32 {
@@ -197,7 +245,7 @@ impl Worker {
         count
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn progress(&self) -> u32 {
         match &self.lock {
             None => self.poll(),
@@ -250,8 +298,10 @@ impl Worker {
     }
 }
 
-exports! {
+exports_with_shortcuts! {
     fn ucp_worker_progress(worker: &Worker) -> u32 {
-        Ok(worker.progress())
+        worker.poll_expected()
+    } else {
+        Ok(worker.poll_one().unwrap_or_else(|| worker.progress()))
     }
 }

@@ -53,11 +53,20 @@ impl Rkey {
     /// Where the range is mapped, if `ep` may touch it directly now.
     #[inline(always)]
     pub fn direct(&self, ep: &Endpoint, address: u64, len: usize) -> Option<*mut u8> {
-        let pages = self
-            .mapped
-            .as_ref()
-            .filter(|_| ep.peer.allows_direct_access(ep.worker()) || ep.peer.catch_up(ep.worker()))?;
-        Some(pages.at(self.key.offset(address, len)?))
+        let is_allowed =
+            self.is_mapped() && (ep.peer.allows_direct_access(ep.worker()) || ep.peer.catch_up(ep.worker()));
+        self.mapped_at(address, len).filter(|_| is_allowed)
+    }
+
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        self.mapped.is_some()
+    }
+
+    /// Where the range is mapped.
+    #[inline(always)]
+    pub fn mapped_at(&self, address: u64, len: usize) -> Option<*mut u8> {
+        Some(self.mapped.as_ref()?.at(self.key.offset(address, len)?))
     }
 }
 

@@ -25,6 +25,20 @@ fn gathered(param: Param) -> How {
 }
 
 #[inline(always)]
+fn put_by_shortcut(ep: &Endpoint, data: Data, address: u64, rkey: &Rkey, param: Param) -> Option<Reply> {
+    let (worker, bytes) = (ep.worker(), data.short_bytes(param).filter(|bytes| !bytes.is_empty())?);
+    if rkey.is_mapped() {
+        let target = rkey.mapped_at(address, bytes.len()).filter(|_| ep.peer.allows_direct_access(worker))?;
+        // SAFETY: the range is mapped.
+        let is_stored = worker.fast_path && unsafe { selvedge_domain::put_word(bytes.as_ptr(), target, bytes.len()) };
+        return is_stored.then_some(Reply::DONE);
+    }
+    let owed = worker.shortcut()?.write(ep.channel, rkey.remote(address, bytes.len()).ok()?, bytes)?;
+    ep.peer.note_access(worker);
+    Some(ep.settle(owed))
+}
+
+#[inline(always)]
 pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
     if ep.worker().fast_path
         && param.may_finish()
@@ -186,11 +200,17 @@ fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
         .post(param, ep.channel, |session, request| session.read(ep.channel, remote, buffer, gathered(param), request))
 }
 
-exports! {
+exports_with_shortcuts! {
     fn ucp_put_nbx(ep: &Endpoint, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        put_by_shortcut(ep, unsafe { Data::new(buffer, count) }, address, rkey?, param)
+    } else {
         // SAFETY: the caller's buffer.
         put(ep, unsafe { Data::new(buffer, count) }, address, rkey, param)
     }
+}
+
+exports! {
 
     fn ucp_get_nbx(ep: &Endpoint, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
         // SAFETY: the caller's buffer.

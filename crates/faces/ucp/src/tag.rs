@@ -13,6 +13,15 @@ use crate::progress::Session;
 use crate::request::{Kind, Request};
 use crate::worker::Worker;
 
+const UNUSUAL_RECEIVE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH;
+
+#[inline(always)]
+fn send_by_shortcut(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Option<Reply> {
+    let bytes = data.short_bytes(param)?;
+    let owed = ep.worker().shortcut()?.send(ep.channel.peer, Envelope::tagged(tag), bytes)?;
+    Some(ep.settle(owed))
+}
+
 #[inline(always)]
 pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let worker = ep.worker();
@@ -58,9 +67,39 @@ pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Re
 }
 
 #[inline(always)]
+fn receive_by_shortcut(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Option<Reply> {
+    let (start, len) = data.plain_range(param, UNUSUAL_RECEIVE)?;
+    let (receive, request) = worker.shortcut()?.post(
+        worker.queue,
+        Pattern::tagged(tag, !mask),
+        // SAFETY: the caller's buffer.
+        unsafe { Buffer::host(start, len) },
+        #[inline(always)]
+        || worker.request_at_once(param),
+    )?;
+    request.receive.set(receive);
+    Some(param.notify(request, Kind::Tag).handle())
+}
+
+/// Receives a tiny message that has come already.
+#[inline(always)]
+fn receive_early(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Option<Reply> {
+    let (start, len) = data.plain_range(param, UNUSUAL_RECEIVE).filter(|_| !ends_in_progress(worker, mask, param))?;
+    let request = worker.shortcut()?.take_early(
+        worker.queue,
+        Pattern::tagged(tag, !mask),
+        // SAFETY: the caller's buffer.
+        unsafe { std::slice::from_raw_parts_mut(start, len) },
+        #[inline(always)]
+        |_, message| worker.request_at_once(param).inspect(|request| request.record(message)),
+    )?;
+    Some(worker.received_now(param, Kind::Tag, param.notify(request, Kind::Tag)))
+}
+
+#[inline(never)]
 pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
     if worker.fast_path
-        && !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH)
+        && !param.has(UNUSUAL_RECEIVE)
         && let Some((start, len)) = data.range(param)
     {
         let request = worker.begin(param, Kind::Tag)?;
@@ -119,20 +158,30 @@ pub fn receive_probed(worker: &Worker, data: Data, message: u64, param: Param) -
     worker.post_receive(param, Kind::Tag, request, |session| session.receive_claimed(message, buffer, request))
 }
 
-exports! {
+exports_with_shortcuts! {
     fn ucp_tag_send_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        send_by_shortcut(ep, unsafe { Data::new(buffer, count) }, tag, param)
+    } else {
         // SAFETY: the caller's buffer.
         send(ep, unsafe { Data::new(buffer, count) }, tag, param)
     }
 
+    fn ucp_tag_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, tag: u64, tag_mask: u64, param: Param) -> Reply {
+        // SAFETY: the caller's buffer.
+        receive_by_shortcut(worker, unsafe { Data::new(buffer, count) }, tag, tag_mask, param)
+    } else {
+        // SAFETY: the caller's buffer.
+        let data = unsafe { Data::new(buffer, count) };
+        receive_early(worker, data, tag, tag_mask, param).map_or_else(|| receive(worker, data, tag, tag_mask, param), Ok)
+    }
+}
+
+exports! {
+
     fn ucp_tag_send_sync_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         send_sync(ep, unsafe { Data::new(buffer, count) }, tag, param)
-    }
-
-    fn ucp_tag_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, tag: u64, tag_mask: u64, param: Param) -> Reply {
-        // SAFETY: the caller's buffer.
-        receive(worker, unsafe { Data::new(buffer, count) }, tag, tag_mask, param)
     }
 
     fn ucp_tag_msg_recv_nbx(worker: &Worker, buffer: Opaque, count: usize, message: u64, param: Param) -> Reply {

@@ -19,6 +19,7 @@ use crate::worker::Worker;
 pub struct Wakeup {
     /// A listener has a connection waiting.
     knocked: AtomicBool,
+    interrupt: Box<dyn Fn() + Send + Sync>,
     signalled: AtomicBool,
     /// Present with `UCP_FEATURE_WAKEUP`.
     waits: Option<WaitSet>,
@@ -36,7 +37,8 @@ impl Wakeup {
                 join(set, waits, params)?;
             }
         }
-        Ok(Self { knocked: false.into(), signalled: false.into(), waits, external: external.is_some() })
+        let interrupt = Box::new(engine.interrupter());
+        Ok(Self { knocked: false.into(), interrupt, signalled: false.into(), waits, external: external.is_some() })
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -45,6 +47,7 @@ impl Wakeup {
 
     pub fn knock(&self) {
         self.knocked.store(true, SeqCst);
+        (self.interrupt)();
         if let Some(waits) = &self.waits {
             waits.waker().wake_by_ref();
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::abi::*;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use selvedge_base::settings::Settings;
-use selvedge_worker::{ACTIVE_HEADER_MAX, ADDRESS_LEN, Address, Binding, PortId, PortOptions, QueueId};
+use selvedge_worker::{ACTIVE_HEADER_MAX, ADDRESS_LEN, Address, Binding, PortId, PortOptions, QueueId, Shortcut};
 
 use crate::active::Handlers;
 use crate::context::{Context, fresh_name};
@@ -104,6 +104,11 @@ impl Worker {
             name,
             settings,
         })
+    }
+
+    #[inline(always)]
+    pub fn shortcut(&self) -> Option<Shortcut<'_, Outcomes>> {
+        self.fast_path.then(|| self.engine.serial_shortcut())?
     }
 
     /// Keeps other threads out until the guard drops.

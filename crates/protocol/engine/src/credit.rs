@@ -63,7 +63,7 @@ impl Default for SendCredit {
 impl SendCredit {
     #[inline(always)]
     pub fn covers(&self, cost: i32) -> bool {
-        self.frames > 0 && self.bytes >= cost
+        self.frames > 0 && (cost == 0 || self.bytes >= cost)
     }
 
     #[inline(always)]
@@ -146,6 +146,12 @@ impl Default for ReceiveCredit {
 }
 
 impl ReceiveCredit {
+    /// Whether a request would leave the peer in no new need of credit.
+    #[inline(always)]
+    pub fn has_slack_for(&self, cost: i32) -> bool {
+        self.frame_slack > 0 && (cost == 0 || self.byte_slack >= cost)
+    }
+
     /// Charges a request, and says whether the peer is short of credit now.
     #[inline(always)]
     pub fn charge(&mut self, cost: i32) -> bool {

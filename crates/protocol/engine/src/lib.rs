@@ -44,6 +44,7 @@ pub use face::{Access, Face, Loss, NO_LABEL, PeerEvent, Received, Source, Work};
 pub use frame::SHORT_READ;
 pub use ids::GroupId;
 pub use receive::active::{Active, Fetched};
+pub use receive::take::{ShortActive, Taken, Tell};
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, BATCH_MAX, Batch, Class, Envelope, Gather, How, INJECT_MAX, Level,

@@ -44,11 +44,14 @@ impl<F: Face> Engine<F> {
     /// Sends what waits, and advances copies. Returns whether anything moved.
     #[inline(always)]
     pub fn flush(&mut self, out: &mut impl Outbox) -> bool {
-        let pending = self.work.dirty.len()
-            | self.work.needs_credit.len()
-            | self.receiver.settling()
-            | self.receiver.wanted_fetches();
-        pending != 0 && self.flush_all(out)
+        self.has_work() && self.flush_all(out)
+    }
+
+    /// Whether a [`flush`](Self::flush) has anything to do.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        let (work, receiver) = (&self.work, &self.receiver);
+        work.dirty.len() | work.needs_credit.len() | receiver.settling() | receiver.wanted_fetches() != 0
     }
 
     /// Whether the last [`flush`](Self::flush) left work that no event will announce, so that sleep must be short.

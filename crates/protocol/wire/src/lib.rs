@@ -11,7 +11,7 @@ pub mod replay;
 
 pub use address::{ADDRESS_LEN, Address, Identity, Incarnation};
 pub use head::{FRAME_MAX, HEAD_LEN, Head, INLINE_MAX, WHOLE_MAX};
-pub use link::{Inbox, Limits, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
+pub use link::{Arrival, Inbox, Limits, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
 pub use peer::{PeerId, PeerInfo, PortId};
 
 /// The version of addresses, handshakes and frames. Peers must have the same.

@@ -83,6 +83,19 @@ impl Transfer {
     pub const KINDS: usize = 3;
 }
 
+/// A whole frame that a link lends for a moment.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    /// The link.
+    pub link: LinkId,
+    /// Its head.
+    pub head: &'a Head,
+    /// Its payload.
+    pub payload: &'a [u8],
+    /// Whether it seems to answer a frame of ours, so that no other follows soon.
+    pub is_answer: bool,
+}
+
 /// The links, as the engine sends on them.
 ///
 /// A link may let a device or a peer use memory after the call that names it. So the engine, their only caller, keeps

@@ -93,13 +93,14 @@ impl Side {
         }
     }
 
-    fn is_woken(&self) -> bool {
-        self.links.mailbox.check_sockets()
+    /// The other side has been joined, which stands for the time until a second look.
+    fn is_woken(&mut self) -> bool {
+        self.links.mailbox.check_sockets() || self.links.rings.second_look.is_some() && self.links.arm() == Sleep::No
     }
 }
 
 /// A sender and a receiver, linked as a handshake would leave them.
-fn pair(fenced: bool) -> [Side; 2] {
+fn pair() -> [Side; 2] {
     let all = [(); 2].map(|()| Links::new(&Settings::default()).unwrap());
     let mut doorbells = [1, 0].map(|other| Doorbell::open(&all[other].mailbox.doorbell_file).unwrap()).into_iter();
     let (mut sockets, (_, file)) = (Socket::pair().into_iter(), Memory::create(SLOTS).unwrap());
@@ -108,7 +109,7 @@ fn pair(fenced: bool) -> [Side; 2] {
         // Every run of a model must take the same steps, so the clock may not decide any.
         links.next_chores += Duration::from_secs(1 << 20);
         let (dialled, pid) = (sockets.len() == 2, Some(std::process::id()));
-        let terms = Terms { dialled, their_bell: 0, our_bell: 0, fenced, direct: true, pid };
+        let terms = Terms { dialled, their_bell: 0, our_bell: 0, direct: true, pid };
         let memory = Memory::open(&file, SLOTS).unwrap();
         let link = ShmRail::new(sockets.next().unwrap(), memory, doorbells.next().unwrap(), terms);
         let end = ([127, 0, 0, 1], 0).into();
@@ -147,23 +148,23 @@ fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHan
     thread::Builder::new().stack_size(1 << 15).spawn(run).unwrap()
 }
 
-fn check(fenced: bool, model: impl Fn(Side, Side) + Copy + Send + Sync + 'static) {
+fn check(model: impl Fn(Side, Side) + Copy + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(2);
     builder.check(move || {
-        modelled::reset(!fenced);
+        modelled::reset();
         let run = move || {
-            let [sender, receiver] = pair(fenced);
+            let [sender, receiver] = pair();
             model(sender, receiver);
         };
         spawn(run).join().unwrap();
     });
 }
 
-/// Checks a model with and without the barrier, on a ring that rings the bell and on one that is polled.
+/// Checks a model on a ring that rings the bell and on one that is polled.
 fn check_each_ring(model: fn(Side, Side)) {
-    for (fenced, hot) in [(false, false), (false, true), (true, false), (true, true)] {
-        check(fenced, move |mut sender, mut receiver| {
+    for hot in [false, true] {
+        check(move |mut sender, mut receiver| {
             if hot {
                 heat(&mut sender, &mut receiver);
             }
@@ -199,7 +200,7 @@ fn a_frame_wakes_a_sleeping_receiver() {
 
 #[test]
 fn a_second_frame_ends_a_second_nap() {
-    check(false, |mut sender, mut receiver| {
+    check(|mut sender, mut receiver| {
         assert!(!receiver.work_or_sleep(|_| false));
         assert!(sender.put() && receiver.is_woken());
         let sending = spawn(move || (assert!(sender.put()), sender));
@@ -230,7 +231,7 @@ fn check_copy(model: fn(Side, Side, u64, &'static mut [u8], &'static mut [u8])) 
     if let Err(error) = crate::direct_copy_allowed() {
         return eprintln!("skipped: {error}");
     }
-    check(false, move |sender, mut receiver| {
+    check(move |sender, mut receiver| {
         let mut memory = [vec![SENT; COPY_LEN], vec![0; COPY_LEN]];
         // SAFETY: the model has joined its threads when it returns.
         let [source, target] = memory.each_mut().map(|bytes| unsafe { &mut *std::ptr::from_mut(&mut bytes[..]) });

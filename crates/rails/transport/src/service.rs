@@ -23,7 +23,7 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::system::clock::{RunTime, TICK};
 use selvedge_base::system::process::Descriptor;
-use selvedge_base::system::{Barrier, Singleton, lock, spawn_without_signals};
+use selvedge_base::system::{Singleton, barrier, lock, spawn_without_signals};
 
 type Job = Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>;
 
@@ -111,8 +111,7 @@ impl Service {
 
 impl Thread {
     fn start() -> Result<Self> {
-        Barrier::Threads.works();
-        Barrier::Processes.works();
+        barrier::works();
         let failed = Error::system("starting the service thread");
         let epoll = Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)).map_err(&failed)?;
         let nudge = open_event().map_err(&failed)?;

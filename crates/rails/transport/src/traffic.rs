@@ -2,15 +2,17 @@
 
 /// What a rail or a path has carried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// Counts that rise together lie apart, or the compiler would spend six vector instructions on two additions.
+#[repr(C)]
 pub struct Traffic {
-    /// The links that have been made.
-    pub peers: u64,
     /// The frames sent.
     pub frames_sent: u64,
-    /// The bytes of payload sent, without those that the receiver copied directly.
-    pub bytes_sent: u64,
     /// The frames received.
     pub frames_received: u64,
+    /// The links that have been made.
+    pub peers: u64,
+    /// The bytes of payload sent, without those that the receiver copied directly.
+    pub bytes_sent: u64,
     /// The bytes of payload received.
     pub bytes_received: u64,
     /// The bytes, among those received, that were copied directly.

@@ -38,7 +38,7 @@ fn check(serial: bool, other: fn(&Gate<Counter>)) {
             let gate = Arc::new(unsafe { Gate::new(Counter::new(0), serial) });
             call(&gate);
             let entry = gate.enter().unwrap();
-            assert_eq!(entry.is_locked(), !selvedge_base::system::Barrier::Threads.works(), "the pass was not earned");
+            assert_eq!(entry.is_locked(), !selvedge_base::system::barrier::works(), "the pass was not earned");
             count(entry, false);
 
             let shared = gate.clone();
@@ -54,6 +54,36 @@ fn check(serial: bool, other: fn(&Gate<Counter>)) {
 #[test]
 fn another_caller_excludes_the_favourite() {
     check(false, call);
+}
+
+#[test]
+fn a_new_favourite_excludes_the_old_one() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(4);
+    model.check(|| {
+        // SAFETY: it is not serial.
+        let gate = Arc::new(unsafe { Gate::new(Counter::new(0), false) });
+        call(&gate);
+        let shared = gate.clone();
+        let other = thread::spawn(move || (0..2).for_each(|_| call(&shared)));
+        call(&gate);
+        other.join().unwrap();
+        assert_eq!(count(gate.enter().unwrap(), false), 4);
+    });
+}
+
+#[test]
+fn the_pass_goes_to_the_thread_that_took_over() {
+    loom::model(|| {
+        // SAFETY: it is not serial.
+        let gate = Arc::new(unsafe { Gate::new(Counter::new(0), false) });
+        call(&gate);
+        let other = thread::spawn(move || {
+            call(&gate);
+            gate.pass().is_some()
+        });
+        assert_eq!(other.join().unwrap(), selvedge_base::system::barrier::works());
+    });
 }
 
 #[test]

@@ -39,7 +39,8 @@ enum Successor<'a> {
 
 impl<'a, F: Face> Session<'a, F> {
     #[inline(always)]
-    pub(crate) fn new(shared: &'a Shared<F>, entry: Entry<'a, State<F>>) -> Self {
+    pub(crate) fn new(shared: &'a Shared<F>, mut entry: Entry<'a, State<F>>) -> Self {
+        entry.is_calm = false;
         Self { shared, entry, stirred: false }
     }
 

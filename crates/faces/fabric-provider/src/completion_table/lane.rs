@@ -80,12 +80,24 @@ impl Lane {
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        if self.completions.len() == self.completions.capacity() {
+        if !self.has_room() {
             self.make_room();
         }
-        // SAFETY: there was room, or some has been made.
-        unsafe { std::hint::assert_unchecked(self.completions.len() < self.completions.capacity()) };
-        self.completions.push(completion);
+        self.push_in_room(completion);
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.completions.len() != self.completions.capacity()
+    }
+
+    /// As [`push`](Self::push), for a caller that has seen the room.
+    #[inline(always)]
+    pub fn push_in_room(&mut self, completion: Completion) {
+        debug_assert!(self.has_room());
+        if self.has_room() {
+            self.completions.push(completion);
+        }
     }
 
     /// Leaves at least half of the space free.

@@ -79,6 +79,11 @@ impl CompletionTable {
         &mut self.lanes[lane.0 as usize]
     }
 
+    #[inline(always)]
+    pub fn try_lane(&self, lane: LaneId) -> Option<&Lane> {
+        self.lanes.get(lane.0 as usize)
+    }
+
     pub fn open_route(&mut self, route: Route) -> RouteId {
         assert!(self.routes.vacant_key() < Token::LIMIT, "a worker has too many endpoints");
         RouteId(self.routes.insert(route) as u32)
@@ -144,6 +149,30 @@ impl CompletionTable {
         }
     }
 
+    #[inline(always)]
+    pub fn has_room(&self, lane: LaneId) -> bool {
+        self.try_lane(lane).is_some_and(Lane::has_room)
+    }
+
+    /// As [`complete`](Self::complete), for a lane that [has room](Self::has_room).
+    #[inline(always)]
+    pub fn complete_in_room(&mut self, lane: LaneId, completion: Completion) {
+        if let Some(lane) = self.lanes.get_mut(lane.0 as usize) {
+            lane.push_in_room(completion);
+        }
+    }
+
+    /// The lane and the completion of a receive, if there is no more to do than to report its success.
+    #[inline(always)]
+    pub fn plain_completion(&mut self, token: Token, message: &Received) -> Option<(LaneId, Completion)> {
+        const PLAIN: u64 = mark::REPORT | mark::UNCOUNTED;
+        let completion = completion_of(token, message);
+        let is_plain = token.flags() & (mark::SHARED | mark::EXTENDED | PLAIN) == PLAIN
+            && message.result.is_ok()
+            && (completion.source != NO_LABEL || !token.has(mark::SOURCE));
+        Some((self.routes.get(token.route().0 as usize).filter(|_| is_plain)?.rx_lane, completion))
+    }
+
     /// Ends an operation that the engine never had.
     pub fn refused(&mut self, token: Token, Errno(number): Errno) {
         if token.has(mark::EXTENDED) {
@@ -193,7 +222,7 @@ impl CompletionTable {
     }
 
     #[cold]
-    fn received_unusually(&mut self, token: Token, message: &Received) {
+    pub fn received_unusually(&mut self, token: Token, message: &Received) {
         if !token.has(mark::EXTENDED) {
             return self.report_receive(token, 0, message);
         }
@@ -307,14 +336,11 @@ impl Face for CompletionTable {
 
     #[inline(always)]
     fn received(&mut self, token: Token, message: &Received) {
-        const TESTED: u64 = mark::SHARED | mark::SOURCE | mark::EXTENDED;
-        const PLAIN: u64 = mark::REPORT | mark::UNCOUNTED;
-        if token.flags() & (TESTED | PLAIN) != PLAIN || message.result.is_err() {
+        match self.plain_completion(token, message) {
+            Some((lane, completion)) => self.complete(lane, completion),
             // A copy, so that the common case need not keep the message in memory.
-            return self.received_unusually(token, &{ *message });
+            None => self.received_unusually(token, &{ *message }),
         }
-        let lane = self.route(token.route()).rx_lane;
-        self.complete(lane, completion_of(token, message));
     }
 
     /// An inject has no context, and has been counted as a success. It gets an error entry, and counts as an error too.

@@ -196,7 +196,10 @@ impl Endpoint {
         let connected = self.kind() == FI_EP_MSG;
         let locator = self.domain.locator;
         let transmits = !shared && !matches!(self.role, Role::Receive(_));
-        let quick = transmits && tx_lane != LaneId::NONE && counted & FI_SEND == 0 && locator != Locator::Driver;
+        let quick_below = |kind, limit: usize| {
+            let is_quick = transmits && tx_lane != LaneId::NONE && counted & kind == 0 && locator != Locator::Driver;
+            if is_quick { limit + 1 } else { 0 }
+        };
         let receives = self.role != Role::Transmit && setup.shared_rx.is_none();
         let forbidden = std::env::var("FI_HMEM_DISABLE_P2P")
             .is_ok_and(|it| selvedge_base::settings::parse_switch(&it) == Some(true));
@@ -215,7 +218,8 @@ impl Endpoint {
             context_bits: place.map_or(0, |(_, bits)| bits),
             directed: [FI_DIRECTED_RECV, FI_DIRECTED_RECV | FI_TAGGED_DIRECTED_RECV]
                 .map(|caps| self.has(caps) && !connected),
-            quick_send_below: [false, true].map(|inject| if quick { setup.sizes.message_limit(inject) + 1 } else { 0 }),
+            quick_send_below: [false, true].map(|inject| quick_below(FI_SEND, setup.sizes.message_limit(inject))),
+            quick_write_below: quick_below(FI_WRITE, setup.sizes.limit(super::Family::Rma, true)),
             quick_receive: receives && locator != Locator::Driver,
             transmits,
             receives,

@@ -1,5 +1,5 @@
-//! The ways of a send and of a receive: a fast one for the common case, and one for all. A plain message is handled as
-//! a tagged one of another class.
+//! The ways of a send and of a receive: a shortcut, a plain one for one range of host memory, and one for all.
+//! A message without a tag is handled as a tagged one of another class.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,14 +7,14 @@ use std::{ptr, slice};
 
 use crate::abi::*;
 use crate::discovery::limits::IOV_LIMIT;
-use selvedge_worker::{Class, Envelope, Pattern};
+use selvedge_worker::{Buffer, Class, Envelope, Pattern, SHORT_MAX};
 
 use super::memory::one_part;
 use super::receive::UNUSUAL;
 use super::transmit::{Action, class_flag};
-use super::{Channel, Flags, Operation, Receive, Transmit, transmit};
+use super::{Channel, Flags, Operation, Receive, Transfer, Transmit, transmit};
 use crate::call::*;
-use crate::completion_table::Completion;
+use crate::completion_table::{Completion, Token, mark};
 use crate::deferred;
 use crate::descriptor::Descriptor;
 use crate::endpoint::{Endpoint, Handle};
@@ -80,82 +80,6 @@ unsafe fn send_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags
     transmit(handle, channel, decode_send(channel, class, message, flags)?)
 }
 
-/// Writes a message from host memory to its link, if that is all there is to do.
-#[inline(always)]
-unsafe fn send_quickly(
-    handle: &Handle,
-    envelope: Envelope,
-    (start, len): (*const c_void, usize),
-    address: fi_addr_t,
-    context: *mut c_void,
-    flags: Flags,
-) -> Option<()> {
-    let channel = handle.endpoint.enabled()?;
-    let (flags, demands) = match flags {
-        // Nobody hears when an inject ends, so its level means nothing.
-        Flags::Inject => (FI_INJECT, handle.tx_flags() & FI_FENCE),
-        _ => (flags.to_transmit(handle, channel), flags.to_transmit(handle, channel) & DEMANDING),
-    };
-    let bytes = match start.is_null() {
-        _ if demands != 0 || len >= channel.quick_send_below[usize::from(flags & FI_INJECT != 0)] => return None,
-        true => (len == 0).then_some(&[][..])?,
-        false => slice::from_raw_parts(start.cast(), len),
-    };
-    let mut session = channel.owner.enter().ok()?;
-    // An address that names a receive context is beyond every index.
-    let peer = session.face().peer(channel.port, (address & channel.index_mask) as usize)?;
-    if !session.try_send(peer, envelope, bytes) {
-        return None;
-    }
-    if flags & FI_COMPLETION != 0 {
-        let completion = Completion::bare(context.expose_provenance(), FI_SEND | class_flag(envelope.class));
-        session.face().complete(channel.tx_lane, completion);
-    }
-    Some(())
-}
-
-/// Sends one range.
-#[inline(always)]
-pub unsafe fn send_one(
-    ep: *mut fid_ep,
-    class: Class,
-    (start, len, desc): (*const c_void, usize, *mut c_void),
-    addr: fi_addr_t,
-    tag: u64,
-    data: Option<u64>,
-    context: *mut c_void,
-    flags: Flags,
-) -> Outcome {
-    let (handle, envelope) = (this::<Handle>(ep), envelope(class, tag, data));
-    // What leaves at once need not carry its region.
-    if !Descriptor::of(desc).claims_device()
-        && send_quickly(handle, envelope, (start, len), addr, context, flags).is_some()
-    {
-        return Ok(());
-    }
-    std::hint::cold_path();
-    let (part, mut desc, with_data, data) = (one_part(start, len), desc, data.is_some(), data.unwrap_or(0));
-    let message = fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore: 0, context, data };
-    send_any(ep, class, &message, flags, with_data)
-}
-
-/// The one range of a message and its descriptor, unless there are more or none.
-#[inline(always)]
-unsafe fn only_part(handle: &Handle, message: &fi_msg_tagged) -> Option<(*const c_void, usize, *mut c_void)> {
-    let part = message.msg_iov.as_ref().filter(|_| message.iov_count == 1)?;
-    let descriptor = handle.endpoint.enabled()?.memory.descriptor(message.desc, 0);
-    Some((part.iov_base, part.iov_len, descriptor.to_pointer()))
-}
-
-#[inline(always)]
-pub unsafe fn send_message(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome {
-    let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
-    match only_part(this::<Handle>(ep), message) {
-        Some(part) => send_one(ep, class, part, message.addr, message.tag, data, message.context, Flags::Given(flags)),
-        None => send_any(ep, class, message, Flags::Given(flags), false),
-    }
-}
-
 /// Posts any receive.
 #[inline(never)]
 unsafe fn receive_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome {
@@ -167,37 +91,215 @@ unsafe fn receive_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, fl
     receive.start(channel)
 }
 
-/// Posts a receive for one range.
+/// A start, a length and a descriptor.
+type Range = (*const c_void, usize, *mut c_void);
+
+/// The one range of a message, unless there are more or none.
 #[inline(always)]
-pub unsafe fn receive_one(
-    ep: *mut fid_ep,
-    class: Class,
-    (start, len, desc): (*const c_void, usize, *mut c_void),
-    addr: fi_addr_t,
-    (tag, ignore): (u64, u64),
-    context: *mut c_void,
-    flags: u64,
-) -> Outcome {
-    if let Some(channel) = this::<Handle>(ep).endpoint.enabled()
-        && channel.quick_receive
-        && flags & UNUSUAL | desc.addr() as u64 == 0
-        && (!start.is_null() || len == 0)
-        && len <= isize::MAX as usize
-    {
-        let (pattern, range) = (Pattern { class, ..Pattern::tagged(tag, ignore) }, (start.cast_mut().cast(), len));
-        return channel.receive_quickly(pattern, addr, range, context.expose_provenance(), flags);
-    }
-    std::hint::cold_path();
-    let (part, mut desc) = (one_part(start, len), desc);
-    let message = fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore, context, data: 0 };
-    receive_any(ep, class, &message, flags)
+unsafe fn only_part(ep: *mut fid_ep, message: &fi_msg_tagged) -> Option<Range> {
+    let part = message.msg_iov.as_ref().filter(|_| message.iov_count == 1)?;
+    let descriptor = this::<Handle>(ep).endpoint.enabled()?.memory.descriptor(message.desc, 0);
+    Some((part.iov_base, part.iov_len, descriptor.to_pointer()))
 }
 
-#[inline(always)]
-pub unsafe fn receive_message(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome {
-    // A peek or a discard may come with any pointers.
-    match (flags & UNUSUAL == 0).then(|| only_part(this::<Handle>(ep), message)).flatten() {
-        Some(part) => receive_one(ep, class, part, message.addr, (message.tag, message.ignore), message.context, flags),
-        None => receive_any(ep, class, message, flags),
+/// A send of one range.
+#[derive(Clone, Copy)]
+pub struct OneSend {
+    range: Range,
+    addr: fi_addr_t,
+    envelope: Envelope,
+    context: *mut c_void,
+    flags: Flags,
+}
+
+impl OneSend {
+    #[inline(always)]
+    pub fn new(class: Class, range: Range, addr: fi_addr_t, tag: u64, data: Option<u64>, context: *mut c_void) -> Self {
+        Self { range, addr, envelope: envelope(class, tag, data), context, flags: Flags::Defaults }
+    }
+
+    #[inline(always)]
+    pub fn inject(class: Class, bytes: (*const c_void, usize), addr: fi_addr_t, tag: u64, data: Option<u64>) -> Self {
+        let null = ptr::null_mut();
+        Self { flags: Flags::Inject, ..Self::new(class, (bytes.0, bytes.1, null), addr, tag, data, null) }
+    }
+
+    /// Its channel, its bytes and its completion if it has one, unless there is more to do than to write it to its link.
+    #[inline(always)]
+    unsafe fn as_plain<'a>(self, ep: *mut fid_ep) -> Option<(&'a Channel, &'a [u8], Option<Completion>)> {
+        let (handle, (start, len, desc)) = (this::<Handle>(ep), self.range);
+        // What leaves at once need not carry its region.
+        let channel = handle.endpoint.enabled().filter(|_| !Descriptor::of(desc).claims_device())?;
+        let (flags, demands) = match self.flags {
+            // Nobody hears when an inject ends, so its level means nothing.
+            Flags::Inject => (FI_INJECT, handle.tx_flags() & FI_FENCE),
+            flags => (flags.to_transmit(handle, channel), flags.to_transmit(handle, channel) & DEMANDING),
+        };
+        let bytes = match start.is_null() {
+            _ if demands != 0 || len >= channel.quick_send_below[usize::from(flags & FI_INJECT != 0)] => return None,
+            true => (len == 0).then_some(&[][..])?,
+            false => slice::from_raw_parts(start.cast(), len),
+        };
+        let completion = Completion::bare(self.context.expose_provenance(), FI_SEND | class_flag(self.envelope.class));
+        Some((channel, bytes, (flags & FI_COMPLETION != 0).then_some(completion)))
+    }
+
+    #[inline(always)]
+    unsafe fn write_now(self, ep: *mut fid_ep) -> Option<()> {
+        let (channel, bytes, completion) = self.as_plain(ep)?;
+        let mut session = channel.owner.enter().ok()?;
+        let peer = channel.known_peer(session.face(), self.addr)?;
+        session.try_send(peer, self.envelope, bytes).then(|| {
+            completion.into_iter().for_each(|completion| session.face().complete(channel.tx_lane, completion));
+        })
+    }
+}
+
+impl Transfer for OneSend {
+    #[inline(always)]
+    unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
+        let (channel, bytes, completion) = (self.range.1 <= SHORT_MAX).then(|| self.as_plain(ep))??;
+        let mut shortcut = channel.owner.shortcut()?;
+        let peer = channel.known_peer(shortcut.face(), self.addr)?;
+        if completion.is_some() && !shortcut.face().has_room(channel.tx_lane) {
+            return None;
+        }
+        let owed = shortcut.send(peer, self.envelope, bytes)?;
+        if let Some(completion) = completion {
+            shortcut.face().complete_in_room(channel.tx_lane, completion);
+        }
+        drop(shortcut);
+        Some(channel.settle(peer, owed))
+    }
+
+    #[inline(always)]
+    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+        if self.write_now(ep).is_some() {
+            return Ok(());
+        }
+        std::hint::cold_path();
+        let Self { range: (start, len, mut desc), addr, envelope: Envelope { class, tag, data, .. }, context, flags } =
+            self;
+        let (part, with_data, data) = (one_part(start, len), data.is_some(), data.unwrap_or(0));
+        let message =
+            fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore: 0, context, data };
+        send_any(ep, class, &message, flags, with_data)
+    }
+}
+
+/// A send as `fi_tsendmsg` has it.
+#[derive(Clone, Copy)]
+pub struct AnySend(pub Class, pub Option<fi_msg_tagged>, pub u64);
+
+impl AnySend {
+    #[inline(always)]
+    unsafe fn as_one(self, ep: *mut fid_ep) -> Option<OneSend> {
+        let (Self(class, _, flags), message) = (self, self.1?);
+        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
+        let send = OneSend::new(class, only_part(ep, &message)?, message.addr, message.tag, data, message.context);
+        Some(OneSend { flags: Flags::Given(flags), ..send })
+    }
+}
+
+impl Transfer for AnySend {
+    #[inline(always)]
+    unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
+        self.as_one(ep)?.by_shortcut(ep)
+    }
+
+    #[inline(always)]
+    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+        match self.as_one(ep) {
+            Some(send) => send.post(ep),
+            None => send_any(ep, self.0, &present(self.1)?, Flags::Given(self.2), false),
+        }
+    }
+}
+
+/// A receive for one range.
+#[derive(Clone, Copy)]
+pub struct OneReceive {
+    pub range: Range,
+    pub addr: fi_addr_t,
+    /// Its sender is still `addr`.
+    pub pattern: Pattern,
+    pub context: *mut c_void,
+    pub flags: u64,
+}
+
+impl OneReceive {
+    /// Its channel, its token and its buffer, if it is a plain receive into host memory.
+    #[inline(always)]
+    unsafe fn as_plain<'a>(self, ep: *mut fid_ep) -> Option<(&'a Channel, Token, Buffer)> {
+        let (channel, (start, len, desc)) = (this::<Handle>(ep).endpoint.enabled()?, self.range);
+        let is_plain = channel.quick_receive
+            && self.flags & UNUSUAL | desc.addr() as u64 == 0
+            && (!start.is_null() || len == 0)
+            && len <= isize::MAX as usize;
+        let flags = FI_RECV | class_flag(self.pattern.class) | mark::report(self.flags) | channel.rx_flags;
+        let token = Token::new(self.context.expose_provenance(), 0, channel.route, flags);
+        is_plain.then(|| (channel, token, Buffer::host(start.cast(), len)))
+    }
+}
+
+impl Transfer for OneReceive {
+    #[inline(always)]
+    unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
+        let (channel, token, buffer) = self.as_plain(ep)?;
+        let mut shortcut = channel.owner.shortcut()?;
+        let from = channel.known_sender(shortcut.face(), self.pattern, self.addr)?;
+        shortcut.post(channel.queue, Pattern { from, ..self.pattern }, buffer, || Some(token)).map(|_| 0)
+    }
+
+    #[inline(always)]
+    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+        if let Some((channel, token, mut buffer)) = self.as_plain(ep) {
+            if channel.receive_early(self.pattern, self.addr, &mut buffer, token).is_some() {
+                return Ok(());
+            }
+            return channel.receive_plainly(self.pattern, self.addr, buffer, token);
+        }
+        std::hint::cold_path();
+        let Self { range: (start, len, mut desc), addr, pattern: Pattern { class, tag, ignore, .. }, context, flags } =
+            self;
+        let part = one_part(start, len);
+        let message =
+            fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore, context, data: 0 };
+        receive_any(ep, class, &message, flags)
+    }
+}
+
+/// A receive as `fi_trecvmsg` has it.
+#[derive(Clone, Copy)]
+pub struct AnyReceive(pub Class, pub Option<fi_msg_tagged>, pub u64);
+
+impl AnyReceive {
+    #[inline(always)]
+    unsafe fn as_one(self, ep: *mut fid_ep) -> Option<OneReceive> {
+        // A peek or a discard may come with any pointers.
+        let (Self(class, _, flags), message) = (self, self.1.filter(|_| self.2 & UNUSUAL == 0)?);
+        let pattern = Pattern { class, ..Pattern::tagged(message.tag, message.ignore) };
+        Some(OneReceive {
+            range: only_part(ep, &message)?,
+            addr: message.addr,
+            pattern,
+            context: message.context,
+            flags,
+        })
+    }
+}
+
+impl Transfer for AnyReceive {
+    #[inline(always)]
+    unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
+        self.as_one(ep)?.by_shortcut(ep)
+    }
+
+    #[inline(always)]
+    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+        match self.as_one(ep) {
+            Some(receive) => receive.post(ep),
+            None => receive_any(ep, self.0, &present(self.1)?, self.2),
+        }
     }
 }

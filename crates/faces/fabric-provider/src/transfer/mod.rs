@@ -3,6 +3,22 @@
 
 #![allow(clippy::too_many_arguments, reason = "libfabric lays down the calls, and their helpers pass the arguments on")]
 
+/// Declares entry points whose bodies each give a [`Transfer`].
+macro_rules! transfers {
+    ($(fn $name:ident($ep:ident, $($argument:ident: $type:ty),*) $transfer:block)*) => {$(
+        unsafe extern "C" fn $name($ep: *mut fid_ep, $($argument: $type),*) -> isize {
+            #[inline(never)]
+            unsafe extern "C" fn general($ep: *mut fid_ep, $($argument: $type),*) -> isize {
+                $crate::call::posted(move || super::Transfer::post($transfer, $ep))
+            }
+            match $crate::call::shortcut(#[inline(always)] move || super::Transfer::by_shortcut($transfer, $ep)) {
+                Some(answer) => answer,
+                None => general($ep, $($argument),*),
+            }
+        }
+    )*};
+}
+
 mod atomic;
 mod collective;
 mod memory;
@@ -16,7 +32,7 @@ mod transmit;
 use std::sync::Arc;
 
 use crate::abi::*;
-use selvedge_worker::{PeerId, PortId, QueueId, Registration, Session};
+use selvedge_worker::{Owed, PeerId, PortId, QueueId, Registration, Session};
 
 pub use atomic::{ATOMIC_OPS, decode as decode_atomic, query_atomic};
 pub use collective::COLLECTIVE_OPS;
@@ -58,6 +74,8 @@ pub struct Channel {
     pub directed: [bool; 2],
     /// The length from which a send, and an inject, leaves the fast path. Zero if all do.
     pub quick_send_below: [usize; 2],
+    /// Likewise, for an injected write.
+    pub quick_write_below: usize,
     pub quick_receive: bool,
     pub transmits: bool,
     pub receives: bool,
@@ -65,7 +83,36 @@ pub struct Channel {
     pub sizes: Sizes,
 }
 
+/// A call whose arguments have not been looked at.
+trait Transfer: Copy {
+    /// Does it if it is the usual kind, and gives what the call returns. It makes no call, so that its entry point needs
+    /// no stack. If it gives nothing, it has done nothing.
+    unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize>;
+
+    unsafe fn post(self, ep: *mut fid_ep) -> Outcome;
+}
+
 impl Channel {
+    /// The peer at an address that has been used before. One that names a receive context is beyond every index.
+    #[inline(always)]
+    fn known_peer(&self, completion_table: &CompletionTable, address: fi_addr_t) -> Option<PeerId> {
+        completion_table.peer(self.port, (address & self.index_mask) as usize)
+    }
+
+    /// What a call returns when a shortcut has sent to `peer`.
+    #[inline(always)]
+    fn settle(&self, peer: PeerId, owed: Owed) -> isize {
+        /// It cannot unwind, so that its caller may jump to it.
+        #[cold]
+        #[inline(never)]
+        extern "C" fn ring(channel: &Channel, peer: PeerId) -> isize {
+            posted(|| {
+                channel.owner.ring(peer);
+                Ok(())
+            })
+        }
+        if owed == Owed::Bell { ring(self, peer) } else { 0 }
+    }
     /// The index and the receive context in an address.
     #[inline]
     fn split(&self, address: fi_addr_t) -> (usize, u16) {

@@ -33,7 +33,7 @@ pub struct Receive {
 impl Channel {
     /// The sender that a receive waits for, if it is known without a look at the address vector.
     #[inline(always)]
-    fn known_sender(
+    pub(super) fn known_sender(
         &self,
         completion_table: &CompletionTable,
         pattern: Pattern,
@@ -65,24 +65,38 @@ impl Channel {
         Ok(Pattern { from: from.map_or_else(|| self.meet_sender(session, address), Ok)?, ..pattern })
     }
 
-    /// Posts a plain receive for one range of host memory.
-    ///
-    /// # Safety
-    /// The range must stay writable until the receive ends.
+    /// Receives a tiny message that has come already.
     #[inline(always)]
-    pub(super) unsafe fn receive_quickly(
+    pub(super) fn receive_early(
         &self,
         pattern: Pattern,
         address: fi_addr_t,
-        (start, len): (*mut u8, usize),
-        context: usize,
-        flags: u64,
+        buffer: &mut Buffer,
+        token: Token,
+    ) -> Option<()> {
+        let mut shortcut = self.owner.shortcut()?;
+        let from = self.known_sender(shortcut.face(), pattern, address)?;
+        shortcut.take_early(
+            self.queue,
+            Pattern { from, ..pattern },
+            buffer.contiguous_mut()?,
+            #[inline(always)]
+            |table, message| table.plain_completion(token, message).map(|(lane, it)| table.complete(lane, it)),
+        )
+    }
+
+    /// Posts a plain receive.
+    #[inline(never)]
+    pub(super) fn receive_plainly(
+        &self,
+        pattern: Pattern,
+        address: fi_addr_t,
+        buffer: Buffer,
+        token: Token,
     ) -> Outcome {
-        let flags = FI_RECV | class_flag(pattern.class) | mark::report(flags) | self.rx_flags;
-        let token = Token::new(context, 0, self.route, flags);
         let mut session = self.owner.enter()?;
         let pattern = self.direct(&mut session, pattern, address)?;
-        let receiving = session.receive(self.queue, pattern, Buffer::host(start, len), token);
+        let receiving = session.receive(self.queue, pattern, buffer, token);
         settle(&mut session, token, &receiving)
     }
 }

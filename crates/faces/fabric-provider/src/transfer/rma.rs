@@ -1,15 +1,15 @@
 //! Remote reads and writes (`fi_rma(3)`).
 
 use std::ffi::c_void;
-use std::ptr;
+use std::{ptr, slice};
 
 use crate::abi::*;
 use crate::discovery::limits;
-use selvedge_worker::RemoteRange;
+use selvedge_worker::{Remote, RemoteRange};
 
 use super::memory::one_part;
 use super::transmit::{Action, Targets};
-use super::{Channel, Flags, Transmit, transmit};
+use super::{Channel, Flags, Transfer, Transmit, transmit};
 use crate::call::*;
 use crate::endpoint::Handle;
 use crate::object::this;
@@ -157,16 +157,38 @@ unsafe extern "C" fn writemsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags
     start(ep, FI_WRITE, message, Flags::Given(flags), false)
 }
 
-unsafe extern "C" fn inject(
-    ep: *mut fid_ep,
-    first: *const c_void,
-    len: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-) -> isize {
-    let null = ptr::null_mut();
-    start_one(ep, FI_WRITE, (first, len, null), (peer, address, key), None, null, Flags::Inject)
+/// A write that nobody hears of.
+#[derive(Clone, Copy)]
+struct Inject((*const c_void, usize), (fi_addr_t, u64, u64));
+
+impl Transfer for Inject {
+    #[inline(always)]
+    unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
+        let (Self((first, len), (peer, address, key)), handle) = (self, this::<Handle>(ep));
+        let is_plain =
+            |it: &&Channel| len < it.quick_write_below && handle.tx_flags() & FI_FENCE == 0 && !first.is_null();
+        let channel = handle.endpoint.enabled().filter(is_plain)?;
+        let mut shortcut = channel.owner.shortcut()?;
+        let peer = channel.known_peer(shortcut.face(), peer)?;
+        let owed =
+            shortcut.write(peer, Remote { key, address, context: 0 }, slice::from_raw_parts(first.cast(), len))?;
+        drop(shortcut);
+        Some(channel.settle(peer, owed))
+    }
+
+    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+        let (Self((first, len), target), null) = (self, ptr::null_mut());
+        match start_one(ep, FI_WRITE, (first, len, null), target, None, null, Flags::Inject) {
+            0 => Ok(()),
+            error => Err(Errno(-error as _)),
+        }
+    }
+}
+
+transfers! {
+    fn inject(ep, first: *const c_void, len: usize, peer: fi_addr_t, address: u64, key: u64) {
+        Inject((first, len), (peer, address, key))
+    }
 }
 
 unsafe extern "C" fn writedata(

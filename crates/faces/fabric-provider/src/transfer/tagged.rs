@@ -1,14 +1,11 @@
 //! The calls for tagged messages (`fi_tagged(3)`).
 
 use std::ffi::c_void;
-use std::ptr;
 
 use crate::abi::*;
-use selvedge_worker::Class;
+use selvedge_worker::{Class, Pattern};
 
-use super::Flags;
-use super::messaging::{receive_message, receive_one, send_message, send_one};
-use crate::call::{posted, required};
+use super::messaging::{AnyReceive, AnySend, OneReceive, OneSend};
 use crate::endpoint::Handle;
 use crate::object::this;
 
@@ -36,19 +33,35 @@ unsafe fn default_receive_flags(ep: *mut fid_ep) -> u64 {
     }
 }
 
-unsafe extern "C" fn trecv(
-    ep: *mut fid_ep,
-    start: *mut c_void,
-    len: usize,
-    desc: *mut c_void,
-    addr: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: *mut c_void,
-) -> isize {
-    posted(move || {
-        receive_one(ep, Class::Tagged, (start, len, desc), addr, (tag, ignore), context, default_receive_flags(ep))
-    })
+transfers! {
+    fn trecv(ep, start: *mut c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) {
+        let (pattern, flags) = (Pattern::tagged(tag, ignore), default_receive_flags(ep));
+        OneReceive { range: (start, len, desc), addr, pattern, context, flags }
+    }
+
+    fn trecvmsg(ep, message: *const fi_msg_tagged, flags: u64) {
+        AnyReceive(Class::Tagged, message.as_ref().copied(), flags)
+    }
+
+    fn tsend(ep, start: *const c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, tag: u64, context: *mut c_void) {
+        OneSend::new(Class::Tagged, (start, len, desc), addr, tag, None, context)
+    }
+
+    fn tsenddata(ep, start: *const c_void, len: usize, desc: *mut c_void, data: u64, addr: fi_addr_t, tag: u64, context: *mut c_void) {
+        OneSend::new(Class::Tagged, (start, len, desc), addr, tag, Some(data), context)
+    }
+
+    fn tinject(ep, start: *const c_void, len: usize, addr: fi_addr_t, tag: u64) {
+        OneSend::inject(Class::Tagged, (start, len), addr, tag, None)
+    }
+
+    fn tinjectdata(ep, start: *const c_void, len: usize, data: u64, addr: fi_addr_t, tag: u64) {
+        OneSend::inject(Class::Tagged, (start, len), addr, tag, Some(data))
+    }
+
+    fn tsendmsg(ep, message: *const fi_msg_tagged, flags: u64) {
+        AnySend(Class::Tagged, message.as_ref().copied(), flags)
+    }
 }
 
 unsafe extern "C" fn trecvv(
@@ -65,63 +78,6 @@ unsafe extern "C" fn trecvv(
     trecvmsg(ep, &message, default_receive_flags(ep))
 }
 
-unsafe extern "C" fn trecvmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    posted(move || receive_message(ep, Class::Tagged, required(message)?, flags))
-}
-
-unsafe extern "C" fn tsend(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    addr: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> isize {
-    posted(move || send_one(ep, Class::Tagged, (start, len, desc), addr, tag, None, context, Flags::Defaults))
-}
-
-unsafe extern "C" fn tsenddata(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    data: u64,
-    addr: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> isize {
-    posted(move || send_one(ep, Class::Tagged, (start, len, desc), addr, tag, Some(data), context, Flags::Defaults))
-}
-
-unsafe extern "C" fn tinject(ep: *mut fid_ep, start: *const c_void, len: usize, addr: fi_addr_t, tag: u64) -> isize {
-    posted(move || {
-        send_one(ep, Class::Tagged, (start, len, ptr::null_mut()), addr, tag, None, ptr::null_mut(), Flags::Inject)
-    })
-}
-
-unsafe extern "C" fn tinjectdata(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    data: u64,
-    addr: fi_addr_t,
-    tag: u64,
-) -> isize {
-    posted(move || {
-        send_one(
-            ep,
-            Class::Tagged,
-            (start, len, ptr::null_mut()),
-            addr,
-            tag,
-            Some(data),
-            ptr::null_mut(),
-            Flags::Inject,
-        )
-    })
-}
-
 unsafe extern "C" fn tsendv(
     ep: *mut fid_ep,
     msg_iov: *const iovec,
@@ -133,8 +89,4 @@ unsafe extern "C" fn tsendv(
 ) -> isize {
     let message = fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore: 0, context, data: 0 };
     tsendmsg(ep, &message, this::<Handle>(ep).tx_flags())
-}
-
-unsafe extern "C" fn tsendmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    posted(move || send_message(ep, Class::Tagged, required(message)?, flags))
 }

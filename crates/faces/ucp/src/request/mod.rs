@@ -182,10 +182,10 @@ impl Request {
         self.epilogue.set(Some(Box::new(epilogue)));
     }
 
-    /// Notes how a receive ended. As in UCX, a truncated message gives its whole length.
+    /// Notes how a receive ended.
     #[inline(always)]
     pub fn record(self, message: &Received) {
-        self.info.set(ucp_tag_recv_info_t { sender_tag: message.tag, length: message.full_len });
+        self.info.set(info_of(message));
         self.outcome.set(outcome_of(message.result));
     }
 
@@ -206,8 +206,28 @@ impl Request {
     /// Shows the outcome to the caller, who may free or reuse the request from then on.
     #[inline(always)]
     pub fn complete(self, worker: &Worker) {
-        let status = self.conclude(worker);
-        let (kind, holder, user_data) = (self.kind.get(), self.holder.get(), self.user_data.get());
+        self.show(worker, self.conclude(worker), self.kind.get());
+    }
+
+    /// As [`complete`](Self::complete), for a tagged receive that has succeeded and has its `info`.
+    #[inline(always)]
+    pub fn complete_received(self, worker: &Worker) {
+        #[cold]
+        #[inline(never)]
+        fn with_epilogue(request: Request, worker: &Worker) {
+            request.outcome.set(UCS_OK);
+            request.complete(worker);
+        }
+        // SAFETY: nothing else refers to the cell's contents.
+        if unsafe { (*self.epilogue.as_ptr()).is_some() } {
+            return with_epilogue(self, worker);
+        }
+        self.show(worker, UCS_OK, Kind::Tag);
+    }
+
+    #[inline(always)]
+    fn show(self, worker: &Worker, status: Status, kind: Kind) {
+        let (holder, user_data) = (self.holder.get(), self.user_data.get());
         let (callback, info, handle) = (self.callback.get(), self.info.as_ptr(), self.handle().0);
         if status < 0 {
             std::hint::cold_path();
@@ -255,6 +275,14 @@ impl Request {
         fault
     }
 
+    /// As [`release`](Self::release), if it has succeeded and that needs no lock.
+    #[inline(always)]
+    fn release_at_once(self) -> Option<()> {
+        // SAFETY: a worker clears the pointer in its requests when it is destroyed.
+        let worker = unsafe { self.worker.get().as_ref() }.filter(|worker| worker.lock.is_none())?;
+        (self.holder.get() == Holder::Caller && self.status.load(Relaxed) == UCS_OK).then(|| worker.requests.put(self))
+    }
+
     /// Lets go of the request, now or when it completes. With `silence`, its callback will not run.
     #[inline(always)]
     pub fn release(self, silence: bool) {
@@ -273,6 +301,12 @@ impl Request {
             (Holder::Operation | Holder::Pool, _) => {}
         });
     }
+}
+
+/// As in UCX, a truncated message gives its whole length.
+#[inline(always)]
+pub fn info_of(message: &Received) -> ucp_tag_recv_info_t {
+    ucp_tag_recv_info_t { sender_tag: message.tag, length: message.full_len }
 }
 
 /// Requests that have ended, in order.
@@ -336,6 +370,15 @@ pub fn test(request: Request, info: Option<Out<ucp_tag_recv_info_t>>) -> Status 
     status
 }
 
+exports_with_shortcuts! {
+    fn ucp_request_free(request: Request) -> () {
+        request.release_at_once()
+    } else {
+        request.release(true);
+        Ok(())
+    }
+}
+
 exports! {
     fn ucp_request_check_status(request: Request) -> Status {
         Ok(request.status())
@@ -353,10 +396,6 @@ exports! {
         Ok(status)
     }
 
-    fn ucp_request_free(request: Request) {
-        request.release(true);
-        Ok(())
-    }
 
     fn ucp_request_cancel(worker: &Worker, request: Request) {
         // The worker may be gone if the request has completed. Nothing is written: this does not tell the caller of a
@@ -376,9 +415,9 @@ exports! {
             let size = given!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
             let room = size.and_then(|size| size.checked_sub(1)).filter(|_| !text.is_null());
             let what = if request.kind.get() == Kind::Plain { "send" } else { "recv" };
-let memory = if memory_type == UCS_MEMORY_TYPE_HOST { "host" } else { "host or device" };
-let description = format!("selvedge {what}, {memory} memory");
-let len = room.ok_or(invalid("`debug_string` needs a buffer and its size"))?.min(description.len());
+            let memory = if memory_type == UCS_MEMORY_TYPE_HOST { "host" } else { "host or device" };
+            let description = format!("selvedge {what}, {memory} memory");
+            let len = room.ok_or(invalid("`debug_string` needs a buffer and its size"))?.min(description.len());
             // SAFETY: the buffer holds `len` bytes and one more.
             unsafe {
                 text.copy_from_nonoverlapping(description.as_ptr().cast::<c_char>(), len);

@@ -38,11 +38,17 @@ impl Pool {
     /// A request in progress, with no epilogue, for the caller to free.
     #[inline(always)]
     pub fn take(&self, worker: &Worker) -> Result<Request> {
-        let Some(request) = self.spare.get() else { return self.grow(worker).ok_or(Error::OutOfMemory.into()) };
+        self.take_spare().or_else(|| self.grow(worker)).ok_or(Error::OutOfMemory.into())
+    }
+
+    /// As [`take`](Self::take), without growing.
+    #[inline(always)]
+    pub fn take_spare(&self) -> Option<Request> {
+        let request = self.spare.get()?;
         self.spare.set(request.next.get());
         request.status.store(UCS_INPROGRESS, Relaxed);
         request.holder.set(Holder::Caller);
-        Ok(request)
+        Some(request)
     }
 
     #[inline(always)]

@@ -49,7 +49,7 @@ impl<I: Id> List<I> {
 
     #[inline(always)]
     fn close_gap<T>(&mut self, slots: &mut [Slot<I, T>], previous: I, next: I) {
-        match slots.get_mut(previous.index()) {
+        match slots.get_mut(previous.index()).filter(|_| previous != I::NONE) {
             Some(before) => before.next = next,
             None => self.first = next,
         }
@@ -121,9 +121,16 @@ impl<I: Id, T> Slab<I, T> {
     /// As [`remove`](Self::remove), but drops the value where it lies, which spares copying a large one.
     #[inline(always)]
     pub fn discard(&mut self, id: I) {
+        assert!(self.get(id).is_some(), "the slot is in use");
+        self.slots[id.index()].value = None;
+        self.forget(id);
+    }
+
+    /// As [`remove`](Self::remove), for a value that need not be dropped.
+    #[inline(always)]
+    pub fn forget(&mut self, id: I) {
         let slot = &mut self.slots[id.index()];
-        assert!(slot.value.is_some(), "the slot is in use");
-        slot.value = None;
+        std::mem::forget(slot.value.take());
         slot.next = std::mem::replace(&mut self.free, id);
     }
 
@@ -153,6 +160,29 @@ impl<I: Id, T> Slab<I, T> {
         std::mem::forget(slot.value.replace(value));
         list.link(slots, id);
         id
+    }
+
+    /// As [`append`](Self::append), if there is room already and `make` then gives a value.
+    #[inline(always)]
+    pub fn try_append(&mut self, list: &mut List<I>, make: impl FnOnce() -> Option<T>) -> Option<I> {
+        let (slots, id) = (&mut self.slots[..], self.free);
+        let slot = slots.get_mut(id.index())?;
+        std::mem::forget(slot.value.replace(make()?));
+        self.free = slot.next;
+        list.link(slots, id);
+        Some(id)
+    }
+
+    /// Takes the first value out of a list and of the slab without dropping it, if `consume` gives something for it.
+    #[inline(always)]
+    pub fn forget_first<R>(&mut self, list: &mut List<I>, consume: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        let (slots, id) = (&mut self.slots[..], list.first);
+        let slot = slots.get_mut(id.index())?;
+        let result = consume(slot.value.as_mut()?)?;
+        std::mem::forget(slot.value.take());
+        let next = std::mem::replace(&mut slot.next, std::mem::replace(&mut self.free, id));
+        list.close_gap(slots, I::NONE, next);
+        Some(result)
     }
 
     /// Takes a value out of its list and of the slab.

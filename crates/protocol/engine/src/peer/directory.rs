@@ -177,7 +177,7 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn drop_reference(&mut self, link: LinkId) {
         let peer = &mut self.peers[link];
         peer.references -= 1;

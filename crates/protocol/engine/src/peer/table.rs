@@ -52,6 +52,11 @@ impl Peers {
         self.all.get(link as usize).is_some_and(|peer| peer.state() == State::Free)
     }
 
+    #[inline(always)]
+    pub fn get_mut(&mut self, link: LinkId) -> Option<&mut Peer> {
+        self.all.get_mut(link as usize)
+    }
+
     /// The peer that `id` names, without following a merger.
     #[inline(always)]
     pub fn named(&mut self, id: PeerId) -> Option<&mut Peer> {

@@ -8,11 +8,13 @@ use selvedge_domain::Room;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, Limits, LinkId};
 
 use crate::access::ranges::Ranges;
+use crate::credit::cost;
 
 use crate::frame::{Flow, Frame};
 use crate::ids::{MatchedId, OperationId};
 use crate::receive::matched::Method;
 use crate::receive::message::PartialMessage;
+use crate::receive::post::{Filled, Unfilled};
 use crate::{Engine, Face, frame};
 
 const STRAY_DATA: Error = Error::Malformed("data came that nothing waits for");
@@ -43,9 +45,18 @@ impl<F: Face> Inbox for Engine<F> {
     /// It pauses when the last receive is used up. The caller is about to post more, which spares keeping messages.
     #[inline(always)]
     fn frame_or_pause(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<bool> {
-        let usual = frame::is_simple_message(head) && head.len as usize == part.len();
-        if usual && let Some((needs_credit, used_up)) = self.deliver_at_once(link, head, part) {
-            return if needs_credit { self.note_low_credit(link).map(|()| used_up) } else { Ok(used_up) };
+        if frame::is_simple_message(head) && head.len as usize == part.len() {
+            match self.fill_receive(link, head, part) {
+                Ok(Filled { token, message, was_last }) => {
+                    self.face.received(token, &message);
+                    return self.charge(link, cost(part.len())).map(|()| was_last);
+                }
+                Err(Unfilled::Unexpected) => {
+                    self.hold_simple(link, &{ *head }, part).ok_or(Error::OutOfMemory)?;
+                    return self.charge(link, cost(part.len())).map(|()| false);
+                }
+                Err(Unfilled::Unusual) => {}
+            }
         }
         std::hint::cold_path();
         if let Some(header_len) = frame::simple_active_header(head)

@@ -14,6 +14,7 @@ mod message;
 mod pool;
 mod post;
 mod queues;
+pub mod take;
 mod unexpected;
 
 use std::collections::VecDeque;

@@ -65,7 +65,8 @@ impl<F: Face> Engine<F> {
             }
         }
         let sequence = self.next_sequence();
-        let receive = Receive { filter, token, buffer: Buffer::default(), sequence, matcher, pool };
+        // A buffer that is owned takes no message by a shortcut, not even an empty one.
+        let receive = Receive { filter, token, buffer: Vec::new().into(), sequence, matcher, pool };
         let id = self.receiver.receives.append(&mut self.receiver.matchers[matcher].posted.order, receive);
         if let Some(error) = pattern.from.and_then(|from| self.peer_error(from)).filter(|&it| Self::fails_receives(it))
         {

@@ -4,7 +4,6 @@ use selvedge_base::error::{Error, Result};
 use selvedge_domain::Buffer;
 use selvedge_wire::{Head, LinkId, Outbox};
 
-use crate::credit::cost;
 use crate::ids::{MatcherId, PoolId};
 use crate::peer::state::State;
 use crate::receive::matched::Target;
@@ -13,7 +12,47 @@ use crate::{Engine, Face, Pattern, QueueId, ReceiveId, Received, Receiving, fram
 
 pub(super) const NO_QUEUE: Error = Error::Invalid("the receive queue is closed");
 
+/// A receive that a whole message has completed.
+pub(super) struct Filled<T> {
+    pub token: T,
+    pub message: Received,
+    /// Whether it was the last that was posted.
+    pub was_last: bool,
+}
+
+/// Why no receive was filled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unfilled {
+    Unexpected,
+    Unusual,
+}
+
 impl<F: Face> Engine<F> {
+    /// Posts a receive if no message waits and nothing is unusual, or else does nothing.
+    /// `claim` gives its token, unless that fails too.
+    #[inline(always)]
+    pub fn post_at_once(
+        &mut self,
+        queue: QueueId,
+        pattern: Pattern,
+        buffer: Buffer,
+        claim: impl FnOnce() -> Option<F::Token>,
+    ) -> Option<(ReceiveId, F::Token)> {
+        let matcher = MatcherId::of(queue, pattern.class);
+        let (filter, mut posted) = (self.filter_of_live(pattern)?, None);
+        let found = self.receiver.matchers.get_mut(matcher).filter(|it| it.open && it.unexpected.order.is_empty())?;
+        let index = self.receiver.receives.try_append(
+            &mut found.posted.order,
+            #[inline(always)]
+            || {
+                let token = *posted.insert(claim()?);
+                self.sequence += 1;
+                Some(Receive { filter, token, buffer, sequence: self.sequence, matcher, pool: PoolId::NONE })
+            },
+        )?;
+        Some((ReceiveId::new(index, self.sequence), posted?))
+    }
+
     /// Receives one message.
     #[inline(always)]
     pub fn receive(
@@ -88,22 +127,35 @@ impl<F: Face> Engine<F> {
         Ok(Filter { tag, ignore, from: from.map_or(Ok(ANYBODY), |peer| self.peers.link_of(peer))? })
     }
 
-    /// Completes a receive with a whole message that asks for no answer, if that is all there is to do.
-    /// Returns whether its sender is short of credit now, and whether no receive is left.
+    /// As [`filter`](Self::filter), unless the pattern names a peer that is not up.
     #[inline(always)]
-    pub(super) fn deliver_at_once(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<(bool, bool)> {
-        let (peer, [tag, data]) = (&mut self.peers[link], head.words);
-        let matcher = self.receiver.matchers.get_mut(peer.matchers().for_class(frame::class_of(head)))?;
-        let index = matcher.posted.find(&self.receiver.receives, link, tag)?;
-        let receive = self.receiver.receives.get_mut(index).filter(|receive| receive.pool == PoolId::NONE)?;
-        let (token, room) = (receive.token, receive.buffer.contiguous_mut()?.get_mut(..bytes.len())?);
-        selvedge_domain::copy(room, bytes);
-        matcher.posted.remove(&mut self.receiver.receives, index);
-        let needs_credit = peer.link.receive_credit.charge(cost(bytes.len()));
-        let summary =
-            Summary { data, has_data: frame::has_data(head), ..Summary::without_answer(link, tag, bytes.len()) };
-        self.face.received(token, &summary.received(peer.source(), bytes.len()));
-        Some((needs_credit, matcher.posted.order.is_empty()))
+    pub(super) fn filter_of_live(&mut self, Pattern { from, tag, ignore, .. }: Pattern) -> Option<Filter> {
+        let from = match from {
+            Some(peer) => self.peers.named(peer).filter(|it| it.is_up()).map(|_| peer.index)?,
+            None => ANYBODY,
+        };
+        Some(Filter { tag, ignore, from })
+    }
+
+    /// Copies a whole message that asks for no answer to its receive, if that is all there is to do.
+    /// The caller charges it.
+    #[inline(always)]
+    pub(super) fn fill_receive(
+        &mut self,
+        link: LinkId,
+        head: &Head,
+        bytes: &[u8],
+    ) -> std::result::Result<Filled<F::Token>, Unfilled> {
+        let (peer, tag) = (&self.peers[link], head.words[0]);
+        let matcher = self.receiver.matchers.get_mut(peer.matchers().for_class(frame::class_of(head)));
+        let posted = &mut matcher.ok_or(Unfilled::Unusual)?.posted;
+        let index = posted.find(&self.receiver.receives, link, tag).ok_or(Unfilled::Unexpected)?;
+        let receive = self.receiver.receives.get_mut(index).filter(|receive| receive.pool == PoolId::NONE);
+        let room = receive.and_then(|receive| receive.buffer.contiguous_mut()?.get_mut(..bytes.len()));
+        selvedge_domain::copy(room.ok_or(Unfilled::Unusual)?, bytes);
+        let token = posted.remove(&mut self.receiver.receives, index).token;
+        let message = Summary::simple(link, head, bytes.len()).received(peer.source(), bytes.len());
+        Ok(Filled { token, message, was_last: posted.order.is_empty() })
     }
 
     /// Takes the oldest receive, or a piece of it, that matches a message.

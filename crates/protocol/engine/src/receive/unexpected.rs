@@ -2,16 +2,38 @@
 
 use selvedge_base::error::{Error, Result};
 use selvedge_domain::Buffer;
-use selvedge_wire::{LinkId, Outbox};
+use selvedge_wire::{Head, LinkId, Outbox};
 
-use crate::frame::Ack;
+use crate::frame::{self, Ack};
 use crate::ids::{MatcherId, PoolId, PostedId, UnexpectedId};
 use crate::receive::fetch::Next;
 use crate::receive::matched::Target;
-use crate::receive::matching::{Body, Summary, Unexpected};
+use crate::receive::matching::{Body, Summary, TINY, Unexpected};
 use crate::{Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving};
 
 impl<F: Face> Engine<F> {
+    /// Keeps a whole [simple](frame::is_simple_message) message for which its peer's matcher has no receive, unless
+    /// there is no memory for it. The caller charges it.
+    #[inline(never)]
+    pub(super) fn hold_simple(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<()> {
+        self.receiver.unexpected.reserve().ok()?;
+        let peer = &self.peers[link];
+        let matcher = peer.matchers().for_class(frame::class_of(head));
+        let summary = Summary { epoch: peer.epoch(), ..Summary::simple(link, head, bytes.len()) };
+        if bytes.len() >= TINY {
+            let mut bounce = self.receiver.bounce_buffers.take(bytes.len()).ok()?;
+            selvedge_domain::copy(&mut bounce.0, bytes);
+            self.add_unexpected(matcher, summary, Body::Buffered(bounce));
+            return Some(());
+        }
+        // The bytes go straight to their place, since to read back what was just stored in pieces would stall.
+        let index = self.add_unexpected(matcher, summary, Body::Tiny([0; TINY])).slot();
+        if let Body::Tiny(room) = &mut self.receiver.unexpected[index].body {
+            selvedge_domain::copy(room, bytes);
+        }
+        Some(())
+    }
+
     /// Keeps a message in the slot that was reserved. Without a matcher it counts as claimed.
     #[inline(always)]
     pub(super) fn add_unexpected(&mut self, matcher: MatcherId, mut summary: Summary, body: Body) -> MessageId {
@@ -52,7 +74,9 @@ impl<F: Face> Engine<F> {
         index: UnexpectedId,
         mut target: Target<F::Token>,
     ) -> Result<Receiving> {
-        if let Some(received) = self.receive_tiny(index, &mut target.buffer) {
+        if let Some(received) =
+            target.buffer.contiguous_mut().and_then(|room| self.take_tiny(index, room, |_, it| Some(*it)))
+        {
             return Ok(Receiving::Done(received));
         }
         self.receiver.matched.reserve()?;
@@ -64,20 +88,29 @@ impl<F: Face> Engine<F> {
         Ok(received.map_or(Receiving::Pending(ReceiveId::new(PostedId::NONE, 0)), Receiving::Done))
     }
 
-    /// Gives an unexpected message to a receive, if it is tiny, fits, and needs no answer.
+    /// Copies an unexpected message to `room` if it is tiny, fits, and needs no answer, unless `tell` declines the outcome.
     #[inline(always)]
-    fn receive_tiny(&mut self, index: UnexpectedId, buffer: &mut Buffer) -> Option<Received> {
-        let Unexpected { summary, body: Body::Tiny(bytes), .. } = &self.receiver.unexpected[index] else { return None };
-        let room = buffer.contiguous_mut()?.get_mut(..summary.len).filter(|_| !summary.ack.is_wanted())?;
-        selvedge_domain::copy(room, &bytes[..summary.len]);
-        let (link, peer) = (summary.link, &mut self.peers[summary.link]);
-        let received = summary.received(peer.source(), summary.len);
+    pub(super) fn take_tiny<R>(
+        &mut self,
+        index: UnexpectedId,
+        room: &mut [u8],
+        tell: impl FnOnce(&mut F, &Received) -> Option<R>,
+    ) -> Option<R> {
+        let Unexpected { summary, body: Body::Tiny(bytes), matcher, .. } = self.receiver.unexpected.get(index)? else {
+            return None;
+        };
+        let bytes = bytes.get(..summary.len).filter(|it| it.len() <= room.len() && !summary.ack.is_wanted())?;
+        let (link, matcher, peer) = (summary.link, *matcher, self.peers.get_mut(summary.link)?);
+        let told = tell(&mut self.face, &summary.received(peer.source(), summary.len))?;
+        selvedge_domain::copy(room, bytes);
         peer.messages.held -= 1;
         self.budget.remove_held(1);
-        self.unmatch(index);
-        self.receiver.unexpected.discard(index);
+        if let Some(matcher) = self.receiver.matchers.get_mut(matcher) {
+            matcher.unexpected.unlink(&mut self.receiver.unexpected, index);
+        }
+        self.receiver.unexpected.forget(index);
         self.drop_reference(link);
-        Some(received)
+        Some(told)
     }
 
     /// Gives an unexpected message to a receive. Returns the outcome, unless the face is told.

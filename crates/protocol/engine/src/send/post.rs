@@ -7,21 +7,59 @@ use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox, PeerId};
 use crate::credit::cost;
 use crate::frame::{Ack, MessageHead, Update};
 use crate::ids::{ChannelNumber, OperationId};
+use crate::peer::Peer;
 use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
 use crate::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, Gather, How, Level,
     Posted, Protocol, Remote, frame,
 };
 
+/// Puts a frame with this head into a link, or gives nothing and does nothing.
+pub trait Put<R>: FnOnce(LinkId, &Head) -> Option<R> {}
+
+impl<R, P: FnOnce(LinkId, &Head) -> Option<R>> Put<R> for P {}
+
+#[inline(always)]
+fn whole(out: &mut impl Outbox, first: &[u8], second: &[u8]) -> impl Put<()> {
+    #[inline(always)]
+    move |link: LinkId, head: &Head| out.put(link, head, first, second).then_some(())
+}
+
+#[inline(always)]
+fn put_now<R>(peer: &mut Peer, head: Head, len: usize, cost: i32, put: impl Put<R>) -> Option<R> {
+    if len >= peer.fast_below() || !peer.link.send_credit.covers(cost) {
+        return None;
+    }
+    put(peer.id().index, &Head { len: len as u32, ..head }).inspect(|_| peer.link.send_credit.spend(cost))
+}
+
 impl<F: Face> Engine<F> {
     /// Sends a message at once, or returns false and does nothing.
     #[inline(always)]
     pub fn try_send(&mut self, out: &mut impl Outbox, peer: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
-        let head = frame::message_head(envelope);
-        self.try_put(out, peer, head, bytes, &[], cost(bytes.len())) || {
+        self.send_by(peer, envelope, bytes.len(), whole(out, bytes, &[])).is_some() || {
             std::hint::cold_path();
-            self.try_put_in_pieces(out, peer, head, bytes)
+            self.try_put_in_pieces(out, peer, frame::message_head(envelope), bytes)
         }
+    }
+
+    /// Has `put` send a message of `len` bytes as one frame, if that may leave now. Nothing is sent unless it gives a value.
+    #[inline(always)]
+    pub fn send_by<R>(&mut self, peer: PeerId, envelope: Envelope, len: usize, put: impl Put<R>) -> Option<R> {
+        put_now(self.peers.named(peer)?, frame::message_head(envelope), len, cost(len), put)
+    }
+
+    /// As [`send_by`](Self::send_by), for an active message. The lengths are those of its header and of all.
+    #[inline(always)]
+    pub fn send_active_by<R>(&mut self, peer: PeerId, word: u64, lens: (usize, usize), put: impl Put<R>) -> Option<R> {
+        put_now(self.peers.named(peer)?, frame::active_head(word, lens.0 as u16), lens.1, cost(lens.1), put)
+    }
+
+    /// As [`send_by`](Self::send_by), for a write to a peer of which nothing is mapped.
+    #[inline(always)]
+    pub fn write_by<R>(&mut self, channel: ChannelId, remote: Remote, len: usize, put: impl Put<R>) -> Option<R> {
+        let peer = self.peers.named(channel.peer).filter(|peer| peer.link.mapped.is_none())?;
+        put_now(peer, frame::write_head(channel.number, remote), len, 0, put)
     }
 
     /// Spares an eager message that is too long to go inline the cost of an operation.
@@ -48,8 +86,7 @@ impl<F: Face> Engine<F> {
         header: &[u8],
         bytes: &[u8],
     ) -> bool {
-        let head = frame::active_head(word, header.len() as u16);
-        self.try_put(out, peer, head, header, bytes, cost(header.len() + bytes.len()))
+        self.send_active_by(peer, word, (header.len(), header.len() + bytes.len()), whole(out, header, bytes)).is_some()
     }
 
     /// Sends a short write at once, or returns false and does nothing. Its failure is a [`Loss`](crate::Loss).
@@ -69,28 +106,8 @@ impl<F: Face> Engine<F> {
             }
             self.peers[peer.index].link.note_access();
         }
-        self.try_put(out, peer, frame::write_head(number, remote), bytes, &[], 0)
-    }
-
-    #[inline(always)]
-    fn try_put(
-        &mut self,
-        out: &mut impl Outbox,
-        id: PeerId,
-        head: Head,
-        first: &[u8],
-        second: &[u8],
-        cost: i32,
-    ) -> bool {
-        let Some(peer) = self.peers.named(id) else { return false };
-        let len = first.len() + second.len();
-        let sent = len < peer.fast_below()
-            && peer.link.send_credit.covers(cost)
-            && out.put(id.index, &Head { len: len as u32, ..head }, first, second);
-        if sent {
-            peer.link.send_credit.spend(cost);
-        }
-        sent
+        let head = frame::write_head(number, remote);
+        self.peers.named(peer).and_then(|peer| put_now(peer, head, bytes.len(), 0, whole(out, bytes, &[]))).is_some()
     }
 
     /// Sends a message.

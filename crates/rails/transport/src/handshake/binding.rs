@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::io::{self, Errno};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
-use selvedge_base::system::{Barrier, Singleton, random};
+use selvedge_base::system::{Singleton, random};
 use selvedge_wire::{Address, Incarnation};
 
 use super::accept::Nobody;
@@ -118,7 +118,6 @@ fn new_port(
     all: &[Interface],
 ) -> Result<LocalPort> {
     let incarnation = Incarnation(random()?);
-    flags |= if Barrier::Processes.works() { Header::BARRIER } else { 0 };
     flags |= if settings.direct_copy { Header::DIRECT } else { 0 };
     Ok(LocalPort {
         settings: settings.clone(),

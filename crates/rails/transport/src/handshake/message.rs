@@ -214,8 +214,6 @@ impl Header {
     pub const INVITED: u8 = 2;
     /// The sender listens on every address of its host.
     pub const EVERYWHERE: u8 = 4;
-    /// The sender takes part in barriers between processes.
-    pub const BARRIER: u8 = 8;
     /// The sender allows direct copies.
     pub const DIRECT: u8 = 16;
     /// The dialler wants another rail for a link, and whether it leads that.

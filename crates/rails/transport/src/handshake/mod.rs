@@ -110,10 +110,9 @@ impl Handshake {
             let paths = Paths::from_bits(header.paths & port.paths.bits());
             return Ok(Self { serial: header.rail, adverts, ..Self::new(info, data, Medium::Network(socket, paths)) });
         };
-        let both = |flag| port.flags & header.flags & flag != 0;
         let pid = socket.local_peer().ok().flatten();
-        let (fenced, direct) = (!both(Header::BARRIER), both(Header::DIRECT));
-        let terms = Terms { dialled, their_bell: header.bell % crate::shm::BELLS, our_bell, fenced, direct, pid };
+        let direct = port.flags & header.flags & Header::DIRECT != 0;
+        let terms = Terms { dialled, their_bell: header.bell % crate::shm::BELLS, our_bell, direct, pid };
         let rail = ShmRail::new(socket, memory, their_doorbell, terms);
         Ok(Self {
             serial: header.rail,

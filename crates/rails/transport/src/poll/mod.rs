@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_base::settings::Path;
-use selvedge_base::system::Barrier;
 use selvedge_wire::{Inbox, LinkId};
 
 use crate::rail::{Fault, Rail};
@@ -162,22 +161,7 @@ impl Links {
         if self.packets.is_some() && !self.arm_packets() {
             return Sleep::No;
         }
-        let cooled = self.cool(true);
-        let asks = |&id: &LinkId| match &mut self.rails[id as usize] {
-            Rail::Shm(rail) => rail.ask_for_room(),
-            _ => false,
-        };
-        let wanting: Vec<_> = self.rings.all.iter().copied().filter(asks).collect();
-        if !(cooled.is_empty() && wanting.is_empty()) {
-            Barrier::Processes.raise();
-        }
-        self.recheck(&cooled);
-        let mut got_room = false;
-        for id in wanting {
-            if let Rail::Shm(rail) = &mut self.rails[id as usize] {
-                got_room |= rail.got_room();
-            }
-        }
+        self.ask_for_bells();
         for &id in self.sockets.unflushed.iter() {
             let watch = |stream: &mut Stream| {
                 if !std::mem::replace(&mut stream.watches_room, true) {
@@ -191,9 +175,12 @@ impl Links {
             }
         }
         (self.rings.napping, self.rings.naps) = (true, self.rings.naps.wrapping_add(1));
-        if !self.mailbox.doorbell.start_nap() || got_room || self.mailbox.check_sockets() {
+        let is_quiet = self.mailbox.doorbell.start_nap() && !self.mailbox.check_sockets();
+        // After a system call, this nearly always finds what the second look would.
+        if self.look_again() || !is_quiet || self.mailbox.doorbell.has_rung() {
             return Sleep::No;
         }
-        Sleep::Until(self.next_socket_check().into_iter().chain(self.parking.next_look(&self.mailbox)).min())
+        let alarms = [self.rings.second_look, self.next_socket_check(), self.parking.next_look(&self.mailbox)];
+        Sleep::Until(alarms.into_iter().flatten().min())
     }
 }

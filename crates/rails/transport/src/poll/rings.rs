@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use selvedge_base::system::Barrier;
 use selvedge_wire::{Inbox, LinkId};
 
 use super::LinkSet;
@@ -16,29 +15,24 @@ const RINGS_TO_HEAT: u32 = 8;
 /// A ring that has been idle for this long goes back to the doorbell.
 const COOL_AFTER: Duration = Duration::from_millis(15);
 
+/// A peer's store is visible this long after it has missed our wish for a bell. It takes less than a microsecond, but only
+/// a barrier could prove that, and one between processes interrupts every rank on the host.
+const SECOND_LOOK: Duration = Duration::from_millis(1);
+
 #[derive(Default)]
 pub(crate) struct Rings {
     /// The rings that are polled directly, each with how far it had come at the last chores.
-    pub(super) hot: Vec<(LinkId, u32)>,
+    pub(crate) hot: Vec<(LinkId, u32)>,
+    /// Which of those gave a frame to the last poll for one.
+    pub(crate) turn: usize,
     pub(super) all: LinkSet,
     by_bell: Vec<Vec<LinkId>>,
     /// Counts our naps, and says whether the doorbell shows one.
     pub(super) naps: u32,
     pub(super) napping: bool,
     last_cooling: Option<Instant>,
-}
-
-/// Rings that were hot. It needs no allocation.
-#[derive(Default)]
-pub(super) struct Cooled {
-    ids: [LinkId; HOT_MAX],
-    len: usize,
-}
-
-impl Cooled {
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
+    /// When the latest wish for a bell is sure to be known, if the rings have not been looked at since then.
+    pub(crate) second_look: Option<Instant>,
 }
 
 impl Rings {
@@ -104,8 +98,7 @@ impl Links {
     }
 
     /// Hands rings over to the doorbell: all of them, or those that have been idle since the last call.
-    /// Returns them for [`recheck`](Self::recheck), which must follow a barrier.
-    pub(super) fn cool(&mut self, all: bool) -> Cooled {
+    fn cool(&mut self, all: bool) -> bool {
         let cooled = self.rings.hot.extract_if(.., |(id, progress)| {
             let Rail::Shm(rail) = &mut self.rails[*id as usize] else { return true };
             let cool = std::mem::replace(progress, rail.consumer.progress()) == *progress || all;
@@ -115,34 +108,48 @@ impl Links {
             }
             cool
         });
-        let mut list = Cooled::default();
-        for (id, _) in cooled {
-            list.ids[list.len] = id;
-            list.len += 1;
-        }
-        list
+        cooled.count() > 0
     }
 
-    /// Rings for the frames that came as their rings cooled.
-    pub(super) fn recheck(&self, cooled: &Cooled) {
-        for &id in &cooled.ids[..cooled.len] {
-            if let Rail::Shm(rail) = &self.rails[id as usize]
-                && rail.consumer.has_frame()
-            {
-                self.mailbox.doorbell.ring(rail.bell);
+    /// Asks for a bell at every ring's next frame, and at room in those that have refused one.
+    pub(super) fn ask_for_bells(&mut self) {
+        let mut is_new = self.cool(true);
+        for &id in self.rings.all.iter() {
+            if let Rail::Shm(rail) = &mut self.rails[id as usize] {
+                is_new |= rail.ask_for_room();
             }
         }
+        if is_new {
+            self.rings.second_look = Some(Instant::now() + SECOND_LOOK);
+        }
+    }
+
+    /// Rings for the frames whose senders may have missed our wish for that, and says whether any ring has got room.
+    pub(super) fn look_again(&mut self) -> bool {
+        let is_in_doubt = self.rings.second_look.is_some();
+        self.rings.second_look.take_if(|due| Instant::now() >= *due);
+        let mut got_room = false;
+        for &id in self.rings.all.iter() {
+            if let Rail::Shm(rail) = &mut self.rails[id as usize] {
+                got_room |= rail.got_room();
+                if is_in_doubt && rail.consumer.has_frame() {
+                    self.mailbox.doorbell.ring(rail.bell);
+                }
+            }
+        }
+        got_room
     }
 
     pub(super) fn cool_idle_rings(&mut self, now: Instant) {
-        // The only busy ring costs nothing to poll, and a barrier would.
+        // The only busy ring costs nothing to poll.
         if self.rings.hot.len() > 1 && self.rings.last_cooling.is_none_or(|last| now - last >= COOL_AFTER) {
             self.rings.last_cooling = Some(now);
-            let cooled = self.cool(false);
-            if !cooled.is_empty() {
-                Barrier::Processes.raise();
-                self.recheck(&cooled);
+            if self.cool(false) {
+                self.rings.second_look = Some(now + SECOND_LOOK);
             }
+        }
+        if self.rings.second_look.is_some() {
+            self.look_again();
         }
     }
 }

@@ -22,8 +22,8 @@ use selvedge_wire::{Head, Inbox, LinkId, Pulled};
 pub use direct::{allow_ptrace, direct_copy_allowed};
 pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
 use mapping::Mapping;
-pub use ring::SLOTS_MAX;
 use ring::{Consumer, Producer};
+pub use ring::{INLINE, SLOTS_MAX};
 use tuner::{Tuner, Way};
 
 use crate::{Socket, Traffic};
@@ -67,8 +67,6 @@ pub struct Terms {
     /// Our bit in the peer's doorbell, and the peer's in ours.
     pub their_bell: u8,
     pub our_bell: u8,
-    /// Whether either side lacks the barrier, so that both must fence.
-    pub fenced: bool,
     /// Whether both sides allow direct copies.
     pub direct: bool,
     pub pid: Option<u32>,
@@ -112,7 +110,7 @@ impl ShmRail {
             let area = |side: usize| mapping.start().add(PAGE + side * ring::footprint(slots).next_multiple_of(PAGE));
             (
                 Producer::new(&header.rings[ours], area(ours), slots),
-                Consumer::new(&header.rings[theirs], area(theirs), slots, terms.fenced),
+                Consumer::new(&header.rings[theirs], area(theirs), slots),
                 direct::Direct::new(&header.sides[ours], &header.sides[theirs], terms.direct, terms.pid),
             )
         };
@@ -163,6 +161,15 @@ impl ShmRail {
         true
     }
 
+    /// As [`put`](Self::put), for a frame that fits a slot which is known to be free. Says whether the peer is looking.
+    #[inline(always)]
+    pub fn put_short(&mut self, head: &Head, first: &[u8], second: &[u8]) -> Option<bool> {
+        self.producer.put_short(head, first, second).then(|| {
+            self.traffic.sent(true, head.len as usize);
+            !self.producer.needs_bell()
+        })
+    }
+
     /// In a conversation, the wait for the peer's answer is time in which to get ready for our next.
     #[inline(never)]
     fn prepare_if_answering(&mut self, len: usize, piece: usize) {
@@ -211,20 +218,14 @@ impl ShmRail {
 
     #[inline(always)]
     fn published(&mut self) {
-        if self.producer.may_need_bell() {
-            std::hint::cold_path();
-            self.ring_if_needed();
-        }
-    }
-
-    #[inline(never)]
-    fn ring_if_needed(&mut self) {
         if self.producer.needs_bell() {
+            std::hint::cold_path();
             self.ring();
         }
     }
 
-    fn ring(&mut self) {
+    #[inline(never)]
+    pub fn ring(&mut self) {
         if let Some(nap) = self.doorbell.ring(self.their_bell).filter(|&nap| nap != self.woken) {
             self.woken = nap;
             // If the socket is full, the peer has bytes enough to wake it.
@@ -236,13 +237,39 @@ impl ShmRail {
     #[inline(never)]
     pub fn deliver(&mut self, link: LinkId, inbox: &mut impl Inbox) -> Result<()> {
         // In a conversation the next slot is empty, and a look at it may cost a cache miss before we can answer.
-        let answer = self.producer.has_sent_one_since(&mut self.last_said);
+        let answer = self.producer.has_sent_one_since(self.last_said);
+        self.last_said = self.producer.progress();
         self.consumer.deliver(link, inbox, &mut self.traffic, answer)?;
         self.tuner.note_received(self.traffic.bytes_received - self.traffic.bytes_direct);
+        self.made_room();
+        Ok(())
+    }
+
+    /// Lends `take` the frame that has come, if it is whole, with whether it seems to be an answer.
+    #[inline(always)]
+    pub fn take_one<const SHORT: bool, T>(
+        &mut self,
+        next: ring::NextFrame,
+        take: impl FnOnce(&Head, &[u8], bool) -> Option<T>,
+    ) -> Option<T> {
+        let is_answer = self.producer.has_sent_one_since(self.last_said);
+        let (taken, len) = self.consumer.take_one::<SHORT, _>(
+            next,
+            is_answer,
+            #[inline(always)]
+            |head, payload| Some((take(head, payload, is_answer)?, payload.len())),
+        )?;
+        self.last_said = self.producer.progress();
+        self.traffic.received(true, len);
+        self.made_room();
+        Some(taken)
+    }
+
+    #[inline(always)]
+    fn made_room(&mut self) {
         if self.consumer.may_owe_bell() {
             self.ring_for_room();
         }
-        Ok(())
     }
 
     #[cold]
@@ -252,7 +279,7 @@ impl ShmRail {
         }
     }
 
-    /// If a frame was refused, asks the peer to ring when it makes room. A barrier must follow.
+    /// If a frame was refused, asks the peer to ring when it makes room, and says whether that is a new request.
     pub fn ask_for_room(&mut self) -> bool {
         self.producer.ask_for_room()
     }

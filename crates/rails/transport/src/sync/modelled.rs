@@ -16,22 +16,16 @@ const WORDS_MAX: usize = 48;
 thread_local! {
     static WORDS: RefCell<Vec<Rc<loom::sync::atomic::AtomicU64>>> = const { RefCell::new(Vec::new()) };
     static WORDS_USED: Cell<u32> = const { Cell::new(0) };
-    static BARRIER_WORKS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Starts one run of a model, before it has threads.
-pub fn reset(barrier_works: bool) {
+pub fn reset() {
     WORDS.set((0..WORDS_MAX).map(|_| Rc::default()).collect());
     WORDS_USED.set(0);
-    BARRIER_WORKS.set(barrier_works);
 }
 
-/// A barrier acts as a fence wherever the other thread stands, and a compiler fence marks the place that matters.
-pub fn compiler_fence(order: Ordering) {
-    if BARRIER_WORKS.get() {
-        fence(order);
-    }
-}
+/// It orders nothing between threads.
+pub fn compiler_fence(_: Ordering) {}
 
 macro_rules! word {
     ($name:ident, $integer:ty) => {

@@ -13,9 +13,9 @@ use std::ops::{Index, IndexMut};
 
 use selvedge_base::error::Error;
 use selvedge_domain::Buffer;
-use selvedge_wire::{LinkId, Name, PortId};
+use selvedge_wire::{Head, LinkId, Name, PortId};
 
-use crate::frame::Ack;
+use crate::frame::{self, Ack};
 use crate::ids::{Id, MatchedId, MatcherId, OperationId, PoolId, WireId};
 use crate::receive::bounce::BounceBuffer;
 use crate::receive::cancel::Names;
@@ -24,7 +24,7 @@ use crate::{Class, QueueId};
 /// Lists up to this long are searched without hashing.
 pub const SHORT: u32 = 8;
 /// Messages shorter than this need no bounce buffer, and cost no byte credit.
-pub const TINY: usize = 32;
+pub const TINY: usize = 64;
 pub const CLASSES: [Class; 2] = [Class::Plain, Class::Tagged];
 /// The sender in a filter that takes any.
 pub const ANYBODY: LinkId = LinkId::MAX;
@@ -178,6 +178,13 @@ impl Summary {
     pub fn without_answer(link: LinkId, tag: u64, len: usize) -> Self {
         let (operation, ack) = (WireId::NONE, Ack::NONE);
         Self { tag, data: 0, len, link, epoch: 0, operation, ack, has_data: false, tagged: false }
+    }
+
+    /// For a [simple](frame::is_simple_message) message.
+    #[inline(always)]
+    pub fn simple(link: LinkId, head: &Head, len: usize) -> Self {
+        let ([tag, data], tagged) = (head.words, frame::class_of(head) == Class::Tagged);
+        Self { data, has_data: frame::has_data(head), tagged, ..Self::without_answer(link, tag, len) }
     }
 
     /// The same message, once somebody else is to answer its sender.

@@ -16,6 +16,12 @@ pub struct PostedQueue {
 }
 
 impl PostedQueue {
+    /// Whether the oldest receive may be taken off the list with no more ado.
+    #[inline(always)]
+    pub fn is_unhashed(&self) -> bool {
+        self.chains.len == 0
+    }
+
     /// The oldest receive that takes the message.
     #[inline(always)]
     pub fn find<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, link: LinkId, tag: u64) -> Option<PostedId> {

@@ -68,7 +68,7 @@ impl UnexpectedQueue {
     }
 
     /// Takes a message out of matching. It stays in the slab.
-    #[inline]
+    #[inline(always)]
     pub fn unlink(&mut self, messages: &mut Slab<UnexpectedId, Unexpected>, index: UnexpectedId) {
         for (_, chains) in &mut self.tables {
             chains.remove(index, messages.before(index));

@@ -10,7 +10,7 @@ use selvedge_wire::{Head, Inbox, LinkId};
 use super::*;
 use crate::Traffic;
 use crate::shm::stores;
-use crate::sync::{compiler_fence, fence};
+use crate::sync::compiler_fence;
 
 /// The most slots that one call delivers.
 const BATCH: u32 = 64;
@@ -25,16 +25,18 @@ pub struct Consumer {
     data: u32,
     /// The position at which a burst last found the producer behind.
     ran_dry_at: u32,
-    fenced: bool,
 }
+
+/// The slot that a consumer has found filled, its first word, and its position.
+pub struct NextFrame(*mut Slot, u64, u32);
 
 impl Consumer {
     /// # Safety
     /// As [`Area::new`].
-    pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize, fenced: bool) -> Self {
+    pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize) -> Self {
         // SAFETY: the caller's promise.
         let area = unsafe { Area::new(control, start, slots) };
-        Self { area, position: FIRST_POSITION, data: 0, ran_dry_at: 0, fenced }
+        Self { area, position: FIRST_POSITION, data: 0, ran_dry_at: 0 }
     }
 
     #[inline(always)]
@@ -46,6 +48,14 @@ impl Consumer {
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         self.first_word() as u32 ^ self.position < STEP
+    }
+
+    #[inline(always)]
+    pub fn next_frame(&self) -> Option<NextFrame> {
+        let (position, slot) = (self.position, self.area.slot(self.position));
+        // SAFETY: the slot is in the ring.
+        let first = unsafe { (*slot).first.load(Acquire) };
+        (first as u32 ^ position < STEP).then_some(NextFrame(slot, first, position))
     }
 
     /// How many slots have been delivered, with wrapping.
@@ -102,6 +112,41 @@ impl Consumer {
         Ok(())
     }
 
+    /// Lends `take` the next frame, if all of it has come, and passes it if that gives a value.
+    /// With `IN_SLOT`, it leaves any frame whose payload lies elsewhere.
+    #[inline(always)]
+    pub fn take_one<const IN_SLOT: bool, T>(
+        &mut self,
+        NextFrame(slot, first, position): NextFrame,
+        is_awaited: bool,
+        take: impl FnOnce(&Head, &[u8]) -> Option<T>,
+    ) -> Option<T> {
+        let (head, form) = (Self::head(slot, first), first as u32 ^ position);
+        let (payload, data) = if form == WHOLE_INLINE && head.len as usize <= INLINE {
+            // SAFETY: the payload is in the slot.
+            (unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) }, None)
+        } else if IN_SLOT {
+            return None;
+        } else {
+            let piece = self.piece(slot).filter(|(part, _)| form == FIRST_PIECE && part.len() == head.len as usize)?;
+            Self::prefetch_start(piece.0);
+            (piece.0, Some(piece.1))
+        };
+        if !is_awaited {
+            stores::prefetch(slot.wrapping_add(READ_AHEAD).cast());
+        }
+        let taken = take(&head, payload)?;
+        (self.position, self.data) = (self.position.wrapping_add(STEP), data.unwrap_or(self.data));
+        self.give_room();
+        Some(taken)
+    }
+
+    /// They come while the message is matched. More would get in the way of the processor's own read-ahead.
+    #[inline(always)]
+    fn prefetch_start(payload: &[u8]) {
+        payload.chunks(LINE).take(2).for_each(|line| stores::prefetch(line.as_ptr()));
+    }
+
     /// Takes the slot out of the producer's cache, by writing its `first` word again. The producer can fetch many
     /// lines at once, but regains those that it still shares one after another.
     #[inline(always)]
@@ -127,10 +172,11 @@ impl Consumer {
         awaited: bool,
     ) -> Result<bool> {
         let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
-        let part = self.piece(slot, form)?;
+        let piece = self.piece(slot).filter(|_| matches!(form, FIRST_PIECE | LATER_PIECE));
+        let part;
+        (part, self.data) = piece.ok_or(Error::Malformed("the ring is corrupted"))?;
         if awaited {
-            // They come while the message is matched. More would get in the way of the processor's own read-ahead.
-            part.chunks(LINE).take(2).for_each(|line| stores::prefetch(line.as_ptr()));
+            Self::prefetch_start(part);
         }
         traffic.received(form == FIRST_PIECE, part.len());
         let pause = match form {
@@ -144,17 +190,16 @@ impl Consumer {
         Ok(pause)
     }
 
-    /// The payload that a slot points to. It is valid until room is given.
+    /// The payload that a slot points to, and the position after it. It is valid until room is given.
     #[inline(always)]
-    fn piece<'a>(&mut self, slot: *mut Slot, form: u32) -> Result<&'a [u8]> {
+    fn piece<'a>(&self, slot: *mut Slot) -> Option<(&'a [u8], u32)> {
         // SAFETY: the slot is in the ring.
         let [start, len] = unsafe { (&raw const (*slot).body).cast::<[u32; 2]>().read_volatile() };
-        if !matches!(form, FIRST_PIECE | LATER_PIECE) || start as usize % DATA + len as usize > DATA {
-            return Err(Error::Malformed("the ring is corrupted"));
-        }
-        self.data = start.wrapping_add(len.next_multiple_of(LINE as u32));
-        // SAFETY: the range is in the ring.
-        Ok(unsafe { slice::from_raw_parts(self.area.data(start), len as usize) })
+        (start as usize % DATA + len as usize <= DATA).then(|| {
+            // SAFETY: the range is in the ring.
+            let part = unsafe { slice::from_raw_parts(self.area.data(start), len as usize) };
+            (part, start.wrapping_add(len.next_multiple_of(LINE as u32)))
+        })
     }
 
     #[inline(always)]
@@ -163,26 +208,19 @@ impl Consumer {
         self.area.control().consumed.0.store(u64::from(self.data) << 32 | u64::from(last), Release);
     }
 
-    /// Checked after each delivery. The producer's barrier orders the room before this load.
+    /// Checked after each delivery.
     #[inline(always)]
     pub fn may_owe_bell(&self) -> bool {
         compiler_fence(SeqCst);
-        self.area.control().wants_room.0.load(Relaxed) | u32::from(self.fenced) != 0
+        self.area.control().wants_room.0.load(Relaxed) != 0
     }
 
     pub fn owes_bell(&self) -> bool {
-        fence(SeqCst);
-        let wants_room = &self.area.control().wants_room.0;
-        wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
+        self.area.control().wants_room.0.swap(0, Relaxed) != 0
     }
 
-    /// Says whether the ring is polled directly. After `false`, a barrier and one more look must follow.
+    /// Says whether the ring is polled directly.
     pub fn set_polled(&self, polled: bool) {
-        let watch = match (polled, self.fenced) {
-            (false, _) => BY_BELL,
-            (true, false) => POLLED,
-            (true, true) => POLLED_FENCED,
-        };
-        self.area.control().watch.0.store(watch, Relaxed);
+        self.area.control().watch.0.store(if polled { POLLED } else { BY_BELL }, Relaxed);
     }
 }

@@ -3,6 +3,9 @@
 //! The consumer polls the next slot itself, so a short frame costs one line. A slot's first word holds its position,
 //! and is written last. The producer reads how far the consumer has come only when it seems to be out of room.
 //! Whatever the peer writes is checked or masked before it is used.
+//!
+//! Each end stores its news and then reads whether the other wants a bell, with no fence between the two. So an end that
+//! has just asked for one may miss news that is still on its way, and must look again a little later.
 
 mod consumer;
 mod producer;
@@ -11,7 +14,7 @@ mod tests;
 
 use std::ptr::NonNull;
 
-pub use consumer::Consumer;
+pub use consumer::{Consumer, NextFrame};
 pub use producer::Producer;
 
 use crate::sync::{AtomicU32, AtomicU64};
@@ -19,7 +22,8 @@ use crate::sync::{AtomicU32, AtomicU64};
 pub const SLOTS_MAX: usize = 1 << 16;
 pub const PIECE_MAX: usize = 32 << 10;
 const LINE: usize = 64;
-const INLINE: usize = 32;
+/// The longest payload that lies in its slot.
+pub const INLINE: usize = selvedge_domain::SHORT_COPY_MAX;
 /// The size of the ring of bytes. A producer touches only as much of it as its lap says.
 pub const DATA: usize = 4 << 20;
 /// Payloads up to this size keep to the first page.
@@ -36,8 +40,6 @@ const LATER_PIECE: u32 = 2;
 /// How the consumer learns of frames. It starts as `BY_BELL`, in zeroed memory.
 const BY_BELL: u32 = 0;
 const POLLED: u32 = 1;
-/// As `POLLED`, but there is no barrier, so the producer must fence before it believes that.
-const POLLED_FENCED: u32 = 2;
 
 #[repr(C, align(128))]
 struct Apart<T>(T);

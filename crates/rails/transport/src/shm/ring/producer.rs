@@ -9,7 +9,7 @@ use selvedge_wire::Head;
 use super::*;
 use crate::shm::lap::{Lap, SHORT_LAP};
 use crate::shm::stores::{self, Stores};
-use crate::sync::{compiler_fence, fence};
+use crate::sync::compiler_fence;
 
 /// Short payloads start over when they get this far and the ring is empty, so the rest stays unmapped.
 const EARLY_END: usize = 4 << 10;
@@ -55,12 +55,20 @@ impl Producer {
 
     #[inline(always)]
     pub fn put(&mut self, head: &Head, first: &[u8], second: &[u8]) -> bool {
-        if first.len() + second.len() > INLINE || self.position == self.limit {
+        self.put_short(head, first, second) || {
             std::hint::cold_path();
-            return self.put_slowly(&{ *head }, first, second);
+            self.put_slowly(&{ *head }, first, second)
         }
-        self.put_inline(head, first, second);
-        true
+    }
+
+    /// Sends a frame that fits a slot, if one is known to be free.
+    #[inline(always)]
+    pub fn put_short(&mut self, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        let fits = first.len() + second.len() <= INLINE && self.position != self.limit;
+        if fits {
+            self.put_inline(head, first, second);
+        }
+        fits
     }
 
     #[inline(always)]
@@ -68,8 +76,8 @@ impl Producer {
         let (position, slot) = (self.position, self.area.slot(self.position));
         // SAFETY: the slot is in the ring, and the consumer is done with it.
         let body = unsafe { &mut (*slot).body };
-        selvedge_domain::copy(body, first);
-        selvedge_domain::copy(&mut body[first.len()..], second);
+        selvedge_domain::copy_short(body, first);
+        selvedge_domain::copy_short(body.get_mut(first.len()..).unwrap_or_default(), second);
         self.publish(slot, position, head, WHOLE_INLINE);
     }
 
@@ -180,21 +188,27 @@ impl Producer {
 
     #[inline(always)]
     fn publish(&mut self, slot: *mut Slot, position: u32, head: &Head, form: u32) {
+        // Without this, the stores of a burst wait for their lines one after another.
+        stores::claim(self.area.slot(position.wrapping_add(WRITE_AHEAD * STEP)).cast(), LINE);
+        self.position = position.wrapping_add(STEP);
         let [first, rest @ ..]: [u64; 4] = zerocopy::transmute!(Head { link: position | form, ..*head });
         // SAFETY: the slot is in the ring, and the consumer reads it only after it has seen the first word.
         unsafe {
             (*slot).rest = rest;
             (*slot).first.store(first, Release);
         }
-        self.position = position.wrapping_add(STEP);
-        // Without this, the stores of a burst wait for their lines one after another.
-        stores::claim(self.area.slot(position.wrapping_add(WRITE_AHEAD * STEP)).cast(), LINE);
     }
 
-    /// Whether exactly one slot has been filled since `mark`, which then moves here.
+    /// How many slots have been filled, with wrapping.
     #[inline(always)]
-    pub fn has_sent_one_since(&self, mark: &mut u32) -> bool {
-        self.position.wrapping_sub(std::mem::replace(mark, self.position)) == STEP
+    pub fn progress(&self) -> u32 {
+        self.position
+    }
+
+    /// Whether exactly one slot has been filled since that [`progress`](Self::progress).
+    #[inline(always)]
+    pub fn has_sent_one_since(&self, mark: u32) -> bool {
+        self.position.wrapping_sub(mark) == STEP
     }
 
     /// Whether a slot and `len` bytes are free.
@@ -241,27 +255,16 @@ impl Producer {
         self.lap.note_restart();
     }
 
-    /// Checked after each slot. The consumer's barrier orders the slot before this load.
+    /// Checked after each slot.
     #[inline(always)]
-    pub fn may_need_bell(&self) -> bool {
+    pub fn needs_bell(&self) -> bool {
         compiler_fence(SeqCst);
         self.area.control().watch.0.load(Relaxed) != POLLED
     }
 
-    pub fn needs_bell(&self) -> bool {
-        let by_bell = || self.area.control().watch.0.load(Relaxed) == BY_BELL;
-        by_bell() || {
-            fence(SeqCst);
-            by_bell()
-        }
-    }
-
     pub fn ask_for_room(&mut self) -> bool {
         self.refused_at.take_if(|_| self.refused_position != self.position);
-        if self.refused_at.is_some() {
-            self.area.control().wants_room.0.store(1, Relaxed);
-        }
-        self.refused_at.is_some()
+        self.refused_at.is_some() && self.area.control().wants_room.0.swap(1, Relaxed) == 0
     }
 
     pub fn got_room(&mut self) -> bool {

@@ -79,7 +79,7 @@ proptest! {
         // SAFETY: the mapping is zeroed, holds the ring and then its control, and outlives both ends.
         let (mut producer, mut consumer) = unsafe {
             let control = mapping.start().add(footprint(slots)).cast().as_ref();
-            (Producer::new(control, mapping.start(), slots), Consumer::new(control, mapping.start(), slots, false))
+            (Producer::new(control, mapping.start(), slots), Consumer::new(control, mapping.start(), slots))
         };
         let text: Vec<u8> = (0..PIECE_MAX as u32 + 1000).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
         let mut expected = Expected::default();
