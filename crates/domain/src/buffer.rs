@@ -20,11 +20,26 @@ pub trait Staged: Send {
     /// Bytes before `offset` are not needed again. If `want` is at most [`STAGED_WHOLE`], all become ready in time.
     fn fetch(&mut self, offset: usize, want: usize) -> Result<usize>;
 
+    /// As [`fetch`](Self::fetch), for one step of a stream. Also says whether the bytes end where an element does.
+    fn fetch_step(&mut self, offset: usize, want: usize) -> Result<(usize, bool)> {
+        Ok((self.fetch(offset, want)?.min(want), false))
+    }
+
+    /// The length above which a stream, whose steps overlap, beats one frame. It is at most [`STAGED_WHOLE`].
+    fn overlaps_from(&self) -> usize {
+        STAGED_WHOLE
+    }
+
     /// Some of the bytes at `offset` that [`fetch`](Self::fetch) has called ready: at least one.
     fn fetched(&self, offset: usize) -> &[u8];
 
     /// Takes bytes for `offset`. A failure shows in [`settle`](Self::settle).
     fn store(&mut self, offset: usize, bytes: &[u8]);
+
+    /// As [`store`](Self::store), for bytes that end where an element does.
+    fn store_elements(&mut self, offset: usize, bytes: &[u8]) {
+        self.store(offset, bytes);
+    }
 
     /// Whether everything stored or pulled has reached the memory.
     fn settle(&mut self) -> Poll<Result<()>>;
@@ -300,6 +315,12 @@ impl Buffer {
         }
     }
 
+    /// As [`fetch`](Self::fetch), for one step of a stream. Also says whether the bytes end where an element does.
+    #[inline]
+    pub fn fetch_step(&mut self, offset: usize, want: usize) -> Result<(usize, bool)> {
+        self.as_staged().filter(|_| want > 0).map_or(Ok((want, false)), |memory| memory.fetch_step(offset, want))
+    }
+
     /// The longest run of fetched bytes that starts at `offset`, up to `limit` of them.
     #[inline]
     pub fn run(&self, offset: usize, limit: usize) -> &[u8] {
@@ -322,6 +343,16 @@ impl Buffer {
     #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         self.write_piece(offset, bytes, 0);
+    }
+
+    /// As [`write`](Self::write), for bytes that end where an element does.
+    #[inline]
+    pub fn write_elements(&mut self, offset: usize, bytes: &[u8]) {
+        let fits = !bytes.is_empty() && offset + bytes.len() <= self.len;
+        match self.as_staged().filter(|_| fits) {
+            Some(memory) => memory.store_elements(offset, bytes),
+            None => self.write(offset, bytes),
+        }
     }
 
     /// As [`write`](Self::write), for one piece of a transfer of `whole` bytes.

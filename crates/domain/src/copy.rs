@@ -7,8 +7,8 @@ const LONG: usize = 2048;
 
 struct Processor {
     has_vectors: bool,
-    /// The C library makes long copies with `rep movsb`, which AMD's processors run at half the speed of a vector loop
-    /// when the target is not in their own cache.
+    /// The C library makes long copies with `rep movsb`, which AMD's processors before Zen 5 run at half the speed of a
+    /// vector loop when the target is not in their own cache.
     prefers_vectors: bool,
     /// Whether `rep movsb` moves whole lines, without first reading the target.
     has_fast_strings: bool,
@@ -18,22 +18,26 @@ struct Processor {
 
 static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
-    let (has_vectors, has_strings, amd) = (
-        is_x86_feature_detected!("avx"),
-        is_x86_feature_detected!("ermsb"),
-        std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
-    );
+    let (has_vectors, has_strings, has_slow_strings) =
+        (is_x86_feature_detected!("avx"), is_x86_feature_detected!("ermsb"), is_amd_before_zen_5());
     #[cfg(not(target_arch = "x86_64"))]
-    let (has_vectors, has_strings, amd) = (false, false, false);
+    let (has_vectors, has_strings, has_slow_strings) = (false, false, false);
     // The figure may be that of all chiplets together, of which a core reaches one.
     let last_cache = cache_size(libc::_SC_LEVEL3_CACHE_SIZE).unwrap_or(usize::MAX).clamp(8 << 20, 32 << 20);
     Processor {
         has_vectors,
-        prefers_vectors: has_vectors && amd,
-        has_fast_strings: has_strings && !amd,
+        prefers_vectors: has_vectors && has_slow_strings,
+        has_fast_strings: has_strings && !has_slow_strings,
         uncached_from: last_cache / 2,
     }
 });
+
+#[cfg(target_arch = "x86_64")]
+fn is_amd_before_zen_5() -> bool {
+    use std::arch::x86_64::__cpuid;
+    let family = (__cpuid(1).eax >> 8 & 0xF) + (__cpuid(1).eax >> 20 & 0xFF);
+    __cpuid(0).ebx.to_le_bytes() == *b"Auth" && family < 0x1A
+}
 
 /// The bytes in the cache that `sysconf` knows by `name`.
 pub fn cache_size(name: libc::c_int) -> Option<usize> {
@@ -83,7 +87,11 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     let to = &mut to[..from.len()];
     if from.len() <= SHORT_COPY_MAX {
         copy_short(to, from);
-    } else if !both_ends::<[u128; 2]>(to, from) {
+    } else if from.len() <= 2 * SHORT_COPY_MAX {
+        let last = from.len() - SHORT_COPY_MAX;
+        to[..SHORT_COPY_MAX].copy_from_slice(&from[..SHORT_COPY_MAX]);
+        to[last..][..SHORT_COPY_MAX].copy_from_slice(&from[last..]);
+    } else {
         copy_longer(to, from);
     }
 }

@@ -111,7 +111,7 @@ impl<F: Face> Shortcut<'_, F> {
         self.state.engine.post_at_once(queue, pattern, buffer, claim)
     }
 
-    /// Receives a tiny message that waits. `tell` gets the outcome just before, and may decline.
+    /// Receives a message that waits whole. `tell` gets the outcome just before, and may decline.
     #[inline(always)]
     pub fn take_early<R>(
         &mut self,

@@ -1,7 +1,7 @@
 //! Generic datatypes, whose bytes the caller's own functions pack and unpack.
 //!
 //! Those functions run only on the caller's threads. The bytes pass through pieces, so that a long message costs no
-//! copy of itself.
+//! copy of itself, and its receiver unpacks one from the link's own memory while its sender packs the next.
 
 use std::ptr;
 use std::sync::Arc;
@@ -18,8 +18,11 @@ use crate::fault::{Result, Status, invalid};
 use crate::flush::first_failure;
 use crate::request::Request;
 
-/// The bytes that are packed or unpacked at once. Nearly every size of element divides it, and it fits the cache.
+/// The bytes that are unpacked at once, if the sender does not say where its elements end. Nearly every size of element
+/// divides it, and it fits the cache.
 pub const PIECE: usize = 1024 * 9 * 5 * 7;
+/// The bytes that are packed at once, if an element fits. They stay in the first cache, and cross a ring in one piece.
+const STEP: usize = 8 << 10;
 /// A message up to this long is packed when it is sent, so that it can leave without its caller.
 const PACKED_AT_ONCE: usize = 8 << 10;
 /// How far a sender may run ahead of a receiver that is making progress.
@@ -94,7 +97,7 @@ impl Generic {
         if len > PACKED_AT_ONCE {
             return Ok((Buffer::staged(Box::new(packer), len), Some(pass)));
         }
-        packer.pack(0)?;
+        packer.pack(0, len)?;
         Ok((packer.bytes.into(), None))
     }
 
@@ -159,18 +162,22 @@ impl Pieces {
         Self { of: Arc::clone(of), start, len, bytes: Vec::new(), at: 0 }
     }
 
-    /// Packs the piece at `offset`.
-    fn pack(&mut self, offset: usize) -> selvedge_base::error::Result<()> {
-        let (room, is_last) = ((self.len - offset).min(PIECE), self.len - offset <= PIECE);
+    /// Packs up to `most` bytes at `offset`, or more if no element fits those.
+    fn pack(&mut self, offset: usize, most: usize) -> selvedge_base::error::Result<()> {
+        let (room, is_last) = ((self.len - offset).min(most), self.len - offset <= most);
         self.bytes.try_reserve_exact(room.saturating_sub(self.bytes.len())).map_err(|_| Error::OutOfMemory)?;
         self.bytes.resize(room, 0);
         let mut done = 0;
         // The end of a piece may be too short for an element.
-        while done < if is_last { room } else { room / 2 } {
+        while done < if is_last { room } else { room.div_ceil(2) } {
             let (rest, from) = (&mut self.bytes[done..], self.start + offset + done);
             // SAFETY: the state's contract, and the room is as long as it is said to be.
             let step = unsafe { (self.of.generic.pack)(self.of.state, from, rest.as_mut_ptr(), rest.len()) };
-            if step == 0 || step > rest.len() {
+            if step == 0 && !is_last && done > 0 {
+                break;
+            } else if step == 0 && !is_last && most < PIECE {
+                return self.pack(offset, PIECE);
+            } else if step == 0 || step > rest.len() {
                 self.bytes.clear();
                 return Err(Error::Invalid("the datatype's `pack` disagrees with its `packed_size`"));
             }
@@ -179,6 +186,17 @@ impl Pieces {
         self.bytes.truncate(done);
         self.at = offset;
         Ok(())
+    }
+
+    /// Says how many bytes are packed from `offset` on, after packing up to `most` if there are none.
+    fn make_ready(&mut self, offset: usize, most: usize) -> selvedge_base::error::Result<usize> {
+        if !(self.at..self.at + self.bytes.len()).contains(&offset) {
+            if is_service_thread() {
+                return Ok(0);
+            }
+            self.pack(offset, most)?;
+        }
+        Ok(self.fetched(offset).len())
     }
 
     fn unpack(&self, bytes: &[u8]) {
@@ -200,13 +218,15 @@ impl Pieces {
 
 impl Staged for Pieces {
     fn fetch(&mut self, offset: usize, _want: usize) -> selvedge_base::error::Result<usize> {
-        if !(self.at..self.at + self.bytes.len()).contains(&offset) {
-            if is_service_thread() {
-                return Ok(0);
-            }
-            self.pack(offset)?;
-        }
-        Ok(self.fetched(offset).len())
+        self.make_ready(offset, PIECE)
+    }
+
+    fn fetch_step(&mut self, offset: usize, want: usize) -> selvedge_base::error::Result<(usize, bool)> {
+        self.make_ready(offset, want.min(STEP)).map(|ready| (ready.min(want), ready <= want))
+    }
+
+    fn overlaps_from(&self) -> usize {
+        2 * STEP
     }
 
     fn fetched(&self, offset: usize) -> &[u8] {
@@ -226,6 +246,16 @@ impl Staged for Pieces {
         self.unpack(whole);
         self.at += whole.len();
         self.bytes.extend_from_slice(rest);
+    }
+
+    fn store_elements(&mut self, offset: usize, bytes: &[u8]) {
+        if self.bytes.is_empty() && !is_service_thread() {
+            self.unpack(bytes);
+            self.at += bytes.len();
+        } else {
+            self.store(offset, bytes);
+            _ = self.settle();
+        }
     }
 
     fn settle(&mut self) -> Poll<selvedge_base::error::Result<()>> {

@@ -68,7 +68,7 @@ impl<'a> Param<'a> {
 
     /// Stores the details of a receive that ended at once, if the caller wants them.
     #[inline(always)]
-    fn tell(self, kind: Kind, info: ucp_tag_recv_info_t) {
+    pub fn tell(self, kind: Kind, info: ucp_tag_recv_info_t) {
         if let Some(place) = given!(self.recv_info, UCP_OP_ATTR_FIELD_RECV_INFO).and_then(NonNull::new) {
             // SAFETY: the field points to the type that goes with the operation.
             unsafe { if kind == Kind::Tag { place.cast().write(info) } else { place.cast().write(info.length) } }

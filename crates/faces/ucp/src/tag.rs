@@ -10,7 +10,7 @@ use crate::export::{Out, Reply};
 use crate::fault::Result;
 use crate::operation::{Param, queued};
 use crate::progress::Session;
-use crate::request::{Kind, Request};
+use crate::request::{self, Kind, Request};
 use crate::worker::Worker;
 
 const UNUSUAL_RECEIVE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH;
@@ -81,7 +81,7 @@ fn receive_by_shortcut(worker: &Worker, data: Data, tag: u64, mask: u64, param: 
     Some(param.notify(request, Kind::Tag).handle())
 }
 
-/// Receives a tiny message that has come already.
+/// Receives a message that has come whole.
 #[inline(always)]
 fn receive_early(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Option<Reply> {
     let (start, len) = data.plain_range(param, UNUSUAL_RECEIVE).filter(|_| !ends_in_progress(worker, mask, param))?;
@@ -91,9 +91,16 @@ fn receive_early(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param)
         // SAFETY: the caller's buffer.
         unsafe { std::slice::from_raw_parts_mut(start, len) },
         #[inline(always)]
-        |_, message| worker.request_at_once(param).inspect(|request| request.record(message)),
+        |_, message| worker.request_at_once(param).inspect(|request| request.info.set(request::info_of(message))),
     )?;
-    Some(worker.received_now(param, Kind::Tag, param.notify(request, Kind::Tag)))
+    param.notify(request, Kind::Tag);
+    param.tell(Kind::Tag, request.info.get());
+    if param.may_finish() {
+        request.withdraw(worker, UCS_OK);
+        return Some(Reply::DONE);
+    }
+    request.complete_received(worker);
+    Some(request.handle())
 }
 
 #[inline(never)]

@@ -229,7 +229,7 @@ impl Outbox for Out<'_> {
         }
     }
 
-    fn grant(&mut self, link: LinkId, len: usize) -> Option<u64> {
+    fn grant(&mut self, link: LinkId, len: usize, _: bool) -> Option<u64> {
         let (rail, number, luck) = self.ring(link)?;
         (!luck.fails_copy()).then(|| rail.near().direct.grant(len) | number << TICKET_BITS)
     }

@@ -177,7 +177,8 @@ pub trait Outbox {
 
     /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.
     /// A link has one such copy at a time, which ends when [`pull`](Self::pull) says so.
-    fn grant(&mut self, _link: LinkId, _len: usize) -> Option<u64> {
+    /// In an exchange, a long message is on its way to the peer too.
+    fn grant(&mut self, _link: LinkId, _len: usize, _is_exchange: bool) -> Option<u64> {
         None
     }
 

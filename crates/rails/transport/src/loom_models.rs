@@ -235,7 +235,7 @@ fn check_copy(model: fn(Side, Side, u64, &'static mut [u8], &'static mut [u8])) 
         let mut memory = [vec![SENT; COPY_LEN], vec![0; COPY_LEN]];
         // SAFETY: the model has joined its threads when it returns.
         let [source, target] = memory.each_mut().map(|bytes| unsafe { &mut *std::ptr::from_mut(&mut bytes[..]) });
-        let ticket = receiver.links.grant(LINK, COPY_LEN).unwrap();
+        let ticket = receiver.links.grant(LINK, COPY_LEN, false).unwrap();
         model(sender, receiver, ticket, source, target);
     });
 }
@@ -270,7 +270,7 @@ fn a_direct_copy_is_whole_when_it_ends_and_lands_nothing_later() {
         assert!(*target == [SENT; COPY_LEN]);
         target.fill(REUSED);
         // The sender's ticket is stale for this one, which is refused while the sender has a chunk of the last.
-        receiver.links.grant(LINK, COPY_LEN);
+        receiver.links.grant(LINK, COPY_LEN, false);
         let _sender = helping.join().unwrap();
         assert!(*target == [REUSED; COPY_LEN]);
     });

@@ -255,10 +255,10 @@ impl Outbox for Links {
         }
     }
 
-    fn grant(&mut self, id: LinkId, len: usize) -> Option<u64> {
+    fn grant(&mut self, id: LinkId, len: usize, is_exchange: bool) -> Option<u64> {
         let number = self.rail_number(id)?;
         let Rail::Shm(rail) = &mut self.rails[id as usize] else { return None };
-        Some(rail.grant(len, self.settings.direct_threshold.is_none())? | number << TICKET_BITS)
+        Some(rail.grant(len, is_exchange, self.settings.direct_threshold.is_none())? | number << TICKET_BITS)
     }
 
     fn pull(&mut self, id: LinkId, to: &mut [u8], from: Name) -> Pulled {

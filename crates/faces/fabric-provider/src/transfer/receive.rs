@@ -65,7 +65,7 @@ impl Channel {
         Ok(Pattern { from: from.map_or_else(|| self.meet_sender(session, address), Ok)?, ..pattern })
     }
 
-    /// Receives a tiny message that has come already.
+    /// Receives a message that has come whole.
     #[inline(always)]
     pub(super) fn receive_early(
         &self,

@@ -62,7 +62,7 @@ impl Read {
                     let most = if on_device { most.min(4 * STAGED_WHOLE) } else { most };
                     let len = len + self.ranges.following().map(|range| range.len).sum::<usize>();
                     let (flow, offset) = (Flow::Read(self.operation), self.ranges.done() as u64);
-                    return Some((Frame::Data { flow, offset }, len.min(most)));
+                    return Some((Frame::Data { flow, offset, ends_element: false }, len.min(most)));
                 }
                 Err(error) => self.ranges.fail(self.ranges.index(), error),
             }

@@ -47,9 +47,20 @@ impl<I: Id> List<I> {
         self.len += 1;
     }
 
+    /// As [`close_gap`](Self::close_gap), where the first has gone.
+    #[inline(always)]
+    fn close_front<T>(&mut self, slots: &mut [Slot<I, T>], next: I) {
+        (self.first, self.len) = (next, self.len - 1);
+        if next == I::NONE {
+            self.last = I::NONE;
+        } else if let Some(after) = slots.get_mut(next.index()) {
+            after.previous = I::NONE;
+        }
+    }
+
     #[inline(always)]
     fn close_gap<T>(&mut self, slots: &mut [Slot<I, T>], previous: I, next: I) {
-        match slots.get_mut(previous.index()).filter(|_| previous != I::NONE) {
+        match slots.get_mut(previous.index()) {
             Some(before) => before.next = next,
             None => self.first = next,
         }
@@ -121,16 +132,9 @@ impl<I: Id, T> Slab<I, T> {
     /// As [`remove`](Self::remove), but drops the value where it lies, which spares copying a large one.
     #[inline(always)]
     pub fn discard(&mut self, id: I) {
-        assert!(self.get(id).is_some(), "the slot is in use");
-        self.slots[id.index()].value = None;
-        self.forget(id);
-    }
-
-    /// As [`remove`](Self::remove), for a value that need not be dropped.
-    #[inline(always)]
-    pub fn forget(&mut self, id: I) {
         let slot = &mut self.slots[id.index()];
-        std::mem::forget(slot.value.take());
+        assert!(slot.value.is_some(), "the slot is in use");
+        slot.value = None;
         slot.next = std::mem::replace(&mut self.free, id);
     }
 
@@ -164,16 +168,29 @@ impl<I: Id, T> Slab<I, T> {
 
     /// As [`append`](Self::append), if there is room already and `make` then gives a value.
     #[inline(always)]
-    pub fn try_append(&mut self, list: &mut List<I>, make: impl FnOnce() -> Option<T>) -> Option<I> {
+    pub fn try_append(&mut self, list: &mut List<I>, make: impl FnOnce() -> Option<T>) -> Option<(I, &mut T)> {
         let (slots, id) = (&mut self.slots[..], self.free);
         let slot = slots.get_mut(id.index())?;
         std::mem::forget(slot.value.replace(make()?));
         self.free = slot.next;
         list.link(slots, id);
-        Some(id)
+        Some((id, slots[id.index()].value.as_mut()?))
     }
 
-    /// Takes the first value out of a list and of the slab without dropping it, if `consume` gives something for it.
+    /// Takes a value out of its list and of the slab without dropping it, if `consume` gives something for it.
+    /// Returns that, and the id that was before it.
+    #[inline(always)]
+    pub fn forget_from<R>(&mut self, list: &mut List<I>, id: I, consume: impl FnOnce(&mut T) -> Option<R>) -> Option<(R, I)> {
+        let slots = &mut self.slots[..];
+        let slot = slots.get_mut(id.index())?;
+        let result = consume(slot.value.as_mut()?)?;
+        std::mem::forget(slot.value.take());
+        let (previous, next) = (slot.previous, std::mem::replace(&mut slot.next, std::mem::replace(&mut self.free, id)));
+        list.close_gap(slots, previous, next);
+        Some((result, previous))
+    }
+
+    /// As [`forget_from`](Self::forget_from), for the first value.
     #[inline(always)]
     pub fn forget_first<R>(&mut self, list: &mut List<I>, consume: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
         let (slots, id) = (&mut self.slots[..], list.first);
@@ -181,20 +198,20 @@ impl<I: Id, T> Slab<I, T> {
         let result = consume(slot.value.as_mut()?)?;
         std::mem::forget(slot.value.take());
         let next = std::mem::replace(&mut slot.next, std::mem::replace(&mut self.free, id));
-        list.close_gap(slots, I::NONE, next);
+        list.close_front(slots, next);
         Some(result)
     }
 
-    /// Takes a value out of its list and of the slab.
+    /// Takes a value out of its list and of the slab. Returns it, and the id that was before it.
     #[inline(always)]
-    pub fn extract(&mut self, list: &mut List<I>, id: I) -> T {
+    pub fn extract(&mut self, list: &mut List<I>, id: I) -> (T, I) {
         let slots = &mut self.slots[..];
         let slot = &mut slots[id.index()];
         let value = slot.value.take().expect("the slot is in use");
         let (previous, next) = (slot.previous, std::mem::replace(&mut slot.next, self.free));
         self.free = id;
         list.close_gap(slots, previous, next);
-        value
+        (value, previous)
     }
 
     #[inline(always)]

@@ -37,6 +37,7 @@ pub const EAGER: u8 = 0x80;
 // Each of these is for the one kind that it names.
 pub const ATOMIC_FETCH: u8 = 1;
 pub const DATA_ABORTED: u8 = 1;
+pub const DATA_ENDS_ELEMENT: u8 = 2;
 pub const DONE_FLUSHES: u8 = 1;
 pub const DONE_PLACED: u8 = 0x40;
 pub const LIST_PART: u8 = 1;

@@ -83,6 +83,8 @@ pub(crate) enum Frame {
 
     /// The body is the next bytes of a flow.
     Data {
+        /// Whether its sender has packed it, and it ends where an element does.
+        ends_element: bool,
         flow: Flow,
         offset: u64,
     },

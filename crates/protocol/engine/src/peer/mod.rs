@@ -175,6 +175,18 @@ impl Peer {
         self.references += 1;
     }
 
+    /// Whether it would be kept with one reference fewer.
+    #[inline(always)]
+    pub fn outlasts_a_reference(&self) -> bool {
+        self.references > 1 || self.is_linked()
+    }
+
+    /// Drops a reference that it [outlasts](Self::outlasts_a_reference).
+    #[inline(always)]
+    pub fn drop_spare_reference(&mut self) {
+        self.references -= 1;
+    }
+
     /// Notes whether it is in the list of peers to flush, and returns whether that is news.
     /// A send on the fast path does not put it there.
     #[inline]

@@ -12,7 +12,7 @@ use crate::credit::cost;
 
 use crate::frame::{Flow, Frame};
 use crate::ids::{MatchedId, OperationId};
-use crate::receive::matched::Method;
+use crate::receive::matched::{MatchedReceive, Method, Target};
 use crate::receive::message::PartialMessage;
 use crate::receive::post::{Filled, Unfilled};
 use crate::{Engine, Face, frame};
@@ -24,7 +24,8 @@ const STRAY_DATA: Error = Error::Malformed("data came that nothing waits for");
 pub enum Arriving {
     #[default]
     Skipped,
-    Matched(MatchedId),
+    /// With whether the frame ends where an element does.
+    Matched(MatchedId, bool),
     /// A read of ours.
     Read(OperationId),
     /// The peer's open write.
@@ -75,9 +76,13 @@ impl<F: Face> Inbox for Engine<F> {
         }
         match &mut incoming.arriving {
             Arriving::Skipped => {}
-            &mut Arriving::Matched(id) => {
-                let matched = &mut self.receiver.matched[id];
-                matched.target.buffer.write_piece(matched.filled, part, matched.summary.len);
+            &mut Arriving::Matched(id, ends_element) => {
+                let MatchedReceive { target: Target { buffer, .. }, filled, summary, .. } = &mut self.receiver.matched[id];
+                if ends_element && part.len() == incoming.arriving_left {
+                    buffer.write_elements(*filled, part);
+                } else {
+                    buffer.write_piece(*filled, part, summary.len);
+                }
             }
             &mut Arriving::Read(id) => self.sender.fill_read(id, part),
             Arriving::Write => self.fill_write(link, part),
@@ -90,7 +95,7 @@ impl<F: Face> Inbox for Engine<F> {
         let incoming = &mut self.peers[link].link.incoming;
         let (left, mut room) = (incoming.arriving_left, Room::default());
         let (buffer, offset) = match &mut incoming.arriving {
-            &mut Arriving::Matched(id) => {
+            &mut Arriving::Matched(id, _) => {
                 let matched = &mut self.receiver.matched[id];
                 (&mut matched.target.buffer, matched.filled)
             }
@@ -128,7 +133,7 @@ impl<F: Face> Engine<F> {
         let incoming = &mut self.peers[link].link.incoming;
         incoming.arriving_left -= len;
         match incoming.arriving {
-            Arriving::Matched(id) => self.receiver.matched[id].filled += len,
+            Arriving::Matched(id, _) => self.receiver.matched[id].filled += len,
             Arriving::Read(id) => self.sender.advance_read(id, len),
             _ => {}
         }
@@ -136,7 +141,7 @@ impl<F: Face> Engine<F> {
             return Ok(());
         }
         match std::mem::take(&mut incoming.arriving) {
-            Arriving::Matched(id) => self.frame_received(id),
+            Arriving::Matched(id, _) => self.frame_received(id),
             Arriving::Unexpected(partial) => return self.message_complete(*partial),
             _ => {}
         }
@@ -181,7 +186,7 @@ impl<F: Face> Engine<F> {
             Frame::Read { operation, remote, len, offer } => self.on_read(link, operation, remote, len, offer),
             Frame::Atomic { origin, remote, update } => self.on_atomic(link, origin, remote, update, body),
             Frame::Ping { operation } => self.on_ping(link, operation),
-            Frame::Data { flow, offset } => self.on_data(link, flow, offset, len, body)?,
+            Frame::Data { flow, offset, ends_element } => self.on_data(link, flow, offset, ends_element, len, body)?,
             Frame::Abort { flow, error } => self.on_abort(link, flow, error)?,
             Frame::Pull { operation, receive, len, window } => self.on_pull(link, operation, receive, len, window)?,
             Frame::Window { operation, receive, window } => self.on_window(link, operation, receive, window),
@@ -205,23 +210,23 @@ impl<F: Face> Engine<F> {
     }
 
     /// Where the data of a flow goes, and the range of it that may come.
-    fn expected(&self, link: LinkId, flow: Flow) -> Option<(Arriving, Range<usize>)> {
+    fn expected(&self, link: LinkId, flow: Flow, ends_element: bool) -> Option<(Arriving, Range<usize>)> {
         match flow {
             Flow::Write => self.peers[link].link.serving.expected().map(|room| (Arriving::Write, room)),
             Flow::Message(named) => {
                 let all = &self.receiver.matched;
                 let id = all.resolve(named, |it| it.summary.link == link && it.method == Method::Stream)?;
-                Some((Arriving::Matched(id), all[id].filled..all[id].window))
+                Some((Arriving::Matched(id, ends_element), all[id].filled..all[id].window))
             }
             Flow::Read(named) => self.sender.read_named(link, named).map(|(id, room)| (Arriving::Read(id), room)),
         }
     }
 
-    fn on_data(&mut self, link: LinkId, flow: Flow, offset: u64, len: usize, part: &[u8]) -> Result<()> {
+    fn on_data(&mut self, link: LinkId, flow: Flow, offset: u64, ends_element: bool, len: usize, part: &[u8]) -> Result<()> {
         if let Flow::Read(named) = flow {
             self.sender.skip_refused(link, named, offset);
         }
-        match self.expected(link, flow) {
+        match self.expected(link, flow, ends_element) {
             Some((arriving, room)) if offset == room.start as u64 && len <= room.len() => {
                 self.begin_arrival(link, len, arriving, part)
             }
@@ -231,10 +236,10 @@ impl<F: Face> Engine<F> {
     }
 
     fn on_abort(&mut self, link: LinkId, flow: Flow, error: Error) -> Result<()> {
-        match self.expected(link, flow) {
+        match self.expected(link, flow, false) {
             // An offered write may have ended before its sender gave up.
             _ if flow == Flow::Write => self.peers[link].link.serving.abandon_open_write(),
-            Some((Arriving::Matched(id), _)) => self.end_matched(id, Err(error)),
+            Some((Arriving::Matched(id, _), _)) => self.end_matched(id, Err(error)),
             None if self.peers[link].link.is_closing() => {}
             _ => return Err(STRAY_DATA),
         }

@@ -40,7 +40,9 @@ impl<F: Face> Engine<F> {
     /// Opens the first direct copy, and invites the sender to help. Those that cannot be opened become streams.
     fn open_direct(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         loop {
-            let id = self.peers[link].link.incoming.direct.first;
+            let peer = &self.peers[link];
+            let is_exchange = peer.sends.may_have_matched() || peer.link.outgoing.stream_count() > 0;
+            let id = peer.link.incoming.direct.first;
             let Some(matched) = self.receiver.matched.get_mut(id) else { break };
             let Method::Direct { from, by: None } = matched.method else { break };
             let (len, buffer) = (matched.len, &matched.target.buffer);
@@ -48,7 +50,7 @@ impl<F: Face> Engine<F> {
                 matched.method = Method::Direct { from, by: Some(Copier::Nic) };
                 break;
             }
-            let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len)) else {
+            let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len, is_exchange)) else {
                 self.change_method(id, Method::Stream);
                 continue;
             };

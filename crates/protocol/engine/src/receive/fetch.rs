@@ -13,7 +13,7 @@ use crate::frame::Ack;
 use crate::ids::{MatcherId, OperationId, PoolId, UnexpectedId, WireId};
 use crate::receive::bounce::BounceBuffer;
 use crate::receive::matched::{Sink, Target};
-use crate::receive::matching::{Body, Summary, TINY};
+use crate::receive::matching::{Body, Summary};
 use crate::{Engine, Face};
 
 /// The unexpected messages that owe their senders an answer.
@@ -106,7 +106,7 @@ impl<F: Face> Engine<F> {
         let unexpected = &mut self.receiver.unexpected[index];
         // The matched receive answers the sender.
         unexpected.summary.ack = Ack::NONE;
-        let Body::Announced(offer) = std::mem::replace(&mut unexpected.body, Body::Tiny([0; TINY])) else {
+        let Body::Announced(offer) = std::mem::replace(&mut unexpected.body, Body::Tiny([0; _])) else {
             unreachable!("only announced messages are fetched");
         };
         // SAFETY: the matched receive owns the bounce buffer, whose bytes do not move, and drops the buffer first.

@@ -114,7 +114,7 @@ impl<F: Face> Engine<F> {
     /// Places a whole message. Returns the outcome, unless a device must finish first, for which a slot is reserved.
     #[inline]
     pub(super) fn deliver(&mut self, mut target: Target<F::Token>, summary: Summary, bytes: &[u8]) -> Option<Received> {
-        target.buffer.write(0, bytes);
+        target.buffer.write_elements(0, bytes);
         match target.buffer.settle() {
             Poll::Ready(result) => Some(self.conclude(target, &summary, result)),
             Poll::Pending => {

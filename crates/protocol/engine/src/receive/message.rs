@@ -132,10 +132,10 @@ impl<F: Face> Engine<F> {
                     return Ok(());
                 }
                 let matched = self.start_matched(target, summary, Method::Frame);
-                return self.begin_arrival(link, len, Arriving::Matched(matched), part);
+                return self.begin_arrival(link, len, Arriving::Matched(matched, false), part);
             }
             if whole && part.len() < TINY {
-                let mut bytes = [0; TINY];
+                let mut bytes = [0; _];
                 selvedge_domain::copy(&mut bytes, part);
                 self.add_unexpected(matcher, summary, Body::Tiny(bytes));
                 return Ok(());

@@ -41,7 +41,7 @@ impl<F: Face> Engine<F> {
         let matcher = MatcherId::of(queue, pattern.class);
         let (filter, mut posted) = (self.filter_of_live(pattern)?, None);
         let found = self.receiver.matchers.get_mut(matcher).filter(|it| it.open && it.unexpected.order.is_empty())?;
-        let index = self.receiver.receives.try_append(
+        let (index, _) = self.receiver.receives.try_append(
             &mut found.posted.order,
             #[inline(always)]
             || {

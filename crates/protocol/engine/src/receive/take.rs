@@ -5,7 +5,7 @@ use selvedge_wire::Arrival;
 
 use crate::credit::cost;
 use crate::ids::MatcherId;
-use crate::receive::matching::{Summary, TINY};
+use crate::receive::matching::{Body, Summary, TINY, Unexpected};
 use crate::receive::post::Unfilled;
 use crate::{Engine, Face, Pattern, QueueId, Received, frame};
 
@@ -76,7 +76,7 @@ impl<F: Face> Engine<F> {
         )
     }
 
-    /// Copies the message that a receive would take to `room`, if it is tiny, fits and needs no answer, or else does
+    /// Copies the message that a receive would take to `room`, if it is whole, fits and needs no answer, or else does
     /// nothing. `tell` gets the outcome just before, and may decline too.
     #[inline(always)]
     pub fn take_early<R>(
@@ -89,7 +89,29 @@ impl<F: Face> Engine<F> {
         let filter = self.filter_of_live(pattern)?;
         let matcher = self.receiver.matchers.get_mut(MatcherId::of(queue, pattern.class))?;
         let index = matcher.unexpected.find(&self.receiver.unexpected, self.receiver.seed, filter)?;
-        self.take_tiny(index, room, tell)
+        matcher.unexpected.forget(
+            &mut self.receiver.unexpected,
+            index,
+            #[inline(always)]
+            |Unexpected { summary, body, .. }| {
+                let bytes = match &*body {
+                    Body::Tiny(bytes) => &bytes[..],
+                    Body::Buffered(bounce) => &bounce.0[..],
+                    _ => return None,
+                };
+                let bytes = bytes.get(..summary.len).filter(|it| it.len() <= room.len() && !summary.ack.is_wanted())?;
+                let peer = self.peers.get_mut(summary.link).filter(|peer| peer.outlasts_a_reference())?;
+                let told = tell(&mut self.face, &summary.received(peer.source(), summary.len))?;
+                selvedge_domain::copy(room, bytes);
+                peer.drop_spare_reference();
+                peer.messages.held -= 1;
+                self.budget.remove_held(1);
+                if let Body::Buffered(bounce) = body {
+                    self.receiver.bounce_buffers.give_back(std::mem::take(bounce));
+                }
+                Some(told)
+            },
+        )
     }
 
     /// Deals with any message for which nothing is owed, or else does nothing. Bursts are left to a delivery, except

@@ -17,20 +17,32 @@ impl<F: Face> Engine<F> {
     #[inline(never)]
     pub(super) fn hold_simple(&mut self, link: LinkId, head: &Head, bytes: &[u8]) -> Option<()> {
         self.receiver.unexpected.reserve().ok()?;
-        let peer = &self.peers[link];
+        let peer = self.peers.get_mut(link)?;
         let matcher = peer.matchers().for_class(frame::class_of(head));
         let summary = Summary { epoch: peer.epoch(), ..Summary::simple(link, head, bytes.len()) };
         if bytes.len() >= TINY {
-            let mut bounce = self.receiver.bounce_buffers.take(bytes.len()).ok()?;
-            selvedge_domain::copy(&mut bounce.0, bytes);
-            self.add_unexpected(matcher, summary, Body::Buffered(bounce));
-            return Some(());
+            return self.hold_buffered(matcher, &{ summary }, bytes);
         }
+        let order = &mut self.receiver.matchers.get_mut(matcher)?.unexpected.order;
+        self.sequence += 1;
+        let sequence = self.sequence;
+        let make = || Some(Unexpected { summary, body: Body::Tiny([0; _]), sequence, matcher, spare: 0 });
+        let (_, held) = self.receiver.unexpected.try_append(order, make)?;
         // The bytes go straight to their place, since to read back what was just stored in pieces would stall.
-        let index = self.add_unexpected(matcher, summary, Body::Tiny([0; TINY])).slot();
-        if let Body::Tiny(room) = &mut self.receiver.unexpected[index].body {
+        if let Body::Tiny(room) = &mut held.body {
             selvedge_domain::copy(room, bytes);
         }
+        peer.add_reference();
+        peer.messages.held += 1;
+        self.budget.add_held(1);
+        Some(())
+    }
+
+    #[inline(never)]
+    fn hold_buffered(&mut self, matcher: MatcherId, summary: &Summary, bytes: &[u8]) -> Option<()> {
+        let mut bounce = self.receiver.bounce_buffers.take(bytes.len()).ok()?;
+        selvedge_domain::copy(&mut bounce.0, bytes);
+        self.add_unexpected(matcher, *summary, Body::Buffered(bounce));
         Some(())
     }
 
@@ -72,13 +84,8 @@ impl<F: Face> Engine<F> {
         &mut self,
         out: &mut impl Outbox,
         index: UnexpectedId,
-        mut target: Target<F::Token>,
+        target: Target<F::Token>,
     ) -> Result<Receiving> {
-        if let Some(received) =
-            target.buffer.contiguous_mut().and_then(|room| self.take_tiny(index, room, |_, it| Some(*it)))
-        {
-            return Ok(Receiving::Done(received));
-        }
         self.receiver.matched.reserve()?;
         let link = self.receiver.unexpected[index].summary.link;
         let received = self.take_into(index, target);
@@ -86,31 +93,6 @@ impl<F: Face> Engine<F> {
             self.send_replies(out, link);
         }
         Ok(received.map_or(Receiving::Pending(ReceiveId::new(PostedId::NONE, 0)), Receiving::Done))
-    }
-
-    /// Copies an unexpected message to `room` if it is tiny, fits, and needs no answer, unless `tell` declines the outcome.
-    #[inline(always)]
-    pub(super) fn take_tiny<R>(
-        &mut self,
-        index: UnexpectedId,
-        room: &mut [u8],
-        tell: impl FnOnce(&mut F, &Received) -> Option<R>,
-    ) -> Option<R> {
-        let Unexpected { summary, body: Body::Tiny(bytes), matcher, .. } = self.receiver.unexpected.get(index)? else {
-            return None;
-        };
-        let bytes = bytes.get(..summary.len).filter(|it| it.len() <= room.len() && !summary.ack.is_wanted())?;
-        let (link, matcher, peer) = (summary.link, *matcher, self.peers.get_mut(summary.link)?);
-        let told = tell(&mut self.face, &summary.received(peer.source(), summary.len))?;
-        selvedge_domain::copy(room, bytes);
-        peer.messages.held -= 1;
-        self.budget.remove_held(1);
-        if let Some(matcher) = self.receiver.matchers.get_mut(matcher) {
-            matcher.unexpected.unlink(&mut self.receiver.unexpected, index);
-        }
-        self.receiver.unexpected.forget(index);
-        self.drop_reference(link);
-        Some(told)
     }
 
     /// Gives an unexpected message to a receive. Returns the outcome, unless the face is told.

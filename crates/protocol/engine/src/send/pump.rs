@@ -179,11 +179,11 @@ impl<F: Face> Engine<F> {
         let operation = &mut self.sender.operations[id];
         let most = (operation.wanted.min(operation.window) - operation.moved).min(self.sender.fragment);
         let ready =
-            if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch(operation.moved, most) };
+            if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch_step(operation.moved, most) };
         match ready {
-            Ok(0) => self.wait_for_device(),
-            Ok(len) => {
-                let head = Frame::Data { flow, offset: operation.moved as u64 }.head(len);
+            Ok((0, _)) => self.wait_for_device(),
+            Ok((len, ends_element)) => {
+                let head = Frame::Data { flow, offset: operation.moved as u64, ends_element }.head(len);
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
                 self.took(link, id, taken, len);
                 Step::Moved

@@ -1,6 +1,6 @@
 //! Starts the request that is first in a peer's queue, whole or by an announcement.
 
-use selvedge_domain::STAGED_WHOLE;
+use selvedge_domain::{STAGED_WHOLE, Staged};
 use selvedge_wire::{FRAME_MAX, LinkId, Outbox};
 
 use crate::credit::cost;
@@ -66,7 +66,9 @@ impl<F: Face> Engine<F> {
     fn start_message(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, message: MessageHead) -> Step {
         let (peer, operation) = (&self.peers[link], &mut self.sender.operations[id]);
         let len = operation.prefix.bytes().len() + operation.wanted;
-        let most = if operation.buffer.as_staged().is_some() { STAGED_WHOLE } else { FRAME_MAX };
+        // Where a round trip costs little, the receiver had better start on the first bytes while the rest are made ready.
+        let whole_max = |memory: &mut dyn Staged| if peer.limits().local { memory.overlaps_from() } else { STAGED_WHOLE };
+        let most = operation.buffer.as_staged().map_or(FRAME_MAX, whole_max);
         let eager = match operation.protocol {
             Protocol::Auto => len < peer.limits().rendezvous,
             wish => wish != Protocol::Rendezvous,

@@ -35,6 +35,7 @@ const PAGE: usize = 4096;
 struct Header {
     rings: [ring::Control; 2],
     sides: [direct::Side; 2],
+    lead: tuner::Lead,
 }
 
 /// The memory of a pair, before it is a link.
@@ -105,13 +106,14 @@ impl ShmRail {
         let Memory { mapping, slots } = memory;
         let (ours, theirs) = if terms.dialled { (0, 1) } else { (1, 0) };
         // SAFETY: the mapping has the length that these offsets assume, and the link keeps it while it uses them.
-        let (producer, consumer, direct) = unsafe {
+        let (producer, consumer, direct, tuner) = unsafe {
             let header = mapping.start().cast::<Header>().as_ref();
             let area = |side: usize| mapping.start().add(PAGE + side * ring::footprint(slots).next_multiple_of(PAGE));
             (
                 Producer::new(&header.rings[ours], area(ours), slots),
                 Consumer::new(&header.rings[theirs], area(theirs), slots),
                 direct::Direct::new(&header.sides[ours], &header.sides[theirs], terms.direct, terms.pid),
+                Tuner::new(&header.lead, terms.dialled),
             )
         };
         Self {
@@ -125,7 +127,7 @@ impl ShmRail {
             piece: 0,
             last_heard: 0,
             last_said: ring::FIRST_POSITION,
-            tuner: Tuner::default(),
+            tuner,
             woken: 0,
             their_bell: terms.their_bell,
             doorbell,
@@ -295,9 +297,9 @@ impl ShmRail {
     }
 
     /// Opens a direct copy, unless that is denied, or `timed` and slower than a stream.
-    pub fn grant(&mut self, len: usize, timed: bool) -> Option<u64> {
+    pub fn grant(&mut self, len: usize, is_exchange: bool, timed: bool) -> Option<u64> {
         let streamed = self.traffic.bytes_received - self.traffic.bytes_direct;
-        if timed && self.direct.may_read && self.tuner.start(len, streamed, Instant::now()) == Way::Stream {
+        if timed && self.direct.may_read && self.tuner.start(len, is_exchange, streamed, Instant::now()) == Way::Stream {
             return None;
         }
         self.direct.grant(len, &self.socket)

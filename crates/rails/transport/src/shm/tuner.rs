@@ -3,10 +3,19 @@
 //! A stream is up to twice as fast while both ends run and the kernel's copy is slow. A direct copy wins when the
 //! sender is busy elsewhere or shares a core. Neither shows in a feature bit, so the receiver times both.
 
+//!
+//! In an exchange, a stream is slow while its sender is busy with a direct copy of its own, so neither end would gain by
+//! changing alone. There one end leads, and the other does as it does.
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 /// Messages are timed apart on either side of these sizes, which fit different caches.
 const BOUNDS: [usize; 2] = [512 << 10, 8 << 20];
+const SIZES: usize = BOUNDS.len() + 1;
+/// The follower chooses for itself once it has had this many messages of a size and the leader none.
+const FOLLOWED_MAX: u32 = 64;
 /// A way is judged by the median of this many samples, which make a round.
 const SAMPLES: usize = 3;
 /// Streams that overlap make one sample, up to this many bytes.
@@ -20,6 +29,11 @@ pub enum Way {
     Direct,
     Stream,
 }
+
+/// For each size, the leader's next way in an exchange, and above that bit a count of its messages. It lies in the pair's memory.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Lead([AtomicU32; SIZES]);
 
 #[derive(Clone, Copy, Default)]
 struct Class {
@@ -47,20 +61,55 @@ pub struct Tuner {
     /// The count at which every stream has ended.
     expected: u64,
     sample: Option<Sample>,
-    classes: [Class; BOUNDS.len() + 1],
+    /// Each size alone, and then in an exchange.
+    classes: [Class; 2 * SIZES],
+    lead: NonNull<Lead>,
+    /// Unless we lead: the leader's last word for each size, and for how many more messages that holds.
+    followed: Option<[(u32, u32); SIZES]>,
 }
 
-impl Default for Tuner {
-    fn default() -> Self {
-        Self { due: u64::MAX, expected: 0, sample: None, classes: Default::default() }
-    }
-}
+// SAFETY: the pointer leads to atomics that outlive it.
+unsafe impl Send for Tuner {}
 
 impl Tuner {
+    /// # Safety
+    /// `lead` must outlive the result.
+    pub unsafe fn new(lead: &Lead, leads: bool) -> Self {
+        let (classes, followed) = (Default::default(), (!leads).then(Default::default));
+        Self { due: u64::MAX, expected: 0, sample: None, classes, lead: lead.into(), followed }
+    }
+
+    fn lead(&self, size: usize) -> &AtomicU32 {
+        // SAFETY: the promise of `new`.
+        &unsafe { self.lead.as_ref() }.0[size]
+    }
+
+    /// The leader's way for an exchange, if that is another end and has one.
+    fn follow(&mut self, size: usize) -> Option<Way> {
+        let word = self.lead(size).load(Relaxed);
+        let (last, left) = &mut self.followed.as_mut()?[size];
+        *left = if std::mem::replace(last, word) == word { left.checked_sub(1)? } else { FOLLOWED_MAX };
+        Some(if word & 1 == Way::Stream as u32 { Way::Stream } else { Way::Direct })
+    }
+
+    fn publish(&self, class: usize) {
+        if let Some(size) = class.checked_sub(SIZES).filter(|_| self.followed.is_none()) {
+            let count = (self.lead(size).load(Relaxed) | 1).wrapping_add(1);
+            self.lead(size).store(count | self.classes[class].way as u32, Relaxed);
+        }
+    }
+
+    fn record(&mut self, sample: Sample, now: Instant) {
+        self.classes[sample.class].record(sample, now);
+        self.publish(sample.class);
+    }
+
     /// Picks the way for a message. No direct copy is open.
-    pub fn start(&mut self, len: usize, received: u64, now: Instant) -> Way {
-        let (class, bytes) = (BOUNDS.iter().filter(|&&bound| len >= bound).count(), len as u64);
-        let (way, alone) = (self.classes[class].way, self.expected <= received);
+    pub fn start(&mut self, len: usize, is_exchange: bool, received: u64, now: Instant) -> Way {
+        let (size, bytes) = (BOUNDS.iter().filter(|&&bound| len >= bound).count(), len as u64);
+        let class = size + if is_exchange { SIZES } else { 0 };
+        let way = is_exchange.then(|| self.follow(size)).flatten().unwrap_or(self.classes[class].way);
+        let alone = self.expected <= received;
         if way == Way::Stream {
             self.expected = self.expected.max(received) + bytes;
         }
@@ -88,7 +137,7 @@ impl Tuner {
     fn end_stream(&mut self, received: u64, now: Instant) {
         self.due = u64::MAX;
         let Some(sample) = self.sample.take() else { return };
-        self.classes[sample.class].record(sample, now);
+        self.record(sample, now);
         if self.expected > received {
             (self.sample, self.due) =
                 (Some(Sample { start: now, bytes: self.expected - received, ..sample }), self.expected);
@@ -97,13 +146,13 @@ impl Tuner {
 
     pub fn end_direct(&mut self, now: Instant) {
         if let Some(sample) = self.sample.take_if(|sample| sample.way == Way::Direct) {
-            self.classes[sample.class].record(sample, now);
+            self.record(sample, now);
         }
     }
 }
 
 impl Class {
-    /// A direct copy leaves the sender free, so it wins a close tuner.
+    /// A direct copy leaves the sender free, so it wins a close contest.
     fn best(&self) -> Way {
         let [direct, stream] = self.costs;
         if stream + stream / 16 < direct { Way::Stream } else { Way::Direct }
@@ -145,7 +194,7 @@ mod tests {
         for _ in 0..2000 {
             let mut open = 0;
             for _ in 0..window {
-                if tuner.start(LEN, *received, *now) == Way::Stream {
+                if tuner.start(LEN, false, *received, *now) == Way::Stream {
                     open += 1;
                 } else {
                     *now += Duration::from_micros(costs[0]);
@@ -164,9 +213,34 @@ mod tests {
     }
 
     #[test]
+    fn an_exchange_finds_the_way_that_is_faster_only_when_both_take_it() {
+        const LEN: usize = 1 << 20;
+        let (lead, mut now, mut received, mut streams) = (Lead::default(), Instant::now(), [0; 2], 0);
+        // SAFETY: the lead is dropped last.
+        let mut ends = [true, false].map(|leads| unsafe { Tuner::new(&lead, leads) });
+        for _ in 0..2000 {
+            let ways = [0, 1].map(|end| ends[end].start(LEN, true, received[end], now));
+            streams += usize::from(ways == [Way::Stream; 2]);
+            for (end, tuner) in ends.iter_mut().enumerate() {
+                if ways[end] == Way::Direct {
+                    tuner.end_direct(now + Duration::from_micros(100));
+                } else {
+                    received[end] += LEN as u64;
+                    let took = if ways[1 - end] == Way::Stream { 60 } else { 130 };
+                    tuner.end_stream(received[end], now + Duration::from_micros(took));
+                }
+            }
+            now += Duration::from_millis(1);
+        }
+        assert!(streams > 1950, "{streams}");
+    }
+
+    #[test]
     fn the_faster_way_takes_nearly_all_and_a_change_is_noticed() {
         for window in [1, 3, 20] {
-            let (tuner, clock) = (&mut Tuner::default(), &mut (Instant::now(), 0));
+            let (lead, clock) = (Lead::default(), &mut (Instant::now(), 0));
+            // SAFETY: the lead is dropped last.
+            let tuner = &mut unsafe { Tuner::new(&lead, true) };
             assert!(share(tuner, clock, window, [100, 60]) >= 98, "{window}");
             assert!(share(tuner, clock, window, [100, 10_000]) <= 2, "{window}");
             share(tuner, clock, window, [100, 60]);

@@ -1,35 +1,27 @@
 //! A hash table over the oldest entries of a list. Entries with one key keep their order.
 //!
 //! A key's bucket is its remainder by a prime. So tags that count up never collide, whichever bits they lie in, and
-//! the branches of a search stay predictable.
+//! the branches of a search stay predictable. Each bucket is a ring through a node of its own, so that neither adding nor
+//! removing needs a branch.
 
 use crate::ids::Id;
-
-#[derive(Clone, Copy)]
-struct Bucket {
-    first: u32,
-    last: u32,
-}
 
 #[derive(Clone, Copy)]
 struct Node {
     /// [`ABSENT`] if the entry is not in the table.
     previous: u32,
     next: u32,
-    key: u64,
 }
 
-const NONE: u32 = u32::MAX;
-const ABSENT: u32 = NONE - 1;
-const EMPTY: Bucket = Bucket { first: NONE, last: NONE };
+const ABSENT: u32 = u32::MAX;
 
 pub struct Chains<I> {
-    /// A prime number of them, or none.
-    buckets: Vec<Bucket>,
-    /// `u64::MAX` divided by that number, which spares a division.
-    reciprocal: u64,
-    /// By the entry's index in its slab.
+    /// One for each slot of the slab, and then one for each bucket.
     nodes: Vec<Node>,
+    slots: usize,
+    /// A prime, and `u64::MAX` divided by it, which spares a division.
+    buckets: u64,
+    reciprocal: u64,
     pub len: usize,
     /// The table holds the list up to and including this entry.
     pub frontier: I,
@@ -37,97 +29,76 @@ pub struct Chains<I> {
 
 impl<I: Id> Default for Chains<I> {
     fn default() -> Self {
-        Self { buckets: Vec::new(), reciprocal: 0, nodes: Vec::new(), len: 0, frontier: I::NONE }
+        Self { nodes: Vec::new(), slots: 0, buckets: 0, reciprocal: 0, len: 0, frontier: I::NONE }
     }
 }
 
 impl<I: Id> Chains<I> {
-    /// Adds the entry that follows the frontier.
-    #[inline(always)]
-    pub fn advance(&mut self, id: I, key: u64) {
-        let index = id.index() as u32;
-        if 2 * self.len >= self.buckets.len() || index as usize >= self.nodes.len() {
-            self.grow(index);
+    /// Makes room for a list of `len` entries. If it has to grow, it starts again from the front of the list.
+    #[inline]
+    pub fn fit(&mut self, len: u32) {
+        if u64::from(len) > self.buckets {
+            self.reset(self.slots, prime_from(2 * len as usize + 64));
         }
-        self.append(index, key);
-        self.len += 1;
-        self.frontier = id;
-    }
-
-    #[inline(always)]
-    fn append(&mut self, index: u32, key: u64) {
-        let at = self.bucket_of(key);
-        let bucket = &mut self.buckets[at];
-        self.nodes[index as usize] = Node { previous: bucket.last, next: NONE, key };
-        match self.nodes.get_mut(bucket.last as usize) {
-            Some(before) => before.next = index,
-            None => bucket.first = index,
-        }
-        bucket.last = index;
     }
 
     #[cold]
-    fn grow(&mut self, index: u32) {
-        if index as usize >= self.nodes.len() {
-            self.nodes.resize((index as usize + 1).next_power_of_two(), Node { previous: ABSENT, next: NONE, key: 0 });
+    fn reset(&mut self, slots: usize, buckets: usize) {
+        let heads = (slots..slots + buckets).map(|at| Node { previous: at as u32, next: at as u32 });
+        let nodes = std::iter::repeat_n(Node { previous: ABSENT, next: ABSENT }, slots).chain(heads).collect();
+        *self = Self { nodes, slots, buckets: buckets as u64, reciprocal: u64::MAX / buckets as u64, ..Self::default() };
+    }
+
+    /// Adds the entry that follows the frontier. False means that it has started again instead, to make room.
+    #[inline(always)]
+    pub fn advance(&mut self, id: I, key: u64) -> bool {
+        if id.index() >= self.slots {
+            self.reset((id.index() + 1).next_power_of_two(), self.buckets as usize);
+            return false;
         }
-        if 2 * self.len >= self.buckets.len() {
-            let larger = vec![EMPTY; prime_from((2 * self.buckets.len()).max(64))];
-            self.reciprocal = u64::MAX / larger.len() as u64;
-            for bucket in std::mem::replace(&mut self.buckets, larger) {
-                let mut index = bucket.first;
-                while let Some(&node) = self.nodes.get(index as usize) {
-                    self.append(index, node.key);
-                    index = node.next;
-                }
-            }
-        }
+        let (head, nodes) = (self.head_of(key), &mut self.nodes[..]);
+        let previous = std::mem::replace(&mut nodes[head].previous, id.index() as u32);
+        nodes[previous as usize].next = id.index() as u32;
+        nodes[id.index()] = Node { previous, next: head as u32 };
+        (self.len, self.frontier) = (self.len + 1, id);
+        true
     }
 
     /// Takes an entry out, and says whether it was in. `before` is the entry before it in the list.
     #[inline(always)]
     pub fn remove(&mut self, id: I, before: I) -> bool {
-        let Some(node) = self.nodes.get_mut(id.index()).filter(|node| node.previous != ABSENT) else {
+        let nodes = &mut self.nodes[..];
+        let Some(node) = nodes.get_mut(id.index()).filter(|node| id.index() < self.slots && node.previous != ABSENT) else {
             return false;
         };
-        let Node { previous, next, key } = *node;
-        node.previous = ABSENT;
-        let at = self.bucket_of(key);
-        let bucket = &mut self.buckets[at];
-        match self.nodes.get_mut(previous as usize) {
-            Some(node) => node.next = next,
-            None => bucket.first = next,
-        }
-        match self.nodes.get_mut(next as usize) {
-            Some(node) => node.previous = previous,
-            None => bucket.last = previous,
-        }
-        if self.frontier == id {
-            self.frontier = before;
-        }
+        let (previous, next) = (std::mem::replace(&mut node.previous, ABSENT), node.next);
+        nodes[previous as usize].next = next;
+        nodes[next as usize].previous = previous;
+        self.frontier = if self.frontier == id { before } else { self.frontier };
         self.len -= 1;
         true
     }
 
-    /// The oldest entry with this key that `wanted` accepts.
+    /// The oldest entry that `wanted` accepts, which it does only for some with this key.
     #[inline(always)]
     pub fn find(&self, key: u64, wanted: impl Fn(I) -> bool) -> Option<I> {
-        let mut index = self.buckets.get(self.bucket_of(key))?.first;
+        let mut at = self.head_of(key);
         loop {
-            let node = self.nodes.get(index as usize)?;
-            if node.key == key && wanted(I::from_index(index)) {
-                return Some(I::from_index(index));
+            at = self.nodes.get(at)?.next as usize;
+            if at >= self.slots {
+                return None;
+            } else if wanted(I::from_index(at as u32)) {
+                return Some(I::from_index(at as u32));
             }
-            index = node.next;
         }
     }
 
     #[inline(always)]
-    fn bucket_of(&self, key: u64) -> usize {
+    fn head_of(&self, key: u64) -> usize {
         // The quotient is right or one too low.
-        let (prime, quotient) = (self.buckets.len() as u64, (u128::from(key) * u128::from(self.reciprocal)) >> 64);
-        let rest = key - quotient as u64 * prime;
-        rest.min(rest.wrapping_sub(prime)) as usize
+        let quotient = (u128::from(key) * u128::from(self.reciprocal)) >> 64;
+        let rest = key - quotient as u64 * self.buckets;
+        self.slots.wrapping_add(rest.min(rest.wrapping_sub(self.buckets)) as usize)
     }
 }
 

@@ -205,7 +205,7 @@ pub struct Unexpected {
 }
 
 pub enum Body {
-    Tiny([u8; TINY]),
+    Tiny([u8; TINY - 1]),
     Buffered(BounceBuffer),
     /// The sender still has the bytes.
     Announced(Offer),

@@ -1,5 +1,7 @@
 //! The receives that wait for a message.
 
+use std::ops::ControlFlow;
+
 use selvedge_wire::LinkId;
 
 use crate::collections::slab::{List, Slab};
@@ -11,7 +13,7 @@ use crate::receive::matching::{Mask, Receive, SHORT};
 pub struct PostedQueue {
     pub order: List<PostedId>,
     chains: Chains<PostedId>,
-    /// The masks of the hashed receives, each with their number.
+    /// The masks of the hashed receives, each with their number. A lone one is not kept up to date, and may be stale.
     masks: Vec<(Mask, u32)>,
 }
 
@@ -52,42 +54,64 @@ impl PostedQueue {
         if best.is_some() {
             return best;
         }
+        self.chains.fit(self.order.len);
+        loop {
+            // A table that has started again counts its masks again.
+            if self.chains.len == 0 {
+                self.masks.clear();
+            }
+            if let ControlFlow::Break(found) = self.hash_until(receives, link, tag) {
+                return found;
+            }
+        }
+    }
+
+    /// Hashes the receives beyond the frontier, as far as one that takes the message, unless the table starts again.
+    #[inline(always)]
+    fn hash_until<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, link: LinkId, tag: u64) -> ControlFlow<Option<PostedId>> {
         let rest = List { first: receives.after(&self.order, self.chains.frontier), ..self.order };
         for (index, Receive { filter, .. }) in receives.walk(rest) {
             if filter.matches(link, tag) {
-                return Some(index);
+                return ControlFlow::Break(Some(index));
             }
             let mask = filter.mask();
-            self.chains.advance(index, mask.key(filter.from, filter.tag));
-            match self.masks.iter_mut().find(|(known, _)| *known == mask) {
-                Some((_, count)) => *count += 1,
-                None => self.masks.push((mask, 1)),
+            if !matches!(self.masks[..], [(only, _)] if only == mask) {
+                self.count_mask(mask);
+            }
+            if !self.chains.advance(index, mask.key(filter.from, filter.tag)) {
+                return ControlFlow::Continue(());
             }
         }
-        None
+        ControlFlow::Break(None)
     }
 
-    #[inline(always)]
-    pub fn remove<T>(&mut self, receives: &mut Slab<PostedId, Receive<T>>, index: PostedId) -> Receive<T> {
-        if self.chains.len > 0 {
-            self.unhash(receives, index);
+    #[cold]
+    fn count_mask(&mut self, mask: Mask) {
+        if let [(_, count)] = &mut self.masks[..] {
+            *count = self.chains.len as u32;
         }
-        receives.extract(&mut self.order, index)
+        match self.masks.iter_mut().find(|(known, _)| *known == mask) {
+            Some((_, count)) => *count += 1,
+            None => self.masks.push((mask, 1)),
+        }
     }
 
-    #[inline(always)]
-    fn unhash<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, index: PostedId) {
-        if !self.chains.remove(index, receives.before(index)) {
-            return;
-        }
-        let at = match self.masks[..] {
-            [_] => 0,
-            _ => self.masks.iter().position(|(mask, _)| *mask == receives[index].filter.mask()).unwrap_or(0),
-        };
+    #[cold]
+    fn uncount_mask(&mut self, mask: Mask) {
+        let at = self.masks.iter().position(|(known, _)| *known == mask).expect("a hashed receive has its mask");
         self.masks[at].1 -= 1;
         if self.masks[at].1 == 0 {
             self.masks.swap_remove(at);
         }
+    }
+
+    #[inline(always)]
+    pub fn remove<T>(&mut self, receives: &mut Slab<PostedId, Receive<T>>, index: PostedId) -> Receive<T> {
+        let (receive, before) = receives.extract(&mut self.order, index);
+        if self.chains.len > 0 && self.chains.remove(index, before) && self.masks.len() > 1 {
+            self.uncount_mask(receive.filter.mask());
+        }
+        receive
     }
 
     /// Forgets the hashes, because filters have changed.

@@ -62,7 +62,7 @@ proptest! {
                     } else {
                         messages.reserve().unwrap();
                         let summary = Summary::without_answer(link, tag, 0);
-                        let body = Body::Tiny([0; TINY]);
+                        let body = Body::Tiny([0; _]);
                         let index = messages.insert(Unexpected { summary, body, sequence, matcher: id, spare: 0 });
                         messages.push(&mut matcher.unexpected.order, index);
                         unexpected.push((index, link, tag));

@@ -86,20 +86,30 @@ impl Consumer {
             if !one {
                 stores::prefetch(slot.wrapping_add(READ_AHEAD).cast());
             }
-            let head = Self::head(slot, first);
-            let pause = if first as u32 == self.position | WHOLE_INLINE && head.len as usize <= INLINE {
+            let (head, form) = (Self::head(slot, first), first as u32 ^ self.position);
+            let part = if let Some(part) = Self::inline_payload(slot, form, &head) {
                 if takes_lines {
                     self.take_line(first);
                 }
-                // SAFETY: the payload is in the slot.
-                let part = unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) };
-                traffic.received(true, part.len());
-                let pause = inbox.frame_or_pause(link, &head, part)?;
-                self.position = self.position.wrapping_add(STEP);
-                pause
+                part
             } else {
-                self.deliver_piece(link, inbox, traffic, first, one)?
+                let piece = self.piece(slot).filter(|_| matches!(form, FIRST_PIECE | LATER_PIECE));
+                let part;
+                (part, self.data) = piece.ok_or(Error::Malformed("the ring is corrupted"))?;
+                if one {
+                    Self::prefetch_start(part);
+                }
+                part
             };
+            traffic.received(form != LATER_PIECE, part.len());
+            let pause = match form {
+                LATER_PIECE => inbox.more(link, part).map(|()| false)?,
+                _ => inbox.frame_or_pause(link, &head, part)?,
+            };
+            self.position = self.position.wrapping_add(STEP);
+            if part.len() > SHORT {
+                self.give_room();
+            }
             if pause || self.position == end {
                 break;
             }
@@ -122,9 +132,8 @@ impl Consumer {
         take: impl FnOnce(&Head, &[u8]) -> Option<T>,
     ) -> Option<T> {
         let (head, form) = (Self::head(slot, first), first as u32 ^ position);
-        let (payload, data) = if form == WHOLE_INLINE && head.len as usize <= INLINE {
-            // SAFETY: the payload is in the slot.
-            (unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) }, None)
+        let (payload, data) = if let Some(payload) = Self::inline_payload(slot, form, &head) {
+            (payload, None)
         } else if IN_SLOT {
             return None;
         } else {
@@ -162,32 +171,12 @@ impl Consumer {
         zerocopy::transmute!([first, word(0), word(1), word(2)])
     }
 
-    #[inline(never)]
-    fn deliver_piece(
-        &mut self,
-        link: LinkId,
-        inbox: &mut impl Inbox,
-        traffic: &mut Traffic,
-        first: u64,
-        awaited: bool,
-    ) -> Result<bool> {
-        let (slot, form) = (self.area.slot(self.position), first as u32 ^ self.position);
-        let piece = self.piece(slot).filter(|_| matches!(form, FIRST_PIECE | LATER_PIECE));
-        let part;
-        (part, self.data) = piece.ok_or(Error::Malformed("the ring is corrupted"))?;
-        if awaited {
-            Self::prefetch_start(part);
-        }
-        traffic.received(form == FIRST_PIECE, part.len());
-        let pause = match form {
-            FIRST_PIECE => inbox.frame_or_pause(link, &Self::head(slot, first), part)?,
-            _ => inbox.more(link, part).map(|()| false)?,
-        };
-        self.position = self.position.wrapping_add(STEP);
-        if part.len() > SHORT {
-            self.give_room();
-        }
-        Ok(pause)
+    /// The payload that a slot holds, if it does. It is valid until room is given.
+    #[inline(always)]
+    fn inline_payload<'a>(slot: *mut Slot, form: u32, head: &Head) -> Option<&'a [u8]> {
+        // SAFETY: the payload is in the slot.
+        (form == WHOLE_INLINE && head.len as usize <= INLINE)
+            .then(|| unsafe { slice::from_raw_parts((&raw const (*slot).body).cast(), head.len as usize) })
     }
 
     /// The payload that a slot points to, and the position after it. It is valid until room is given.
