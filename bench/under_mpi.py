@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness import OPENMPI, staged, upstream
 from harness.mpi import NO_SHORTCUTS, OVER_LIBFABRIC, OVER_UCP, mca
@@ -67,11 +68,13 @@ def one_sided(options: Options) -> Table:
 
 
 def crowd(options: Options) -> Table:
-    """all-to-all and allreduce with 16 ranks on 2 cores"""
+    """all-to-all, allreduce and contended accumulates with 16 ranks on 2 cores"""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     launch = [*MPIEXEC, "-n", "16", "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
     field = contenders(["taskset", "--cpu-list", cores, *launch, program("collectives", "mpi")], options, "tcp")
     del field["Open MPI"]
+    for name in ("UCX", BY_UCP):  # upstream's tcp has no atomics
+        field[name] = replace(field[name], command=[*field[name].command, "window"])
     field = {"libfabric (tcp)": field.pop("libfabric"), **field}
-    rivals = dict.fromkeys([BY_FABRIC, BY_UCP], ["libfabric (tcp)", "UCX"])
+    rivals = dict.fromkeys([BY_UCP, BY_FABRIC], ["libfabric (tcp)", "UCX"])
     return race(f"16 ranks on 2 cores, {options.path}", field, rivals, min(options.rounds, 2))

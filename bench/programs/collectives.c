@@ -21,7 +21,30 @@ static int all_reduce(size_t size, uint64_t serial)
 	return 1;
 }
 
-int main(void)
+static MPI_Win window;
+static uint64_t total, added;
+
+/* Every rank adds to the same word of rank 0. */
+static int accumulate(size_t size, uint64_t serial)
+{
+	static const uint64_t one = 1;
+	MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
+	MPI_Accumulate(&one, 1, MPI_UINT64_T, 0, 0, 1, MPI_UINT64_T, MPI_SUM, window);
+	MPI_Win_unlock(0, window);
+	added++;
+	return 1;
+}
+
+static void contend(void)
+{
+	MPI_Win_create(&total, sizeof total, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+	run((struct bench_case[]){{"latency-accumulate-8B", accumulate, 8}, {0}});
+	MPI_Win_free(&window);
+	require(rank || total == added * ranks);
+}
+
+/* With an argument, it also uses a window. */
+int main(int argc, char **argv)
 {
 	begin(MOST_RANKS * LARGEST);
 	require(ranks <= MOST_RANKS);
@@ -33,5 +56,7 @@ int main(void)
 		{"latency-allreduce-64KiB", all_reduce, LARGEST},
 		{0},
 	});
+	if (argc > 1)
+		contend();
 	return MPI_Finalize();
 }

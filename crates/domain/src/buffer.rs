@@ -282,6 +282,7 @@ impl Buffer {
     #[inline(always)]
     pub fn borrowed_mut(&mut self, len: usize) -> Option<&mut [u8]> {
         if self.details.is_some() || len > self.len {
+            std::hint::cold_path();
             return None;
         }
         // SAFETY: a buffer without details is one range, which is writable if the buffer is written.

@@ -1,6 +1,7 @@
 //! Serves peers' writes, reads and atomics. Each is checked here for key, bounds and rights.
 
 use selvedge_base::error::{Error, Result};
+use selvedge_base::settings::Path;
 use selvedge_domain::{Buffer, Rights, Room};
 use selvedge_wire::{LinkId, Name};
 
@@ -9,7 +10,7 @@ use crate::access::read::Read;
 use crate::access::write::{OpenWrite, store};
 use crate::frame::{Ack, Done, Frame, Origin, Update};
 use crate::ids::{OperationId, WireId};
-use crate::{Engine, Face, Remote, RemoteRange, Work, frame};
+use crate::{AtomicRequest, Engine, Face, Remote, RemoteRange, Work, frame};
 
 impl<F: Face> Engine<F> {
     /// Whether some of a peer's long write or read has moved since the last call.
@@ -152,6 +153,29 @@ impl<F: Face> Engine<F> {
         }
         self.answer_request(link, origin, Work::Atomic, status, if status.is_ok() { &fetched } else { &[] });
         self.server.scratch = fetched;
+    }
+
+    /// Applies an atomic that a port aims at itself, unless it would pass anything or fail. A rank that spins on a lock of
+    /// its own then polls in vain, and so yields its core to the holder.
+    pub(crate) fn update_own(&mut self, link: LinkId, remote: Remote, request: &mut AtomicRequest) -> bool {
+        let peer = &self.peers[link];
+        let is_idle = peer.path() == Some(Path::Loopback)
+            && peer.is_up()
+            && !(peer.link.is_closing() || peer.sends.has_queued() || peer.sends.has_waiting())
+            && peer.link.served() == peer.link.send_credit.requests();
+        if !is_idle || request.result.as_ref().is_some_and(|result| result.contiguous().is_none()) {
+            return false;
+        }
+        let AtomicRequest { atomic, count, operand, compare, ref mut result } = *request;
+        let mut fetched = self.take_scratch();
+        let room = result.is_some().then_some(&mut fetched);
+        let is_done = self.server.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, room).is_ok();
+        if is_done {
+            result.iter_mut().for_each(|result| result.write(0, &fetched));
+            self.served(link, remote, count * atomic.size(), atomic.rights(result.is_some()), true, None);
+        }
+        self.server.scratch = fetched;
+        is_done
     }
 
     #[inline]

@@ -28,7 +28,7 @@ pub(super) enum Unfilled {
 }
 
 impl<F: Face> Engine<F> {
-    /// Posts a receive if no message waits and nothing is unusual, or else does nothing.
+    /// Posts a receive to an open queue if no message waits and nothing is unusual, or else does nothing.
     /// `claim` gives its token, unless that fails too.
     #[inline(always)]
     pub fn post_at_once(
@@ -40,17 +40,19 @@ impl<F: Face> Engine<F> {
     ) -> Option<(ReceiveId, F::Token)> {
         let matcher = MatcherId::of(queue, pattern.class);
         let (filter, mut posted) = (self.filter_of_live(pattern)?, None);
-        let found = self.receiver.matchers.get_mut(matcher).filter(|it| it.open && it.unexpected.order.is_empty())?;
+        let found = self.receiver.matchers.get_mut(matcher).filter(|it| it.unexpected.order.is_empty())?;
+        debug_assert!(found.open, "the queue is closed");
         let (index, _) = self.receiver.receives.try_append(
             &mut found.posted.order,
             #[inline(always)]
             || {
-                let token = *posted.insert(claim()?);
+                let token = claim()?;
                 self.sequence += 1;
+                posted = Some((self.sequence, token));
                 Some(Receive { filter, token, buffer, sequence: self.sequence, matcher, pool: PoolId::NONE })
             },
         )?;
-        Some((ReceiveId::new(index, self.sequence), posted?))
+        posted.map(|(sequence, token)| (ReceiveId::new(index, sequence), token))
     }
 
     /// Receives one message.

@@ -63,10 +63,7 @@ impl<F: Face> Engine<F> {
                     std::hint::cold_path();
                     return None;
                 }
-                let Some(room) = receive.buffer.borrowed_mut(payload.len()) else {
-                    std::hint::cold_path();
-                    return None;
-                };
+                let room = receive.buffer.borrowed_mut(payload.len())?;
                 let message = Summary::simple(link, head, payload.len()).received(peer.source(), payload.len());
                 let told = tell(&mut self.face, receive.token, &message)?;
                 peer.link.receive_credit.charge(0);

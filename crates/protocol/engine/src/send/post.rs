@@ -242,11 +242,11 @@ impl<F: Face> Engine<F> {
         out: &mut impl Outbox,
         channel: impl Into<ChannelId>,
         remote: Remote,
-        request: AtomicRequest,
+        mut request: AtomicRequest,
         how: How,
         completion: impl Into<Completion<F::Token>>,
     ) -> Result<Posted> {
-        let AtomicRequest { atomic, count, operand, compare, result } = request;
+        let AtomicRequest { atomic, count, operand, compare, ref result } = request;
         if count.saturating_mul(atomic.size()) > ATOMIC_MAX {
             return Err(Error::TooLarge("an atomic may update at most 4096 bytes"));
         }
@@ -256,6 +256,10 @@ impl<F: Face> Engine<F> {
         }
         let channel = channel.into();
         let link = self.reach_by(out, channel)?;
+        if self.update_own(link, remote, &mut request) {
+            return Ok(Posted::Done);
+        }
+        let result = request.result;
         let update = Update { atomic, count: count as u32, fetch: result.is_some() };
         let (ack, wanted) = if update.fetch { (Ack::ON_ARRIVAL, len) } else { (ack_for(how), 0) };
         let (request, prefix) = (Request::Atomic { remote, update }, Prefix::new(&[operand, compare]));

@@ -14,7 +14,8 @@ pub const BELLS: u8 = 61;
 /// The bits by which the service thread asks for a look at the mail and the clock, and at every socket.
 pub const CHORES: u8 = 61;
 pub const SOCKETS: u8 = 62;
-const SLEEPING: u64 = 1 << 63;
+/// It lies below the bells.
+const SLEEPING: u64 = 1;
 
 #[repr(C)]
 struct Words {
@@ -43,17 +44,17 @@ impl Doorbell {
     /// Sets a bit. If the owner sleeps, returns the number of its nap, and the caller must wake it.
     pub fn ring(&self, bell: u8) -> Option<u32> {
         let words = self.words();
-        (words.rung.fetch_or(1 << (bell & 63), AcqRel) & SLEEPING != 0).then(|| words.naps.load(Relaxed))
+        (words.rung.fetch_or(2 << (bell % 63), AcqRel) & SLEEPING != 0).then(|| words.naps.load(Relaxed))
     }
 
     #[inline(always)]
     pub fn has_rung(&self) -> bool {
-        self.words().rung.load(Relaxed) << 1 != 0
+        self.words().rung.load(Relaxed) > SLEEPING
     }
 
     /// Takes the bits that are set, and ends the nap.
     pub fn answer(&self) -> u64 {
-        self.words().rung.swap(0, AcqRel) & !SLEEPING
+        self.words().rung.swap(0, AcqRel) >> 1
     }
 
     /// Starts a nap, and says whether all is still quiet.

@@ -276,6 +276,7 @@ impl ShmRail {
 
     #[cold]
     fn ring_for_room(&mut self) {
+        self.consumer.give_room();
         if self.consumer.owes_bell() {
             self.ring();
         }

@@ -14,6 +14,8 @@ use crate::sync::compiler_fence;
 
 /// The most slots that one call delivers.
 const BATCH: u32 = 64;
+/// Frames that are taken one by one give room in steps of this many, or of half the ring.
+const ROOM_STEP: usize = 16;
 /// In a burst, it asks for the slot this far ahead.
 const READ_AHEAD: usize = 2;
 /// For this many slots after it has had to wait, the consumer spends time on making the producer faster.
@@ -25,6 +27,8 @@ pub struct Consumer {
     data: u32,
     /// The position at which a burst last found the producer behind.
     ran_dry_at: u32,
+    /// The bits of a position that are clear at each step of room.
+    room_every: u32,
 }
 
 /// The slot that a consumer has found filled, its first word, and its position.
@@ -36,7 +40,8 @@ impl Consumer {
     pub unsafe fn new(control: &Control, start: NonNull<u8>, slots: usize) -> Self {
         // SAFETY: the caller's promise.
         let area = unsafe { Area::new(control, start, slots) };
-        Self { area, position: FIRST_POSITION, data: 0, ran_dry_at: 0 }
+        let room_every = ((slots / 2).clamp(1, ROOM_STEP) as u32 - 1) * STEP;
+        Self { area, position: FIRST_POSITION, data: 0, ran_dry_at: 0, room_every }
     }
 
     #[inline(always)]
@@ -146,7 +151,10 @@ impl Consumer {
         }
         let taken = take(&head, payload)?;
         (self.position, self.data) = (self.position.wrapping_add(STEP), data.unwrap_or(self.data));
-        self.give_room();
+        // A producer that has run ahead keeps reading the word, and would take its line away after every frame.
+        if self.position & self.room_every == 0 || data.is_some() && (is_awaited || payload.len() > SHORT) {
+            self.give_room();
+        }
         Some(taken)
     }
 
@@ -192,7 +200,7 @@ impl Consumer {
     }
 
     #[inline(always)]
-    fn give_room(&self) {
+    pub fn give_room(&self) {
         let last = self.position.wrapping_sub(STEP);
         self.area.control().consumed.0.store(u64::from(self.data) << 32 | u64::from(last), Release);
     }

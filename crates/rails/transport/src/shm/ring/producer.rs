@@ -11,7 +11,7 @@ use crate::shm::lap::{Lap, SHORT_LAP};
 use crate::shm::stores::{self, Stores};
 use crate::sync::compiler_fence;
 
-/// Short payloads start over when they get this far and the ring is empty, so the rest stays unmapped.
+/// Short payloads start over when they get this far and none is left, so the rest stays unmapped.
 const EARLY_END: usize = 4 << 10;
 /// How far a processor reads ahead grows with the run that it has read, up to about a page.
 const GAP_PER_BYTE: usize = 3;
@@ -242,7 +242,7 @@ impl Producer {
     #[cold]
     fn start_over_if_empty(&mut self) {
         self.look_at_consumer();
-        if self.free_slots() > (self.area.mask / STEP) as usize {
+        if self.data_limit.wrapping_sub(self.data) as usize == DATA {
             self.data = self.data.wrapping_add(DATA as u32) & !(DATA as u32 - 1);
             self.data_limit = self.data.wrapping_add(DATA as u32);
         }
