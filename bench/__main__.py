@@ -1,7 +1,8 @@
 """Run the benchmarks, on an otherwise idle machine with at least two cores.
 
-Each figure of a race is the second best of its rounds. "lead" is our speed over that of the best rival in that row, so
-above 1 we are ahead. "floor" is the machine with no library. Compare figures only within one table.
+A host may move the cores near to each other or far apart, so a race has a table for each distance that it has seen.
+Each figure is the upper quartile of its samples' speeds. "lead" is our speed over that of the best rival in that row,
+so above 1 we are ahead. "floor" is the machine with no library. Compare figures only within one table.
 """
 
 import argparse
@@ -14,9 +15,9 @@ from . import native, pages, perftest, plot, scale, two_hosts, under_mpi
 from .running import Options
 from .table import Table
 
-SECTIONS: dict[str, Callable[[Options], Table | str]] = {
+SECTIONS: dict[str, Callable[[Options], list[Table] | str]] = {
     "race": under_mpi.two_ranks,
-    "touched": under_mpi.touched,
+    "mixed": under_mpi.mixed,
     "one-sided": under_mpi.one_sided,
     "crowd": under_mpi.crowd,
     "rails": two_hosts.rails,
@@ -39,7 +40,7 @@ def main() -> None:
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="all, unless some are named")
     parser.add_argument("--path", choices=["shm", "tcp"], help="both, unless given")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-direct-copy", action="store_true", help="run Selvedge as if the kernel denied it")
     parser.add_argument("--plots", type=Path, default=ROOT / "target/bench", help="the folder for SECTION-PATH.svg")
     args = parser.parse_args()
@@ -53,9 +54,10 @@ def main() -> None:
     for name in args.sections or SECTIONS:
         for path in [ONLY_PATH[name]] if name in ONLY_PATH else [args.path] if args.path else ["shm", "tcp"]:
             result = SECTIONS[name](Options(path, args.rounds, settings))
-            print(result, end="\n\n", flush=True)
-            if isinstance(result, Table):
-                (args.plots / f"{name}-{path}.svg").write_text(plot.svg(result))
+            for part in [result] if isinstance(result, str) else result:
+                print(part, end="\n\n", flush=True)
+            if result and not isinstance(result, str):
+                (args.plots / f"{name}-{path}.svg").write_text(plot.svg(result[0]))
 
 
 main()

@@ -1,34 +1,42 @@
 """Races without MPI, between ways to call Selvedge itself."""
 
-import json
-from collections.abc import Callable
+import os
+import subprocess
+from pathlib import Path
 
-from harness import staged
+from harness import ROOT
 from harness.sandbox import Word
 
-from .running import Entry, Figures, Options, floor, program, sandbox
-from .table import Table, race
+from .running import Entry, Options, floor, program, with_distance
+from .table import Field, Table, race
+
+EXAMPLE = "small_messages"
 
 
-def from_c(options: Options, threading: str) -> Entry:
-    counts: list[Word] = [400_000, "alone"] if options.path == "shm" else [20_000]
-    return Entry([program("native", "fabric"), threading, *counts], options.ours())
+def rounds_for(options: Options) -> int:
+    return 400_000 if options.path == "shm" else 20_000
 
 
-def threading(options: Options) -> Table:
+def from_c(options: Options, threading: str, *more: Word) -> Entry:
+    return Entry([program("native", "fabric"), threading, rounds_for(options), *more], options.ours())
+
+
+def threading(options: Options) -> list[Table]:
     """FI_THREAD_SAFE with one thread, against FI_THREAD_DOMAIN"""
-    field = {"floor": floor(options), "DOMAIN": from_c(options, "domain"), "SAFE": from_c(options, "safe")}
-    return race(f"Threading models, {options.path}", field, {"SAFE": ["DOMAIN"]}, options.rounds)
+    alone = ["alone"] if options.path == "shm" else []
+    field = {name.upper(): with_distance(from_c(options, name, *alone)) for name in ("domain", "safe")}
+    title = f"Threading models, {options.path}"
+    return race(title, {"floor": floor(options), **field}, {"SAFE": ["DOMAIN"]}, options.rounds)
 
 
-def rust(options: Options) -> Table:
-    """the Rust API, as `selvedge perf` drives it, against our libfabric interface from C"""
-
-    def from_rust() -> Figures:
-        with sandbox() as box:
-            output = box.run(staged("tool"), "perf", "--json", "--sizes", 8, env=options.ours()).stdout
-        (row,) = json.loads(output)["results"]
-        return {"latency-8B": row["mean_us"], "rate-8B": row["messages_per_second"] / 1e6}
-
-    field: dict[str, Callable[[], Figures]] = {"floor": floor(options), "C": from_c(options, "safe"), "Rust": from_rust}
-    return race(f"Rust against C, {options.path}", field, {"Rust": ["C"]}, options.rounds)
+def rust(options: Options) -> list[Table]:
+    """the Rust API, blocking and async, against our libfabric interface from C"""
+    subprocess.run(["cargo", "build", "--quiet", "--release", "-p", "selvedge", "--example", EXAMPLE], check=True)
+    example = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "release/examples" / EXAMPLE
+    field: Field = {
+        "floor": floor(options),
+        "C": with_distance(from_c(options, "safe")),
+        "Rust": with_distance(Entry([example, "blocking", rounds_for(options)], options.ours())),
+        "async": with_distance(Entry([example, "async", rounds_for(options) // 20], options.ours())),
+    }
+    return race(f"Rust against C, {options.path}", field, {"Rust": ["C"], "async": ["C"]}, options.rounds)

@@ -5,7 +5,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness import OPENMPI, Sandbox, compile_c
@@ -13,8 +13,14 @@ from harness.sandbox import Environment, Word
 
 PROGRAMS = Path(__file__).parent / "programs"
 UPSTREAM: Environment = {"LD_LIBRARY_PATH": OPENMPI / "lib"}
-PEER_PATIENCE = 12.0  # seconds
-Figures = dict[str, float]
+PEER_PATIENCE = 20.0  # seconds
+
+
+@dataclass(frozen=True)
+class Sample:
+    case: str
+    figure: float
+    trips: tuple[float, ...] = ()  # the microseconds that a bare cache line took just before and after, if known
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Entry:
     is_peer: bool = False
     launcher: Callable[[Sandbox], Sequence[Word]] = lambda _: []  # prepares the hosts, and leads the command
 
-    def __call__(self) -> Figures:
+    def __call__(self) -> list[Sample]:
         with sandbox() as box:
             process = box.spawn(*self.launcher(box), *self.command, env=self.env)
             try:
@@ -48,16 +54,28 @@ class Entry:
                 # Only a peer may hang or fail, and it keeps the figures that it reached.
                 print(f"bench: a peer's run {str(failure).splitlines()[1]}", file=sys.stderr)
             output = process.stdout
-        figures = figures_in(output)
-        if self.library and figures:
+        samples = samples_in(output)
+        if self.library and samples:
             loaded = re.findall(rf"^library (.*/{re.escape(self.library.name)})$", output, re.M)
             if [Path(path).resolve() for path in loaded] != [self.library.resolve()]:
                 raise RuntimeError(f"wanted {self.library} alone, but the run loaded {loaded}")
-        return figures
+        return samples
 
 
-def figures_in(output: str) -> Figures:
-    return {name: float(value) for name, value in re.findall(r"^([\w-]+) ([\d.e+-]+)$", output, re.M)}
+def samples_in(output: str) -> list[Sample]:
+    lines = (line.split() for line in re.findall(r"^[\w-]+(?: [\d.e+-]+)+$", output, re.M))
+    return [Sample(case, float(figure), tuple(map(float, trips))) for case, figure, *trips in lines]
+
+
+def with_distance(run: Callable[[], list[Sample]]) -> Callable[[], list[Sample]]:
+    """For a short run that does not measure the distance between its cores."""
+    probe = Entry([program("floors"), "distance"])
+
+    def probed() -> list[Sample]:
+        (before,), samples, (after,) = probe(), run(), probe()
+        return [replace(sample, trips=(before.figure, after.figure)) for sample in samples]
+
+    return probed
 
 
 @contextlib.contextmanager

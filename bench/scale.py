@@ -2,15 +2,15 @@
 
 from statistics import median
 
-from .running import UPSTREAM, Entry, Figures, Options, program
+from .running import UPSTREAM, Entry, Options, program
 from .table import markdown
 
 
 def scale(options: Options) -> str:
     """matching, idle peers, addresses and start-up, beside their targets"""
 
-    def measure(entry: Entry) -> Figures:
-        runs = [entry() for _ in range(options.rounds)]
+    def measure(entry: Entry) -> dict[str, float]:
+        runs = [{sample.case: sample.figure for sample in entry()} for _ in range(options.rounds)]
         return {name: median(run[name] for run in runs) for name in runs[0]}
 
     def ratio(name: str, base: str, unit: str) -> str:

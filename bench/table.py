@@ -1,30 +1,33 @@
 """The figures of one race, and who leads."""
 
 import math
+import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
-from .running import Figures
+from .running import Sample
 
 UNITS = {"latency": "µs", "rate": "M/s", "bandwidth": "GB/s"}
+Rivals = Mapping[str, Sequence[str]]  # for each of ours, those whose best it must beat
+Field = Mapping[str, Callable[[], list[Sample]]]
 
 
 def speed(case: str, figure: float) -> float:
     return 1 / figure if case.startswith("latency") else figure
 
 
-def second_best(case: str, rounds: Sequence[Figures]) -> float:
+def upper_quartile(case: str, figures: Sequence[float]) -> float:
     """A shared host only ever slows a run, but the very best may be a fluke."""
-    figures = sorted((run[case] for run in rounds if case in run), key=lambda figure: -speed(case, figure))
-    return figures[:2][-1] if figures else math.nan
+    return sorted(figures, key=lambda figure: -speed(case, figure))[len(figures) // 4] if figures else math.nan
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
-    figures: dict[str, Figures]  # by case, then by contender; NaN where it has none
-    rivals: Mapping[str, Sequence[str]]  # for each of ours, those whose best it must beat
+    figures: dict[str, dict[str, float]]  # by case, then by contender; NaN where it has none
+    rivals: Rivals
 
     def lead(self, case: str, ours: str) -> float:
         """Above 1, it is ahead."""
@@ -47,17 +50,38 @@ class Table:
         return [lead for case in self.figures if not math.isnan(lead := self.lead(case, ours))]
 
 
-def race(
-    title: str, field: Mapping[str, Callable[[], Figures]], rivals: Mapping[str, Sequence[str]], rounds: int
-) -> Table:
-    """Contenders take turns within each round, so that all meet the same moods of the machine."""
-    runs: dict[str, list[Figures]] = {name: [] for name in field}
+def race(title: str, field: Field, rivals: Rivals, rounds: int) -> list[Table]:
+    """Contenders take turns in a shuffled order. Each distance between the cores gets a table, commoner first."""
+    runs: dict[str, list[list[Sample]]] = {name: [] for name in field}
     for _ in range(rounds):
-        for name, run in field.items():
-            if runs[name] != [{}]:  # one that could not even start is not asked again
-                runs[name].append(run())
-    cases = runs[next(iter(rivals))][0]
-    return Table(title, {case: {name: second_best(case, runs[name]) for name in field} for case in cases}, rivals)
+        for name in random.sample(list(field), len(field)):
+            if runs[name] != [[]]:  # one that could not even start is not asked again
+                runs[name].append(field[name]())
+    samples = [(name, sample) for name in field for run in runs[name] for sample in run]
+    tables = []
+    for group in _by_distance(samples):
+        figures = defaultdict(list)
+        for name, sample in group:
+            figures[sample.case, name].append(sample.figure)
+        # A contender that was never seen at this distance might have won.
+        met = {(sample.case, name) for name, sample in samples}
+        cases = dict.fromkeys(sample.case for name, sample in samples if name in rivals)
+        whole = [case for case in cases if all(figures[case, name] for name in field if (case, name) in met)]
+        trips = [trip for _, sample in group for trip in sample.trips]
+        rows = {case: {name: upper_quartile(case, figures[case, name]) for name in field} for case in whole}
+        if rows:
+            tables.append(Table(f"{title}, {median(trips):.2f} µs apart" if trips else title, rows, rivals))
+    return tables
+
+
+def _by_distance(samples: list[tuple[str, Sample]]) -> list[list[tuple[str, Sample]]]:
+    """Those whose cores stayed near, and those whose cores stayed far. One whose distance is unknown is in both."""
+    trips = sorted(trip for _, sample in samples for trip in sample.trips)
+    if not trips:
+        return [samples]
+    border = 2 * trips[len(trips) // 100]
+    groups = [[it for it in samples if all((trip < border) == near for trip in it[1].trips)] for near in (True, False)]
+    return sorted((group for group in groups if any(sample.trips for _, sample in group)), key=len, reverse=True)
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

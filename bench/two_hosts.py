@@ -15,7 +15,9 @@ from .under_mpi import AGAINST_ALL, MPIEXEC, contenders
 CASES = "latency-8B bandwidth-1MiB bandwidth-32MiB"
 
 
-def across(title: str, network: Callable[[Sandbox], object], advice: Mapping[str, Environment], rounds: int) -> Table:
+def across(
+    title: str, network: Callable[[Sandbox], object], advice: Mapping[str, Environment], rounds: int
+) -> list[Table]:
     """Each peer gets the `advice` of its manual. Selvedge gets no setting."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     pin = f'exec taskset --cpu-list $((OMPI_COMM_WORLD_RANK ? {second} : {first})) "$0"'
@@ -31,14 +33,14 @@ def across(title: str, network: Callable[[Sandbox], object], advice: Mapping[str
     return race(title, field, AGAINST_ALL, rounds)
 
 
-def rails(options: Options) -> Table:
+def rails(options: Options) -> list[Table]:
     """two hosts with links of 2, 4, 1 and 1 Gb/s"""
     rates = ["2gbit", "4gbit", "1gbit", "1gbit"]
     advice = {"UCX": {"UCX_MAX_RNDV_RAILS": 4}}
     return across("Four links, 1 GB/s in all", lambda box: several_links(box, rates), advice, options.rounds)
 
 
-def cloud(options: Options) -> Table:
+def cloud(options: Options) -> list[Table]:
     """two hosts with a link of 8 Gb/s that holds each flow to 1 Gb/s"""
     advice = {"Open MPI": {"OMPI_MCA_btl_tcp_links": 8}}
     return across(

@@ -45,19 +45,19 @@ def contenders(
     }
 
 
-def two_ranks(options: Options) -> Table:
+def two_ranks(options: Options) -> list[Table]:
     """latency, rate and bandwidth under Open MPI"""
     field = {"floor": floor(options), **contenders([*PAIR, program("race", "mpi")], options)}
     return race(f"Open MPI, {options.path}", field, AGAINST_ALL, options.rounds)
 
 
-def touched(options: Options) -> Table:
-    """odd sizes, buffers that are written and read, and both directions"""
-    field = contenders([*PAIR, program("touched", "mpi")], options)
-    return race(f"Touched buffers, {options.path}", field, AGAINST_ALL, options.rounds)
+def mixed(options: Options) -> list[Table]:
+    """odd sizes, touched buffers, both directions, early messages, probes, strides and sums"""
+    field = contenders([*PAIR, program("mixed", "mpi")], options)
+    return race(f"Mixed traffic, {options.path}", field, AGAINST_ALL, options.rounds)
 
 
-def one_sided(options: Options) -> Table:
+def one_sided(options: Options) -> list[Table]:
     """put, get and fetch-add in MPI windows, against the library that each interface replaces"""
     # Upstream's tcp has no atomics, and Open MPI refuses tcp;ofi_rxm for windows.
     provider = "shm" if options.path == "shm" else "udp;ofi_rxd"
@@ -67,7 +67,7 @@ def one_sided(options: Options) -> Table:
     return race(f"MPI windows, {options.path}", field, {BY_FABRIC: [theirs], BY_UCP: ["UCX"]}, options.rounds)
 
 
-def crowd(options: Options) -> Table:
+def crowd(options: Options) -> list[Table]:
     """all-to-all, allreduce and contended accumulates with 16 ranks on 2 cores"""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     launch = [*MPIEXEC, "-n", "16", "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
@@ -77,4 +77,4 @@ def crowd(options: Options) -> Table:
         field[name] = replace(field[name], command=[*field[name].command, "window"])
     field = {"libfabric (tcp)": field.pop("libfabric"), **field}
     rivals = dict.fromkeys([BY_UCP, BY_FABRIC], ["libfabric (tcp)", "UCX"])
-    return race(f"16 ranks on 2 cores, {options.path}", field, rivals, min(options.rounds, 2))
+    return race(f"16 ranks on 2 cores, {options.path}", field, rivals, min(options.rounds, 3))

@@ -6,6 +6,7 @@
 
 enum { WINDOW = 64 };
 
+/* A receiver asks for each window once it has posted the receives. The Rust example small_messages has the same loops. */
 static double stream(struct endpoint *own, fi_addr_t peer, int side, uint64_t windows)
 {
 	uint64_t arrived[WINDOW];
@@ -14,14 +15,14 @@ static double stream(struct endpoint *own, fi_addr_t peer, int side, uint64_t wi
 		if (side) {
 			for (int i = 0; i < WINDOW; i++)
 				post_receive(own, 1, &arrived[i]);
+			inject(own, peer, 2, 0);
 			complete(own, WINDOW);
 			check(arrived[WINDOW - 1], window);
-			inject(own, peer, 2, 0);
 		} else {
 			post_receive(own, 2, arrived);
+			complete(own, 1);
 			for (int i = 0; i < WINDOW; i++)
 				inject(own, peer, 1, window);
-			complete(own, 1);
 		}
 	}
 	return (now() - start) / windows / WINDOW;

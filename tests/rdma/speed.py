@@ -10,4 +10,4 @@ if __name__ == "__main__":
     options = Options("udp", 3, {})
     field = contenders([*PAIR, program("race", "mpi")], options, THEIRS)
     pair = {THEIRS: field["libfabric"], BY_FABRIC: field[BY_FABRIC]}
-    print(race("Open MPI, udp", pair, {BY_FABRIC: [THEIRS]}, options.rounds))
+    print(*race("Open MPI, udp", pair, {BY_FABRIC: [THEIRS]}, options.rounds), sep="\n\n")

@@ -41,7 +41,8 @@ def run(sandbox):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
-    "case", cases_in("requests", "tags", "active", "streams", "connections", "rma", "waiting", "queries", "delivery")
+    "case",
+    cases_in("requests", "tags", "active", "streams", "connections", "rma", "waiting", "queries", "delivery", "busy"),
 )
 def test_feature(run, case, path):
     result = run(case, SELVEDGE_TRANSPORTS=PATHS[path])

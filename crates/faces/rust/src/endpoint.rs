@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use selvedge_domain::Domain;
-use selvedge_worker::{Binding, PeerId, PortId, PortOptions, QueueId, Worker};
+use selvedge_worker::{Binding, Owed, PeerId, PortId, PortOptions, QueueId, Shortcut, Worker};
 
 use crate::completion_table::{CompletionTable, Session};
 use crate::operation::State;
@@ -201,6 +201,20 @@ impl Endpoint {
     pub(crate) fn enter_for(&self, peer: Peer) -> Result<(Session<'_>, PeerId)> {
         let id = self.id_of(peer)?;
         Ok((self.enter()?, id))
+    }
+
+    /// Lets `send` use a shortcut to a peer, and says whether it has sent something.
+    #[inline(always)]
+    pub(crate) fn by_shortcut(
+        &self,
+        to: Peer,
+        send: impl FnOnce(&mut Shortcut<CompletionTable>, PeerId) -> Option<Owed>,
+    ) -> bool {
+        let owed = self.id_of(to).ok().and_then(|id| send(&mut self.shared.worker.shortcut()?, id));
+        if owed == Some(Owed::Bell) {
+            self.shared.worker.ring(to.id);
+        }
+        owed.is_some()
     }
 
     #[inline]

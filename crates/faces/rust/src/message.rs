@@ -69,19 +69,28 @@ impl Endpoint {
     #[inline]
     pub fn send_with<B: Source>(&self, to: Peer, options: Options, buffer: B) -> Operation<'_, B> {
         Operation::start(self, buffer, |buffer: &mut B| {
-            let (mut session, to) = self.enter_for(to)?;
-            if options.allows_fast_path(Level::Inject)
-                && buffer.host().is_some_and(|bytes| session.try_send(to, options.envelope(), bytes))
-            {
+            let bytes = buffer.host().filter(|_| options.allows_fast_path(Level::Inject));
+            if bytes.is_some_and(|bytes| self.by_shortcut(to, |it, to| it.send(to, options.envelope(), bytes))) {
                 return Ok(State::Done);
             }
-            // SAFETY: the operation keeps the buffer until the engine reports its token.
-            let lent = unsafe { lend(buffer) }?;
-            let how = options.how(Level::Inject);
-            Ok(State::posting(&mut session, Party::To(to), |session, token| {
-                session.send(to, options.envelope(), lent, how, token)
-            }))
+            self.start_send(to, options, buffer)
         })
+    }
+
+    #[inline(never)]
+    fn start_send<B: Source>(&self, to: Peer, options: Options, buffer: &mut B) -> crate::Result<State> {
+        let (mut session, to) = self.enter_for(to)?;
+        if options.allows_fast_path(Level::Inject)
+            && buffer.host().is_some_and(|bytes| session.try_send(to, options.envelope(), bytes))
+        {
+            return Ok(State::Done);
+        }
+        // SAFETY: the operation keeps the buffer until the engine reports its token.
+        let lent = unsafe { lend(buffer) }?;
+        let how = options.how(Level::Inject);
+        Ok(State::posting(&mut session, Party::To(to), |session, token| {
+            session.send(to, options.envelope(), lent, how, token)
+        }))
     }
 
     /// Receives the next message without a tag, from any peer.
@@ -102,12 +111,25 @@ impl Endpoint {
     pub fn recv_with<B: Sink>(&self, filter: Filter, buffer: B) -> Operation<'_, Message<B>> {
         Operation::start(self, buffer, |buffer| {
             let pattern = filter.pattern(self)?;
-            let mut session = self.enter()?;
-            // SAFETY: the operation keeps the buffer until the engine reports its token.
-            let lent = unsafe { lend_mut(buffer) }?;
-            let token = session.face().slots.open(Party::Anyone);
-            let answer = session.receive(self.shared.queue, pattern, lent, token);
-            Ok(State::receiving(&mut session, token, answer))
+            if let Some(mut shortcut) = self.shared.worker.shortcut() {
+                // SAFETY: the operation keeps the buffer until the engine reports its token.
+                let (lent, token) = (unsafe { lend_mut(buffer) }?, shortcut.face().slots.open(Party::Anyone));
+                match shortcut.post(self.shared.queue, pattern, lent, || Some(token)) {
+                    Some((receive, _)) => return Ok(State::posted(token, receive)),
+                    None => shortcut.face().slots.close(token),
+                }
+            }
+            self.start_receive(pattern, buffer)
         })
+    }
+
+    #[inline(never)]
+    fn start_receive<B: Sink>(&self, pattern: selvedge_worker::Pattern, buffer: &mut B) -> crate::Result<State> {
+        let mut session = self.enter()?;
+        // SAFETY: the operation keeps the buffer until the engine reports its token.
+        let lent = unsafe { lend_mut(buffer) }?;
+        let token = session.face().slots.open(Party::Anyone);
+        let answer = session.receive(self.shared.queue, pattern, lent, token);
+        Ok(State::receiving(&mut session, token, answer))
     }
 }

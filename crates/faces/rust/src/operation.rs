@@ -6,9 +6,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
-use selvedge_worker::{Posted, ReceiveId, Receiving};
+use selvedge_worker::{Face, Posted, ReceiveId, Receiving, Taken, Worker};
 
-use crate::completion_table::Session;
+use crate::completion_table::{CompletionTable, Session};
 use crate::slots::{Ended, Party, Stage, Watcher};
 use crate::waiter::{Interest, Waiter};
 use crate::{Endpoint, Error, Failure, Result, Source};
@@ -97,26 +97,37 @@ impl State {
     pub fn receiving(session: &mut Session, token: usize, answer: Result<Receiving>) -> Self {
         let face = session.face();
         match answer {
-            Ok(Receiving::Pending(id)) => return Self::Pending(Pending { token, receive: Some(id) }),
+            Ok(Receiving::Pending(id)) => return Self::posted(token, id),
             Ok(Receiving::Done(message)) => face.slots.end(token, face.describe(&message)),
             Err(error) => face.slots.end(token, Err(error).into()),
         }
         Self::Pending(Pending { token, receive: None })
     }
+
+    #[inline(always)]
+    pub fn posted(token: usize, receive: ReceiveId) -> Self {
+        Self::Pending(Pending { token, receive: Some(receive) })
+    }
 }
 
 impl Pending {
+    /// Waits for a moment, while nothing comes but single messages.
+    #[inline(always)]
+    fn collect_by_shortcut(self, worker: &Worker<CompletionTable>) -> Option<Ended> {
+        const POLLS: usize = 64;
+        for _ in 0..POLLS {
+            let mut shortcut = worker.shortcut()?;
+            if let Some(ended) = shortcut.face().slots.collect(self.token) {
+                return Some(ended);
+            }
+            shortcut.poll(CompletionTable::received, |_| None::<()>).or(Taken::Held)?;
+        }
+        None
+    }
     /// Takes the outcome, if there is one.
     #[inline(always)]
     fn collect(self, session: &mut Session) -> Option<Ended> {
-        let slots = &mut session.face().slots;
-        match slots[self.token].stage {
-            Stage::Waiting => None,
-            Stage::Ended => {
-                slots.close(self.token);
-                Some(slots[self.token].ended)
-            }
-        }
+        session.face().slots.collect(self.token)
     }
 
     /// Ends a receive with `error`, unless it has matched a message.
@@ -169,7 +180,8 @@ impl<'a, T: Outcome> Operation<'a, T> {
             State::Done => this.finish(Ok(Ok(()).into())),
             State::Failed(error) => this.finish(Ok(Err(error).into())),
             State::Pending(pending) => {
-                let waited = this.waiter.block(|session| pending.collect(session));
+                let ended = pending.collect_by_shortcut(&this.waiter.endpoint.shared.worker);
+                let waited = ended.map_or_else(|| this.waiter.block(|session| pending.collect(session)), Ok);
                 this.finish(waited)
             }
         }

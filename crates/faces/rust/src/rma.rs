@@ -44,12 +44,13 @@ impl Endpoint {
         buffer: B,
     ) -> Operation<'_, B> {
         Operation::start(self, buffer, |buffer: &mut B| {
-            let (mut session, to) = self.enter_for(to)?;
             let notice = options.data;
-            if options.allows_fast_path(Level::Delivery)
-                && notice.is_none()
-                && buffer.host().is_some_and(|bytes| session.try_write(to, key.at(offset), bytes))
-            {
+            let bytes = buffer.host().filter(|_| options.allows_fast_path(Level::Delivery) && notice.is_none());
+            if bytes.is_some_and(|bytes| self.by_shortcut(to, |it, to| it.write(to, key.at(offset), bytes))) {
+                return Ok(State::Done);
+            }
+            let (mut session, to) = self.enter_for(to)?;
+            if bytes.is_some_and(|bytes| session.try_write(to, key.at(offset), bytes)) {
                 return Ok(State::Done);
             }
             // SAFETY: the operation keeps the buffer until the engine reports its token.

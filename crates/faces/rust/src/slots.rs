@@ -91,6 +91,15 @@ impl Slots {
         }
     }
 
+    /// Takes the outcome and closes the slot, if it has one.
+    #[inline(always)]
+    pub fn collect(&mut self, token: usize) -> Option<Ended> {
+        (self.all[token].stage == Stage::Ended).then(|| {
+            self.close(token);
+            self.all[token].ended
+        })
+    }
+
     #[cold]
     fn dismiss_watcher(&mut self, token: usize) {
         match self.all[token].watcher.take() {

@@ -19,6 +19,7 @@ seen! {
     MessageReceived Announcement ShortOfCredit HeadersSpent Truncation PieceOfMany Claim Discard Cancel ActiveMessage
     Fetched Withdrawn Window Group Fence Loss ChannelClosed CloseTimedOut ChannelCancelled BufferClosed
     Write Read GatheredWrites GatheredReads Batch Atomic Flush RefusedAccess RegionClosed DeviceFailure
+    TakenByShortcut PostedByShortcut ReceivedByShortcut
     BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
     CardReceived CardWrote CardRead CardFailure
     Merge SimultaneousConnect Connection Death Disconnect PortClosed Restart FailedByPeer DirectedFailure

@@ -59,6 +59,9 @@ impl World {
             false => rail.deliver(&mut open.replay.arrivals(&mut witness), link, luck),
         };
         let piece = witness.piece;
+        if piece.as_ref().is_some_and(|piece| piece.by_shortcut) {
+            luck.coverage.note(Seen::TakenByShortcut);
+        }
         drop(transcript);
         if !end.is_local {
             open.replay.acknowledge_if_due();

@@ -90,11 +90,25 @@ impl World {
     pub fn receive_with(&mut self, worker: usize, context: usize, pattern: Pattern) {
         let found = self.first_match(worker, context, &pattern);
         let len = self.draw_room(found.map_or(self.scenario.longest, |message| self.messages[message].bytes.len()));
-        let (number, buffer) = self.new_receive(worker, context, pattern, len);
+        let (number, mut buffer) = self.new_receive(worker, context, pattern, len);
         self.post(number);
-        let queue = self.workers[worker].queues[context].unwrap();
+        let (queue, token) = (self.workers[worker].queues[context].unwrap(), Token::Receive(number));
         let (engine, mut out) = self.engine(worker);
-        let receiving = engine.receive(&mut out, queue, pattern, buffer, Token::Receive(number));
+        let by_shortcut = buffer.borrowed_mut(len).filter(|_| number % 2 == 0).and_then(|room| {
+            // SAFETY: the arena outlives the engines.
+            let same = unsafe { Buffer::host(room.as_mut_ptr(), len) };
+            let posted = engine.post_at_once(queue, pattern, same, || Some(token));
+            posted.map(|(id, _)| (Receiving::Pending(id), Seen::PostedByShortcut)).or_else(|| {
+                engine.take_early(queue, pattern, room, |_, it| Some((Receiving::Done(*it), Seen::ReceivedByShortcut)))
+            })
+        });
+        let receiving = match by_shortcut {
+            Some((receiving, seen)) => {
+                self.note(seen);
+                Ok(receiving)
+            }
+            None => engine.receive(&mut out, queue, pattern, buffer, token),
+        };
         self.fail_if_sender_has_gone(number);
         self.accepted(number, receiving);
     }

@@ -169,7 +169,8 @@ impl<F: Face> Engine<F> {
         let AtomicRequest { atomic, count, operand, compare, ref mut result } = *request;
         let mut fetched = self.take_scratch();
         let room = result.is_some().then_some(&mut fetched);
-        let is_done = self.server.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, room).is_ok();
+        let is_done =
+            self.server.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, room).is_ok();
         if is_done {
             result.iter_mut().for_each(|result| result.write(0, &fetched));
             self.served(link, remote, count * atomic.size(), atomic.rights(result.is_some()), true, None);

@@ -180,12 +180,18 @@ impl<I: Id, T> Slab<I, T> {
     /// Takes a value out of its list and of the slab without dropping it, if `consume` gives something for it.
     /// Returns that, and the id that was before it.
     #[inline(always)]
-    pub fn forget_from<R>(&mut self, list: &mut List<I>, id: I, consume: impl FnOnce(&mut T) -> Option<R>) -> Option<(R, I)> {
+    pub fn forget_from<R>(
+        &mut self,
+        list: &mut List<I>,
+        id: I,
+        consume: impl FnOnce(&mut T) -> Option<R>,
+    ) -> Option<(R, I)> {
         let slots = &mut self.slots[..];
         let slot = slots.get_mut(id.index())?;
         let result = consume(slot.value.as_mut()?)?;
         std::mem::forget(slot.value.take());
-        let (previous, next) = (slot.previous, std::mem::replace(&mut slot.next, std::mem::replace(&mut self.free, id)));
+        let (previous, next) =
+            (slot.previous, std::mem::replace(&mut slot.next, std::mem::replace(&mut self.free, id)));
         list.close_gap(slots, previous, next);
         Some((result, previous))
     }

@@ -91,7 +91,9 @@ impl Frame {
                 access_head(ATOMIC, flag(update.fetch, ATOMIC_FETCH), origin, remote)
             }
             Self::Ping { operation } => head(PING, ACK_ARRIVAL, operation.to_bits(), [0; 2]),
-            Self::Data { flow, offset, ends_element } => flow_head(flow, flag(ends_element, DATA_ENDS_ELEMENT), [offset, 0]),
+            Self::Data { flow, offset, ends_element } => {
+                flow_head(flow, flag(ends_element, DATA_ENDS_ELEMENT), [offset, 0])
+            }
             Self::Abort { flow, error } => flow_head(flow, DATA_ABORTED, status_words(Err(error))),
             Self::Pull { operation, receive, len, window } => {
                 fields.push(&[window as u64]);
@@ -326,7 +328,9 @@ fn update_of(head: &Head, payload: &mut &[u8]) -> Result<Update> {
 #[inline]
 fn data_of(head: &Head, flow: Flow) -> Result<Frame> {
     match (head.flags & DATA_ABORTED != 0, head.len) {
-        (false, 1..) => Ok(Frame::Data { flow, offset: head.words[0], ends_element: head.flags & DATA_ENDS_ELEMENT != 0 }),
+        (false, 1..) => {
+            Ok(Frame::Data { flow, offset: head.words[0], ends_element: head.flags & DATA_ENDS_ELEMENT != 0 })
+        }
         (true, 0) => Ok(Frame::Abort { flow, error: status(head.words).err().unwrap_or(Error::Cancelled) }),
         _ => Err(WRONG_LENGTH),
     }

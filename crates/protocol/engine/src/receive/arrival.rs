@@ -77,7 +77,8 @@ impl<F: Face> Inbox for Engine<F> {
         match &mut incoming.arriving {
             Arriving::Skipped => {}
             &mut Arriving::Matched(id, ends_element) => {
-                let MatchedReceive { target: Target { buffer, .. }, filled, summary, .. } = &mut self.receiver.matched[id];
+                let MatchedReceive { target: Target { buffer, .. }, filled, summary, .. } =
+                    &mut self.receiver.matched[id];
                 if ends_element && part.len() == incoming.arriving_left {
                     buffer.write_elements(*filled, part);
                 } else {
@@ -222,7 +223,15 @@ impl<F: Face> Engine<F> {
         }
     }
 
-    fn on_data(&mut self, link: LinkId, flow: Flow, offset: u64, ends_element: bool, len: usize, part: &[u8]) -> Result<()> {
+    fn on_data(
+        &mut self,
+        link: LinkId,
+        flow: Flow,
+        offset: u64,
+        ends_element: bool,
+        len: usize,
+        part: &[u8],
+    ) -> Result<()> {
         if let Flow::Read(named) = flow {
             self.sender.skip_refused(link, named, offset);
         }

@@ -67,7 +67,8 @@ impl<F: Face> Engine<F> {
         let (peer, operation) = (&self.peers[link], &mut self.sender.operations[id]);
         let len = operation.prefix.bytes().len() + operation.wanted;
         // Where a round trip costs little, the receiver had better start on the first bytes while the rest are made ready.
-        let whole_max = |memory: &mut dyn Staged| if peer.limits().local { memory.overlaps_from() } else { STAGED_WHOLE };
+        let whole_max =
+            |memory: &mut dyn Staged| if peer.limits().local { memory.overlaps_from() } else { STAGED_WHOLE };
         let most = operation.buffer.as_staged().map_or(FRAME_MAX, whole_max);
         let eager = match operation.protocol {
             Protocol::Auto => len < peer.limits().rendezvous,

@@ -300,7 +300,8 @@ impl ShmRail {
     /// Opens a direct copy, unless that is denied, or `timed` and slower than a stream.
     pub fn grant(&mut self, len: usize, is_exchange: bool, timed: bool) -> Option<u64> {
         let streamed = self.traffic.bytes_received - self.traffic.bytes_direct;
-        if timed && self.direct.may_read && self.tuner.start(len, is_exchange, streamed, Instant::now()) == Way::Stream {
+        if timed && self.direct.may_read && self.tuner.start(len, is_exchange, streamed, Instant::now()) == Way::Stream
+        {
             return None;
         }
         self.direct.grant(len, &self.socket)

@@ -46,7 +46,8 @@ impl<I: Id> Chains<I> {
     fn reset(&mut self, slots: usize, buckets: usize) {
         let heads = (slots..slots + buckets).map(|at| Node { previous: at as u32, next: at as u32 });
         let nodes = std::iter::repeat_n(Node { previous: ABSENT, next: ABSENT }, slots).chain(heads).collect();
-        *self = Self { nodes, slots, buckets: buckets as u64, reciprocal: u64::MAX / buckets as u64, ..Self::default() };
+        *self =
+            Self { nodes, slots, buckets: buckets as u64, reciprocal: u64::MAX / buckets as u64, ..Self::default() };
     }
 
     /// Adds the entry that follows the frontier. False means that it has started again instead, to make room.
@@ -68,7 +69,8 @@ impl<I: Id> Chains<I> {
     #[inline(always)]
     pub fn remove(&mut self, id: I, before: I) -> bool {
         let nodes = &mut self.nodes[..];
-        let Some(node) = nodes.get_mut(id.index()).filter(|node| id.index() < self.slots && node.previous != ABSENT) else {
+        let Some(node) = nodes.get_mut(id.index()).filter(|node| id.index() < self.slots && node.previous != ABSENT)
+        else {
             return false;
         };
         let (previous, next) = (std::mem::replace(&mut node.previous, ABSENT), node.next);

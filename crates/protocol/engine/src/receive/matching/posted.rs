@@ -68,7 +68,12 @@ impl PostedQueue {
 
     /// Hashes the receives beyond the frontier, as far as one that takes the message, unless the table starts again.
     #[inline(always)]
-    fn hash_until<T>(&mut self, receives: &Slab<PostedId, Receive<T>>, link: LinkId, tag: u64) -> ControlFlow<Option<PostedId>> {
+    fn hash_until<T>(
+        &mut self,
+        receives: &Slab<PostedId, Receive<T>>,
+        link: LinkId,
+        tag: u64,
+    ) -> ControlFlow<Option<PostedId>> {
         let rest = List { first: receives.after(&self.order, self.chains.frontier), ..self.order };
         for (index, Receive { filter, .. }) in receives.walk(rest) {
             if filter.matches(link, tag) {
