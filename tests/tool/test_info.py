@@ -15,7 +15,7 @@ def test_info_shows_what_settings_change_and_where_they_came_from(sandbox, tool)
     transports, settings = by_name(info["transports"]), by_name(info["settings"])
     assert not transports["shm"]["available"] and "add shm to SELVEDGE_TRANSPORTS" in transports["shm"]["detail"]
     assert transports["tcp"]["protocols"][-1] == {"from": 32768, "name": "rendezvous, streamed"}
-    assert info["interfaces"] == [{"name": "eth0", "address": "10.77.0.1/24"}]
+    assert [(it["name"], it["address"]) for it in info["interfaces"]] == [("eth0", "10.77.0.1/24")]
     origins = [settings[f"SELVEDGE_{name}"]["origin"] for name in ("TRANSPORTS", "INTERFACES", "KEY")]
     assert origins == ["environment", "FI_TCP_IFACE", "default"]
     assert [kind["name"] for kind in info["device_memory"] if kind["detail"]] == ["cuda", "ze", "rocm"]

@@ -353,7 +353,7 @@ CASE(a_reply_endpoint_outlives_its_peer_at_little_cost)
     set_handler(1, keep_reply_ep, &reply_ep);
     ucp_request_param_t reply = with_flags(UCP_AM_SEND_FLAG_REPLY);
     size_t before = 0;
-    for (int client = 0; client < 120; client++) {
+    for (int client = 0; client < 1020; client++) {
         ucp_worker_h server = worker;
         OK(ucp_worker_create(context, &worker_params, &worker));
         ucp_ep_h to_server = connect_to(far_address, (ucp_ep_params_t){0});
@@ -368,7 +368,8 @@ CASE(a_reply_endpoint_outlives_its_peer_at_little_cost)
         reply_ep = NULL;
         before = client == 19 ? heap() : before;
     }
-    CHECK(heap() < before + 100 * 512);
+    /* The allocator's own caches vary by some 20 kB, so it takes many clients to show what each costs. */
+    CHECK(heap() < before + 1000 * 400);
     CHECK(UCS_PTR_IS_ERR(ucp_am_send_nbx(oldest, 1, NULL, 0, "y", 1, &PLAIN)));
 }
 
