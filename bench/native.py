@@ -37,6 +37,6 @@ def rust(options: Options) -> list[Table]:
         "floor": floor(options),
         "C": with_distance(from_c(options, "safe")),
         "Rust": with_distance(Entry([example, "blocking", rounds_for(options)], options.ours())),
-        "async": with_distance(Entry([example, "async", rounds_for(options) // 20], options.ours())),
+        "async": with_distance(Entry([example, "async", rounds_for(options)], options.ours())),
     }
     return race(f"Rust against C, {options.path}", field, {"Rust": ["C"], "async": ["C"]}, options.rounds)

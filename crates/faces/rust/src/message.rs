@@ -54,30 +54,27 @@ impl<B: Sink> Outcome for Message<B> {
 
 impl Endpoint {
     /// Sends a message without a tag. It ends when the buffer is free, which for a large one needs a matching receive.
-    #[inline]
+    #[inline(always)]
     pub fn send<B: Source>(&self, to: Peer, buffer: B) -> Operation<'_, B> {
         self.send_with(to, Options::new(), buffer)
     }
 
     /// Sends a message with a tag.
-    #[inline]
+    #[inline(always)]
     pub fn send_tagged<B: Source>(&self, to: Peer, tag: u64, buffer: B) -> Operation<'_, B> {
         self.send_with(to, Options::new().tag(tag), buffer)
     }
 
     /// Sends a message as `options` say.
-    #[inline]
+    #[inline(always)]
     pub fn send_with<B: Source>(&self, to: Peer, options: Options, buffer: B) -> Operation<'_, B> {
-        Operation::start(self, buffer, |buffer: &mut B| {
-            let bytes = buffer.host().filter(|_| options.allows_fast_path(Level::Inject));
-            if bytes.is_some_and(|bytes| self.by_shortcut(to, |it, to| it.send(to, options.envelope(), bytes))) {
-                return Ok(State::Done);
-            }
-            self.start_send(to, options, buffer)
-        })
+        let bytes = buffer.host().filter(|_| options.allows_fast_path(Level::Inject));
+        if bytes.is_some_and(|bytes| self.by_shortcut(to, |it, to| it.send(to, options.envelope(), bytes))) {
+            return Operation::new(self, buffer, State::Done);
+        }
+        Operation::start_apart(self, buffer, move |buffer| self.start_send(to, options, buffer))
     }
 
-    #[inline(never)]
     fn start_send<B: Source>(&self, to: Peer, options: Options, buffer: &mut B) -> crate::Result<State> {
         let (mut session, to) = self.enter_for(to)?;
         if options.allows_fast_path(Level::Inject)
@@ -95,37 +92,40 @@ impl Endpoint {
 
     /// Receives the next message without a tag, from any peer.
     /// One that is longer than `buffer` gives [`Error::Truncated`](crate::Error::Truncated).
-    #[inline]
+    #[inline(always)]
     pub fn recv<B: Sink>(&self, buffer: B) -> Operation<'_, Message<B>> {
         self.recv_with(Filter::plain(), buffer)
     }
 
     /// Receives the next message with `tag`, from any peer.
-    #[inline]
+    #[inline(always)]
     pub fn recv_tagged<B: Sink>(&self, tag: u64, buffer: B) -> Operation<'_, Message<B>> {
         self.recv_with(Filter::tagged(tag), buffer)
     }
 
     /// Receives the next message that `filter` matches. Receives match in the order in which they were started.
-    #[inline]
-    pub fn recv_with<B: Sink>(&self, filter: Filter, buffer: B) -> Operation<'_, Message<B>> {
-        Operation::start(self, buffer, |buffer| {
-            let pattern = filter.pattern(self)?;
-            if let Some(mut shortcut) = self.shared.worker.shortcut() {
-                // SAFETY: the operation keeps the buffer until the engine reports its token.
-                let (lent, token) = (unsafe { lend_mut(buffer) }?, shortcut.face().slots.open(Party::Anyone));
-                match shortcut.post(self.shared.queue, pattern, lent, || Some(token)) {
-                    Some((receive, _)) => return Ok(State::posted(token, receive)),
-                    None => shortcut.face().slots.close(token),
-                }
-            }
-            self.start_receive(pattern, buffer)
-        })
+    #[inline(always)]
+    pub fn recv_with<B: Sink>(&self, filter: Filter, mut buffer: B) -> Operation<'_, Message<B>> {
+        match self.post_by_shortcut(filter, &mut buffer) {
+            Some(state) => Operation::new(self, buffer, state),
+            None => Operation::start_apart(self, buffer, move |buffer| self.start_receive(filter, buffer)),
+        }
     }
 
-    #[inline(never)]
-    fn start_receive<B: Sink>(&self, pattern: selvedge_worker::Pattern, buffer: &mut B) -> crate::Result<State> {
-        let mut session = self.enter()?;
+    #[inline(always)]
+    fn post_by_shortcut<B: Sink>(&self, filter: Filter, buffer: &mut B) -> Option<State> {
+        let (pattern, mut shortcut) = (filter.pattern(self).ok()?, self.shared.worker.shortcut()?);
+        // SAFETY: the operation keeps the buffer until the engine reports its token.
+        let (lent, token) = (unsafe { lend_mut(buffer) }.ok()?, shortcut.face().slots.open(Party::Anyone));
+        let posted = shortcut.post(self.shared.queue, pattern, lent, || Some(token));
+        if posted.is_none() {
+            shortcut.face().slots.close(token);
+        }
+        posted.map(|(receive, _)| State::posted(token, receive))
+    }
+
+    fn start_receive<B: Sink>(&self, filter: Filter, buffer: &mut B) -> crate::Result<State> {
+        let (pattern, mut session) = (filter.pattern(self)?, self.enter()?);
         // SAFETY: the operation keeps the buffer until the engine reports its token.
         let lent = unsafe { lend_mut(buffer) }?;
         let token = session.face().slots.open(Party::Anyone);

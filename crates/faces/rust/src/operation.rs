@@ -114,7 +114,7 @@ impl Pending {
     /// Waits for a moment, while nothing comes but single messages.
     #[inline(always)]
     fn collect_by_shortcut(self, worker: &Worker<CompletionTable>) -> Option<Ended> {
-        const POLLS: usize = 64;
+        const POLLS: usize = 512;
         for _ in 0..POLLS {
             let mut shortcut = worker.shortcut()?;
             if let Some(ended) = shortcut.face().slots.collect(self.token) {
@@ -160,7 +160,27 @@ impl<'a, T: Outcome> Operation<'a, T> {
         start: impl FnOnce(&mut T::Buffer) -> Result<State>,
     ) -> Self {
         let state = start(&mut buffer).unwrap_or_else(State::Failed);
+        Self::new(endpoint, buffer, state)
+    }
+
+    #[inline(always)]
+    pub(crate) fn new(endpoint: &'a Endpoint, buffer: T::Buffer, state: State) -> Self {
         Self { waiter: Waiter::new(endpoint), buffer: Some(buffer), state }
+    }
+
+    /// As [`start`](Self::start), out of line. Nothing is passed by reference, so after a shortcut the operation stays in
+    /// registers. Moving it through memory would wait for the store to the ring.
+    #[inline(always)]
+    pub(crate) fn start_apart(
+        endpoint: &'a Endpoint,
+        buffer: T::Buffer,
+        start: impl FnOnce(&mut T::Buffer) -> Result<State>,
+    ) -> Self {
+        let (state, buffer) = apart(move || {
+            let mut buffer = buffer;
+            (start(&mut buffer).unwrap_or_else(State::Failed), buffer)
+        });
+        Self::new(endpoint, buffer, state)
     }
 
     /// Ends the wait with [`Error::TimedOut`] once `limit` has passed from now, and then acts as dropping does.
@@ -173,18 +193,32 @@ impl<'a, T: Outcome> Operation<'a, T> {
     /// Blocks this thread until the operation ends.
     #[inline(always)]
     pub fn wait(self) -> std::result::Result<T, Failure<T::Buffer>> {
-        // Rising and finishing leave nothing to drop, and looking for something would cost a tenth of a small receive.
+        // Finishing leaves nothing to drop, and looking for something would cost a tenth of a small receive.
         let mut this = ManuallyDrop::new(self);
-        this.waiter.rise();
-        match this.state {
-            State::Done => this.finish(Ok(Ok(()).into())),
-            State::Failed(error) => this.finish(Ok(Err(error).into())),
-            State::Pending(pending) => {
-                let ended = pending.collect_by_shortcut(&this.waiter.endpoint.shared.worker);
-                let waited = ended.map_or_else(|| this.waiter.block(|session| pending.collect(session)), Ok);
-                this.finish(waited)
+        let ended = match this.state {
+            _ if this.waiter.is_asleep() => None,
+            State::Done => Some(Ok(()).into()),
+            State::Failed(_) => None,
+            State::Pending(pending) => pending.collect_by_shortcut(&this.waiter.endpoint.shared.worker),
+        };
+        let (ended, buffer) = match ended {
+            Some(ended) => (ended, this.buffer.take()),
+            None => {
+                let (ended, buffer) = apart(move || ManuallyDrop::into_inner(this).block());
+                (ended, buffer)
             }
-        }
+        };
+        Self::outcome(ended, buffer)
+    }
+
+    fn block(mut self) -> (Ended, Option<T::Buffer>) {
+        self.waiter.rise();
+        let waited = match self.state {
+            State::Done => Ok(Ok(()).into()),
+            State::Failed(error) => Ok(Err(error).into()),
+            State::Pending(pending) => self.waiter.block(|session| pending.collect(session)),
+        };
+        self.finish(waited)
     }
 
     /// Blocks for at most `limit`, and says whether the operation has ended. If not, it goes on undisturbed.
@@ -210,10 +244,15 @@ impl<'a, T: Outcome> Operation<'a, T> {
     }
 
     #[inline(always)]
-    fn finish(&mut self, waited: Result<Ended>) -> std::result::Result<T, Failure<T::Buffer>> {
+    fn finish(&mut self, waited: Result<Ended>) -> (Ended, Option<T::Buffer>) {
         let ended = waited.unwrap_or_else(|error| self.abandon(error));
         self.state = State::Done;
-        match (ended.result, self.buffer.take()) {
+        (ended, self.buffer.take())
+    }
+
+    #[inline(always)]
+    fn outcome(ended: Ended, buffer: Option<T::Buffer>) -> std::result::Result<T, Failure<T::Buffer>> {
+        match (ended.result, buffer) {
             (Ok(()), Some(buffer)) => Ok(T::from_success(buffer, &ended)),
             (Ok(()), None) => panic!("an operation was polled after it had ended"),
             (Err(error), buffer) => Err(Failure { error, buffer, header: ended.header }),
@@ -264,8 +303,14 @@ impl<T: Outcome> Future for Operation<'_, T> {
                 )
             }
         };
-        Poll::Ready(self.finish(waited))
+        let (ended, buffer) = self.finish(waited);
+        Poll::Ready(Self::outcome(ended, buffer))
     }
+}
+
+#[inline(never)]
+fn apart<R>(run: impl FnOnce() -> R) -> R {
+    run()
 }
 
 impl<T: Outcome> Drop for Operation<'_, T> {

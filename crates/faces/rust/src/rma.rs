@@ -43,14 +43,15 @@ impl Endpoint {
         options: Options,
         buffer: B,
     ) -> Operation<'_, B> {
-        Operation::start(self, buffer, |buffer: &mut B| {
-            let notice = options.data;
-            let bytes = buffer.host().filter(|_| options.allows_fast_path(Level::Delivery) && notice.is_none());
-            if bytes.is_some_and(|bytes| self.by_shortcut(to, |it, to| it.write(to, key.at(offset), bytes))) {
-                return Ok(State::Done);
-            }
+        let notice = options.data;
+        let is_plain = options.allows_fast_path(Level::Delivery) && notice.is_none();
+        let bytes = buffer.host().filter(|_| is_plain);
+        if bytes.is_some_and(|bytes| self.by_shortcut(to, |it, to| it.write(to, key.at(offset), bytes))) {
+            return Operation::new(self, buffer, State::Done);
+        }
+        Operation::start_apart(self, buffer, move |buffer: &mut B| {
             let (mut session, to) = self.enter_for(to)?;
-            if bytes.is_some_and(|bytes| session.try_write(to, key.at(offset), bytes)) {
+            if is_plain && buffer.host().is_some_and(|bytes| session.try_write(to, key.at(offset), bytes)) {
                 return Ok(State::Done);
             }
             // SAFETY: the operation keeps the buffer until the engine reports its token.

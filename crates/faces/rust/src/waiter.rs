@@ -1,7 +1,8 @@
 //! Waiting for a condition, on a thread or in a task.
 //!
-//! A blocked thread makes progress itself. A task cannot, so it hands the endpoint to the service thread, which rings
-//! the endpoint's bell once when something has happened. The bell wakes a task, which hands the endpoint over again.
+//! A blocked thread makes progress itself. A task does so for a moment, and yields to its runtime in between. Then it
+//! hands the endpoint to the service thread, which rings the endpoint's bell once when something has happened. The bell
+//! wakes a task, which hands the endpoint over again.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,6 +14,9 @@ use selvedge_worker::Timer;
 
 use crate::completion_table::Session;
 use crate::{Endpoint, Error, Result};
+
+/// A task stays runnable for this long. A hand-over takes about as long.
+const SPIN: Duration = Duration::from_micros(50);
 
 /// Which news a sleeping task needs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +68,7 @@ impl Wake for Bell {
 pub(crate) struct Waiter<'a> {
     pub endpoint: &'a Endpoint,
     deadline: Deadline,
+    first_poll: Option<Instant>,
     asleep: Option<Box<Asleep>>,
 }
 
@@ -83,7 +88,7 @@ struct Asleep {
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn new(endpoint: &'a Endpoint) -> Self {
-        Self { endpoint, deadline: Deadline::OfEndpoint, asleep: None }
+        Self { endpoint, deadline: Deadline::OfEndpoint, first_poll: None, asleep: None }
     }
 
     pub fn limit(&mut self, limit: Duration) {
@@ -125,6 +130,12 @@ impl<'a> Waiter<'a> {
             self.rise();
             return Poll::Ready(Ok(value));
         }
+        let now = Instant::now();
+        if !self.is_asleep() && now - *self.first_poll.get_or_insert(now) < SPIN {
+            drop(session);
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
 
         let (Sleepers { bell, ring }, deadline) = (&self.endpoint.shared.sleepers, self.deadline());
         let new = || Box::new(Asleep { ticket: (interest, bell.tickets.fetch_add(1, Relaxed)), timer: None });
@@ -134,7 +145,7 @@ impl<'a> Waiter<'a> {
         drop(replaced);
 
         let Some(deadline) = deadline else { return Poll::Pending };
-        if Instant::now() >= deadline {
+        if now >= deadline {
             self.rise();
             return Poll::Ready(Err(Error::TimedOut));
         }
@@ -145,10 +156,15 @@ impl<'a> Waiter<'a> {
         Poll::Pending
     }
 
+    #[inline(always)]
+    pub fn is_asleep(&self) -> bool {
+        self.asleep.is_some()
+    }
+
     /// Ends the task's sleep, if it has one.
     #[inline]
     pub fn rise(&mut self) {
-        if self.asleep.is_some() {
+        if self.is_asleep() {
             self.leave_the_bell();
         }
     }
