@@ -120,22 +120,30 @@ impl<'a> Waiter<'a> {
         interest: Interest,
         mut ready: impl FnMut(&mut Session) -> Option<R>,
     ) -> Poll<Result<R>> {
-        let mut session = self.endpoint.enter()?;
-        let value = ready(&mut session).or_else(|| {
-            session.progress();
-            ready(&mut session)
-        });
-        if let Some(value) = value {
-            drop(session);
-            self.rise();
-            return Poll::Ready(Ok(value));
-        }
-        let now = Instant::now();
-        if !self.is_asleep() && now - *self.first_poll.get_or_insert(now) < SPIN {
-            drop(session);
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
+        let mut yield_at = None;
+        let (session, now) = loop {
+            let mut session = self.endpoint.enter()?;
+            let value = ready(&mut session).or_else(|| {
+                session.progress();
+                ready(&mut session)
+            });
+            if let Some(value) = value {
+                drop(session);
+                self.rise();
+                return Poll::Ready(Ok(value));
+            }
+            let now = Instant::now();
+            let waited = now - *self.first_poll.get_or_insert(now);
+            if self.is_asleep() || waited >= SPIN {
+                break (session, now);
+            }
+            // Each turn is as long as the wait so far, so other tasks run soon, and a wait has few turns.
+            if now >= *yield_at.get_or_insert(now + waited) {
+                drop(session);
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        };
 
         let (Sleepers { bell, ring }, deadline) = (&self.endpoint.shared.sleepers, self.deadline());
         let new = || Box::new(Asleep { ticket: (interest, bell.tickets.fetch_add(1, Relaxed)), timer: None });
