@@ -11,6 +11,7 @@ from harness.networks import capped_flows, set_rate, several_links
 
 from .cast import ENDLESS, KIB, MANY, MIB, PEER_ERRORS, deliver, greet
 from .marks import fabric_only
+from .test_waiting import await_rest
 
 pytestmark = pytest.mark.parametrize("transport", ["tcp"])
 
@@ -198,6 +199,21 @@ def test_inspect_shows_each_rail(cast, hosts, links):
     assert sorted(rails()) == links
     assert all(rail["bytes_sent"] > MIB for rail in rails().values())
     assert "losses" in hosts[0].run(staged("tool"), "inspect", sender.process.inner_pid).stdout
+
+
+@fabric_only
+def test_a_sender_rests_while_a_stopped_peer_holds_its_stripes_up(cast, hosts, links):
+    cast.configure(rendezvous_threshold="inf")
+    sender, receiver = cast.actor(hosts[0], sleeps=True), cast.actor(hosts[1])
+    greet(sender, receiver)
+    receiving = receiver.start("receive", size=MIB, count=24)
+    sending = sender.start("send", receiver, size=MIB, count=24)
+    receiving.reach(ok=2)
+    receiver.stop()
+    sending.sleep("descriptor")
+    await_rest(sender)
+    receiver.resume()
+    assert sender.answer()["ok"] == 24
 
 
 @fabric_only

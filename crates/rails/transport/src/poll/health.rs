@@ -99,7 +99,7 @@ impl Links {
     /// When a sleeper must look at these rails.
     pub(super) fn next_socket_check(&self) -> Option<Instant> {
         let (sockets, seldom) = (&self.sockets, self.settings.silence_timeout() / 16);
-        let stripes = (!sockets.striped.is_empty()).then(|| Instant::now() + crate::striping::SLEEPERS_LOOK);
+        let stripes = self.next_look_at_stripes(seldom);
         let others = match sockets.draining_since {
             // A peer that is stopped may keep a socket from draining for any time.
             Some(since) if !sockets.draining.is_empty() => {

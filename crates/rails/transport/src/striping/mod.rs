@@ -29,7 +29,7 @@ const WAITED: Duration = Duration::from_millis(1);
 const IDLE: (u64, Duration) = (256 << 10, Duration::from_secs(1));
 const TEND_EVERY: Duration = Duration::from_micros(500);
 /// How often a sleeper looks at a striped rail, since no event announces that a socket is late.
-pub(crate) const SLEEPERS_LOOK: Duration = Duration::from_millis(25);
+const SLEEPERS_LOOK: Duration = Duration::from_millis(25);
 
 /// What a link has once its rail has turned to stripes.
 pub(crate) struct Striping {
@@ -96,6 +96,15 @@ impl Links {
 
     fn sockets_max(&self) -> usize {
         self.settings.rails.unwrap_or(SOCKETS_MAX)
+    }
+
+    /// When a sleeper must look at the striped rails. A stopped peer may hold one up for any time, so the pauses grow.
+    pub(crate) fn next_look_at_stripes(&self, longest: Duration) -> Option<Instant> {
+        let pause = |&id: &LinkId| match &self.table[id as usize] {
+            link::Link::Open(link) if let Some(it) = &link.striping => it.sent.0.max(it.received.0).elapsed() / 8,
+            _ => Duration::ZERO,
+        };
+        self.sockets.striped.iter().map(pause).min().map(|pause| Instant::now() + pause.min(longest).max(SLEEPERS_LOOK))
     }
 
     /// Opens and closes the sockets of the rails that are striped.
