@@ -304,10 +304,11 @@ impl ShmRail {
         {
             return None;
         }
-        self.direct.grant(len, &self.socket)
+        self.direct.grant(len, is_exchange, &self.socket)
     }
 
     pub fn pull(&mut self, to: &mut [u8], from: u64) -> Result<Pulled> {
+        self.tuner.note_pull();
         let pulled = self.direct.pull(to, from, &self.socket)?;
         if pulled == Pulled::All {
             self.traffic.received(false, to.len());

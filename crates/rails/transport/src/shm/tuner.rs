@@ -2,7 +2,6 @@
 //!
 //! A stream is up to twice as fast while both ends run and the kernel's copy is slow. A direct copy wins when the
 //! sender is busy elsewhere or shares a core. Neither shows in a feature bit, so the receiver times both.
-
 //!
 //! In an exchange, a stream is slow while its sender is busy with a direct copy of its own, so neither end would gain by
 //! changing alone. There one end leads, and the other does as it does.
@@ -61,6 +60,8 @@ pub struct Tuner {
     /// The count at which every stream has ended.
     expected: u64,
     sample: Option<Sample>,
+    /// The sample is a direct copy that nobody helps with, so the caller's own work until its first pull is no cost of it.
+    awaits_pull: bool,
     /// Each size alone, and then in an exchange.
     classes: [Class; 2 * SIZES],
     lead: NonNull<Lead>,
@@ -76,7 +77,7 @@ impl Tuner {
     /// `lead` must outlive the result.
     pub unsafe fn new(lead: &Lead, leads: bool) -> Self {
         let (classes, followed) = (Default::default(), (!leads).then(Default::default));
-        Self { due: u64::MAX, expected: 0, sample: None, classes, lead: lead.into(), followed }
+        Self { due: u64::MAX, expected: 0, sample: None, awaits_pull: false, classes, lead: lead.into(), followed }
     }
 
     fn lead(&self, size: usize) -> &AtomicU32 {
@@ -117,6 +118,7 @@ impl Tuner {
             _ if alone => {
                 self.sample = Some(Sample { class, way, start: now, bytes });
                 self.due = if way == Way::Stream { self.expected } else { u64::MAX };
+                self.awaits_pull = is_exchange && way == Way::Direct;
             }
             Some(sample) if way == Way::Stream && sample.bytes < SAMPLE_MAX => {
                 (sample.bytes, self.due) = (sample.bytes + bytes, self.due.saturating_add(bytes));
@@ -141,6 +143,12 @@ impl Tuner {
         if self.expected > received {
             (self.sample, self.due) =
                 (Some(Sample { start: now, bytes: self.expected - received, ..sample }), self.expected);
+        }
+    }
+
+    pub fn note_pull(&mut self) {
+        if let (true, Some(sample)) = (std::mem::take(&mut self.awaits_pull), &mut self.sample) {
+            sample.start = Instant::now();
         }
     }
 

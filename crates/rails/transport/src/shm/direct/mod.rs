@@ -11,6 +11,7 @@ mod guard;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
@@ -52,9 +53,10 @@ pub struct Side {
 }
 
 /// A copy that we receive.
-#[derive(Default)]
 struct Incoming {
     failed: bool,
+    /// How many chunks we take at a time.
+    stride: usize,
     /// Since when only the sender's chunk is missing.
     waiting_since: Option<Instant>,
 }
@@ -157,7 +159,8 @@ impl Direct {
         false
     }
 
-    pub fn grant(&mut self, len: usize, socket: &Socket) -> Option<u64> {
+    /// In an exchange the sender has a copy of its own to make, so halving ours would only add system calls.
+    pub fn grant(&mut self, len: usize, is_exchange: bool, socket: &Socket) -> Option<u64> {
         if self.may_read && !self.proved {
             let proof = self.read(&mut [], 0);
             (self.may_read, self.proved) = (self.keeps_working(proof, socket), proof.is_ok());
@@ -175,18 +178,20 @@ impl Direct {
         if !self.guard.as_mut()?.open() {
             return None;
         }
-        (self.ticket, self.incoming) = (state.ticket, Some(Incoming::default()));
+        let incoming = Incoming { failed: false, stride: 1 + usize::from(is_exchange), waiting_since: None };
+        (self.ticket, self.incoming) = (state.ticket, Some(incoming));
         self.ours().claim.store(state);
         Some(self.ticket.into())
     }
 
     /// It is an error if `to` cannot be written, since a stream would then end the process.
     pub fn pull(&mut self, to: &mut [u8], from: u64, socket: &Socket) -> Result<Pulled> {
-        let Some(Incoming { mut failed, mut waiting_since }) = self.incoming else { return Ok(Pulled::Failed) };
-        let claim = |state: State| state.has_free().then_some(State { front: state.front + 1, ..state });
+        let Some(Incoming { mut failed, stride, mut waiting_since }) = self.incoming else { return Ok(Pulled::Failed) };
+        let end = |state: State| state.back.min(state.front + stride);
+        let claim = |state: State| state.has_free().then_some(State { front: end(state), ..state });
         let mut copied = false;
         if !failed && let Some(state) = self.ours().claim.update(claim) {
-            (failed, copied) = (!self.read_chunk(to, from, state.front, socket)?, true);
+            (failed, copied) = (!self.read_chunks(to, from, state.front..end(state), socket)?, true);
         }
         let state = self.ours().claim.load();
         if !failed && state.has_free() {
@@ -195,22 +200,22 @@ impl Direct {
         let pushing = if failed { self.ours().claim.close() } else { state.pushing };
         if pushing {
             if waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE || !self.shut_out_sender() {
-                self.incoming = Some(Incoming { failed, waiting_since });
+                self.incoming = Some(Incoming { failed, stride, waiting_since });
                 return Ok(if copied { Pulled::Some } else { Pulled::Waiting });
             }
             self.ours().claim.close();
-            failed = failed || !self.read_chunk(to, from, state.back, socket)?;
+            failed = failed || !self.read_chunks(to, from, state.back..state.back + 1, socket)?;
         }
         self.incoming = None;
         Ok(if failed { Pulled::Failed } else { Pulled::All })
     }
 
-    /// Copies one chunk, and says whether it holds the sender's bytes.
-    fn read_chunk(&mut self, to: &mut [u8], from: u64, index: usize, socket: &Socket) -> Result<bool> {
+    /// Copies some chunks, and says whether they hold the sender's bytes.
+    fn read_chunks(&mut self, to: &mut [u8], from: u64, chunks: Range<usize>, socket: &Socket) -> Result<bool> {
         if self.is_revoked(from) {
             return Ok(false);
         }
-        let range = chunk(to.len(), index);
+        let range = chunk(to.len(), chunks.start).start..chunk(to.len(), chunks.end).start;
         let (source, to) = (Generation::address(from) + range.start as u64, &mut to[range]);
         let result = self.read(to, source);
         // The sender may have taken its buffer back while we read it.

@@ -35,7 +35,7 @@ impl Pair {
     }
 
     fn grant(&mut self) -> Option<u64> {
-        self.receiver.grant(LEN, &self.sockets[1])
+        self.receiver.grant(LEN, false, &self.sockets[1])
     }
 
     fn pull(&mut self, name: u64) -> Pulled {
@@ -141,4 +141,12 @@ fn a_bad_buffer_is_found_by_its_owner() {
     let name = pair.expose();
     pair.grant().unwrap();
     assert!(matches!(pair.receiver.pull(bad, name, &pair.sockets[1]), Err(Error::System(_, libc::EFAULT))));
+}
+
+#[test]
+fn in_an_exchange_one_call_takes_both_halves() {
+    let Some(mut pair) = Pair::new() else { return };
+    let (name, ticket) = (pair.expose(), pair.receiver.grant(LEN, true, &pair.sockets[1]).unwrap());
+    assert_eq!(pair.receiver.pull(&mut pair.target, name, &pair.sockets[1]), Ok(Pulled::All));
+    assert!(pair.claim(ticket).is_none() && pair.target == pair.source);
 }
