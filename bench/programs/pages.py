@@ -60,5 +60,6 @@ agent.add_remote_agent(metadata)
 if role == "initiator":
     for kib in SIZES_KIB:
         race(kib)
+    os._exit(0)  # NIXL on its own UCX can crash while the interpreter ends
 else:
     sys.stdin.read()
