@@ -28,6 +28,10 @@ LOOM = Check("-p selvedge-transport -p selvedge-worker --lib loom", "--cfg loom"
 REPLAY = Check("-p selvedge-wire --test properties")
 
 
+def on_fake_cards(test: str) -> Check:
+    return Check(f"-p selvedge-packet --test links -- --include-ignored {test}")
+
+
 @dataclass(frozen=True)
 class Bug:
     name: str
@@ -39,6 +43,55 @@ class Bug:
 
 BUGS = [
     Bug(
+        "a card's relaxed writes are not settled by a read",
+        "rails/packet/src/copies/job.rs",
+        "key.relaxed != 0",
+        "false",
+        on_fake_cards("relaxed_writes"),
+    ),
+    Bug(
+        "a card's pin outlives its pages",
+        "rails/packet/src/pins/mod.rs",
+        "state.cache.forget(&change.range);",
+        "",
+        on_fake_cards("watched_memory"),
+    ),
+    Bug(
+        "a card joins its first partition, as a limited member",
+        "rails/packet/src/verbs/port.rs",
+        "key & FULL_MEMBER != 0",
+        "*key != 0",
+        on_fake_cards("partitions"),
+    ),
+    Bug(
+        "a card's sender ignores its window",
+        "rails/packet/src/link.rs",
+        "it.room().min(BATCH)",
+        "it.room().max(BATCH).min(BATCH)",
+        on_fake_cards("without_a_buffer"),
+    ),
+    Bug(
+        "a card's queue pair is destroyed before its last event",
+        "rails/packet/src/verbs/rc.rs",
+        "self.retired.push(Retired {",
+        "drop(Retired {",
+        on_fake_cards("last_event"),
+    ),
+    Bug(
+        "a card's address drops the bits that huge pages need",
+        "rails/packet/src/verbs/domain.rs",
+        "const KEPT_BITS: u32 = 30;",
+        "const KEPT_BITS: u32 = 12;",
+        on_fake_cards("keeps_its_pin"),
+    ),
+    Bug(
+        "a card without interrupts is refused",
+        "rails/packet/src/verbs/queues.rs",
+        "libc::EOPNOTSUPP",
+        "libc::EDOM",
+        on_fake_cards("on_every_device"),
+    ),
+    Bug(
         "a pending request is dropped when the link is busy",
         "protocol/engine/src/send/start.rs",
         "Some(_) => return Step::Blocked,",
@@ -47,7 +100,7 @@ BUGS = [
     Bug(
         "a later send overtakes a pending one",
         "protocol/engine/src/peer/mod.rs",
-        "!self.sends.has_queued() && ",
+        "!self.sends.has_unsent() && ",
         "",
     ),
     Bug(

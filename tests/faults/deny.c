@@ -15,7 +15,7 @@ static const struct {
 } CALLS[] = {
 	{"process_vm_readv", SYS_process_vm_readv}, {"process_vm_writev", SYS_process_vm_writev},
 	{"pidfd_open", SYS_pidfd_open},		    {"pidfd_getfd", SYS_pidfd_getfd},
-	{"membarrier", SYS_membarrier},
+	{"membarrier", SYS_membarrier},		    {"userfaultfd", SYS_userfaultfd},
 };
 enum { CALL_COUNT = sizeof CALLS / sizeof *CALLS };
 

@@ -130,6 +130,7 @@ def test_kills_at_random_moments(cast, soak, within, record_property):
     survivor, bystander = cast.actor(), cast.actor()
     keys = [survivor.register(MIB)["key"] for _ in range(2)]
     greet(survivor, bystander)
+    deliver(bystander, survivor, size=MIB)  # a card's queues for copies are made at first use, and kept
     holdings, resident, operations = survivor.holdings(), [], 0
     moments = random.Random(1)
 

@@ -5,6 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -35,6 +36,11 @@ def traffic(folder: Path) -> list[dict[str, dict[str, int]]]:
     """For each worker that has closed, what each path carried to other workers."""
     workers = [json.loads(file.read_text())["paths"] for file in sorted(folder.glob("*-*.json"))]
     return [{name: it for name, it in paths.items() if it["frames_sent"] and name != "self"} for paths in workers]
+
+
+def rails(inspected: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rails of all peers, in what `selvedge inspect --json` has printed."""
+    return [rail for worker in inspected["workers"] for peer in worker["peers"] for rail in peer["rails"]]
 
 
 @dataclass

@@ -13,6 +13,7 @@ test-rdma: stage $(TOOLS) $(PEERS) ## The RDMA tests on this machine's device, o
 ifeq ($(RDMA_DEVICES),)
 	$(RDMA_LINKS) --config 'target."cfg(unix)".runner=["$(RDMA_VM)"]' -- --ignored
 	$(RDMA_VM) --timeout 7200 $(RDMA_SUITE)
+	$(RDMA_VM) --timeout 7200 --devices 2 $(RDMA_SUITE) -k 'two_ports or qualifying'
 	$(RDMA_VM) --timeout 7200 --loss 2 $(RDMA_SUITE)
 else
 	$(RDMA_LINKS) -- --ignored

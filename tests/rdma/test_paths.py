@@ -75,7 +75,13 @@ def test_udp_crosses_a_small_mtu_and_an_outage_of_it_is_an_error(sandbox):
 @only_on_fakes
 @pytest.mark.parametrize(
     ("devices", "expected"),
-    [(["auto", "auto"], "efa"), (["auto", "fake_roce"], "tcp"), (["fake_ib", "auto"], "rc"), (["auto", "none"], "tcp")],
+    [
+        (["auto", "auto"], "efa"),
+        (["auto", "fake_roce"], "rc"),
+        (["fake_ib", "auto"], "rc"),
+        (["fake_ib", "fake_roce"], "tcp"),
+        (["auto", "none"], "tcp"),
+    ],
 )
 def test_local_peers_use_shm_and_remote_ones_the_best_path(sandbox, devices, expected):
     cast = Cast(sandbox, "fabric", "tcp")

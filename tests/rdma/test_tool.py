@@ -1,11 +1,12 @@
 """The tool's own suites, on each path."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from gpu.drivers import on_fakes
-from harness import staged
+from harness import compile_c, staged
 from harness.process import PATIENCE
 
 from .networks import CHOICE, REAL, Network, fake_devices, only_on_fakes, traffic
@@ -61,6 +62,52 @@ def test_a_card_carries_device_memory(sandbox, path, device, kind, dma_buf):
     options = ["--memory", kind, "--way", "d2d", *([] if CHOICE else ["--only", "default/"])]
     assert passed(sandbox.run(staged("tool"), *SUITE, *options, env=env, timeout=SLOW), path) > 20
     assert any(paths[path]["bytes_direct"] for paths in traffic(sandbox.folder) if paths) == dma_buf
+
+
+@only_on_fakes
+def test_a_card_without_dma_buf_reaches_device_memory_by_its_pointer(sandbox):
+    env = on_fakes("cuda") | Network(sandbox, "rc").env
+    env |= {"SELVEDGE_RDMA_DEVICE": "fake_roce", "SELVEDGE_STATS_DIR": sandbox.folder, "FAKE_VERBS_PEERMEM": 1}
+    options = ["--memory", "cuda", "--way", "d2d", "--only", "default/tagged"]
+    assert passed(sandbox.run(staged("tool"), *SUITE, *options, env=env, timeout=SLOW), "rc") > 0
+    assert any(paths["rc"]["bytes_direct"] for paths in traffic(sandbox.folder) if paths)
+
+
+def test_qualifying_checks_and_times_every_path_and_port(sandbox):
+    env = {} if REAL else fake_devices(sandbox) | {"SELVEDGE_RDMA_DEVICE": "fake_ib,fake_twin"}
+    env["SELVEDGE_TRANSPORTS"] = ",".join(["shm", "tcp", *(REAL or ["rc"])])
+    server = sandbox.spawn(staged("tool"), "test", "--listen", "7000", env=env)
+    options = ["--qualify", "--only", "default/tagged", "--max-size", "8", "--timeout", "5min"]
+    sandbox.run(staged("tool"), "test", "--connect", "127.0.0.1:7000", *options, env=env, timeout=SLOW)
+    server.wait()
+    report = json.loads((sandbox.folder / "selvedge-report.json").read_text())
+    trials = {trial["name"]: trial for trial in report["trials"]}
+    expected = REAL or ["rc", "rc from fake_ib:1 to fake_ib:1", "rc from fake_twin:1 to fake_twin:1"]
+    assert trials.keys() >= {"tcp", *expected} and "shm" not in trials
+    for name, trial in trials.items():
+        assert (
+            trial["passed"] and not trial["failed"] and {row["path"] for row in trial["timings"]} == {name.split()[0]}
+        )
+    assert report["server"]["info"]["rdma_devices"] and report["client"]["kernel"]
+
+
+@only_on_fakes
+def test_qualifying_reports_a_path_that_fails_and_goes_on(sandbox):
+    env = fake_devices(sandbox) | {"SELVEDGE_TRANSPORTS": "rc,udp"}
+    server = sandbox.spawn(staged("tool"), "test", "--listen", "7000", env=env | {"SELVEDGE_RDMA_DEVICE": "fake_ib"})
+    options = ["--connect", "127.0.0.1:7000", "--qualify", "--only", "default/tagged", "--max-size", "8"]
+    client = sandbox.run(staged("tool"), "test", *options, env=env | {"SELVEDGE_RDMA_DEVICE": "fake_roce"}, check=False)
+    assert (client.returncode, server.wait(check=False).returncode) == (1, 1)
+    trials = {it["name"]: it for it in json.loads((sandbox.folder / "selvedge-report.json").read_text())["trials"]}
+    assert "InfiniBand" in trials["rc"]["error"] and trials["udp"]["timings"] and not trials["udp"]["error"]
+
+
+@only_on_fakes
+def test_fi_info_describes_the_card(sandbox):
+    program = compile_c(Path(__file__).parent / "nic.c", libs=["fabric"])
+    env = fake_devices(sandbox) | {"SELVEDGE_RDMA_DEVICE": "fake_ib,fake_roce"}
+    assert sandbox.run(program, env=env).stdout == "fake_ib InfiniBand 0000:12:00.0 400000000000 4096\n"
+    assert sandbox.run(program, env=env | {"SELVEDGE_TRANSPORTS": "shm,tcp"}).stdout == "none\n"
 
 
 @only_on_fakes

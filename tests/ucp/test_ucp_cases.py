@@ -107,8 +107,8 @@ def test_an_estimate_follows_the_path_and_the_speed_of_the_link(sandbox, run, pa
 
 
 def test_other_ucx_settings_are_logged_as_unused(run):
-    result = run("print_the_transport", UCX_LOG_LEVEL="info", UCX_IB_GID_INDEX=3, UCX_RNDV_THRESH="soon")
-    assert "unused settings: UCX_IB_GID_INDEX\n" in result.stderr
+    result = run("print_the_transport", UCX_LOG_LEVEL="info", UCX_RC_TX_QUEUE_LEN=3, UCX_RNDV_THRESH="soon")
+    assert "unused settings: UCX_RC_TX_QUEUE_LEN\n" in result.stderr
     assert 'UCX_RNDV_THRESH="soon" is not valid' in result.stderr
 
 

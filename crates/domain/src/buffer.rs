@@ -62,12 +62,12 @@ pub trait Staged: Send {
         false
     }
 
-    /// The memory, if it is one range that a network card may reach.
-    fn extent(&self) -> Option<Extent> {
+    /// The memory, if a network card may reach it.
+    fn extents(&self) -> Option<Vec<Extent>> {
         None
     }
 
-    /// Makes [`offer`](Self::offer), [`pull`](Self::pull) and [`extent`](Self::extent) decline, in later parts too.
+    /// Makes [`offer`](Self::offer), [`pull`](Self::pull) and [`extents`](Self::extents) decline, in later parts too.
     fn forbid_peer_copy(&mut self) {}
 }
 
@@ -292,10 +292,18 @@ impl Buffer {
     /// The first `len` bytes, if they are one range that a network card may reach.
     pub fn as_extent(&self, len: usize) -> Option<Extent> {
         let whole = match self.backing() {
-            Some(Backing::Staged(memory)) => memory.extent()?,
+            Some(Backing::Staged(memory)) => memory.extents().filter(|all| all.len() == 1)?[0],
             _ => Extent::host(self.contiguous()?.as_ptr(), self.len),
         };
         Some(Extent { len: len.min(whole.len), ..whole })
+    }
+
+    /// The first `len` bytes, if a network card may reach them. No range is empty.
+    pub fn as_extents(&self, len: usize) -> Option<Vec<Extent>> {
+        Some(match self.backing() {
+            Some(Backing::Staged(memory)) => Extent::slice(&memory.extents()?, 0, len).collect(),
+            _ => self.segments(0, len).map(|it| Extent::host(it.start, it.len)).collect(),
+        })
     }
 
     /// The staged memory behind the buffer, if it is of that kind.

@@ -64,6 +64,26 @@ impl Extent {
         Gpu::of(device)?.context().dma_buf(&allocation, self.start, self.len)
     }
 
+    /// The device allocation that holds the range, and a number that no allocation at its address has had before.
+    pub fn allocation(self) -> Result<(Self, u64)> {
+        let Place::Device(device) = self.place else { return Err(Error::Invalid("host memory has no allocation")) };
+        let whole = self.locate(device)?;
+        Ok((Self { start: whole.start, len: whole.len, ..self }, Gpu::of(device)?.context().allocation_id(&whole)?))
+    }
+
+    /// Whether all of `part` lies in it.
+    pub fn contains(self, part: Self) -> bool {
+        let room = part.start.checked_sub(self.start).and_then(|skipped| self.len.checked_sub(skipped));
+        self.place == part.place && room.is_some_and(|room| part.len <= room)
+    }
+
+    /// Cuts up to `len` bytes off its front.
+    pub fn take(&mut self, len: usize) -> Self {
+        let front = Self { len: len.min(self.len), ..*self };
+        (self.start, self.len) = (self.start + front.len, self.len - front.len);
+        front
+    }
+
     /// Finds the allocation, which must be on `device` and hold the whole range.
     pub(crate) fn locate(self, device: Device) -> Result<Allocation> {
         match driver::of(device)?.locate(self.start) {

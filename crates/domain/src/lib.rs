@@ -21,7 +21,8 @@ pub use extent::{DmaBuf, Extent};
 pub use mapped::{Allocation, MappedRegion, Mapping, RegionMemory, RemoteKey, Spot};
 pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{
-    Domain, Holder, NicPin, Observer, OpenRegion, Region, RegionCache, RegionLoan, RegionPin, Registration, Rights,
+    Domain, Holder, NicPin, Observer, OpenRegion, Pinnable, Region, RegionCache, RegionLoan, RegionPin, Registration,
+    Rights,
 };
 pub use room::Room;
 pub use watched::{WORD_MAX, get, put, put_word};

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::driver;
 
 /// A family of devices, with one driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]
 pub enum Kind {
     /// NVIDIA's, through the CUDA driver API.
@@ -58,12 +58,19 @@ impl FromStr for Kind {
 }
 
 /// One device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Device {
     /// Its family.
     pub kind: Kind,
     /// Its number, as in libfabric's `fi_mr_attr`. For Level Zero that is `driver << 16 | device`.
     pub index: u32,
+}
+
+impl Device {
+    /// Where it lies on the PCI bus, such as `0000:1b:00.0`, if its driver says.
+    pub fn pci_address(self) -> Option<String> {
+        driver::of(self).ok()?.pci_address(self.index)
+    }
 }
 
 impl fmt::Display for Device {

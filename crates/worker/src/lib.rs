@@ -34,7 +34,7 @@ pub use selvedge_engine::{
 pub use selvedge_transport::service::{Timer, is_current as is_service_thread};
 pub use selvedge_transport::{
     Binding, CONNECT_DATA_MAX, ConnectRequest, Interface, Listener, Owed, Polled, PortOptions, SHORT_MAX, Tally,
-    Traffic, direct_copy_allowed, interfaces, is_slow, limits,
+    Traffic, best_device, direct_copy_allowed, interfaces, is_slow, limits,
 };
 pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
 pub use session::Session;

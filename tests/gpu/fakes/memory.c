@@ -132,6 +132,16 @@ int block_descriptor(struct block *block) {
     return block->fd;
 }
 
+/* What nvidia-peermem does for the fake network cards: the bytes behind a device pointer, or null. */
+EXPORT char *fake_gpu_peer_memory(const char *address) {
+    LOCKED;
+    struct block *block = block_at(address);
+    if (!block || block->kind != ON_DEVICE)
+        return NULL;
+    block_descriptor(block); /* after which they move no more */
+    return block->bytes + (address - block->start);
+}
+
 static uint32_t inode_of(int fd) {
     struct stat status;
     return fstat(fd, &status) ? 0 : status.st_ino;

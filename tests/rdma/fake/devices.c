@@ -1,23 +1,27 @@
 /* Devices, protection domains, memory and addresses. */
 #include "fake.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #undef ibv_query_port
-#undef ibv_reg_mr_iova
+
 
 struct controls fake_verbs;
 struct fabric *fabric;
 pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
 
-enum { LID = 7, ROUTABLE_GID = 5, CAPS_RDMA_WRITE = 1 << 3 /* older headers lack it */ };
+enum { LID = 7, ROUTABLE_GID = 5, PKEYS = 4, HUGE_PAGE = 2 << 20 };
+enum { CAPS_RDMA_WRITE = 1 << 3 /* older headers lack it */ };
 static size_t pinned;
 
 static struct ibv_device devices[KINDS] = {
@@ -26,6 +30,7 @@ static struct ibv_device devices[KINDS] = {
     [INFINIBAND] = {.name = "fake_ib"},
     [EFA] = {.name = "fake_efa", .transport_type = IBV_TRANSPORT_UNSPECIFIED},
     [OLD_EFA] = {.name = "fake_old_efa", .transport_type = IBV_TRANSPORT_UNSPECIFIED},
+    [TWIN] = {.name = "fake_twin"},
 };
 
 void broken(const char *rule)
@@ -48,6 +53,8 @@ __attribute__((constructor)) static void join_fabric(void)
     REQUIRE(fabric != MAP_FAILED, "the fabric can be mapped");
     close(file);
     fake_verbs.loss_percent = loss ? atoi(loss) : 0;
+    for (int kind = 0; kind < KINDS; kind++)
+        describe_in_sysfs(&devices[kind], kind);
     if (path) /* Peers play the part of our device. */
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
 }
@@ -87,7 +94,12 @@ void ibv_free_device_list(struct ibv_device **list)
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-    struct ibv_context *context = calloc(1, sizeof *context);
+    LOCKED;
+    struct context *whole = calloc(1, sizeof *whole);
+    struct ibv_context *context = &whole->public;
+    whole->next = contexts;
+    contexts = whole;
+    context->async_fd = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
     context->device = device;
     context->ops = (struct ibv_context_ops){.poll_cq = poll_cq,
                                             .req_notify_cq = req_notify_cq,
@@ -99,6 +111,12 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 int ibv_close_device(struct ibv_context *context)
 {
+    LOCKED;
+    struct context **place = &contexts;
+    while (&(*place)->public != context)
+        place = &(*place)->next;
+    *place = (*place)->next;
+    close(context->async_fd);
     free(context);
     return 0;
 }
@@ -138,15 +156,29 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     enum kind kind = kind_of(context);
     struct ibv_port_attr *out = (struct ibv_port_attr *)old;
     REQUIRE(port == 1, "ports count from one");
-    out->state = kind == DOWN ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
+    out->state = kind == DOWN || fake_verbs.down >> kind & 1 ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     out->max_mtu = IBV_MTU_4096;
     out->active_mtu = kind == ROCE ? IBV_MTU_1024 : IBV_MTU_4096;
     out->gid_tbl_len = kind == ROCE ? 8 : 1;
     out->max_msg_sz = is_efa(kind) ? EFA_MTU : 1 << 30;
-    out->lid = kind == INFINIBAND ? LID : 0;
+    out->pkey_tbl_len = PKEYS;
+    out->lid = network_of(kind) == INFINIBAND ? LID : 0;
     out->link_layer = kind == ROCE   ? IBV_LINK_LAYER_ETHERNET
                       : is_efa(kind) ? IBV_LINK_LAYER_UNSPECIFIED
                                      : IBV_LINK_LAYER_INFINIBAND;
+    return 0;
+}
+
+/* As on a tenant's InfiniBand port: a limited member of the default partition, and a full one of its own. */
+uint16_t pkey_at(enum kind kind, int index)
+{
+    static const uint16_t tenant[PKEYS] = {0x7fff, 0, 0x8012};
+    return network_of(kind) == INFINIBAND ? tenant[index % PKEYS] : index ? 0 : 0xffff;
+}
+
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *out)
+{
+    *out = htobe16(pkey_at(kind_of(context), index));
     return 0;
 }
 
@@ -167,7 +199,10 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index
 void check_route(enum kind kind, const struct ibv_ah_attr *route)
 {
     REQUIRE(route->port_num == 1, "a route names its port");
-    if (kind == INFINIBAND) {
+    fake_verbs.traffic_class = route->grh.traffic_class;
+    fake_verbs.service_level = route->sl;
+    REQUIRE(kind != ROCE || route->grh.traffic_class, "RoCE packets are marked for a lossless queue");
+    if (network_of(kind) == INFINIBAND) {
         REQUIRE(route->dlid == LID, "an InfiniBand route has the peer's LID");
         return;
     }
@@ -193,7 +228,7 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
     return 0;
 }
 
-struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint64_t base, int access)
+static struct ibv_mr *pin(struct ibv_pd *pd, void *start, size_t len, uint64_t base, int access)
 {
     LOCKED;
     struct rlimit limit;
@@ -202,10 +237,8 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint6
         errno = ENOMEM;
         return NULL;
     }
-    REQUIRE(len > 0 && ((uintptr_t)start - base) % getpagesize() == 0, "a region and its base line up on pages");
-    REQUIRE(access == 0 || access == IBV_ACCESS_LOCAL_WRITE || access == IBV_ACCESS_REMOTE_READ ||
-                access == (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE),
-            "a key lets a peer read or write, and remote writes need local ones");
+    REQUIRE(len > 0, "a region is not empty");
+    REQUIRE(access & IBV_ACCESS_LOCAL_WRITE || !(access & IBV_ACCESS_REMOTE_WRITE), "remote writes need local ones");
     int index = claim(fabric->regions, sizeof(struct region), MAX_REGIONS);
     struct region *region = &fabric->regions[index];
     region->domain = (struct domain *)pd;
@@ -218,6 +251,7 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint6
     region->domain->users++;
     pinned += len;
     fake_verbs.regions++;
+    fake_verbs.registrations++;
 
     struct ibv_mr *mr = malloc(sizeof *mr);
     *mr = (struct ibv_mr){.context = pd->context, .pd = pd, .addr = start, .length = len, .lkey = region->key};
@@ -225,11 +259,28 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len, uint6
     return mr;
 }
 
+static bool is_mapped(char *byte)
+{
+    return process_vm_readv(getpid(), &(struct iovec){&(char){0}, 1}, 1, &(struct iovec){byte, 1}, 1, 0) == 1;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint64_t base, unsigned access)
+{
+    REQUIRE(((uintptr_t)start - base) % HUGE_PAGE == 0, "a region and its base line up on huge pages");
+    void *driver = getenv("FAKE_VERBS_PEERMEM") ? dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) : NULL;
+    char *(*peer_memory)(void *) = driver ? dlsym(driver, "fake_gpu_peer_memory") : NULL;
+    char *bytes = (peer_memory ? peer_memory(start) : NULL) ?: start;
+    if (is_mapped(bytes) && is_mapped(bytes + len - 1))
+        return pin(pd, bytes, len, base, access);
+    errno = EFAULT;
+    return NULL;
+}
+
 /* The fake GPU drivers export files, whose position says where the dma-buf starts. */
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t base, int file, int access)
 {
     enum kind kind = ((struct domain *)pd)->kind;
-    if (kind != INFINIBAND && kind != EFA) {
+    if (network_of(kind) != INFINIBAND && kind != EFA) {
         errno = EOPNOTSUPP;
         return NULL;
     }
@@ -238,7 +289,8 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len,
     REQUIRE(fstat(file, &status) == 0 && first + len <= status.st_size, "a region lies in its dma-buf");
     char *start = mmap(NULL, skip + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, first - skip);
     REQUIRE(start != MAP_FAILED, "a dma-buf can be mapped");
-    struct ibv_mr *mr = ibv_reg_mr_iova(pd, start + skip, len, base, access);
+    REQUIRE((offset - base) % getpagesize() == 0, "a dma-buf and its base line up on pages");
+    struct ibv_mr *mr = pin(pd, start + skip, len, base, access);
     if (mr)
         fabric->regions[mr->lkey % MAX_REGIONS].mapped = skip + len;
     else
@@ -254,11 +306,21 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     pinned -= region->len;
     fake_verbs.regions--;
     region->key = 0;
+    /* A device would fence these. A peer that plays its part may have been stopped or killed in the middle. */
+    for (int waits = 0; region->copies > 0 && waits < 2000; waits++)
+        usleep(500);
+    region->copies = 0;
     if (region->mapped)
         munmap(region->start + region->len - region->mapped, region->mapped);
     region->pid = 0;
     free(mr);
     return 0;
+}
+
+struct region *region_of(uint32_t key)
+{
+    struct region *region = &fabric->regions[key % MAX_REGIONS];
+    return key && region->key == key ? region : NULL;
 }
 
 char *translate(pid_t pid, struct domain *domain, uint32_t key, uint64_t address, size_t len, int access)

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -18,7 +19,12 @@ static bool reaches(struct pair *pair, const struct work *work, struct endpoint 
 {
     struct endpoint *self = pair->endpoint;
     int state = peer->state;
-    if ((state != IBV_QPS_RTR && state != IBV_QPS_RTS) || peer->type != self->type || peer->kind != self->kind)
+    if ((state != IBV_QPS_RTR && state != IBV_QPS_RTS) || peer->type != self->type)
+        return false;
+    bool joined = fake_verbs.isolated ? peer->kind == self->kind : network_of(peer->kind) == network_of(self->kind);
+    bool are_up = !(fake_verbs.down & (1 << peer->kind | 1 << self->kind));
+    /* Two limited members of a partition cannot reach each other. */
+    if (!joined || !are_up || (self->pkey ^ peer->pkey) & 0x7fff || !((self->pkey | peer->pkey) & 0x8000))
         return false;
     if (self->type == IBV_QPT_RC)
         return peer->peer == pair->public.qp_base.qp_num && peer->psn == pair->psn;
@@ -42,14 +48,17 @@ static void wake(struct intake *intake, bool solicited)
 static int fill(struct pair *pair, struct work *work, struct endpoint *peer, struct iovec *pieces, int count)
 {
     struct intake *intake = &fabric->intakes[peer->intake];
-    if (intake->filled == intake->posted)
+    if (intake->filled == intake->posted) {
+        fake_verbs.stalls++;
         return kill(peer->pid, 0) ? NO_PEER : NO_BUFFER;
+    }
     struct receive *receive = &intake->ring[intake->filled % MAX_DEPTH];
     uint32_t skip = peer->type == IBV_QPT_UD ? GRH_LEN : 0;
     REQUIRE(skip + work->len <= receive->room, "a send fits the receive buffer");
     struct iovec target = {receive->start + skip, work->len};
-    if (process_vm_writev(peer->pid, pieces, count, &target, 1, 0) != work->len)
+    if (work->len ? process_vm_writev(peer->pid, pieces, count, &target, 1, 0) != work->len : kill(peer->pid, 0))
         return NO_PEER;
+    receive->word = work->word;
     receive->len = skip + work->len;
     receive->pair = peer - fabric->endpoints;
     intake->filled++;
@@ -73,7 +82,34 @@ static char *exposed(struct endpoint *peer, const struct work *work, int access)
     return translate(peer->pid, peer->domain, work->remote_key, work->remote_address, work->len, access);
 }
 
-static int copy(struct work *work, struct endpoint *peer, struct iovec *local)
+static bool hold_back(struct pair *pair, const struct work *work, const struct iovec *local)
+{
+    struct region *region = region_of(~work->remote_key);
+    if (!region || !(region->access & IBV_ACCESS_RELAXED_ORDERING))
+        return false;
+    struct unsettled *write = malloc(sizeof *write + work->len);
+    *write = (struct unsettled){pair->unsettled, *work};
+    memcpy(write->bytes, local->iov_base, work->len);
+    pair->unsettled = write;
+    fake_verbs.relaxed_writes++;
+    return true;
+}
+
+/* The last write lands first. */
+static void settle(struct pair *pair, struct endpoint *peer)
+{
+    for (struct unsettled *write; (write = pair->unsettled); free(write)) {
+        _Atomic int *copies = &fabric->regions[~write->work.remote_key % MAX_REGIONS].copies;
+        ++*copies;
+        struct iovec remote = {exposed(peer, &write->work, IBV_ACCESS_REMOTE_WRITE), write->work.len};
+        if (remote.iov_base)
+            process_vm_writev(peer->pid, &(struct iovec){write->bytes, remote.iov_len}, 1, &remote, 1, 0);
+        --*copies;
+        pair->unsettled = write->next;
+    }
+}
+
+static int copy(struct pair *pair, struct work *work, struct endpoint *peer, struct iovec *local)
 {
     bool is_read = work->opcode == IBV_WR_RDMA_READ;
     int access = is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
@@ -82,10 +118,15 @@ static int copy(struct work *work, struct endpoint *peer, struct iovec *local)
     if (process_vm_readv(peer->pid, &(struct iovec){&domain, sizeof domain}, 1,
                          &(struct iovec){peer->domain, sizeof domain}, 1, 0) < 0)
         return NO_PEER;
+    if (!work->len && peer->access & access)
+        return IBV_WC_SUCCESS;
+    if (is_read)
+        settle(pair, peer);
     /* EFA answers only those for whom it has an address handle. */
     bool allowed = remote.iov_base && (peer->type == IBV_QPT_RC ? peer->access & access : domain.addresses);
-    if (allowed && (is_read ? process_vm_readv : process_vm_writev)(peer->pid, local, 1, &remote, 1, 0) == work->len &&
-        exposed(peer, work, access)) {
+    bool is_held = allowed && !is_read && hold_back(pair, work, local);
+    __auto_type move = is_read ? process_vm_readv : process_vm_writev;
+    if (is_held || (allowed && move(peer->pid, local, 1, &remote, 1, 0) == work->len && exposed(peer, work, access))) {
         fake_verbs.bytes_copied += work->len;
         return IBV_WC_SUCCESS;
     }
@@ -111,8 +152,13 @@ static int transfer(struct pair *pair, struct work *work)
         return self->type == IBV_QPT_DRIVER ? LATER : NO_PEER;
     if (!reaches(pair, work, peer))
         return NO_PEER;
-    if (work->opcode != IBV_WR_SEND)
-        return copy(work, peer, pieces);
+    if (!is_send(work->opcode)) {
+        _Atomic int *copies = &fabric->regions[~work->remote_key % MAX_REGIONS].copies;
+        ++*copies;
+        int outcome = copy(pair, work, peer, pieces);
+        --*copies;
+        return outcome;
+    }
     return deliver(pair, work, peer, pieces, work->pieces ? work->pieces : 1);
 }
 
@@ -122,6 +168,8 @@ static int attempt(struct pair *pair, struct work *work)
     uint32_t type = pair->endpoint->type;
     if (pair->endpoint->state == IBV_QPS_ERR)
         return IBV_WC_WR_FLUSH_ERR;
+    if (fake_verbs.held)
+        return LATER;
     if (type == IBV_QPT_UD && rand_r(&seed) % 100 < fake_verbs.loss_percent)
         return IBV_WC_SUCCESS;
     int outcome = transfer(pair, work);

@@ -15,8 +15,8 @@ static struct work *start_work(struct pair *pair, uint64_t id, uint32_t opcode, 
 static void set_pieces(struct pair *pair, struct work *work, const struct ibv_sge *list, size_t count)
 {
     struct endpoint *endpoint = pair->endpoint;
-    bool is_read = work->opcode == IBV_WR_RDMA_READ, is_copy = work->opcode != IBV_WR_SEND;
-    REQUIRE(count > 0 && count <= (is_copy ? 1 : pair->cap.max_send_sge), "the pieces fit the queue pair");
+    bool is_read = work->opcode == IBV_WR_RDMA_READ, is_copy = !is_send(work->opcode);
+    REQUIRE(count <= (is_copy ? 1 : pair->cap.max_send_sge), "the pieces fit the queue pair");
     for (const struct ibv_sge *piece = list; piece < list + count; work->len += piece++->length) {
         REQUIRE(piece->length > 0, "no piece is empty, which some devices take for 2 GiB");
         if (work->flags & IBV_SEND_INLINE) {
@@ -25,7 +25,9 @@ static void set_pieces(struct pair *pair, struct work *work, const struct ibv_sg
             continue;
         }
         int access = is_read ? IBV_ACCESS_LOCAL_WRITE : 0;
-        REQUIRE(translate(endpoint->pid, endpoint->domain, piece->lkey, piece->addr, piece->length, access),
+        /* Another thread may just have ended a key, and the request then fails. */
+        REQUIRE(translate(endpoint->pid, endpoint->domain, piece->lkey, piece->addr, piece->length, access) ||
+                    (piece->lkey && !region_of(piece->lkey)),
                 "a local key covers each piece");
         work->list[work->pieces++] = *piece;
     }
@@ -46,13 +48,18 @@ static void ring_doorbell(struct pair *pair)
 {
     for (; pair->built; pair->built--) {
         struct work *work = &pair->queue[pair->pending++];
-        REQUIRE(work->len && (work->address || pair->endpoint->type == IBV_QPT_RC), "a request is complete");
+        REQUIRE((work->len && work->address) || pair->endpoint->type == IBV_QPT_RC, "a request is complete");
         if (is_efa(pair->endpoint->kind))
             REQUIRE(work->flags == IBV_SEND_SIGNALED, "EFA signals every request, and has no other flags");
         fake_verbs.requests++;
         fake_verbs.signalled += !!(work->flags & IBV_SEND_SIGNALED);
         fake_verbs.inlined += !!(work->flags & IBV_SEND_INLINE);
-        fake_verbs.bytes_in_place += work->pieces > 1 ? work->list[1].length : 0;
+        fake_verbs.bytes_sent += is_send(work->opcode) ? work->len : 0;
+        for (uint32_t index = 0; is_send(work->opcode) && index < work->pieces; index++) {
+            struct region *region = region_of(work->list[index].lkey);
+            if (region && !(region->access & IBV_ACCESS_LOCAL_WRITE))
+                fake_verbs.bytes_in_place += work->list[index].length;
+        }
     }
     fake_verbs.doorbells++;
     start_device();
@@ -64,7 +71,8 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr
     struct pair *pair = (struct pair *)qp;
     for (; request; request = request->next) {
         struct work *work = start_work(pair, request->wr_id, request->opcode, request->send_flags);
-        if (request->opcode != IBV_WR_SEND) {
+        work->word = request->opcode == IBV_WR_SEND_WITH_IMM ? request->imm_data : 0;
+        if (!is_send(request->opcode)) {
             bool has = request->opcode == IBV_WR_RDMA_READ ? pair->reads : request->opcode == IBV_WR_RDMA_WRITE;
             REQUIRE(has && qp->qp_type == IBV_QPT_RC, "the queue pair has the operation");
             work->remote_key = request->wr.rdma.rkey;

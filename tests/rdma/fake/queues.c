@@ -30,10 +30,15 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *own, struct ibv_comp_channel *channel,
                              int vector)
 {
-    REQUIRE(size > 0 && size <= MAX_DEPTH && channel, "a completion queue fits the device");
+    REQUIRE(size > 0 && size <= MAX_DEPTH, "a completion queue fits the device");
+    if (channel && kind_of(context) == OLD_EFA) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
     struct completions *queue = calloc(1, sizeof *queue + size * sizeof *queue->ring);
     queue->public = (struct ibv_cq){.context = context, .channel = channel, .cqe = size};
-    channel->refcnt++;
+    if (channel)
+        channel->refcnt++;
     return &queue->public;
 }
 
@@ -42,7 +47,8 @@ int ibv_destroy_cq(struct ibv_cq *cq)
     struct completions *queue = (struct completions *)cq;
     REQUIRE(!queue->users && !queue->intake, "a completion queue outlives the queues that use it");
     REQUIRE(!queue->unacknowledged, "every event is acknowledged");
-    cq->channel->refcnt--;
+    if (cq->channel)
+        cq->channel->refcnt--;
     free(queue);
     return 0;
 }
@@ -65,6 +71,7 @@ int req_notify_cq(struct ibv_cq *cq, int solicited_only)
     LOCKED;
     struct completions *queue = (struct completions *)cq;
     REQUIRE(!solicited_only || !is_efa(kind_of(cq->context)), "EFA has no solicited events");
+    REQUIRE(cq->channel, "only a queue with a channel is armed");
     queue->armed = solicited_only ? ARMED_SOLICITED : ARMED;
     if (queue->intake)
         queue->intake->armed = queue->armed;
@@ -82,7 +89,7 @@ void complete(struct pair *pair, const struct work *work, enum ibv_wc_status sta
     /* The opcode is left wrong, since a failed completion has none. */
     struct ibv_wc outcome = {.wr_id = work->id, .status = status, .qp_num = qp->qp_num, .opcode = IBV_WC_TSO};
     if (status == IBV_WC_SUCCESS)
-        outcome.opcode = work->opcode == IBV_WR_SEND        ? IBV_WC_SEND
+        outcome.opcode = is_send(work->opcode)               ? IBV_WC_SEND
                          : work->opcode == IBV_WR_RDMA_READ ? IBV_WC_RDMA_READ
                                                             : IBV_WC_RDMA_WRITE;
     queue->ring[(queue->head + queue->count++) % queue->public.cqe] =
@@ -112,7 +119,8 @@ int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out)
     while (intake && count < room && intake->polled != intake->filled) {
         struct receive *receive = &intake->ring[intake->polled++ % MAX_DEPTH];
         out[count++] = (struct ibv_wc){
-            .wr_id = receive->id, .opcode = IBV_WC_RECV, .byte_len = receive->len, .qp_num = receive->pair};
+            .wr_id = receive->id, .opcode = IBV_WC_RECV, .byte_len = receive->len, .qp_num = receive->pair,
+            .imm_data = receive->word};
     }
     return count;
 }
@@ -212,7 +220,7 @@ static struct pair *open_pair(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted
     REQUIRE(received->public.cqe >= intake->depth, "a completion queue holds every receive");
     if (!received->intake) {
         intake->completions = received;
-        intake->wake_fd = ((struct channel *)received->public.channel)->wake_fd;
+        intake->wake_fd = received->public.channel ? ((struct channel *)received->public.channel)->wake_fd : -1;
         intake->armed = received->armed;
         received->intake = intake;
     }
@@ -240,6 +248,7 @@ static struct pair *open_pair(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted
     pair->queue = calloc(cap.max_send_wr, sizeof *pair->queue);
     pair->next = pairs;
     pairs = pair;
+    fake_verbs.pairs++;
     domain->users++;
     ((struct completions *)wanted->send_cq)->users++;
     if (shared)
@@ -304,6 +313,11 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask)
     REQUIRE((mask & ~optional) == (IBV_QP_STATE | required(qp->qp_type == IBV_QPT_RC, state)), "the mask is right");
     if (mask & IBV_QP_PORT)
         REQUIRE(wanted->port_num == 1, "ports count from one");
+    if (mask & IBV_QP_PKEY_INDEX)
+        endpoint->pkey = pkey_at(endpoint->kind, wanted->pkey_index);
+    if (mask & IBV_QP_TIMEOUT)
+        REQUIRE(wanted->retry_cnt < 7 && 4.096e-6 * (1ull << wanted->timeout) * (wanted->retry_cnt + 1) > 5,
+                "a connection outlasts a pause of some seconds, and not for ever");
     if (mask & IBV_QP_QKEY) {
         REQUIRE(!(wanted->qkey >> 31), "a queue's key is not privileged");
         endpoint->key = wanted->qkey;
@@ -327,8 +341,12 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask)
     if (mask & IBV_QP_RNR_RETRY)
         pair->rnr_retry = wanted->rnr_retry;
     endpoint->state = state;
-    if (state == IBV_QPS_ERR)
-        run_work();
+    if (state != IBV_QPS_ERR)
+        return 0;
+    run_work();
+    if (qp->srq)
+        raise_event((struct context *)qp->context,
+                    (struct ibv_async_event){.element.qp = qp, .event_type = IBV_EVENT_QP_LAST_WQE_REACHED});
     return 0;
 }
 
@@ -340,6 +358,13 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     while (*place != pair)
         place = &(*place)->next;
     *place = pair->next;
+    REQUIRE(pair->last_event != READ, "an event is acknowledged before its queue pair is destroyed");
+    /* It may take buffers of the shared queue with it. */
+    fake_verbs.destroyed_early += qp->srq && pair->last_event == NOT_READ;
+    fake_verbs.pairs--;
+    forget_events(pair);
+    for (struct unsettled *write; (write = pair->unsettled); free(write))
+        pair->unsettled = write->next;
     for (uint32_t index = 0; index < pair->pending; index++)
         if (pair->queue[index].address)
             pair->queue[index].address->users--;

@@ -58,10 +58,20 @@ pub struct Settings {
     pub send_queue: usize,
     /// The slots in each shared-memory ring.
     pub ring_slots: usize,
-    /// The one RDMA device to use, as `name` or `name:port`.
+    /// The RDMA devices to use, as `name` or `name:port` with commas between. After a `^` they are left out.
     pub rdma_device: Option<String>,
     /// The GID to use. `None` chooses one.
     pub rdma_gid_index: Option<u8>,
+    /// The traffic class of RoCE packets. `None` takes the port's.
+    pub rdma_traffic_class: Option<u8>,
+    /// The service level of InfiniBand packets.
+    pub rdma_service_level: u8,
+    /// The partition to join. `None` takes the first of which the port is a full member.
+    pub rdma_pkey: Option<u16>,
+    /// The most peers of a worker that have a connection, where datagrams could carry them.
+    pub rdma_connections: usize,
+    /// Whether to keep memory pinned that the caller has not registered, where it can be watched.
+    pub rdma_cache: bool,
     /// The most requests in each queue of an RDMA device.
     pub rdma_queue_depth: usize,
     /// What to load in place of `libibverbs` and `libefa`.
@@ -107,6 +117,11 @@ impl Default for Settings {
             ring_slots: 256,
             rdma_device: None,
             rdma_gid_index: None,
+            rdma_traffic_class: None,
+            rdma_service_level: 0,
+            rdma_pkey: None,
+            rdma_connections: 256,
+            rdma_cache: true,
             rdma_queue_depth: 512,
             verbs_library: None,
             payload_budget: 64 << 20,

@@ -74,13 +74,23 @@ pub(crate) const ROWS: &[Row] = &[
         "The slots in each shared-memory ring: a power of two from 2 to 256."),
     row!("RDMA_DEVICE", rdma_device, |text| Ok((!is_any(text, &["auto", ""])).then(|| text.to_owned())),
         |name| name.unwrap_or("auto".to_owned()),
-        "The RDMA device to use, such as `mlx5_0` or `mlx5_0:2`."),
-    row!("RDMA_GID_INDEX", rdma_gid_index,
-        |text| (!is_any(text, &["auto"])).then(|| size_in(text, 0..=255).map(|index| index as u8)).transpose(),
-        |index| index.map_or("auto".to_owned(), |index| index.to_string()),
+        "The RDMA ports to use, such as `mlx5_0` or `mlx5_0:2,mlx5_1:2`. All after a `^` are left out."),
+    row!("RDMA_GID_INDEX", rdma_gid_index, byte_or_auto, show_or_auto,
         "The GID that RDMA packets come from. On RoCE, `auto` prefers version 2 with an IPv4 address."),
+    row!("RDMA_TRAFFIC_CLASS", rdma_traffic_class, byte_or_auto, show_or_auto,
+        "The traffic class of RoCE packets, which is four times the DSCP, plus the ECN bits. `auto` takes the port's, \
+         or else 106."),
+    row!("RDMA_SERVICE_LEVEL", rdma_service_level, service_level, |level| level.to_string(),
+        "The service level of InfiniBand packets, from 0 to 15."),
+    row!("RDMA_PKEY", rdma_pkey, pkey, |key| key.map_or("auto".to_owned(), |key| format!("{key:#06x}")),
+        "The partition key, such as `0x8001`. `auto` takes the first of which the port is a full member."),
+    row!("RDMA_CONNECTIONS", rdma_connections, |text| size_in(text, 1..=1 << 20), |count| count.to_string(),
+        "The most peers of an endpoint that use `rc`. The quiet ones beyond go by `ud`, if that is allowed."),
+    row!("RDMA_CACHE", rdma_cache, switch, show_switch,
+        "Keep host memory pinned between transfers although it is not registered, by watching it with `userfaultfd`."),
     row!("RDMA_QUEUE_DEPTH", rdma_queue_depth, |text| size_in(text, 1..=4096), |count| count.to_string(),
-        "The most requests in each send and receive queue of an RDMA device. A receive locks up to 8 KiB."),
+        "The most requests in each send and receive queue of an RDMA device. The receives of `rc` grow to eight times \
+         as many. Each locks up to 8 KiB."),
     row!("VERBS_LIBRARY", verbs_library, |text| Ok((!text.is_empty()).then(|| text.into())),
         |file| file.map_or("(none)".to_owned(), |file| file.display().to_string()),
         "A library to load in place of `libibverbs.so.1` and `libefa.so.1`, such as the tests' fake."),
@@ -106,6 +116,29 @@ pub(crate) const ROWS: &[Row] = &[
     row!("LOG_LEVEL", log_level, log_level, |level| level.map_or("faults".to_owned(), |level| level.to_string()),
         "How much to log to standard error: `off`, `error`, `warn`, `info`, `debug` or `trace`. `faults` prints the first fault of each kind, and later a count."),
 ];
+
+fn byte_or_auto(text: &str) -> Parsed<Option<u8>> {
+    (!is_any(text, &["auto"])).then(|| size_in(text, 0..=255).map(|value| value as u8)).transpose()
+}
+
+fn show_or_auto(value: Option<u8>) -> String {
+    value.map_or("auto".to_owned(), |value| value.to_string())
+}
+
+fn service_level(text: &str) -> Parsed<u8> {
+    if is_any(text, &["auto"]) { Ok(0) } else { size_in(text, 0..=15).map(|level| level as u8) }
+}
+
+fn pkey(text: &str) -> Parsed<Option<u16>> {
+    if is_any(text, &["auto"]) {
+        return Ok(None);
+    }
+    let key = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u16::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    };
+    key.filter(|key| key & 0x7fff != 0).map(Some).ok_or_else(|| "expected auto, or a key such as 0x8001".to_owned())
+}
 
 fn fragment_size(text: &str) -> Parsed<Option<usize>> {
     if is_any(text, &["auto"]) { Ok(None) } else { size_in(text, 64..=1 << 30).map(Some) }

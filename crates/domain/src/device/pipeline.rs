@@ -244,11 +244,11 @@ impl Staged for Pipeline {
     }
 
     fn offer(&mut self) -> Option<Vec<u8>> {
-        sharing::offer(self.extent()?).inspect_err(|error| tracing::debug!("staging a send: {error}")).ok()
+        sharing::offer(self.only_extent()?).inspect_err(|error| tracing::debug!("staging a send: {error}")).ok()
     }
 
     fn pull(&mut self, offer: &[u8], len: usize) -> bool {
-        let Some(target) = self.extent().filter(|target| len <= target.len && self.pull.is_none()) else {
+        let Some(target) = self.only_extent().filter(|target| len <= target.len && self.pull.is_none()) else {
             return false;
         };
         self.fetched.clear();
@@ -258,15 +258,19 @@ impl Staged for Pipeline {
         self.pull.is_some()
     }
 
-    fn extent(&self) -> Option<Extent> {
-        match self.extents[..] {
-            [only] if self.peer_copy => Some(only),
-            _ => None,
-        }
+    fn extents(&self) -> Option<Vec<Extent>> {
+        self.peer_copy.then(|| self.extents.to_vec())
     }
 
     fn forbid_peer_copy(&mut self) {
         self.peer_copy = false;
+    }
+}
+
+impl Pipeline {
+    /// Its one range, if a peer's device may copy that.
+    fn only_extent(&self) -> Option<Extent> {
+        self.extents.first().copied().filter(|_| self.peer_copy && self.extents.len() == 1)
     }
 }
 

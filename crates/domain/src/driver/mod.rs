@@ -38,6 +38,10 @@ fn handle(parts: &[&[u8]]) -> Handle {
     std::array::from_fn(|_| bytes.next().copied().unwrap_or_default())
 }
 
+fn pci_address(domain: u32, bus: u32, device: u32, function: u32) -> String {
+    format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}")
+}
+
 /// An allocation, made ready for other processes.
 #[derive(Clone, Copy)]
 pub(crate) struct Export {
@@ -64,6 +68,9 @@ pub(crate) trait Driver: Send + Sync {
 
     /// The device allocation that holds `address`. Host memory has none, even if it is pinned.
     fn locate(&self, address: usize) -> Option<Allocation>;
+
+    /// Where a listed device lies on the PCI bus, as Linux writes that.
+    fn pci_address(&self, index: u32) -> Option<String>;
 
     /// Makes the context of a listed device.
     fn open(&'static self, index: u32) -> Result<Box<dyn Context>>;
@@ -96,6 +103,11 @@ pub(crate) trait Context: Send + Sync {
     fn poll(&self, event: Event) -> Poll<Result<()>>;
 
     fn export(&self, allocation: &Allocation) -> Result<Export>;
+
+    /// As [`Export::id`].
+    fn allocation_id(&self, allocation: &Allocation) -> Result<u64> {
+        Ok(self.export(allocation)?.id)
+    }
 
     /// Maps another process's allocation of `len` bytes for this device.
     fn import(&self, handle: &Handle, len: usize, sender: Sender) -> Result<usize>;

@@ -20,7 +20,8 @@ use crate::{Buffer, Extent, RemoteKey};
 pub use cache::RegionCache;
 pub use loans::RegionLoan;
 pub use owned::OpenRegion;
-pub use region_pin::{NicPin, RegionPin};
+use region_pin::OwnHandle;
+pub use region_pin::{NicPin, Pinnable, RegionPin};
 pub use registration::{Holder, Registration};
 
 /// Multiplying by it spreads a key over the high bits.
@@ -108,7 +109,7 @@ struct Registered {
     /// How often caches have looked it up, and whether one has copied it.
     uses: AtomicU32,
     cached: AtomicBool,
-    nic_pins: region_pin::NicPins,
+    handle: OwnHandle,
 }
 
 impl Registered {
@@ -202,8 +203,9 @@ impl Domain {
             Entry::Vacant(slot) => {
                 self.observed.fetch_add(region.observer.is_some().into(), Relaxed);
                 self.mappable.fetch_add(region.mappable.is_some().into(), Relaxed);
-                let (uses, cached, nic_pins) = Default::default();
-                slot.insert(Registered { region, bounds, uses, cached, nic_pins });
+                let ((uses, cached), handle) =
+                    (Default::default(), OwnHandle(Registration::new(region.memory.clone())));
+                slot.insert(Registered { region, bounds, uses, cached, handle });
                 Ok(())
             }
         }
@@ -223,9 +225,14 @@ impl Domain {
         self.mappable.fetch_sub(removed.region.mappable.is_some().into(), Relaxed);
     }
 
-    /// Replaces the observer of the region under `key`.
+    /// Replaces the observer of the region under `key`. Cards lose their keys to it, since they would not tell.
     pub fn set_observer(&self, key: u64, observer: Observer) -> Result<()> {
-        let before = self.write().get_mut(&key).ok_or(Error::WrongKey)?.region.observer.replace(observer);
+        let mut table = self.write();
+        let found = table.get_mut(&key).ok_or(Error::WrongKey)?;
+        let before = found.region.observer.replace(observer);
+        if before.is_none() {
+            found.handle = OwnHandle(Registration::new(found.region.memory.clone()));
+        }
         self.observed.fetch_add(before.is_none().into(), Relaxed);
         Ok(())
     }

@@ -1,11 +1,11 @@
-//! A range of a region that is held across calls, so that a device's copies overlap with a long transfer.
+//! Ranges of a region that a device or a network card holds across calls.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use selvedge_base::error::{Error, Result};
-use selvedge_base::system::{lock, push_weak};
+use selvedge_base::system::lock;
 
-use super::{Domain, Rights};
+use super::{Domain, Registration, Rights};
 use crate::{Buffer, Extent};
 
 /// A device's hold on a range of a region.
@@ -40,19 +40,24 @@ impl NicPin for Held {
     }
 }
 
-/// The NIC pins on one region.
-#[derive(Default)]
-pub(super) struct NicPins(Mutex<Vec<Weak<dyn NicPin>>>);
-
-impl NicPins {
-    fn add(&self, nic_pin: Weak<dyn NicPin>) {
-        push_weak(&mut lock(&self.0), nic_pin);
-    }
+/// A region that a peer's card may reach by itself.
+pub struct Pinnable {
+    /// All of it.
+    pub memory: Extent,
+    /// As [`Region::base`](super::Region::base).
+    pub base: u64,
+    /// What peers may do.
+    pub rights: Rights,
+    /// It ends when the region is closed.
+    pub handle: Registration,
 }
 
-impl Drop for NicPins {
+/// A region's own handle, which ends with it whoever has a clone.
+pub(super) struct OwnHandle(pub Registration);
+
+impl Drop for OwnHandle {
     fn drop(&mut self) {
-        lock(&self.0).iter().filter_map(Weak::upgrade).for_each(|nic_pin| nic_pin.end());
+        self.0.end();
     }
 }
 
@@ -68,23 +73,26 @@ impl Domain {
             return Ok(None);
         }
         let held = Arc::new(Mutex::new(Some(buffer)));
-        found.nic_pins.add(Arc::<Held>::downgrade(&held));
+        found.handle.0.keep(Arc::<Held>::downgrade(&held));
         Ok(Some(RegionPin(held)))
     }
 
-    /// Checks key, rights and bounds, and lets `start` give the range to a network card. Says whether it did.
-    pub fn lend_to_card(
-        &self,
-        key: u64,
-        address: u64,
-        len: usize,
-        need: Rights,
-        start: impl FnOnce(Extent) -> Option<Weak<dyn NicPin>>,
-    ) -> bool {
+    /// Checks key, rights and bounds. A card may use the range under a pin that the handle [keeps](Registration::keep).
+    pub fn lend_to_card(&self, key: u64, address: u64, len: usize, need: Rights) -> Option<(Extent, Registration)> {
         let table = self.read();
-        let Some(found) = table.get(&key) else { return false };
-        // SAFETY: the buffer is dropped here, and closing the region ends the NIC pin.
-        let extent = unsafe { found.lend(address, len, need) }.ok().and_then(|buffer| buffer.as_extent(len));
-        extent.and_then(start).map(|nic_pin| found.nic_pins.add(nic_pin)).is_some()
+        let found = table.get(&key)?;
+        // SAFETY: the buffer is dropped before the lock.
+        let memory = unsafe { found.lend(address, len, need) }.ok()?.as_extent(len)?;
+        Some((memory, found.handle.0.clone()))
+    }
+
+    /// The region under `key`, if it is one range and has no observer, who would not hear of a card's access.
+    pub fn pinnable(&self, key: u64) -> Option<Pinnable> {
+        let table = self.read();
+        let found = table.get(&key).filter(|it| it.region.observer.is_none())?;
+        let (&[memory], base, rights) = (&found.region.memory[..], found.region.base, found.region.rights) else {
+            return None;
+        };
+        Some(Pinnable { memory, base, rights, handle: found.handle.0.clone() })
     }
 }

@@ -197,8 +197,9 @@ unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut 
     }
     let by_address = domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0;
     let base = memory.first().filter(|_| by_address).map_or(0, |first| first.start as u64);
+    let registration = Registration::new(memory.clone());
     let opened = allocated.as_ref().map_or(Region { memory, base, rights, ..Region::default() }, |it| it.region(base));
-    let descriptor = domain.descriptors.open(Described { place, registration: Registration::default() })?;
+    let descriptor = domain.descriptors.open(Described { place, registration })?;
     let (key, counters) = (attr.requested_key, Mutex::default());
     let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: None, counters, allocated };
     if rights != Rights::NONE {

@@ -9,12 +9,16 @@ pub struct Alias {
     translate: fn(&str) -> String,
 }
 
-pub const ALIASES: [Alias; 5] = [
+pub const ALIASES: [Alias; 9] = [
     Alias { name: TLS, ours: "TRANSPORTS", translate: |list| transports(list).to_string() },
     Alias { name: NET_DEVICES, ours: "INTERFACES", translate: interfaces },
     Alias { name: "UCX_LOG_LEVEL", ours: "LOG_LEVEL", translate: str::to_owned },
     Alias { name: "UCX_ZCOPY_THRESH", ours: "ZERO_COPY_THRESHOLD", translate: threshold },
     Alias { name: "UCX_RNDV_THRESH", ours: "RENDEZVOUS_THRESHOLD", translate: threshold },
+    Alias { name: "UCX_IB_TRAFFIC_CLASS", ours: "RDMA_TRAFFIC_CLASS", translate: str::to_owned },
+    Alias { name: "UCX_IB_SL", ours: "RDMA_SERVICE_LEVEL", translate: str::to_owned },
+    Alias { name: "UCX_IB_GID_INDEX", ours: "RDMA_GID_INDEX", translate: str::to_owned },
+    Alias { name: "UCX_IB_PKEY", ours: "RDMA_PKEY", translate: str::to_owned },
 ];
 
 const TLS: &str = "UCX_TLS";
@@ -44,11 +48,12 @@ impl Alias {
     }
 
     pub fn apply(&self, settings: &mut Settings, value: &str) -> Result<(), SettingError> {
-        if self.name == NET_DEVICES
-            && let (false, mut names) = selection(value)
-            && let Some(port) = names.find(|name| name.contains(':'))
-        {
-            settings.set_alias("RDMA_DEVICE", self.name, port)?;
+        if self.name == NET_DEVICES {
+            let (excludes, names) = selection(value);
+            let ports = names.filter(|name| name.contains(':')).collect::<Vec<_>>().join(",");
+            if !ports.is_empty() {
+                settings.set_alias("RDMA_DEVICE", self.name, &format!("{}{ports}", if excludes { "^" } else { "" }))?;
+            }
         }
         settings.set_alias(self.ours, self.name, &(self.translate)(value))
     }
@@ -105,19 +110,12 @@ fn transports(list: &str) -> Paths {
     Path::ALL.into_iter().filter(|&path| path == Path::Loopback || named.contains(path) != excludes).collect()
 }
 
-/// The interfaces that `UCX_NET_DEVICES` allows. An RDMA port such as `mlx5_0:1` stands for its device's interfaces.
+/// The interfaces that `UCX_NET_DEVICES` allows. An RDMA port such as `mlx5_0:1` restricts only RDMA, since peers meet
+/// over IP and the port may have no address.
 fn interfaces(list: &str) -> String {
-    let folder = |path: &str| {
-        let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect::<Vec<_>>()
-    };
     let (excludes, names) = selection(list);
-    let resolve = |name: &str| match name.split_once(':') {
-        Some((device, _)) => folder(&format!("/sys/class/infiniband/{device}/device/net")),
-        None => vec![name.to_owned()],
-    };
-    let named: Vec<_> = names.flat_map(resolve).collect();
-    if !excludes {
+    let named: Vec<_> = names.filter(|name| !name.contains(':')).map(str::to_owned).collect();
+    if !excludes || named.is_empty() {
         return named.join(",");
     }
     let all = selvedge_worker::interfaces(&Settings::default());
@@ -142,6 +140,21 @@ mod tests {
             let mut settings = super::Settings::default();
             alias.apply(&mut settings, given).unwrap();
             assert_eq!((settings.rendezvous_threshold, alias.show(&settings, Some(given)).as_str()), (size, given));
+        }
+    }
+
+    #[test]
+    fn an_rdma_port_restricts_only_rdma() {
+        for (list, ports, interfaces) in [
+            ("mlx5_0:1", Some("mlx5_0:1"), vec![]),
+            ("mlx5_0:1, eth0,mlx5_3:2", Some("mlx5_0:1,mlx5_3:2"), vec!["eth0"]),
+            ("^mlx5_2:1", Some("^mlx5_2:1"), vec![]),
+            ("eth0", None, vec!["eth0"]),
+        ] {
+            let mut settings = super::Settings::default();
+            super::Alias::named(super::NET_DEVICES).unwrap().apply(&mut settings, list).unwrap();
+            assert_eq!(settings.rdma_device.as_deref(), ports);
+            assert_eq!(settings.interfaces, interfaces);
         }
     }
 

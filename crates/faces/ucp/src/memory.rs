@@ -81,7 +81,7 @@ impl Memory {
         let (regions, extent) = (Arc::clone(&context.regions), Extent::host(wish.address, 0));
         let mut memory = Self {
             regions,
-            registration: Registration::default(),
+            registration: Registration::new(Vec::new()),
             extent,
             region: None,
             allocation: None,
@@ -100,6 +100,7 @@ impl Memory {
             unsafe { mlock(memory.address().cast(), memory.extent.len) }.map_err(Error::system("lock memory"))?;
             memory.locked = true;
         }
+        memory.registration = Registration::new(vec![memory.extent]);
         let (base, rights) = (memory.extent.start as u64, wish.rights());
         let region = Region { memory: vec![memory.extent], base, rights, ..Region::default() };
         // SAFETY: the memory is the caller's or the handle's, and dropping the handle deregisters it first.

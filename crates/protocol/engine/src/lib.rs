@@ -29,6 +29,7 @@ mod machine;
 mod mapped;
 mod peer;
 mod progress;
+mod reach;
 mod receive;
 mod report;
 mod request;

@@ -94,7 +94,10 @@ impl<F: Face> Engine<F> {
         if !self.peers[link].is_up() || self.peers[link].link.has_said_goodbye() {
             return false;
         }
-        let mut moved = false;
+        let mut moved = self.peers[link].sends.has_one_sided() && self.retire_one_sided(link);
+        if self.peers[link].link.incoming.uses_cards() {
+            moved |= self.read_by_card(out, link);
+        }
         let mut more = self.peers[link].link.incoming.is_throttled() && self.widen_windows(link);
         if self.peers[link].link.parking().may_send() {
             more |= self.send_frames(out, link, &mut moved);
@@ -113,8 +116,11 @@ impl<F: Face> Engine<F> {
             moved |= self.copy_directly(out, link) | self.copy_share(out, link);
             more = true;
         }
-        if self.peers[link].has_transfers() {
-            moved |= self.advance_transfers(out, link);
+        let peer = &self.peers[link];
+        if peer.serves_by_card() || peer.sends.has_one_sided() || peer.link.incoming.uses_cards() {
+            moved |= self.serve_by_card(out, link);
+            moved |= self.sender.rings_cards() && out.advance_transfers(link);
+            self.work.keep_polling();
             more = true;
         }
         if self.peers[link].link.parking() != Parking::No {

@@ -1,11 +1,15 @@
-//! One end's network card, which copies between its own memory and what the far end has offered.
+//! One end's network cards. They copy the spans of their transfers in any order that the engine has not ruled out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 
-use selvedge_domain::{Extent, NicPin};
-use selvedge_wire::{Pulled, Transfer};
+use selvedge_domain::{Extent, NicPin, Registration, Rights};
+use selvedge_wire::{Carrier, Copying, Keys, PortKey, Purpose, Transfer};
+
+use crate::coverage::Seen;
+use crate::network::Luck;
+use crate::scenario::Dice;
 
 #[derive(Default)]
 struct Ended(AtomicBool);
@@ -16,68 +20,132 @@ impl NicPin for Ended {
     }
 }
 
-struct Copying {
+impl Ended {
+    fn with(handle: Option<&Registration>) -> Arc<Self> {
+        let ended = Arc::<Self>::default();
+        ended.0.store(handle.is_some_and(|handle| !handle.keep(Arc::<Self>::downgrade(&ended))), Relaxed);
+        ended
+    }
+}
+
+/// Memory that the far end's cards may reach.
+struct Opened {
     memory: Extent,
-    name: u64,
-    copied: usize,
+    rights: Rights,
+    is_offer: bool,
     ended: Arc<Ended>,
+}
+
+struct Job {
+    carrier: Carrier,
+    purpose: Purpose,
+    writes: bool,
+    ended: Arc<Ended>,
+    /// Our memory, with the far end's name and offset.
+    left: Vec<(Extent, u64, u64)>,
 }
 
 #[derive(Default)]
 pub struct Card {
-    /// Each with whether it may be written.
-    offers: BTreeMap<u64, (Extent, bool)>,
-    names: u64,
-    copies: [Option<Copying>; Transfer::KINDS],
+    opened: BTreeMap<u64, Opened>,
+    jobs: Vec<Job>,
+}
+
+pub fn keys(name: u64) -> Keys {
+    Keys::from_iter([PortKey { address: name, ..PortKey::default() }])
 }
 
 impl Card {
-    pub fn offer(&mut self, memory: Extent, writable: bool) -> u64 {
-        self.names += 1;
-        self.offers.insert(self.names, (memory, writable));
-        self.names
+    /// Opens a buffer, or with its handle a region. No other rail has had `name`.
+    pub fn open(&mut self, name: u64, memory: Extent, rights: Rights, region: Option<&Registration>) {
+        self.opened.insert(name, Opened { memory, rights, is_offer: region.is_none(), ended: Ended::with(region) });
     }
 
     pub fn conceal(&mut self, name: u64) {
-        assert!(self.offers.remove(&name).is_some(), "something was concealed that is not offered");
+        assert!(self.opened.remove(&name).is_some(), "something was concealed that is not offered");
     }
 
     pub fn offers_nothing(&self) -> bool {
-        self.offers.is_empty()
+        !self.opened.values().any(|it| it.is_offer)
     }
 
-    pub fn start(&mut self, transfer: Transfer, memory: Extent, name: u64) -> Weak<dyn NicPin> {
-        let copy = Copying { memory, name, copied: 0, ended: Arc::default() };
-        let nic_pin = Arc::<Ended>::downgrade(&copy.ended);
-        assert!(self.copies[transfer as usize].replace(copy).is_none(), "a second transfer of one kind was started");
-        nic_pin
+    pub fn revoke(&mut self) {
+        self.jobs.clear();
+        self.opened.values().filter(|it| it.is_offer).for_each(|it| it.ended.end());
     }
 
-    /// The name that a transfer has for the far end's memory, if it was started on this rail.
-    pub fn name_in(&self, transfer: Transfer) -> Option<u64> {
-        self.copies[transfer as usize].as_ref().map(|copy| copy.name)
+    pub fn start(&mut self, Copying { purpose, writes, handle, spans }: Copying) -> Option<Transfer> {
+        let left = spans.iter().map(|it| Some((it.local, it.keys.all().first()?.address, it.offset)));
+        let ended = Ended::with(handle.filter(|_| matches!(purpose, Purpose::Serving(_))));
+        let (transfer, carrier) = Transfer::begin();
+        self.jobs.push(Job { carrier, purpose, writes, ended, left: left.collect::<Option<_>>()? });
+        Some(transfer)
     }
 
-    pub fn offered(&self, name: u64, transfer: Transfer) -> Extent {
-        let (memory, writable) = *self.offers.get(&name).expect("what is copied is offered");
-        assert_eq!(writable, transfer == Transfer::FromRegion, "an offer was used against its rights");
-        memory
+    /// Moves some of each transfer that may go on. Without the far end's cards they fail. Says whether any has ended.
+    pub fn advance(&mut self, far: Option<&Card>, luck: &mut Luck) -> bool {
+        let (mut any, mut is_behind, mut has_failed) = (false, false, false);
+        self.jobs.retain(|job| job.carrier.is_held() || !job.carrier.has_ended());
+        for job in self.jobs.iter_mut() {
+            let waits = job.purpose == Purpose::Access { waits: true };
+            if !(job.carrier.has_ended() || waits && is_behind) {
+                luck.stirred = true;
+                let outcome = match far.filter(|_| !(waits && has_failed || luck.rng.percent(20) && luck.fails_copy()))
+                {
+                    Some(far) => job.advance(far, luck),
+                    None => Some(false),
+                };
+                outcome.inspect(|&is_done| job.end(is_done, luck));
+                any |= outcome.is_some();
+            }
+            if let Purpose::Access { .. } = job.purpose {
+                is_behind |= !job.carrier.has_ended();
+                has_failed |= job.carrier.has_ended() && !job.left.is_empty() && job.carrier.is_held();
+            }
+        }
+        any
+    }
+}
+
+impl Job {
+    fn advance(&mut self, far: &Card, luck: &mut Luck) -> Option<bool> {
+        for _ in 0..luck.rng.pick(&[0, 1, 50]) {
+            let at = luck.rng.usize(..self.left.len());
+            let (ours, name, offset) = &mut self.left[at];
+            let Some(theirs) =
+                far.opened.get(name).filter(|it| !(it.ended.0.load(Relaxed) || self.ended.0.load(Relaxed)))
+            else {
+                return Some(false);
+            };
+            assert!(*offset as usize + ours.len <= theirs.memory.len, "a transfer leaves its range");
+            let need = if self.writes { Rights::WRITE } else { Rights::READ };
+            assert!(theirs.rights.contains(need), "a key was used against its rights");
+            let piece = ours.take(luck.temper.piece.max(8));
+            let (near, far) = (piece.pointer(), theirs.memory.pointer().wrapping_add(*offset as usize));
+            // SAFETY: both ranges stay valid until they are concealed, revoked or ended, and none of that has happened.
+            unsafe { if self.writes { far.copy_from(near, piece.len) } else { near.copy_from(far, piece.len) } };
+            *offset += piece.len as u64;
+            if ours.len == 0 {
+                self.left.swap_remove(at);
+            }
+            if self.left.is_empty() {
+                return Some(true);
+            }
+        }
+        None
     }
 
-    /// Copies up to `most` bytes, or fails without the far end's memory.
-    pub fn advance(&mut self, transfer: Transfer, far: Option<Extent>, most: usize) -> Pulled {
-        let place = &mut self.copies[transfer as usize];
-        let copy = place.as_mut().expect("what is polled has started");
-        let Some(far) = far.filter(|_| !copy.ended.0.load(Relaxed)) else {
-            *place = None;
-            return Pulled::Failed;
-        };
-        assert!(copy.memory.len <= far.len, "a transfer is longer than its offer");
-        let (to, from) = if transfer == Transfer::FromRegion { (far, copy.memory) } else { (copy.memory, far) };
-        let len = most.min(copy.memory.len - copy.copied);
-        // SAFETY: both ranges stay valid until they are concealed, revoked or ended, and none of that has happened.
-        unsafe { to.pointer().add(copy.copied).copy_from(from.pointer().add(copy.copied), len) };
-        copy.copied += len;
-        if place.take_if(|copy| copy.copied == copy.memory.len).is_some() { Pulled::All } else { Pulled::Waiting }
+    fn end(&self, is_done: bool, luck: &mut Luck) {
+        self.carrier.end(is_done);
+        luck.coverage.note(match (self.purpose, self.writes) {
+            (Purpose::Access { .. }, _) if !is_done => Seen::OneSidedFailure,
+            _ if !is_done => Seen::CardFailure,
+            (Purpose::Message(_), _) => Seen::CardReceived,
+            (Purpose::Serving(_), false) => Seen::CardWrote,
+            (Purpose::Serving(_), true) => Seen::CardRead,
+            (Purpose::Access { waits: true }, _) => Seen::OneSidedInTurn,
+            (Purpose::Access { .. }, false) => Seen::OneSidedRead,
+            (Purpose::Access { .. }, true) => Seen::OneSidedWrite,
+        });
     }
 }

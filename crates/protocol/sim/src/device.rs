@@ -77,8 +77,8 @@ impl Staged for Device {
         Box::new(Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty))
     }
 
-    fn extent(&self) -> Option<Extent> {
-        (!self.faulty).then(|| Extent::host(self.block.start(), self.block.len))
+    fn extents(&self) -> Option<Vec<Extent>> {
+        (!self.faulty).then(|| vec![Extent::host(self.block.start(), self.block.len)])
     }
 
     fn offer(&mut self) -> Option<Vec<u8>> {

@@ -40,6 +40,7 @@ mod recorder;
 mod remote;
 mod scenario;
 mod stream;
+pub mod timed;
 mod transcript;
 mod world;
 

@@ -1,4 +1,4 @@
-//! Runs many seeds, or traces one.
+//! Runs many seeds, traces one, or times the model of a card.
 
 use std::ops::Range;
 use std::process::ExitCode;
@@ -16,8 +16,14 @@ fn main() -> ExitCode {
         [None, Some(seed)] if arguments[0] == "--trace" => {
             run(seed, true).map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS)
         }
+        [None] if arguments[0] == "--timed" => {
+            print!("{}", selvedge_sim::timed::table());
+            ExitCode::SUCCESS
+        }
         _ => {
-            eprintln!("usage: selvedge-sim [FIRST] COUNT\n       selvedge-sim --trace SEED");
+            eprintln!(
+                "usage: selvedge-sim [FIRST] COUNT\n       selvedge-sim --trace SEED\n       selvedge-sim --timed"
+            );
             ExitCode::from(2)
         }
     }

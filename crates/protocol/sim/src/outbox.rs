@@ -1,10 +1,8 @@
 //! A worker's links, as its engine sends on them.
 
-use std::sync::Weak;
-
 use selvedge_base::settings::Path;
-use selvedge_domain::{Extent, NicPin};
-use selvedge_wire::{Head, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer, WHOLE_MAX};
+use selvedge_domain::{Extent, Registration, Rights};
+use selvedge_wire::{Copying, Head, Keys, LinkId, Loan, Name, Outbox, Pulled, Purpose, Recall, Transfer, WHOLE_MAX};
 
 use crate::coverage::Seen;
 use crate::link::{Link, Open};
@@ -185,39 +183,37 @@ impl Outbox for Out<'_> {
         Some(Name { rail: number, bits: rail.near().direct.expose(bytes) })
     }
 
-    fn offer(&mut self, link: LinkId, memory: Extent, writable: bool) -> Option<Name> {
-        let (rail, number, _) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
-        Some(Name { rail: number, bits: rail.near().card.offer(memory, writable) })
+    fn offer(&mut self, link: LinkId, memory: Extent, _: Option<&Registration>, writable: bool) -> Option<Name> {
+        let (rail, number, luck) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
+        let bits = luck.rng.u64(..);
+        rail.near().card.open(bits, memory, if writable { Rights::WRITE } else { Rights::READ }, None);
+        Some(Name { rail: number, bits })
     }
 
-    fn start_transfer(
-        &mut self,
-        link: LinkId,
-        transfer: Transfer,
-        memory: Extent,
-        name: Name,
-    ) -> Option<Weak<dyn NicPin>> {
+    fn keys(&mut self, _: LinkId, name: Name) -> Keys {
+        crate::card::keys(name.bits)
+    }
+
+    fn pin(&mut self, link: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
+        let (rail, _, luck) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
+        let name = luck.rng.u64(..);
+        rail.near().card.open(name, memory, rights, Some(handle));
+        luck.rng.percent(70).then(|| crate::card::keys(name))
+    }
+
+    fn start_transfer(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
         let (rail, number, luck) = self.card(link)?;
-        if name.rail != number {
+        if matches!(copying.purpose, Purpose::Message(name) | Purpose::Serving(name) if name.rail != number) {
             luck.coverage.note(Seen::StaleName);
             return None;
         }
-        (rail.may_copy() && !luck.fails_copy()).then(|| rail.near().card.start(transfer, memory, name.bits))
+        (rail.may_copy() && !luck.fails_copy()).then(|| rail.near().card.start(copying))?
     }
 
-    fn poll_transfer(&mut self, link: LinkId, transfer: Transfer) -> Pulled {
-        let Some((rail, _, luck)) = self.card(link) else { return Pulled::Failed };
-        let Some(name) = rail.near().card.name_in(transfer) else { return Pulled::Failed };
-        let theirs = (rail.may_copy() && !luck.fails_copy()).then(|| rail.far().card.offered(name, transfer));
-        let pulled = rail.near().card.advance(transfer, theirs, luck.rng.pick(&[0, luck.temper.piece]));
-        match (pulled, transfer) {
-            (Pulled::All, Transfer::Message) => luck.coverage.note(Seen::CardReceived),
-            (Pulled::All, Transfer::IntoRegion) => luck.coverage.note(Seen::CardWrote),
-            (Pulled::All, Transfer::FromRegion) => luck.coverage.note(Seen::CardRead),
-            (Pulled::Failed, _) => luck.coverage.note(Seen::CardFailure),
-            _ => {}
-        }
-        pulled
+    fn advance_transfers(&mut self, link: LinkId) -> bool {
+        let Some((rail, _, luck)) = self.card(link) else { return false };
+        let far = rail.may_copy().then(|| rail.far());
+        rail.near().card.advance(far.as_ref().map(|far| &far.card), luck)
     }
 
     fn conceal(&mut self, link: LinkId, name: Name) {
@@ -274,8 +270,15 @@ impl Outbox for Out<'_> {
     }
 
     fn revoke(&mut self, link: LinkId) {
-        let Some((open, _)) = self.open(link) else { return };
-        open.rail.iter().for_each(|rail| rail.near().direct.revoke());
+        let Some((open, luck)) = self.open(link) else { return };
+        if let Some(rail) = &open.rail {
+            let near = &mut *rail.near();
+            near.direct.revoke();
+            near.card.revoke();
+            if !near.frames.is_taking_late() && luck.rng.bool() && rail.wire.path == Path::Rc {
+                return open.replay.return_loans();
+            }
+        }
         open.leave_card();
         open.replay.return_loans();
     }

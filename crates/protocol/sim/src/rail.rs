@@ -158,6 +158,7 @@ impl Rail {
 impl Drop for Rail {
     fn drop(&mut self) {
         self.near().closed = true;
+        self.near().card.revoke();
         // Shared memory outlives its user. What a socket has not delivered may not.
         if !self.wire.is_local() {
             self.wire.cut([false; 2]);

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod address;
+mod card;
 mod head;
 mod link;
 mod peer;
@@ -10,8 +11,9 @@ mod peer;
 pub mod replay;
 
 pub use address::{ADDRESS_LEN, Address, Identity, Incarnation};
+pub use card::{Carrier, Copying, Keys, PORTS_MAX, PortKey, Purpose, Span, Transfer};
 pub use head::{FRAME_MAX, HEAD_LEN, Head, INLINE_MAX, WHOLE_MAX};
-pub use link::{Arrival, Inbox, Limits, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
+pub use link::{Arrival, Inbox, Limits, LinkId, Loan, Name, Outbox, Pulled, Recall};
 pub use peer::{PeerId, PeerInfo, PortId};
 
 /// The version of addresses, handshakes and frames. Peers must have the same.

@@ -1,15 +1,14 @@
 //! The calls between the engine and its links. A link is a reliable, ordered stream of frames to one peer.
 
 use std::num::NonZeroU64;
-use std::sync::Weak;
 
 use selvedge_base::error::Result;
-use selvedge_domain::{Extent, MappedRegion, NicPin, RemoteKey, Room};
+use selvedge_domain::{Extent, MappedRegion, Registration, RemoteKey, Rights, Room};
 
 use selvedge_base::settings::Path;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Head;
+use crate::{Copying, Head, Keys, Transfer};
 
 /// Names a link. It is the index of its peer.
 pub type LinkId = u32;
@@ -65,22 +64,6 @@ pub enum Pulled {
     All,
     /// The copy is over and nothing touches the buffer. The bytes must come as frames.
     Failed,
-}
-
-/// A copy by a network card, between our memory and what the peer offered. A link has one of each at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transfer {
-    /// Reads a message that a receive has matched.
-    Message,
-    /// Reads what the peer writes to a region.
-    IntoRegion,
-    /// Writes what the peer reads from a region.
-    FromRegion,
-}
-
-impl Transfer {
-    /// How many kinds there are.
-    pub const KINDS: usize = 3;
 }
 
 /// A whole frame that a link lends for a moment.
@@ -156,20 +139,32 @@ pub trait Outbox {
         None
     }
 
-    /// Lets the peer's network card read `memory`, or write it, and returns the name for its transfer.
-    fn offer(&mut self, _link: LinkId, _memory: Extent, _writable: bool) -> Option<Name> {
+    /// Lets the peer's cards read `memory`, or write it, if that pays. Returns the name for its transfer.
+    fn offer(&mut self, _link: LinkId, _memory: Extent, _: Option<&Registration>, _writable: bool) -> Option<Name> {
         None
     }
 
-    /// Starts a transfer between `memory` and what the peer offered as `name`, if the link has a card that can.
-    /// The card uses the memory until the transfer is over, the NIC pin is ended, or the link is revoked or down.
-    fn start_transfer(&mut self, _link: LinkId, _: Transfer, _memory: Extent, _name: Name) -> Option<Weak<dyn NicPin>> {
+    /// The keys to what is offered as `name`. There are none once its rail has gone.
+    fn keys(&mut self, _link: LinkId, _name: Name) -> Keys {
+        Keys::default()
+    }
+
+    /// Lets the peer's cards reach a region until its handle ends.
+    fn pin(&mut self, _link: LinkId, _memory: Extent, _: &Registration, _: Rights) -> Option<Keys> {
         None
     }
 
-    /// Advances a transfer that has started. After [`Pulled::All`] or [`Pulled::Failed`] it is over.
-    fn poll_transfer(&mut self, _link: LinkId, _: Transfer) -> Pulled {
-        Pulled::Failed
+    /// Says that transfers may follow, so that the first needs nothing of the peer.
+    fn prepare_transfers(&mut self, _link: LinkId) {}
+
+    /// Takes a transfer, if the link has cards that may make it. They use our memory until it has an outcome.
+    fn start_transfer(&mut self, _link: LinkId, _: Copying) -> Option<Transfer> {
+        None
+    }
+
+    /// Gives the cards what they have room for of the transfers so far. Returns whether that has ended any.
+    fn advance_transfers(&mut self, _link: LinkId) -> bool {
+        false
     }
 
     /// Undoes [`expose`](Self::expose) or [`offer`](Self::offer).
@@ -192,8 +187,9 @@ pub trait Outbox {
         false
     }
 
-    /// Returns every loan, and ends the direct copies so far, both ways. When it returns, the peer writes nothing more for what was granted,
-    /// and trusts nothing that it reads of what was exposed. What is granted or exposed later works as usual.
+    /// Returns every loan, and ends the transfers and direct copies so far, both ways. When it returns, the peer writes
+    /// nothing more for what was granted, and trusts nothing that it reads of what was exposed or offered. Later ones
+    /// work as usual.
     fn revoke(&mut self, _link: LinkId) {}
 
     /// Whether the peer has revoked `name`, so that it may have reused memory that a device has just copied from.

@@ -1,49 +1,35 @@
 //! One path of one worker: a device, and the links that it serves.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Weak};
-use std::task::Poll;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::datagram::{Micros, Recovery};
+use crate::datagram::{Header, Micros, Recovery};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_base::system::random;
-use selvedge_domain::{Extent, NicPin};
-use selvedge_wire::{Head, INLINE_MAX, Inbox, Limits, LinkId, Transfer};
+use selvedge_domain::Extent;
+use selvedge_wire::{Head, Inbox, LinkId};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::device::{Abilities, BATCH, Contact, Report};
-use crate::direct::{Copying, Loan};
+use crate::cards::{Access, CardId, Cards, PORT_DOWN, Role};
+use crate::copies::{Control, Home};
+use crate::device::{Abilities, BATCH, Contact, Device, Outcome, Report};
 use crate::framing::{Prefix, Ticket};
+use crate::limits::Worth;
 use crate::link::{Link, Shared, Signal};
+use crate::loan::Loan;
+use crate::pins::Wanted;
 use crate::pool::Pool;
 use crate::udp::Udp;
-use crate::verbs::{self, Access, Domain};
 use crate::{find, place, take};
 
 /// Gathered packets leave without waiting for a poll once they hold this many bytes.
 const GATHER: usize = 56 << 10;
 /// The smallest MTU of InfiniBand.
 const PACKET_MIN: u32 = 256;
-/// Below this size, copying is taken to be cheaper than registering.
-const WORTH_REGISTERING: usize = 256 << 10;
-
-/// The sizes at which a link on `path` changes protocol.
-pub fn limits(settings: &Settings, path: Path) -> Limits {
-    let registered = |threshold: Option<usize>| match path {
-        Path::Rc | Path::Efa => threshold.unwrap_or(WORTH_REGISTERING),
-        _ => usize::MAX,
-    };
-    Limits {
-        inline: settings.inline_limit.min(INLINE_MAX),
-        zero_copy: registered(settings.zero_copy_threshold),
-        rendezvous: settings.rendezvous_threshold.unwrap_or(WORTH_REGISTERING),
-        direct: registered(settings.direct_threshold),
-        local: false,
-    }
-}
 
 /// What one end tells the other, so that it can connect.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -54,44 +40,65 @@ pub(crate) struct Offer {
 }
 
 pub(crate) struct Adapter {
-    /// Dropped before the links, so that the device has stopped when their registrations end.
+    /// Dropped before the links, so that the device has stopped when their pins end.
     shared: Shared,
     links: Vec<Option<Link>>,
+    len: usize,
     /// The links with something to send, to acknowledge or to wait for.
     listed: Vec<LinkId>,
+    path: Path,
+    card: Option<(Arc<Cards>, CardId)>,
     abilities: Abilities,
-    zero_copy: usize,
+    /// From which lengths a frame's bytes leave without a copy, if they ever do.
+    lending: Option<Worth>,
     timeout: Micros,
     epoch: Instant,
     polls: u64,
     gathering: bool,
-    /// A registration has failed, and the log has said so.
-    warned: bool,
 }
 
 impl Adapter {
-    pub fn new(settings: &Settings, path: Path) -> Result<Self> {
-        let device = if path == Path::Udp { Box::new(Udp::new(settings)?) } else { verbs::open(settings, path)? };
+    pub fn new(settings: &Settings, path: Path, card: Option<(Arc<Cards>, CardId)>) -> Result<Self> {
+        let hardware = card.as_ref().and_then(|(cards, card)| cards.get(*card)).cloned();
+        let device: Box<dyn Device> = match &hardware {
+            Some(card) => card.clone().open(path, Role::Frames, settings)?,
+            None => Box::new(Udp::new(settings)?),
+        };
+        hardware.iter().for_each(|card| tracing::info!("{path} uses {}", card.site().name));
         let abilities = device.abilities();
-        let pool = Pool::new(abilities.packet, abilities.domain.clone())?;
-        let batch = Vec::with_capacity(BATCH);
+        let (pool, batch) = (Pool::new(abilities.packet, hardware)?, Vec::with_capacity(BATCH));
+        let timeout = settings.timeout(true).min(settings.silence_timeout());
         Ok(Self {
-            shared: Shared { device, pool, recovery: abilities.recovery, batch, signals: Vec::new() },
+            shared: Shared { device, pool, recovery: abilities.recovery, batch, signals: VecDeque::new(), promised: 0 },
             links: Vec::new(),
+            len: 0,
             listed: Vec::new(),
+            path,
+            card,
             abilities,
-            zero_copy: limits(settings, path).zero_copy.max(1),
-            timeout: settings
-                .timeout(true)
-                .min(settings.silence_timeout())
-                .as_micros()
-                .try_into()
-                .unwrap_or(Micros::MAX),
+            lending: matches!(path, Path::Rc | Path::Efa).then(|| Worth::new(settings.zero_copy_threshold)),
+            timeout: timeout.as_micros().try_into().unwrap_or(Micros::MAX),
             epoch: Instant::now(),
             polls: 1,
             gathering: false,
-            warned: false,
         })
+    }
+
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    pub fn card(&self) -> Option<CardId> {
+        self.card.as_ref().map(|&(_, card)| card)
+    }
+
+    /// How many links it has.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    fn is_active(&self) -> bool {
+        self.card.as_ref().is_none_or(|(cards, card)| cards.is_active(*card))
     }
 
     fn now(&self) -> Micros {
@@ -99,28 +106,49 @@ impl Adapter {
     }
 
     pub fn open(&mut self, id: LinkId, peer: SocketAddr) -> Result<Offer> {
+        if !self.is_active() {
+            return Err(PORT_DOWN);
+        }
         let ticket = Ticket { link: id.into(), secret: random()? };
-        let contact = self.shared.device.open(id, peer)?;
-        place(&mut self.links, id, Link::new(ticket, self.shared.recovery, contact.packet as usize, self.timeout));
+        let contact = Contact { card: self.card().unwrap_or(0), ..self.shared.device.open(id, peer)? };
+        let link = Link::new(ticket, &contact, self.abilities, self.timeout, &mut self.shared);
+        place(&mut self.links, id, link);
+        self.len += 1;
         Ok(Offer { contact, ticket })
     }
 
-    pub fn connect(&mut self, id: LinkId, offer: &Offer) -> Result<()> {
+    /// Returns what the link's transfers need, if the two cards can make any.
+    pub fn connect(&mut self, id: LinkId, Offer { contact, ticket }: &Offer) -> Result<Option<Home>> {
         let link = find(&mut self.links, id).ok_or(Error::Invalid("the link is not open"))?;
-        if offer.contact.packet < PACKET_MIN {
+        if contact.packet < PACKET_MIN {
             return Err(Error::Unreachable("the network's MTU is too small"));
         }
-        link.theirs = offer.ticket;
-        link.writer.packet = link.writer.packet.min(offer.contact.packet as usize);
-        (link.peer_reads, link.peer_writes) = (offer.contact.reads > 0, offer.contact.writes > 0);
-        self.shared.device.connect(id, &offer.contact)
+        link.connect(*ticket, contact);
+        self.shared.device.connect(id, contact)?;
+        let read = if contact.reads > 0 { self.abilities.read } else { 0 };
+        let write = if contact.writes > 0 { self.abilities.write } else { 0 };
+        let home = |ours| Home { path: self.path, ours, theirs: contact.card, read, write };
+        Ok(self.card().filter(|_| read > 0).map(home))
     }
 
     /// Sends an empty packet, from which the peer learns that the path works.
     pub fn greet(&mut self, id: LinkId) {
         if let Some(link) = find(&mut self.links, id) {
             link.writer.greet(&mut self.shared.pool);
+            link.burst = (0, 0);
             self.dispatch(id);
+        }
+    }
+
+    /// Sends something that fails if the peer has gone, unless such a thing is under way.
+    pub fn probe(&mut self, id: LinkId) {
+        let Some(link) = find(&mut self.links, id).filter(|link| !link.is_halted()) else { return };
+        let device = &mut self.shared.device;
+        if !self.abilities.is_connected && link.is_drained() {
+            self.greet(id);
+        } else if self.abilities.is_connected && device.is_quiet(id) && device.room(id) > 0 {
+            link.broken = link.broken.or(device.probe(id).err());
+            list(&mut self.listed, link);
         }
     }
 
@@ -128,21 +156,31 @@ impl Adapter {
         find(&mut self.links, id)
     }
 
+    pub fn shrink_window(&mut self, id: LinkId) {
+        find(&mut self.links, id).into_iter().for_each(|link| link.shrink_window(&mut self.shared));
+    }
+
     pub fn close(&mut self, id: LinkId) {
         if let Some(link) = take(&mut self.links, id) {
             link.close(&mut self.shared);
+            self.len -= 1;
             self.listed.retain(|&listed| listed != id);
             self.shared.signals.retain(|&(link, _)| link != id);
         }
     }
 
-    #[inline]
-    pub fn put(&mut self, id: LinkId, head: &Head, parts: [&[u8]; 2]) -> bool {
-        let taken = find(&mut self.links, id).is_some_and(|link| link.writer.put(head, parts, &mut self.shared.pool));
-        if taken {
-            self.dispatch(id);
+    /// Sends a message about a lane, as soon as no frame is open.
+    pub fn tell(&mut self, id: LinkId, control: Control) {
+        let Some(link) = find(&mut self.links, id) else { return };
+        if let Err(error) = link.writer.tell(control, &mut self.shared.pool) {
+            self.shared.signals.push_back((id, Signal::Failed(error)));
         }
-        taken
+        self.dispatch(id);
+    }
+
+    #[inline]
+    pub fn put(&mut self, id: LinkId, head: &Head, payload: &[u8]) -> bool {
+        find(&mut self.links, id).is_some_and(|link| link.writer.put(head, payload, &mut self.shared.pool))
     }
 
     /// # Safety
@@ -167,27 +205,28 @@ impl Adapter {
             link.unreported -= taken;
             return taken;
         }
-        let lendable = part.len() >= self.zero_copy && link.stable && link.loan.is_none() && !link.is_halted();
-        if let Some(domain) = self.abilities.domain.as_ref().filter(|_| lendable) {
+        if let (Some(worth), Some((cards, card))) = (self.lending, &self.card)
+            && part.len() >= worth.keeping.max(1)
+            && std::mem::take(&mut link.stable)
+            && !link.is_halted()
+        {
+            let memory = Extent::host(part.as_ptr(), part.len());
             // SAFETY: the caller's promise.
-            link.loan = registered(unsafe { Loan::new(domain, part) }, &mut self.warned);
+            let pin =
+                unsafe { cards.pins.any(Wanted { card: *card, memory, access: Access::Send, handle: None }, worth) };
+            link.loan = pin.map(|pin| Loan::new(pin, memory));
         }
-        let Some(loan) = &mut link.loan else {
-            let taken = link.writer.extend(part, &mut self.shared.pool);
-            self.dispatch(id);
-            return taken;
-        };
+        let Some(loan) = &mut link.loan else { return link.writer.extend(part, &mut self.shared.pool) };
         if loan.advance(&mut link.writer, &mut self.shared.pool) {
             // Nothing can join these packets, so there is no point in gathering.
             link.burst = (0, 0);
         }
-        self.dispatch(id);
         0
     }
 
     /// Transmits a link's new packets, or gathers them if they are part of a burst.
     #[inline]
-    fn dispatch(&mut self, id: LinkId) {
+    pub fn dispatch(&mut self, id: LinkId) {
         let Some(link) = find(&mut self.links, id) else { return };
         list(&mut self.listed, link);
         let sends = if link.burst.0 == self.polls { link.burst.1 } else { 0 };
@@ -202,64 +241,6 @@ impl Adapter {
         link.transmit(&mut self.shared, now);
     }
 
-    /// The domain, if both ends' devices can make the transfer.
-    fn domain_for(&mut self, id: LinkId, transfer: Transfer) -> Option<Arc<Domain>> {
-        let link = find(&mut self.links, id).filter(|link| !link.is_halted())?;
-        let theirs = if transfer == Transfer::FromRegion { link.peer_writes } else { link.peer_reads };
-        self.abilities.domain.clone().filter(|_| theirs && self.abilities.longest(transfer) > 0)
-    }
-
-    /// # Safety
-    /// `memory` must stay valid until it is concealed, or the link is halted or closed.
-    pub unsafe fn offer(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<u64> {
-        let (transfer, access) =
-            if writable { (Transfer::FromRegion, Access::PeerFills) } else { (Transfer::Message, Access::PeerReads) };
-        let domain = self.domain_for(id, transfer).filter(|_| memory.len > 0)?;
-        // SAFETY: the caller's promise.
-        let memory = registered(unsafe { domain.register(memory, access) }, &mut self.warned)?;
-        let handle = memory.handle();
-        find(&mut self.links, id)?.exposed.push(memory);
-        Some(handle)
-    }
-
-    pub fn conceal(&mut self, id: LinkId, handle: u64) {
-        if let Some(link) = find(&mut self.links, id) {
-            link.exposed.retain(|memory| memory.handle() != handle);
-        }
-    }
-
-    /// # Safety
-    /// `memory` must stay valid until the transfer is over, its NIC pin is ended, or the link is halted or closed.
-    pub unsafe fn start_transfer(
-        &mut self,
-        id: LinkId,
-        transfer: Transfer,
-        memory: Extent,
-        handle: u64,
-    ) -> Option<Weak<dyn NicPin>> {
-        let domain = self.domain_for(id, transfer).filter(|_| memory.len > 0)?;
-        let place = &mut find(&mut self.links, id)?.copies[transfer as usize];
-        // The engine has lost interest in an earlier one, whose pieces must not count for this.
-        place.take_if(|copy| copy.in_flight == 0);
-        if place.is_some() {
-            return None;
-        }
-        // SAFETY: the caller's promise.
-        *place = registered(unsafe { Copying::new(&domain, transfer, memory, handle) }, &mut self.warned);
-        place.as_ref().map(Copying::nic_pin)
-    }
-
-    pub fn poll_transfer(&mut self, id: LinkId, transfer: Transfer) -> Poll<Option<usize>> {
-        let Some(link) = find(&mut self.links, id) else { return Poll::Ready(None) };
-        let Some(copy) = &mut link.copies[transfer as usize] else { return Poll::Ready(None) };
-        let advanced = copy.advance(id, &mut *self.shared.device, self.abilities.longest(transfer));
-        link.broken = link.broken.or(advanced.err());
-        let outcome = advanced.unwrap_or(Poll::Pending);
-        link.copies[transfer as usize].take_if(|_| outcome.is_ready());
-        list(&mut self.listed, link);
-        outcome
-    }
-
     /// Delivers what has come and sends what is due. Says whether anything happened.
     #[inline]
     pub fn poll(&mut self, inbox: &mut dyn Inbox) -> bool {
@@ -270,11 +251,16 @@ impl Adapter {
         let happened = device.poll(pool, &mut |report| {
             let link = match report {
                 Report::Packet(packet) => receive(links, packet, *recovery, now(), inbox, signals),
-                Report::Outcome(id, _) => find(links, id),
+                Report::Next { link, queue, .. } => find(links, link).filter(|link| link.queue == queue),
+                Report::Outcome(link, _) => find(links, link),
             };
             let Some(link) = link else { return };
             if let Report::Outcome(_, outcome) = report {
                 link.handle_outcome(outcome, &mut now);
+            } else if let Report::Next { word, bytes, .. } = report
+                && let Some(sequence) = link.handle_word(word)
+            {
+                link.receive(&Header::at(sequence), bytes, 0, inbox, signals);
             }
             list(listed, link);
         });
@@ -300,6 +286,17 @@ impl Adapter {
         });
     }
 
+    /// Does what is due now and then. The links of a port that has gone down need not wait for their time-outs.
+    pub fn look(&mut self) {
+        self.shared.device.tidy();
+        if !self.is_active() {
+            for link in self.links.iter_mut().flatten().filter(|link| !link.is_halted()) {
+                link.handle_outcome(Outcome::Broken(PORT_DOWN), || 0);
+                list(&mut self.listed, link);
+            }
+        }
+    }
+
     pub fn is_gathering(&self) -> bool {
         self.gathering
     }
@@ -323,7 +320,7 @@ impl Adapter {
     }
 
     pub fn next_signal(&mut self) -> Option<(LinkId, Signal)> {
-        self.shared.signals.pop()
+        self.shared.signals.pop_front()
     }
 
     /// Prepares for sleep. False means that there is something to poll for.
@@ -332,13 +329,18 @@ impl Adapter {
         self.shared.device.arm() && self.shared.signals.is_empty()
     }
 
+    /// Whether a packet could come that would wake nobody.
+    pub fn needs_naps(&self) -> bool {
+        self.len > 0 && self.descriptor().is_none()
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let links = self.listed.iter().filter_map(|&id| self.links[id as usize].as_ref());
         let first = links.filter_map(|link| link.deadline(&self.shared)).min()?;
         self.epoch.checked_add(Duration::from_micros(first))
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.shared.device.descriptor()
     }
 }
@@ -358,25 +360,13 @@ fn receive<'a>(
     recovery: Recovery,
     now: Micros,
     inbox: &mut dyn Inbox,
-    signals: &mut Vec<(LinkId, Signal)>,
+    signals: &mut VecDeque<(LinkId, Signal)>,
 ) -> Option<&'a mut Link> {
     let (Prefix { ticket, header }, payload) = Prefix::ref_from_prefix(packet).ok()?;
     let link = find(links, ticket.link.get()).filter(|link| link.ours == *ticket)?;
     if recovery == Recovery::Peer {
         link.writer.sender.handle_packet(header, payload, now);
     }
-    if let Err(error) = link.receive(header, payload, now, inbox) {
-        signals.push((ticket.link.get(), Signal::Failed(error)));
-    }
+    link.receive(header, payload, now, inbox, signals);
     Some(link)
-}
-
-/// Memory that cannot be registered is copied, and the log says so once.
-fn registered<T>(attempt: Result<T>, warned: &mut bool) -> Option<T> {
-    if let Err(error) = &attempt
-        && !std::mem::replace(warned, true)
-    {
-        selvedge_base::fault!("large messages are being copied: {error}");
-    }
-    attempt.ok()
 }

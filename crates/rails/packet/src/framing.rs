@@ -1,16 +1,22 @@
 //! Frames as a stream of bytes that is cut into packets anywhere but inside a head.
 
+use std::collections::VecDeque;
+
 use crate::datagram::{Header, Recovery, Sender};
 use selvedge_base::error::{Error, Result};
-use selvedge_wire::{FRAME_MAX, HEAD_LEN, Head, Inbox, LinkId, WHOLE_MAX};
+use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::copies::Control;
 use crate::device::{Packet, Span};
+use crate::head::ShortHead;
 use crate::pool::Pool;
 
-/// In `Head::link`: the engine needs the payload in one piece.
-const WHOLE: u32 = 1;
+/// The kind of a frame that holds a [`Control`].
+const CONTROL: u8 = 0;
+/// More of those than a peer that keeps the rules can have waiting.
+const CONTROLS_MAX: usize = 1024;
 /// The most packets that a link keeps.
 const WINDOW: usize = 256;
 /// A link may always hold this many packets, whatever the others hold.
@@ -26,7 +32,7 @@ pub(crate) struct Ticket {
     pub secret: U64,
 }
 
-/// The start of every packet.
+/// The start of every packet, except on a connection.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(crate) struct Prefix {
@@ -39,13 +45,17 @@ pub(crate) struct Writer {
     pub sender: Sender<Packet>,
     /// The longest packet that both ends take.
     pub packet: usize,
+    /// The bytes that each packet leaves for its [`Prefix`].
+    pub prefix: usize,
     /// What is missing of the open frame.
     left: usize,
+    /// What waits for that, or for room.
+    controls: VecDeque<Control>,
 }
 
 impl Writer {
-    pub fn new(recovery: Recovery, packet: usize) -> Self {
-        Self { sender: Sender::new(recovery, WINDOW, 0), packet, left: 0 }
+    pub fn new(recovery: Recovery, packet: usize, prefix: usize) -> Self {
+        Self { sender: Sender::new(recovery, WINDOW, 0), packet, prefix, left: 0, controls: VecDeque::new() }
     }
 
     /// Whether `count` more packets may be started.
@@ -59,7 +69,8 @@ impl Writer {
     #[inline]
     fn start(&mut self, pool: &mut Pool) {
         let slot = pool.take().expect("the slot was reserved");
-        self.sender.push(Packet { slot, len: PREFIX_LEN as u32, lent: None, sequence: 0, wake: false });
+        let len = self.prefix as u32;
+        self.sender.push(Packet { slot, len, lent: None, sequence: 0, word: 0, wake: false, is_awaited: false });
     }
 
     /// How many bytes the last packet can still take.
@@ -81,42 +92,70 @@ impl Writer {
 
     /// Sends a packet with nothing in it.
     pub fn greet(&mut self, pool: &mut Pool) {
-        if self.admits(1, pool) {
+        if self.left == 0 && self.admits(1, pool) {
             self.start(pool);
             self.append(&[], pool);
         }
     }
 
+    /// Sends a message about a lane before the next frame.
+    pub fn tell(&mut self, control: Control, pool: &mut Pool) -> Result<()> {
+        if self.controls.len() == CONTROLS_MAX {
+            return Err(Error::Malformed("the peer asks for lanes, and takes no answer"));
+        }
+        self.controls.push_back(control);
+        self.put_controls(pool);
+        Ok(())
+    }
+
+    /// Says whether none is left.
+    #[inline]
+    pub fn put_controls(&mut self, pool: &mut Pool) -> bool {
+        let head = Head { kind: CONTROL, len: size_of::<Control>() as u32, ..Head::default() };
+        while let Some(&control) = self.controls.front() {
+            if self.left > 0 || !self.put_whole(&head, control.as_bytes(), pool) {
+                return false;
+            }
+            self.controls.pop_front();
+        }
+        true
+    }
+
     /// Takes a whole frame or nothing.
     #[inline]
-    pub fn put(&mut self, head: &Head, parts: [&[u8]; 2], pool: &mut Pool) -> bool {
-        let len = HEAD_LEN + head.len as usize;
-        if self.space() < len && !self.admits(len.div_ceil(self.packet - PREFIX_LEN), pool) {
+    pub fn put(&mut self, head: &Head, payload: &[u8], pool: &mut Pool) -> bool {
+        self.put_controls(pool) && self.put_whole(head, payload, pool)
+    }
+
+    #[inline]
+    fn put_whole(&mut self, head: &Head, payload: &[u8], pool: &mut Pool) -> bool {
+        let short = ShortHead::new(head);
+        let len = short.bytes().len() + payload.len();
+        if self.space() < len && !self.admits(len.div_ceil(self.packet - self.prefix), pool) {
             return false;
         }
-        self.open(&Head { link: WHOLE, ..*head }, pool);
-        for part in parts {
-            self.copy(part, pool, |_, _| true);
-        }
+        self.open(short.bytes(), payload.len(), pool);
+        self.copy(payload, pool, |_, _| true);
         true
     }
 
     /// Opens a frame whose payload follows, or says that there is no room.
     pub fn begin(&mut self, head: &Head, pool: &mut Pool) -> bool {
-        let fits = self.space() >= HEAD_LEN || self.admits(1, pool);
+        let short = ShortHead::new(head);
+        let fits = self.put_controls(pool) && (self.space() >= short.bytes().len() || self.admits(1, pool));
         if fits {
-            self.open(&Head { link: 0, ..*head }, pool);
+            self.open(short.bytes(), head.len as usize, pool);
         }
         fits
     }
 
     #[inline]
-    fn open(&mut self, head: &Head, pool: &mut Pool) {
-        if self.space() < HEAD_LEN {
+    fn open(&mut self, head: &[u8], len: usize, pool: &mut Pool) {
+        if self.space() < head.len() {
             self.start(pool);
         }
-        self.left = HEAD_LEN + head.len as usize;
-        self.append(head.as_bytes(), pool);
+        self.left = head.len() + len;
+        self.append(head, pool);
     }
 
     /// Copies as much of the open frame's payload as there is room for.
@@ -154,7 +193,7 @@ impl Writer {
     }
 }
 
-/// Finds the frames in the payloads of packets.
+/// Finds the frames in the payloads of packets. Those up to [`WHOLE_MAX`] come in one piece.
 #[derive(Default)]
 pub(crate) struct Reader {
     /// What is missing of the open frame.
@@ -162,6 +201,8 @@ pub(crate) struct Reader {
     /// The open frame, if it has to be gathered.
     whole: Option<Head>,
     gathered: Vec<u8>,
+    /// The messages about lanes that have come.
+    pub controls: Vec<Control>,
 }
 
 impl Reader {
@@ -172,11 +213,10 @@ impl Reader {
             bytes = self.resume(link, bytes, inbox)?;
         }
         while !bytes.is_empty() {
-            let (head, rest) =
-                Head::read_from_prefix(bytes).map_err(|_| Error::Malformed("a packet ends inside a head"))?;
-            let (len, whole) = (head.len as usize, head.link == WHOLE);
-            if head.kind == 0 || len > if whole { WHOLE_MAX } else { FRAME_MAX } {
-                return Err(Error::Malformed("a frame has no kind or is too long"));
+            let (head, rest) = ShortHead::read(bytes).ok_or(Error::Malformed("a packet ends inside a head"))?;
+            let (len, whole) = (head.len as usize, head.len as usize <= WHOLE_MAX);
+            if len > FRAME_MAX || head.kind == CONTROL && len != size_of::<Control>() {
+                return Err(Error::Malformed("a frame has the wrong length"));
             }
             let part;
             (part, bytes) = rest.split_at(len.min(rest.len()));
@@ -186,7 +226,7 @@ impl Reader {
                 self.gathered.clear();
                 self.gathered.extend_from_slice(part);
             } else {
-                inbox.frame(link, &head, part)?;
+                deliver(link, &head, part, &mut self.controls, inbox)?;
             }
         }
         Ok(())
@@ -201,8 +241,17 @@ impl Reader {
         }
         self.gathered.extend_from_slice(part);
         if let Some(head) = self.whole.take_if(|_| self.left == 0) {
-            inbox.frame(link, &head, &self.gathered)?;
+            deliver(link, &head, &self.gathered, &mut self.controls, inbox)?;
         }
         Ok(rest)
     }
+}
+
+#[inline]
+fn deliver(link: LinkId, head: &Head, part: &[u8], controls: &mut Vec<Control>, inbox: &mut dyn Inbox) -> Result<()> {
+    if head.kind != CONTROL {
+        return inbox.frame(link, head, part);
+    }
+    controls.extend(Control::read_from_bytes(part).ok());
+    Ok(())
 }

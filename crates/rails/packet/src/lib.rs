@@ -1,25 +1,39 @@
 //! Links over UDP, InfiniBand, RoCE and EFA.
 //!
 //! Peers meet over a socket that the caller owns. [`Adapters`] exchanges [`Note`]s through it to agree on a path,
-//! and then carries the link's frames as packets. The four paths share everything but a small device: framing,
-//! ordering, zero-copy sends, transfers and closing are written once.
+//! and then carries the link's frames as packets, and its transfers as reads and writes. The four paths share everything
+//! but a small [`Device`](hardware::Device): framing, ordering, zero-copy sends, transfers and closing are written once.
 
 mod adapter;
 mod adapters;
+mod cards;
+mod copies;
 pub mod datagram;
 mod device;
-mod direct;
 mod framing;
+mod head;
+mod limits;
 mod link;
+mod loan;
 mod negotiation;
+mod pins;
 mod pool;
 mod udp;
 mod verbs;
+mod window;
 
-pub use adapter::limits;
 pub use adapters::{Adapters, Event, Note};
+pub use cards::Site;
+pub use limits::limits;
 pub use negotiation::{best_path, usable_paths};
-pub use verbs::{DeviceInfo, devices};
+pub use verbs::{DeviceInfo, best_device, devices};
+
+/// What a model of a card implements, in place of `libibverbs`.
+pub mod hardware {
+    pub use crate::cards::{Access, Card, Cards, Pinned, Role};
+    pub use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report, Span};
+    pub use crate::pool::{Pool, Slot};
+}
 
 /// Sets `table[index]`, growing the table as needed.
 fn place<T>(table: &mut Vec<Option<T>>, index: u32, value: T) {

@@ -3,15 +3,16 @@
 use std::collections::VecDeque;
 
 use crate::datagram::{Header, Micros, NotKept, Receiver, Recovery, Verdict, Watchdog};
-use selvedge_base::error::{Error, Result};
-use selvedge_wire::{Inbox, LinkId, Transfer};
+use selvedge_base::error::Error;
+use selvedge_wire::{Inbox, LinkId};
 use zerocopy::IntoBytes;
 
-use crate::device::{BATCH, Device, Outcome, Packet};
-use crate::direct::{Copying, Loan};
+use crate::copies::Control;
+use crate::device::{Abilities, BATCH, Contact, Device, Outcome, Packet};
 use crate::framing::{PREFIX_LEN, Prefix, Reader, Ticket, Writer};
+use crate::loan::Loan;
 use crate::pool::Pool;
-use crate::verbs::Registration;
+use crate::window::Window;
 
 /// What a link needs from whoever has its socket.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +23,8 @@ pub(crate) enum Signal {
     Broken(Error),
     /// The link is over.
     Failed(Error),
+    /// The peer has said something about a lane.
+    Control(Control),
 }
 
 /// What links share.
@@ -31,13 +34,21 @@ pub(crate) struct Shared {
     pub recovery: Recovery,
     /// Space for the packets of one call to the device.
     pub batch: Vec<Packet>,
-    pub signals: Vec<(LinkId, Signal)>,
+    pub signals: VecDeque<(LinkId, Signal)>,
+    /// The receive buffers that all windows come to.
+    pub promised: usize,
 }
 
 pub(crate) struct Link {
     id: LinkId,
     pub ours: Ticket,
-    pub theirs: Ticket,
+    theirs: Ticket,
+    /// Our queue's number.
+    pub queue: u32,
+    /// Only a connection has one.
+    window: Option<Window>,
+    /// Only the device can tell of a death or a delivery, so it must report on every packet.
+    lacks_socket: bool,
     pub writer: Writer,
     receiver: Receiver,
     reader: Reader,
@@ -54,11 +65,6 @@ pub(crate) struct Link {
     pub loan: Option<Loan>,
     /// Bytes of an ended loan that the engine does not know are taken.
     pub unreported: usize,
-    /// By the kind of transfer.
-    pub copies: [Option<Copying>; Transfer::KINDS],
-    pub peer_reads: bool,
-    pub peer_writes: bool,
-    pub exposed: Vec<Registration>,
     /// It is on the adapter's list of links to tend.
     pub listed: bool,
     /// The poll after which it last sent, and how many times it has since.
@@ -66,12 +72,25 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(ours: Ticket, recovery: Recovery, packet: usize, timeout: Micros) -> Self {
+    pub fn new(ours: Ticket, contact: &Contact, abilities: Abilities, timeout: Micros, shared: &mut Shared) -> Self {
+        let window = abilities.is_connected.then(|| Window::new(contact.window));
+        if let Some(window) = &window {
+            // Beyond the most buffers, windows overlap. That stalls a peer only if many send at once.
+            shared.promised += window.buffers();
+            shared.device.stock(shared.promised);
+        }
         Self {
             id: ours.link.get(),
             ours,
             theirs: Ticket::default(),
-            writer: Writer::new(recovery, packet),
+            queue: contact.queue,
+            writer: Writer::new(
+                abilities.recovery,
+                contact.packet as usize,
+                if window.is_some() { 0 } else { PREFIX_LEN },
+            ),
+            window,
+            lacks_socket: false,
             receiver: Receiver::new(0),
             reader: Reader::default(),
             watchdog: Watchdog::new(timeout),
@@ -82,20 +101,35 @@ impl Link {
             stable: false,
             loan: None,
             unreported: 0,
-            copies: Default::default(),
-            peer_reads: false,
-            peer_writes: false,
-            exposed: Vec::new(),
             listed: false,
             burst: (0, 0),
         }
     }
 
-    /// Takes a packet. An error comes once, and nothing is delivered after it.
+    pub fn connect(&mut self, theirs: Ticket, contact: &Contact) {
+        self.theirs = theirs;
+        self.writer.packet = self.writer.packet.min(contact.packet as usize);
+        self.window.iter_mut().for_each(|window| window.open(contact.window));
+    }
+
+    /// Takes the word beside a packet of a connection, and returns the packet's place if it has one.
     #[inline]
-    pub fn receive(&mut self, header: &Header, payload: &[u8], now: Micros, inbox: &mut dyn Inbox) -> Result<()> {
+    pub fn handle_word(&mut self, word: u32) -> Option<u32> {
+        self.window.as_mut()?.receive(word)
+    }
+
+    /// Takes a packet. An error is signalled once, and nothing is delivered after it.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        now: Micros,
+        inbox: &mut dyn Inbox,
+        signals: &mut VecDeque<(LinkId, Signal)>,
+    ) {
         if self.failed {
-            return Ok(());
+            return;
         }
         self.heard = true;
         let mut result = Ok(());
@@ -105,7 +139,13 @@ impl Link {
             NotKept::TooFarAhead => Error::Malformed("a packet lies outside the window"),
             NotKept::OutOfMemory => Error::OutOfMemory,
         });
-        result.and(placed).inspect_err(|_| self.failed = true)
+        if !self.reader.controls.is_empty() {
+            signals.extend(self.reader.controls.drain(..).map(|control| (self.id, Signal::Control(control))));
+        }
+        if let Err(error) = result.and(placed) {
+            self.failed = true;
+            signals.push_back((self.id, Signal::Failed(error)));
+        }
     }
 
     #[inline]
@@ -114,7 +154,7 @@ impl Link {
         match outcome {
             Outcome::Delivered(sequence) => self.writer.sender.handle_delivery(sequence),
             Outcome::Refused(sequence) => self.writer.sender.handle_refusal(sequence, now()),
-            Outcome::Copied(transfer) => self.copies[transfer as usize].iter_mut().for_each(|it| it.in_flight -= 1),
+            Outcome::Copied(_) | Outcome::Denied(_) | Outcome::Reached => {}
             Outcome::Broken(error) => self.broken = self.broken.or(Some(error)),
         }
     }
@@ -123,15 +163,21 @@ impl Link {
     #[inline]
     pub fn transmit(&mut self, shared: &mut Shared, now: Micros) {
         while self.writer.sender.can_transmit() && !self.is_halted() && self.broken.is_none() {
-            let room = shared.device.room(self.id).min(BATCH);
+            let room = shared.device.room(self.id).min(self.window.as_ref().map_or(BATCH, |it| it.room().min(BATCH)));
             shared.batch.clear();
             while shared.batch.len() < room
                 && let Some((mut header, packet)) = self.writer.sender.poll_transmit(now)
             {
-                self.receiver.stamp(&mut header);
-                let prefix = Prefix { ticket: self.theirs, header };
-                shared.pool.bytes(packet.slot)[..PREFIX_LEN].copy_from_slice(prefix.as_bytes());
-                shared.batch.push(Packet { sequence: header.sequence(), ..*packet });
+                let mut packet = Packet { sequence: header.sequence(), is_awaited: self.lacks_socket, ..*packet };
+                if let Some(window) = &mut self.window {
+                    packet.word = window.send();
+                    packet.wake |= window.room() == 0;
+                } else {
+                    self.receiver.stamp(&mut header);
+                    let prefix = Prefix { ticket: self.theirs, header };
+                    shared.pool.bytes(packet.slot)[..PREFIX_LEN].copy_from_slice(prefix.as_bytes());
+                }
+                shared.batch.push(packet);
             }
             if shared.batch.is_empty() {
                 return;
@@ -140,13 +186,19 @@ impl Link {
         }
     }
 
+    /// Sends a packet that only says what has arrived, or how much more may come.
     fn acknowledge(&mut self, shared: &mut Shared) {
         let Some(slot) = (shared.device.room(self.id) > 0).then(|| shared.pool.take()).flatten() else { return };
-        let (header, arrived) = self.receiver.acknowledge();
-        let (prefix, payload) = shared.pool.bytes(slot).split_at_mut(PREFIX_LEN);
-        prefix.copy_from_slice(Prefix { ticket: self.theirs, header }.as_bytes());
-        payload[..arrived.len()].copy_from_slice(&arrived);
-        let packet = Packet { slot, len: (PREFIX_LEN + arrived.len()) as u32, lent: None, sequence: 0, wake: true };
+        let mut packet = Packet { slot, len: 0, lent: None, sequence: 0, word: 0, wake: true, is_awaited: false };
+        if let Some(window) = &mut self.window {
+            (packet.word, packet.sequence) = window.send_alone();
+        } else {
+            let (header, arrived) = self.receiver.acknowledge();
+            let (prefix, payload) = shared.pool.bytes(slot).split_at_mut(PREFIX_LEN);
+            prefix.copy_from_slice(Prefix { ticket: self.theirs, header }.as_bytes());
+            payload[..arrived.len()].copy_from_slice(&arrived);
+            packet.len = (PREFIX_LEN + arrived.len()) as u32;
+        }
         self.broken = shared.device.send(self.id, &[packet], &mut shared.pool).err();
         shared.pool.release(slot);
     }
@@ -164,31 +216,57 @@ impl Link {
             }
         }
         self.writer.sender.handle_timeout(now);
+        if let Some(window) = &mut self.window {
+            window.grow(|more| {
+                let is_stocked = shared.device.stock(shared.promised + more);
+                shared.promised += if is_stocked { more } else { 0 };
+                is_stocked
+            });
+        }
+        let has_controls = !self.writer.put_controls(&mut shared.pool);
         self.transmit(shared, now);
         if self.broken.is_none() && self.acknowledgement_due(shared).is_some_and(|due| due <= now) {
             self.acknowledge(shared);
         }
         if let Some(error) = self.broken {
             self.halt(shared);
-            shared.signals.push((self.id, Signal::Broken(error)));
+            shared.signals.push_back((self.id, Signal::Broken(error)));
             return false;
         }
         let sender = &self.writer.sender;
         let sending = sender.waiting() > 0 || !(sender.is_empty() || shared.device.is_quiet(self.id));
-        if !sending && self.copies.iter().flatten().all(|copy| copy.in_flight == 0) {
+        if !sending {
             self.watchdog.reset();
-            return self.acknowledgement_due(shared).is_some();
+            return has_controls || self.acknowledgement_due(shared).is_some();
         }
         match self.watchdog.poll(now) {
             Verdict::Wait => {}
-            Verdict::Ask => shared.signals.push((self.id, Signal::Ask)),
-            Verdict::Silent => shared.signals.push((self.id, Signal::Failed(Error::NetworkSilent))),
+            Verdict::Ask => shared.signals.push_back((self.id, Signal::Ask)),
+            Verdict::Silent => shared.signals.push_back((self.id, Signal::Failed(Error::NetworkSilent))),
         }
         true
     }
 
     fn acknowledgement_due(&self, shared: &Shared) -> Option<Micros> {
-        self.receiver.deadline().filter(|_| shared.recovery == Recovery::Peer)
+        match &self.window {
+            Some(window) => window.is_due().then_some(0),
+            None => self.receiver.deadline().filter(|_| shared.recovery == Recovery::Peer),
+        }
+    }
+
+    pub fn shrink_window(&mut self, shared: &mut Shared) {
+        shared.promised -= self.window.as_mut().map_or(0, Window::shrink);
+    }
+
+    pub fn do_without_socket(&mut self) {
+        self.lacks_socket = true;
+        self.watchdog.forget_question();
+    }
+
+    /// Copies the rest of the open frame. Returns whether the device may still read some of it.
+    pub fn stop_lending(&mut self) -> bool {
+        self.stable = false;
+        self.loan.as_ref().is_some_and(|loan| !loan.is_repaid())
     }
 
     /// When the link has to be tended even if the device reports nothing.
@@ -211,21 +289,28 @@ impl Link {
         }
         shared.device.close(self.id, &mut shared.pool);
         self.spilled = Some(self.copy_unconfirmed(&mut shared.pool));
-        self.unreported += self.loan.take().map_or(0, |loan| loan.queued);
-        self.copies = Default::default();
-        self.exposed.clear();
+        self.unreported += self.end_loan();
+    }
+
+    /// Returns how much of it is in packets. Only a connection withdraws those, and others fail without their pin.
+    fn end_loan(&mut self) -> usize {
+        let Some(loan) = self.loan.take() else { return 0 };
+        if self.window.is_none() && !loan.is_repaid() {
+            selvedge_domain::NicPin::end(loan.pin());
+        }
+        loan.queued
     }
 
     fn copy_unconfirmed(&mut self, pool: &mut Pool) -> VecDeque<Vec<u8>> {
         let mut copies = VecDeque::new();
         for (header, packet) in self.writer.sender.abandon() {
             if let Some(header) = header {
-                let lent = packet.lent.map_or(&[][..], |span| {
-                    let start = std::ptr::with_exposed_provenance(span.address as usize);
+                let lent = packet.lent.zip(self.loan.as_ref()).map_or(&[][..], |(span, loan)| {
+                    let start = std::ptr::with_exposed_provenance(loan.pin().start_of(span));
                     // SAFETY: the loan lasts until its packets have arrived or been copied here.
                     unsafe { std::slice::from_raw_parts(start, span.len as usize) }
                 });
-                let own = &pool.bytes(packet.slot)[PREFIX_LEN..packet.len as usize];
+                let own = &pool.bytes(packet.slot)[self.writer.prefix..packet.len as usize];
                 copies.push_back([Prefix { ticket: self.theirs, header }.as_bytes(), own, lent].concat());
             }
             pool.release(packet.slot);
@@ -235,6 +320,7 @@ impl Link {
 
     /// Offers the packets of a halted link to `send` until it refuses one.
     pub fn spill(&mut self, pool: &mut Pool, mut send: impl FnMut(&[u8]) -> bool) {
+        self.writer.put_controls(pool);
         while let Some(spilled) = &mut self.spilled {
             match spilled.front() {
                 Some(packet) if send(packet) => drop(spilled.pop_front()),
@@ -252,8 +338,14 @@ impl Link {
     /// Drops the link's packets.
     pub fn close(mut self, shared: &mut Shared) {
         if !self.is_halted() {
+            // Without a socket, nothing else would tell a peer that is closing that its goodbye has come.
+            if self.lacks_socket && self.window.is_none() && self.acknowledgement_due(shared).is_some() {
+                self.acknowledge(shared);
+            }
             shared.device.close(self.id, &mut shared.pool);
         }
+        self.end_loan();
+        shared.promised -= self.window.as_ref().map_or(0, Window::buffers);
         for (_, packet) in self.writer.sender.abandon() {
             shared.pool.release(packet.slot);
         }

@@ -7,8 +7,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use selvedge_base::error::{Error, Result};
 use selvedge_domain::Extent;
 
+use crate::cards::{Access, Card, Pinned};
 use crate::device::Span;
-use crate::verbs::{Access, Domain, Registration};
 
 const CHUNK_SLOTS: usize = 128;
 /// Beyond this many slots in use, a link that already holds its share has to wait.
@@ -21,14 +21,14 @@ pub(crate) struct Buffers {
     start: NonNull<u8>,
     size: usize,
     count: usize,
-    registration: Option<Registration>,
+    registration: Option<Pinned>,
 }
 
 // SAFETY: the mapping is owned, and belongs to no thread.
 unsafe impl Send for Buffers {}
 
 impl Buffers {
-    pub fn new(count: usize, size: usize, domain: Option<&Arc<Domain>>) -> Result<Self> {
+    pub fn new(count: usize, size: usize, card: Option<&Arc<dyn Card>>) -> Result<Self> {
         let size = size.next_multiple_of(64);
         let (len, rights) = (count * size, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping overlaps nothing.
@@ -36,12 +36,12 @@ impl Buffers {
             .map_err(Error::system("mapping packet buffers"))?;
         let start = NonNull::new(start.cast()).ok_or(Error::OutOfMemory)?;
         let mut buffers = Self { start, size, count, registration: None };
-        if let Some(domain) = domain {
+        if let Some(card) = card {
             // SAFETY: the mapping is ours, and outlives the registration.
             unsafe {
                 // Before Linux 5.12, a fork would otherwise leave the device with the child's pages.
                 let _ = mm::madvise(start.as_ptr().cast(), len, Advice::LinuxDontFork);
-                buffers.registration = Some(domain.register(Extent::host(start.as_ptr(), len), Access::Fill)?);
+                buffers.registration = Some(card.clone().register(Extent::host(start.as_ptr(), len), Access::Fill)?);
             }
         }
         Ok(buffers)
@@ -63,7 +63,7 @@ impl Buffers {
     /// The first `len` bytes of a buffer, as a device names them.
     #[inline]
     pub fn span(&self, index: usize, len: u32) -> Span {
-        let key = self.registration.as_ref().map_or(0, Registration::local_key);
+        let key = self.registration.as_ref().map_or(0, |pinned| pinned.local_key);
         Span { address: self.pointer(index).expose_provenance() as u64, len, key }
     }
 }
@@ -78,12 +78,12 @@ impl Drop for Buffers {
 
 /// Names the buffer of one outgoing packet.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Slot(u32);
+pub struct Slot(u32);
 
 /// The slots that all links of an adapter share. It grows on demand.
-pub(crate) struct Pool {
+pub struct Pool {
     size: usize,
-    domain: Option<Arc<Domain>>,
+    card: Option<Arc<dyn Card>>,
     chunks: Vec<Buffers>,
     /// A link holds a slot until its packet has arrived, and a device for as long as it may read it.
     holders: Vec<u16>,
@@ -92,14 +92,14 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub fn new(size: usize, domain: Option<Arc<Domain>>) -> Result<Self> {
-        let mut pool = Self { size, domain, chunks: Vec::new(), holders: Vec::new(), free: Vec::new(), can_grow: true };
+    pub(crate) fn new(size: usize, card: Option<Arc<dyn Card>>) -> Result<Self> {
+        let mut pool = Self { size, card, chunks: Vec::new(), holders: Vec::new(), free: Vec::new(), can_grow: true };
         pool.grow()?;
         Ok(pool)
     }
 
     fn grow(&mut self) -> Result<()> {
-        self.chunks.push(Buffers::new(CHUNK_SLOTS, self.size, self.domain.as_ref())?);
+        self.chunks.push(Buffers::new(CHUNK_SLOTS, self.size, self.card.as_ref())?);
         let first = self.holders.len();
         self.holders.resize(first + CHUNK_SLOTS, 0);
         self.free.reserve(self.holders.len());

@@ -105,7 +105,7 @@ impl Udp {
 
 impl Device for Udp {
     fn abilities(&self) -> Abilities {
-        Abilities { recovery: Recovery::Peer, packet: PACKET_MAX, burst: 1, read: 0, write: 0, domain: None }
+        Abilities { recovery: Recovery::Peer, is_connected: false, packet: PACKET_MAX, burst: 1, read: 0, write: 0 }
     }
 
     fn open(&mut self, link: LinkId, mut peer: SocketAddr) -> Result<Contact> {
@@ -168,8 +168,8 @@ impl Device for Udp {
         count > 0
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
     }
 }
 

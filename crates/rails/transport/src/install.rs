@@ -34,7 +34,7 @@ impl Links {
             striping: None,
             tallies: Default::default(),
             idle: (0, Instant::now()),
-            renewals: 0,
+            standing: Default::default(),
             spared_at: 0,
             serial,
             _claim: claim,
@@ -62,6 +62,9 @@ impl Links {
             return;
         }
         self.drain(id, inbox);
+        if let Rail::Packet(_) = self.rails[id as usize] {
+            self.drain_cards(inbox);
+        }
         self.take_rail(id).streams().for_each(|stream| stream.abandon());
         let Some(link) = link::open(&mut self.table, id) else { return };
         if let Some(route) = &mut link.route {

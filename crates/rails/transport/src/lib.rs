@@ -39,6 +39,7 @@ pub use limits::limits;
 pub use links::Links;
 pub use mailbox::Mailbox;
 pub use poll::Sleep;
+pub use selvedge_packet::best_device;
 pub use shm::direct_copy_allowed;
 pub use shortcut::{Owed, Polled, SHORT_MAX};
 pub use socket::{LocalName, Socket};

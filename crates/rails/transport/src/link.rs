@@ -19,6 +19,7 @@ use selvedge_wire::{Address, LinkId};
 
 use crate::handshake::{Call, LinkClaim, Resumable, Turn};
 use crate::interfaces::Advert;
+use crate::packet::Standing;
 use crate::rail::Loss;
 use crate::service::Task;
 use crate::striping::Striping;
@@ -78,8 +79,7 @@ pub(crate) struct Open {
     pub tallies: Tallies,
     /// The rail's [mark](crate::rail::Rail::mark) at the last chores, and since when it has been that.
     pub idle: (u64, Instant),
-    /// How many rails it has given up because they had left their devices.
-    pub renewals: u32,
+    pub standing: Standing,
     /// Its mark when it was last considered for parking.
     pub spared_at: u64,
     /// That of its first handshake.
@@ -134,6 +134,13 @@ pub(crate) struct Outage {
 #[inline]
 pub(crate) fn open(links: &mut [Link], id: LinkId) -> Option<&mut Open> {
     if let Link::Open(link) = links.get_mut(id as usize)? { Some(link) } else { None }
+}
+
+impl Open {
+    /// Whether this is the end that dialled first.
+    pub fn leads(&self) -> bool {
+        self.route.as_ref().is_some_and(|route| route.link.leads)
+    }
 }
 
 impl Dialling {

@@ -124,7 +124,16 @@ fn pair() -> [Side; 2] {
         let medium = Medium::Shm(link);
         links.install(
             LINK,
-            Handshake { info, data: Vec::new(), connection: false, medium, claim: None, serial: 0, turn: None },
+            Handshake {
+                info,
+                data: Vec::new(),
+                connection: false,
+                medium,
+                claim: None,
+                serial: 0,
+                turn: None,
+                adverts: Vec::new(),
+            },
         );
         Side { links, inbox: Arrivals { count: 0, witnesses: witnesses.clone() }, sent: 0 }
     });

@@ -1,11 +1,10 @@
 //! How the engine sends on its links.
 
-use std::sync::Weak;
 use std::time::Duration;
 
-use selvedge_domain::{Extent, MappedRegion, NicPin, RemoteKey};
+use selvedge_domain::{Extent, MappedRegion, Registration, RemoteKey, Rights};
 use selvedge_wire::replay::Replay;
-use selvedge_wire::{Head, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
+use selvedge_wire::{Copying, Head, Keys, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
 
 use crate::Links;
 use crate::generation::Generation;
@@ -37,6 +36,7 @@ impl Links {
                 if !replay.has_room() {
                     packets.feed(id, replay);
                 }
+                replay.acknowledge_in_passing();
                 let added = add(replay).inspect(|added| rail.traffic.sent(added.begins, added.len));
                 packets.feed(id, replay);
                 added
@@ -98,7 +98,7 @@ impl Links {
     }
 
     /// What the link's rail calls the memory, unless the name is from an earlier rail.
-    fn bits(&self, id: LinkId, name: Name) -> Option<u64> {
+    pub(crate) fn bits(&self, id: LinkId, name: Name) -> Option<u64> {
         (self.rail_number(id)? == name.rail).then_some(name.bits)
     }
 }
@@ -227,31 +227,37 @@ impl Outbox for Links {
         MappedRegion::new(key)
     }
 
-    fn offer(&mut self, id: LinkId, memory: Extent, writable: bool) -> Option<Name> {
+    fn offer(&mut self, id: LinkId, memory: Extent, handle: Option<&Registration>, writable: bool) -> Option<Name> {
         // SAFETY: the engine keeps the memory until the peer has done with it, or it revokes.
-        let bits = self.on_card(id, |adapters, _| unsafe { adapters.offer(id, memory, writable) })?;
+        let bits = self.on_card(id, |adapters| unsafe { adapters.offer(id, memory, handle, writable) })?;
         self.name(id, bits?)
     }
 
-    fn start_transfer(
-        &mut self,
-        id: LinkId,
-        transfer: Transfer,
-        memory: Extent,
-        name: Name,
-    ) -> Option<Weak<dyn NicPin>> {
-        let bits = self.bits(id, name)?;
-        // SAFETY: the engine keeps the memory until the transfer is over, its NIC pin is ended, or it revokes.
-        self.on_card(id, |adapters, _| unsafe { adapters.start_transfer(id, transfer, memory, bits) })?
+    fn keys(&mut self, id: LinkId, name: Name) -> Keys {
+        self.bits(id, name).and_then(|bits| self.on_card(id, |adapters| adapters.keys(id, bits))).unwrap_or_default()
     }
 
-    fn poll_transfer(&mut self, id: LinkId, transfer: Transfer) -> Pulled {
-        self.advance_transfer(id, transfer)
+    fn pin(&mut self, id: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
+        // SAFETY: a region's memory stays valid until its handle ends.
+        self.on_card(id, |adapters| unsafe { adapters.pin(id, memory, handle, rights) })?
+    }
+
+    fn prepare_transfers(&mut self, id: LinkId) {
+        self.on_card(id, |adapters| adapters.prepare_transfers(id));
+    }
+
+    fn start_transfer(&mut self, id: LinkId, copying: Copying) -> Option<Transfer> {
+        // SAFETY: the engine keeps the memory until the transfer has an outcome, or it revokes.
+        unsafe { self.start_on_card(id, copying) }
+    }
+
+    fn advance_transfers(&mut self, id: LinkId) -> bool {
+        self.on_card(id, |adapters| adapters.advance_transfers(id)).unwrap_or(false)
     }
 
     fn conceal(&mut self, id: LinkId, name: Name) {
         if let Some(bits) = self.bits(id, name) {
-            self.on_card(id, |adapters, _| adapters.conceal(id, bits));
+            self.on_card(id, |adapters| adapters.conceal(id, bits));
         }
     }
 
@@ -288,7 +294,7 @@ impl Outbox for Links {
         match self.rails.get_mut(id as usize) {
             Some(Rail::Shm(rail)) => rail.revoke(),
             Some(Rail::Loopback(rail)) => _ = rail.generation.advance(),
-            _ => self.leave_card(id),
+            _ => _ = self.on_card(id, |adapters| adapters.revoke(id)),
         }
         if let Some(link) = link::open(&mut self.table, id) {
             link.replay.return_loans();

@@ -62,12 +62,16 @@ impl Rail {
         self.traffic().map_or(0, |(_, it)| it.frames_sent + it.frames_received + it.bytes_sent + it.bytes_received)
     }
 
+    pub fn crosses_network(&self) -> bool {
+        matches!(self, Self::Tcp(_) | Self::Packet(_))
+    }
+
     /// The socket whose end is the rail's.
     pub fn socket(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Shm(rail) => Some(rail.as_fd()),
             Self::Tcp(rail) => Some(rail.subflows()[0].stream.as_fd()),
-            Self::Packet(rail) => Some(rail.notes.stream.as_fd()),
+            Self::Packet(rail) => rail.notes.stream.as_ref().map(Stream::as_fd),
             Self::Loopback(_) | Self::None => None,
         }
     }
@@ -76,7 +80,7 @@ impl Rail {
     pub fn stream(&mut self) -> Option<&mut Stream> {
         match self {
             Self::Tcp(rail) => rail.streams().next(),
-            Self::Packet(rail) => Some(&mut rail.notes.stream),
+            Self::Packet(rail) => rail.notes.stream.as_mut(),
             _ => None,
         }
     }
@@ -85,7 +89,7 @@ impl Rail {
     pub fn streams(&mut self) -> impl Iterator<Item = &mut Stream> {
         let (tcp, notes) = match self {
             Self::Tcp(rail) => (Some(rail.streams()), None),
-            Self::Packet(rail) => (None, Some(&mut rail.notes.stream)),
+            Self::Packet(rail) => (None, rail.notes.stream.as_mut()),
             _ => (None, None),
         };
         tcp.into_iter().flatten().chain(notes)

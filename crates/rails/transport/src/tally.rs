@@ -17,7 +17,7 @@ pub struct Tally {
     pub path: Path,
     /// Our address.
     pub local: Option<IpAddr>,
-    /// The interface that has that.
+    /// The interface that has that, or the RDMA port.
     pub interface: Option<String>,
     /// The peer's address. A worker's totals have none.
     pub remote: Option<IpAddr>,
@@ -38,9 +38,15 @@ pub(crate) struct Tallies(Vec<Tally>);
 
 impl Tallies {
     fn entry(&mut self, path: Path, local: Option<IpAddr>, remote: Option<IpAddr>) -> &mut Tally {
-        let known = self.0.iter().position(|it| (it.path, it.local, it.remote) == (path, local, remote));
+        self.find(path, local, remote, None)
+    }
+
+    fn find(&mut self, path: Path, local: Option<IpAddr>, remote: Option<IpAddr>, card: Option<&str>) -> &mut Tally {
+        let is_it = |it: &Tally| (it.path, it.local, it.remote) == (path, local, remote);
+        let known = self.0.iter().position(|it| is_it(it) && (local.is_some() || it.interface.as_deref() == card));
         let at = known.unwrap_or_else(|| {
-            let (open, bytes_sent, bytes_received, losses, interface, rate) = Default::default();
+            let (interface, (open, bytes_sent, bytes_received, losses, rate)) =
+                (card.map(str::to_owned), Default::default());
             self.0.reserve_exact(1);
             self.0.push(Tally { path, local, interface, remote, open, bytes_sent, bytes_received, rate, losses });
             self.0.len() - 1
@@ -76,10 +82,19 @@ impl Tallies {
         match rail {
             Rail::Tcp(rail) => rail.subflows().iter().for_each(|it| _ = self.add_subflow(it, is_open.into())),
             Rail::Packet(rail) => {
-                let tally = self.entry(rail.path, None, None);
+                let (mut sent, mut received) = (rail.traffic.bytes_sent, rail.traffic.bytes_received);
+                for carried in &rail.carried {
+                    let tally = self.find(rail.path, None, None, Some(&carried.card));
+                    tally.open += u64::from(is_open);
+                    tally.bytes_sent += carried.written;
+                    tally.bytes_received += carried.read;
+                    tally.losses += carried.losses;
+                    (sent, received) = (sent - carried.written, received - carried.read);
+                }
+                let tally = self.find(rail.path, None, None, rail.card.as_deref());
                 tally.open += u64::from(is_open);
-                tally.bytes_sent += rail.traffic.bytes_sent;
-                tally.bytes_received += rail.traffic.bytes_received;
+                tally.bytes_sent += sent;
+                tally.bytes_received += received;
             }
             _ => {}
         }
@@ -91,7 +106,7 @@ impl Tallies {
                 let (local, remote) = rail.subflows()[0].ends;
                 self.entry(Path::Tcp, Some(local), Some(remote)).losses += 1;
             }
-            Rail::Packet(rail) => self.entry(rail.path, None, None).losses += 1,
+            Rail::Packet(rail) => self.find(rail.path, None, None, rail.card.as_deref()).losses += 1,
             _ => {}
         }
     }
@@ -99,7 +114,7 @@ impl Tallies {
     /// Adds a link's ways to a worker's totals, which keep our addresses apart but not the peers'.
     pub fn add_link(&mut self, ways: Vec<Tally>) {
         for way in ways {
-            let total = self.entry(way.path, way.local, None);
+            let total = self.find(way.path, way.local, None, way.interface.as_deref());
             total.interface = way.interface;
             total.open += way.open;
             total.bytes_sent += way.bytes_sent;
@@ -115,7 +130,7 @@ impl Open {
         let mut tallies = self.tallies.clone();
         tallies.add_rail(rail, true);
         let interfaces = self.route.as_ref().map_or(&[][..], |route| &route.link.port.interfaces);
-        for tally in &mut tallies.0 {
+        for tally in tallies.0.iter_mut().filter(|tally| tally.local.is_some()) {
             tally.interface = interfaces.iter().find(|it| Some(it.ip) == tally.local).map(|it| it.name.clone());
         }
         tallies.0

@@ -53,6 +53,7 @@ functions! {
     fn cuIpcGetMemHandle(*mut CUipcMemHandle, usize) -> u32;
     fn cuIpcOpenMemHandle_v2(*mut usize, CUipcMemHandle, u32) -> u32;
     fn cuIpcCloseMemHandle(usize) -> u32;
+    optional fn cuDeviceGetPCIBusId(*mut u8, i32, i32) -> u32;
     optional fn cuMemGetHandleForAddressRange(*mut i32, usize, usize, u32, u64) -> u32;
 }
 

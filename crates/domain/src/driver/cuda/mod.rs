@@ -56,6 +56,16 @@ impl Driver for Cuda {
         &self.devices
     }
 
+    fn pci_address(&self, index: u32) -> Option<String> {
+        let (ask, mut address) = (self.api.cuDeviceGetPCIBusId?, [0; 32]);
+        // SAFETY: each pointer is to a local of the size that the call fills.
+        let status = unsafe {
+            let device = query!(self.api, |out| cuDeviceGet(out, index as i32)).ok()?;
+            ask(address.as_mut_ptr(), address.len() as i32, device)
+        };
+        (status == 0).then(|| text(&address).to_ascii_lowercase())
+    }
+
     fn locate(&self, address: usize) -> Option<Allocation> {
         let names = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -162,11 +172,15 @@ impl Context for CudaContext {
     }
 
     fn export(&self, allocation: &Allocation) -> Result<Export> {
-        let [id] = self.cuda.attributes([CU_POINTER_ATTRIBUTE_BUFFER_ID], allocation.start)?;
+        let id = self.allocation_id(allocation)?;
         // SAFETY: the pointer is to a local.
         let CUipcMemHandle { reserved } =
             self.entered(|api| unsafe { query!(api, |out| cuIpcGetMemHandle(out, allocation.start)) })?;
-        Ok(Export { handle: super::handle(&[&reserved]), id: id as u64 })
+        Ok(Export { handle: super::handle(&[&reserved]), id })
+    }
+
+    fn allocation_id(&self, allocation: &Allocation) -> Result<u64> {
+        self.cuda.attributes([CU_POINTER_ATTRIBUTE_BUFFER_ID], allocation.start).map(|[id]| id as u64)
     }
 
     fn import(&self, handle: &Handle, _len: usize, _: Sender) -> Result<usize> {

@@ -115,6 +115,17 @@ impl Driver for Rocm {
         &self.devices
     }
 
+    fn pci_address(&self, index: u32) -> Option<String> {
+        let ask = |attribute| {
+            let (agent, mut value) = (self.gpus[index as usize], 0u32);
+            // SAFETY: both attributes have 32 bits.
+            unsafe { call!(self.api, hsa_agent_get_info(agent, attribute, (&raw mut value).cast())) }.ok()?;
+            Some(value)
+        };
+        let (domain, place) = (ask(HSA_AMD_AGENT_INFO_DOMAIN)?, ask(HSA_AMD_AGENT_INFO_BDFID)?);
+        Some(super::pci_address(domain, place >> 8 & 0xff, place >> 3 & 0x1f, place & 7))
+    }
+
     fn locate(&self, address: usize) -> Option<Allocation> {
         let size = size_of::<hsa_amd_pointer_info_t>() as u32;
         let mut info = hsa_amd_pointer_info_t { size, ..FromZeros::new_zeroed() };

@@ -29,6 +29,7 @@ selvedge_abi_check::constants! {
         ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES = 0x17,
         ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC = 0x18,
         ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD = 0x1a,
+        ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES = 0x1_0008,
     }
 }
 
@@ -52,6 +53,7 @@ selvedge_abi_check::structs! {
     ze_device_mem_alloc_desc_t { stype: u32, pNext: usize, flags: u32, ordinal: u32 }
     ze_host_mem_alloc_desc_t { stype: u32, pNext: usize, flags: u32 }
     ze_memory_allocation_properties_t { stype: u32, pNext: usize, r#type: u32, id: u64, pageSize: u64 }
+    ze_pci_ext_properties_t { stype: u32, pNext: usize, address: [u32; 4], maxSpeed: [u64; 2] }
     ze_external_memory_export_desc_t { stype: u32, pNext: usize, flags: u32 }
     ze_external_memory_export_fd_t { stype: u32, pNext: usize, flags: u32, fd: i32 }
 }
@@ -80,6 +82,7 @@ functions! {
     fn zeMemGetIpcHandle(Opaque, *const c_void, *mut ze_ipc_mem_handle_t) -> u32;
     fn zeMemOpenIpcHandle(Opaque, Opaque, ze_ipc_mem_handle_t, u32, *mut *mut c_void) -> u32;
     fn zeMemCloseIpcHandle(Opaque, *const c_void) -> u32;
+    optional fn zeDevicePciGetPropertiesExt(Opaque, *mut ze_pci_ext_properties_t) -> u32;
 }
 
 #[test]

@@ -168,6 +168,10 @@ impl Context for ZeContext {
         Ok(Export { handle: driver::handle(&[&data, &self.device.uuid]), id: properties.id })
     }
 
+    fn allocation_id(&self, allocation: &Allocation) -> Result<u64> {
+        Ok(self.ze.properties(self.context, allocation.start, None)?.0.id)
+    }
+
     fn import(&self, handle: &Handle, _len: usize, sender: Sender) -> Result<usize> {
         let mut ours = ze_ipc_mem_handle_t { data: std::array::from_fn(|index| handle[index]) };
         self.reach(&handle[ours.data.len()..])?;

@@ -142,6 +142,16 @@ impl Driver for Ze {
         &self.devices
     }
 
+    fn pci_address(&self, index: u32) -> Option<String> {
+        let handle = self.drivers[(index >> 16) as usize].devices[(index & 0xffff) as usize].handle;
+        let mut properties =
+            ze_pci_ext_properties_t { stype: ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES, ..FromZeros::new_zeroed() };
+        // SAFETY: the device is listed, and the pointer is to a local.
+        let status = unsafe { self.api.zeDevicePciGetPropertiesExt?(handle, &mut properties) };
+        let [domain, bus, device, function] = properties.address;
+        (status == 0).then(|| super::pci_address(domain, bus, device, function))
+    }
+
     fn locate(&self, address: usize) -> Option<Allocation> {
         (0..self.drivers.len()).filter(|_| address != 0).find_map(|driver| self.locate_in(driver, address))
     }

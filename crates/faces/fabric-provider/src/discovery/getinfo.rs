@@ -116,7 +116,7 @@ fn offers(request: &Request, caller: Caller, settings: &Settings) -> Offered<Vec
     }
 
     let ends = Ends::of(request, hints)?;
-    let interfaces = selvedge_worker::interfaces(settings);
+    let (interfaces, nic) = (selvedge_worker::interfaces(settings), super::nic::Nic::best(settings));
     let endpoint_types = match hints.ep.r#type {
         FI_EP_UNSPEC => vec![FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM],
         asked => vec![asked],
@@ -126,7 +126,7 @@ fn offers(request: &Request, caller: Caller, settings: &Settings) -> Offered<Vec
         for &endpoint_type in &endpoint_types {
             let offered = attributes::offer(request.hints, endpoint_type, request.version).and_then(|mut info| {
                 info.ep.protocol = provider.protocol(endpoint_type, hints.ep.protocol)?;
-                info.prov_name = name(provider);
+                (info.prov_name, info.nic) = (name(provider), nic.clone());
                 ends.place(&info, hints, &interfaces)
             });
             match offered {

@@ -9,6 +9,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_wire::Address;
 
 use crate::discovery::address::Format;
+use crate::discovery::nic::Nic;
 
 /// The versions of the binary interface in which a struct grew (`fabric(7)`, "ABI changes").
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,6 +87,7 @@ pub struct Info {
     pub fabric: fi_fabric_attr,
     pub fabric_name: Option<CString>,
     pub prov_name: Option<CString>,
+    pub nic: Option<Nic>,
 }
 
 // SAFETY: the pointers that remain are handles, which `Info` never follows.
@@ -122,6 +124,7 @@ impl Info {
                 fabric: fi_fabric_attr { name: ptr::null_mut(), prov_name: ptr::null_mut(), ..fabric },
                 fabric_name: read_name(fabric.name),
                 prov_name: read_name(fabric.prov_name),
+                nic: Nic::read(info.nic),
             }
         }
     }
@@ -170,10 +173,10 @@ impl Info {
             ep_attr: heap.record(ep)?,
             domain_attr: heap.record(domain)?,
             fabric_attr: heap.record(fabric)?,
-            nic: ptr::null_mut(),
+            nic: self.nic.as_ref().map_or(Ok(ptr::null_mut()), |nic| nic.to_c(&mut heap))?,
         };
         let info = heap.record(info)?;
-        heap.0.clear();
+        heap.hand_over();
         Ok(info)
     }
 
@@ -205,6 +208,7 @@ impl Info {
                     list.cast(),
                 ];
                 blocks.into_iter().for_each(|block| libc::free(block));
+                Nic::free(info.nic);
                 list = info.next;
             }
         }
@@ -241,9 +245,12 @@ pub(crate) unsafe fn read_name(from: *const c_char) -> Option<CString> {
 
 /// Blocks from `calloc`, which are freed unless they are taken out first.
 #[derive(Default)]
-struct Heap(Vec<*mut c_void>);
+pub(super) struct Heap(Vec<*mut c_void>);
 
 impl Heap {
+    pub fn hand_over(mut self) {
+        self.0.clear();
+    }
     fn zeroed(&mut self, len: usize) -> Result<*mut c_void> {
         // SAFETY: `calloc` takes any size.
         let block = unsafe { libc::calloc(len.max(1), 1) };
@@ -252,7 +259,7 @@ impl Heap {
     }
 
     /// A newer libfabric that loads us as a plugin reads fields that we do not know, so zeros follow the record.
-    fn record<T>(&mut self, value: T) -> Result<*mut T> {
+    pub fn record<T>(&mut self, value: T) -> Result<*mut T> {
         let block = self.zeroed(2 * size_of::<T>())?.cast::<T>();
         // SAFETY: the block is large enough, and aligned for any C type.
         unsafe { block.write(value) };
@@ -267,7 +274,7 @@ impl Heap {
         Ok(block)
     }
 
-    fn name(&mut self, name: &Option<CString>) -> Result<*mut c_char> {
+    pub fn name(&mut self, name: &Option<CString>) -> Result<*mut c_char> {
         Ok(self.bytes(name.as_deref().map(CStr::to_bytes_with_nul))?.cast())
     }
 }

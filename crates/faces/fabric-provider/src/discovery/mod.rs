@@ -7,6 +7,7 @@ mod getinfo;
 mod info;
 pub mod limits;
 pub mod names;
+mod nic;
 mod places;
 mod provider;
 mod survey;

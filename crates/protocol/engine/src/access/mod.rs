@@ -13,7 +13,6 @@ use std::sync::Arc;
 use selvedge_base::error::Error;
 use selvedge_domain::{Domain, RegionCache};
 
-use crate::access::nic::NicCopy;
 use crate::access::report::ServedParts;
 use crate::access::write::OpenWrite;
 
@@ -51,7 +50,7 @@ impl Serving {
 
     /// The range of the open write that is still to come as frames.
     pub fn expected(&self) -> Option<Range<usize>> {
-        let write = self.open_write.as_ref().filter(|write| write.nic == NicCopy::Unused)?;
+        let write = self.open_write.as_ref().filter(|write| !write.nic.is_used())?;
         Some(write.ranges.done()..write.ranges.len())
     }
 

@@ -1,34 +1,28 @@
-//! Long writes and reads that a NIC moves.
+//! Long writes and reads that the target's cards move, because the initiator has no keys to the region.
 //!
-//! The initiator offers its own buffer. The target checks the key and has its NIC copy, so no peer ever holds a
-//! hardware key to a region. Whatever the NIC cannot do goes as frames.
+//! The initiator offers its own buffer, and the target checks the key. Whatever the cards cannot do goes as frames.
 
 use selvedge_domain::{Domain, Rights};
-use selvedge_wire::{LinkId, Name, Outbox, Pulled, Transfer};
+use selvedge_wire::{Copying, Keys, LinkId, Name, Outbox, Purpose, Span, Transfer};
 
 use crate::frame::Frame;
 use crate::ids::WireId;
 use crate::peer::Peer;
 use crate::{Engine, Face, RemoteRange};
 
-/// How far the target has come with the buffer that a peer offered.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// How far we have come with a buffer that a peer offered.
+#[derive(Default)]
 pub enum NicCopy {
     /// The bytes go as frames.
+    #[default]
     Unused,
-    Offered(Name),
-    Copying,
-}
-
-impl From<Option<Name>> for NicCopy {
-    fn from(name: Option<Name>) -> Self {
-        name.map_or(Self::Unused, Self::Offered)
-    }
+    Offered(Name, Box<Keys>),
+    Copying(Transfer),
 }
 
 impl Peer {
-    pub fn has_transfers(&self) -> bool {
-        self.link.serving.open_write.as_ref().is_some_and(|write| write.nic != NicCopy::Unused)
+    pub fn serves_by_card(&self) -> bool {
+        self.link.serving.open_write.as_ref().is_some_and(|write| write.nic.is_used())
             || self.link.outgoing.has_nic_read()
     }
 }
@@ -36,26 +30,23 @@ impl Peer {
 impl<F: Face> Engine<F> {
     /// Returns whether a transfer has ended, for better or worse.
     #[cold]
-    pub(crate) fn advance_transfers(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
-        self.work.keep_polling();
+    pub(crate) fn serve_by_card(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         self.advance_write(out, link) | self.advance_read(out, link)
     }
 
     fn advance_write(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
-        let Some(write) =
-            self.peers[link].link.serving.open_write.as_mut().filter(|write| write.nic != NicCopy::Unused)
-        else {
+        let Some(write) = self.peers[link].link.serving.open_write.as_mut().filter(|write| write.nic.is_used()) else {
             return false;
         };
         let (range, (operation, _)) = (write.ranges.rest(), write.origin.waiter());
         let regions = (!write.ranges.has_failed()).then(|| &**self.server.regions.regions());
-        match write.nic.advance(out, link, Transfer::IntoRegion, regions, range) {
-            Pulled::Some | Pulled::Waiting => return false,
-            Pulled::All => {
+        match write.nic.serve(out, link, Rights::WRITE, regions, range) {
+            None => return false,
+            Some(true) => {
                 write.ranges.advance(range.len);
                 self.end_write_if_full(link);
             }
-            Pulled::Failed => self.reply(link, Frame::Pull { operation, receive: WireId::NONE, len: 0, window: 0 }),
+            Some(false) => self.reply(link, Frame::Pull { operation, receive: WireId::NONE, len: 0, window: 0 }),
         }
         true
     }
@@ -63,34 +54,44 @@ impl<F: Face> Engine<F> {
     fn advance_read(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let Some(read) = self.peers[link].link.outgoing.nic_read() else { return false };
         let range = read.ranges.rest();
-        match read.nic.advance(out, link, Transfer::FromRegion, Some(self.server.regions.regions()), range) {
-            Pulled::Some | Pulled::Waiting => return false,
-            Pulled::All => read.note_placed(),
-            Pulled::Failed => {}
+        let outcome = read.nic.serve(out, link, Rights::READ, Some(self.server.regions.regions()), range);
+        if outcome == Some(true) {
+            read.note_placed();
         }
-        true
+        outcome.is_some()
     }
 }
 
 impl NicCopy {
-    /// Starts or continues the copy. Without `regions` it does not start.
-    fn advance(
+    /// What a frame with these `keys` in its body offers.
+    pub fn new(offer: Option<Name>, keys: &[u8]) -> Self {
+        offer.map_or(Self::Unused, |name| Self::Offered(name, Box::new(Keys::from_bytes(keys))))
+    }
+
+    #[inline]
+    pub fn is_used(&self) -> bool {
+        !matches!(self, Self::Unused)
+    }
+
+    /// Starts the copy, or gives its outcome. Without `regions` it does not start.
+    fn serve(
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
-        transfer: Transfer,
+        need: Rights,
         regions: Option<&Domain>,
         RemoteRange { key, address, len }: RemoteRange,
-    ) -> Pulled {
-        let need = if transfer == Transfer::IntoRegion { Rights::WRITE } else { Rights::READ };
-        let started = match *self {
-            Self::Offered(name) => regions.is_some_and(|regions| {
-                regions.lend_to_card(key, address, len, need, |memory| out.start_transfer(link, transfer, memory, name))
-            }),
-            _ => true,
-        };
-        let pulled = if started { out.poll_transfer(link, transfer) } else { Pulled::Failed };
-        *self = if matches!(pulled, Pulled::Some | Pulled::Waiting) { Self::Copying } else { Self::Unused };
-        pulled
+    ) -> Option<bool> {
+        if let Self::Offered(name, keys) = self {
+            let (purpose, writes) = (Purpose::Serving(*name), need == Rights::READ);
+            let started = regions.and_then(|regions| {
+                let (local, handle) = regions.lend_to_card(key, address, len, need)?;
+                let spans = &[Span { local, keys, offset: 0 }];
+                out.start_transfer(link, Copying { purpose, writes, handle: Some(&handle), spans })
+            });
+            *self = started.map_or(Self::Unused, Self::Copying);
+        }
+        let outcome = if let Self::Copying(transfer) = self { transfer.outcome() } else { Some(false) };
+        outcome.inspect(|_| *self = Self::Unused)
     }
 }

@@ -29,6 +29,9 @@ impl<F: Face> Engine<F> {
         if self.server.regions.regions().has_mappable() && !atomic {
             self.offer_mapping(link, at.key);
         }
+        if !atomic {
+            self.note_reached(link, at.key);
+        }
         self.face.accessed(&Access {
             source: self.peers[link].source(),
             rights,
@@ -43,6 +46,11 @@ impl<F: Face> Engine<F> {
     /// Tells of those among the ranges of a finished write or read that have succeeded.
     pub(crate) fn served_ranges(&mut self, link: LinkId, ranges: &Ranges, rights: Rights) {
         if let Some(Listing::Part(part)) = ranges.listing() {
+            if self.peers[link].link.reach.is_some() {
+                let mut keys: Vec<_> = ranges.succeeded().map(|range| range.key).collect();
+                keys.dedup();
+                keys.into_iter().for_each(|key| self.note_reached(link, key));
+            }
             return self.served_part(link, ranges, part, rights);
         }
         for range in ranges.succeeded() {

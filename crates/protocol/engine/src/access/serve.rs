@@ -3,7 +3,9 @@
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Path;
 use selvedge_domain::{Buffer, Rights, Room};
-use selvedge_wire::{LinkId, Name};
+use selvedge_wire::LinkId;
+
+use crate::access::nic::NicCopy;
 
 use crate::access::ranges::Ranges;
 use crate::access::read::Read;
@@ -43,7 +45,8 @@ impl<F: Face> Engine<F> {
         link: LinkId,
         origin: Origin,
         ranges: Ranges,
-        offer: Option<Name>,
+        nic: NicCopy,
+        is_placed: bool,
     ) -> Result<()> {
         if self.peers[link].link.serving.open_write.is_some() {
             return Err(Error::Malformed("a write began before the last one ended"));
@@ -56,8 +59,12 @@ impl<F: Face> Engine<F> {
         if write.ranges.len() > 0 || write.ranges.notice().is_none() {
             write.admit(&mut self.server.regions);
         }
-        write.nic = offer.into();
-        if offer.is_some() {
+        while is_placed && write.ranges.left() > 0 {
+            write.admit(&mut self.server.regions);
+            write.ranges.advance(write.ranges.rest().len);
+        }
+        write.nic = nic;
+        if write.nic.is_used() {
             self.work.mark_dirty(link);
         }
         self.peers[link].link.serving.open_write = Some(write);
@@ -108,7 +115,7 @@ impl<F: Face> Engine<F> {
                 ranges.fail(index, error);
             }
         }
-        self.peers[link].link.outgoing.add_read(Read::new(operation, ranges, None.into()));
+        self.peers[link].link.outgoing.add_read(Read::new(operation, ranges, NicCopy::Unused));
         self.work.mark_dirty(link);
     }
 
@@ -118,7 +125,7 @@ impl<F: Face> Engine<F> {
         operation: WireId<OperationId>,
         remote: Remote,
         len: usize,
-        offer: Option<Name>,
+        nic: NicCopy,
     ) {
         let short = len <= frame::SHORT_READ;
         let mut fetched = self.take_scratch();
@@ -127,7 +134,7 @@ impl<F: Face> Engine<F> {
             self.server.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
         });
         if status.is_ok() && !short {
-            self.peers[link].link.outgoing.add_read(Read::new(operation, Ranges::one(remote, len, None), offer.into()));
+            self.peers[link].link.outgoing.add_read(Read::new(operation, Ranges::one(remote, len, None), nic));
             self.work.mark_dirty(link);
         } else {
             if status.is_ok() {

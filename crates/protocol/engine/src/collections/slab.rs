@@ -225,6 +225,17 @@ impl<I: Id, T> Slab<I, T> {
         list.link(&mut self.slots, id);
     }
 
+    /// Puts a value that is in no list at the front of `list`.
+    pub fn push_front(&mut self, list: &mut List<I>, id: I) {
+        let next = std::mem::replace(&mut list.first, id);
+        (self.slots[id.index()].previous, self.slots[id.index()].next) = (I::NONE, next);
+        match self.slots.get_mut(next.index()) {
+            Some(after) => after.previous = id,
+            None => list.last = id,
+        }
+        list.len += 1;
+    }
+
     #[inline(always)]
     pub fn unlink(&mut self, list: &mut List<I>, id: I) {
         let Slot { previous, next, .. } = self.slots[id.index()];

@@ -1,13 +1,14 @@
 //! Turns frames into bytes and back. What is malformed in itself is refused here.
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::{Atomic, RemoteKey};
+use selvedge_domain::{Atomic, RemoteKey, Rights};
 use selvedge_wire::{Head, LinkId, Name, Outbox};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout::*;
 use super::{
-    Ack, Announcement, BatchPart, Done, Flow, Frame, Grant, Listing, MessageHead, OFFER_MAX, Origin, Update, fast,
+    Ack, Announcement, BatchPart, Bounds, Done, Flow, Frame, Grant, Listing, MessageHead, OFFER_MAX, Origin, Update,
+    fast,
 };
 use crate::ids::{ChannelNumber, WireId};
 use crate::{ACTIVE_HEADER_MAX, ATOMIC_MAX, Envelope, Remote, Work};
@@ -72,16 +73,18 @@ impl Frame {
                 Head { kind: ANNOUNCE, flags: head.flags | flags, id: it.operation.to_bits(), ..head }
             }
             Self::Write { origin, remote } => access_head(WRITE, 0, origin, remote),
-            Self::OpenWrite { origin, remote, len, notice, offer } => {
+            Self::OpenWrite { origin, remote, len, notice, offer, placed } => {
                 fields.push(&[len as u64, notice.unwrap_or(0)]);
-                access_head(WRITE_OPEN, flag(notice.is_some(), HAS_DATA) | fields.push_offer(offer), origin, remote)
+                let flags = flag(notice.is_some(), HAS_DATA) | flag(placed, WRITE_PLACED) | fields.push_offer(offer);
+                access_head(WRITE_OPEN, flags, origin, remote)
             }
             Self::Read { operation, remote, len, offer } => {
                 fields.push(&[len as u64]);
                 access_head(READ, fields.push_offer(offer), Origin::Operation(operation, Ack::ON_ARRIVAL), remote)
             }
-            Self::WriteList { origin, context, listing } => {
-                list_head(WRITE_LIST, origin, context, listing, &mut fields)
+            Self::WriteList { origin, context, listing, placed } => {
+                let head = list_head(WRITE_LIST, origin, context, listing, &mut fields);
+                Head { flags: head.flags | flag(placed, WRITE_PLACED), ..head }
             }
             Self::ReadList { operation, context, listing } => {
                 list_head(READ_LIST, Origin::Operation(operation, Ack::ON_ARRIVAL), context, listing, &mut fields)
@@ -123,6 +126,11 @@ impl Frame {
                 fields.push(&words);
                 head(MAPPABLE, 0, 0, [key, 0])
             }
+            Self::Reachable { key, bounds: Bounds { base, len, rights } } => {
+                fields.push(&[len]);
+                let [reads, writes] = [Rights::READ, Rights::WRITE].map(|right| rights.contains(right));
+                head(REACHABLE, flag(reads, REACHABLE_READ) | flag(writes, REACHABLE_WRITE), 0, [key, base])
+            }
             Self::Park { served, unused, answer } => {
                 head(PARK, flag(unused, PARK_UNUSED) | flag(answer, PARK_ANSWER), 0, [served, 0])
             }
@@ -150,7 +158,14 @@ impl Frame {
             WRITE_OPEN => {
                 let [len, notice] = take::<[u64; 2]>(&mut body)?;
                 let (notice, offer) = (has(HAS_DATA).then_some(notice), take_offer(head, &mut body)?);
-                Self::OpenWrite { origin: origin_of(head), remote, len: len as usize, notice, offer }
+                Self::OpenWrite {
+                    origin: origin_of(head),
+                    remote,
+                    len: len as usize,
+                    notice,
+                    offer,
+                    placed: has(WRITE_PLACED),
+                }
             }
             READ => {
                 let len = take::<u64>(&mut body)? as usize;
@@ -161,7 +176,14 @@ impl Frame {
                 origin: origin_of(head),
                 context: head.context,
                 listing: listing_of(head, &mut body)?,
+                placed: has(WRITE_PLACED),
             },
+            REACHABLE => {
+                let grant = |bit, right| if has(bit) { right } else { Rights::NONE };
+                let rights = grant(REACHABLE_READ, Rights::READ) | grant(REACHABLE_WRITE, Rights::WRITE);
+                let len = take::<u64>(&mut body)?.min(u64::MAX - second);
+                Self::Reachable { key: first, bounds: Bounds { base: second, len, rights } }
+            }
             READ_LIST => Self::ReadList { operation, context: head.context, listing: listing_of(head, &mut body)? },
             MAPPABLE => Self::Mappable { key: first, memory: RemoteKey::from_bytes(take(&mut body)?) },
             PING => Self::Ping { operation },
@@ -188,7 +210,8 @@ impl Frame {
             GOODBYE => Self::Goodbye { served: first },
             _ => return Err(Error::Malformed("a frame is of no known kind")),
         };
-        if matches!(head.kind, WRITE_OPEN | READ | PULL | SHARE | MAPPABLE) && !body.is_empty() {
+        let may_offer = matches!(head.kind, WRITE_OPEN | READ);
+        if (may_offer && !has(EXPOSED) || matches!(head.kind, PULL | SHARE | MAPPABLE)) && !body.is_empty() {
             return Err(WRONG_LENGTH);
         }
         Ok((frame, body))

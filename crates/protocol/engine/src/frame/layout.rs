@@ -22,6 +22,7 @@ pub const PARK: u8 = 19;
 pub const WRITE_LIST: u8 = 20;
 pub const READ_LIST: u8 = 21;
 pub const MAPPABLE: u8 = 22;
+pub const REACHABLE: u8 = 23;
 
 // The flags of messages and announcements. Other requests use those that apply.
 pub const TAGGED: u8 = 1;
@@ -42,6 +43,9 @@ pub const DONE_FLUSHES: u8 = 1;
 pub const DONE_PLACED: u8 = 0x40;
 pub const LIST_PART: u8 = 1;
 pub const LIST_LAST: u8 = 2;
+pub const WRITE_PLACED: u8 = 0x80;
+pub const REACHABLE_READ: u8 = 1;
+pub const REACHABLE_WRITE: u8 = 2;
 pub const CREDIT_SPENT: u8 = 1;
 pub const CREDIT_FULL: u8 = 2;
 pub const PARK_UNUSED: u8 = 1;

@@ -11,7 +11,7 @@ mod list;
 mod tests;
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::{Atomic, RemoteKey};
+use selvedge_domain::{Atomic, RemoteKey, Rights};
 use selvedge_wire::Name;
 
 pub(crate) use fast::{
@@ -36,33 +36,36 @@ pub(crate) enum Frame {
         origin: Origin,
         message: MessageHead,
     },
-    /// A message whose payload stays with its sender. Body: an active message's header, and a device's offer.
+    /// A message whose payload stays with its sender. Body: an active message's header, and a device's offer or keys.
     Announce(Announcement),
     /// A write whose bytes are the body.
     Write {
         origin: Origin,
         remote: Remote,
     },
-    /// A write whose bytes follow as data. If its source is offered, they come only after a pull.
+    /// A write whose bytes follow as data, unless the sender's card has `placed` them. If its source is offered, the
+    /// body has the keys, and they come only after a pull.
     OpenWrite {
         origin: Origin,
         remote: Remote,
         len: usize,
         notice: Option<u64>,
         offer: Option<Name>,
+        placed: bool,
     },
-    /// `offer` names the reader's buffer for our NIC.
+    /// `offer` names the reader's buffer for our cards, and the body has its keys.
     Read {
         operation: WireId<OperationId>,
         remote: Remote,
         len: usize,
         offer: Option<Name>,
     },
-    /// A write to the ranges in its body. Their bytes follow as data, end to end.
+    /// A write to the ranges in its body. Their bytes follow as data, end to end, unless they are `placed`.
     WriteList {
         origin: Origin,
         context: u16,
         listing: Listing,
+        placed: bool,
     },
     /// A read of the ranges in its body. Its data leaves out those that are refused.
     ReadList {
@@ -132,6 +135,11 @@ pub(crate) enum Frame {
         key: u64,
         memory: RemoteKey,
     },
+    /// Cards can reach the region with this key, by the keys in the body.
+    Reachable {
+        key: u64,
+        bounds: Bounds,
+    },
     /// No frame follows on this rail. Its sender is `unused` if it has no channel left, and may `answer` our own.
     Park {
         served: u64,
@@ -142,6 +150,24 @@ pub(crate) enum Frame {
     Goodbye {
         served: u64,
     },
+}
+
+impl Frame {
+    /// The same write, once a card has moved its bytes.
+    pub fn placed(mut self) -> Self {
+        if let Self::OpenWrite { placed, .. } | Self::WriteList { placed, .. } = &mut self {
+            *placed = true;
+        }
+        self
+    }
+}
+
+/// The addresses of a region, and what peers may do there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bounds {
+    pub base: u64,
+    pub len: u64,
+    pub rights: Rights,
 }
 
 /// What the sender of a request waits to hear.

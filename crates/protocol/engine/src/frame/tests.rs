@@ -25,14 +25,15 @@ fn samples() -> Vec<(Frame, &'static [u8])> {
     let update = Update { atomic: Atomic { op: AtomicOp::Sum, datatype: Datatype::U64 }, count: 1, fetch: true };
     let part = BatchPart { batch: 30, offset: 31, last: true, notice: Some(32) };
     vec![
-        (Frame::WriteList { origin, context: 33, listing: Listing::Part(part) }, b"ranges"),
+        (Frame::WriteList { origin, context: 33, listing: Listing::Part(part), placed: true }, b"ranges"),
+        (Frame::Reachable { key: 40, bounds: Bounds { base: 41, len: 42, rights: Rights::WRITE } }, b"keys"),
         (Frame::ReadList { operation, context: 34, listing: Listing::Gathered }, b"ranges"),
         (Frame::Mappable { key: 35, memory: RemoteKey { key: 36, start: 37, len: 38, exporter: Some(39) } }, b""),
         (Frame::Message { origin, message }, b"payload"),
         (Frame::Announce(announcement), b"header"),
         (Frame::Write { origin: Origin::Channel(channel), remote }, b"payload"),
-        (Frame::OpenWrite { origin, remote, len: 14, notice: Some(15), offer: Some(NAME) }, b""),
-        (Frame::OpenWrite { origin, remote, len: 14, notice: None, offer: None }, b""),
+        (Frame::OpenWrite { origin, remote, len: 14, notice: Some(15), offer: Some(NAME), placed: false }, b"keys"),
+        (Frame::OpenWrite { origin, remote, len: 14, notice: None, offer: None, placed: true }, b""),
         (Frame::Read { operation, remote, len: 16, offer: Some(NAME) }, b""),
         (Frame::Atomic { origin, remote, update }, b"operands"),
         (Frame::Ping { operation }, b""),

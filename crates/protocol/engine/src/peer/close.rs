@@ -25,6 +25,7 @@ impl<F: Face> Engine<F> {
         peer.matchers = MatcherId::NONE;
         out.revoke(link);
         peer.link.serving.fail_open_write();
+        self.requeue_one_sided(link);
         self.stop_receiving(link, Error::Cancelled);
         self.cancel_operations(link);
         let peer = &mut self.peers[link];

@@ -58,6 +58,7 @@ impl<F: Face> Engine<F> {
             return self.link_up(link, PeerInfo { path, ..info }, limits, &data);
         }
         peer.limits = limits;
+        peer.link.note_path(path);
         if let Some(info) = &mut peer.contact.info {
             info.path = path;
         }
@@ -71,6 +72,7 @@ impl<F: Face> Engine<F> {
         let matchers = self.matchers_of(self.peers[link].port, 0).unwrap_or(MatcherId::NONE);
         let port_closing = self.check_port(self.peers[link].port).is_err();
         let peer = &mut self.peers[link];
+        peer.link.note_path(info.path);
         peer.contact.info = Some(Box::new(info));
         peer.limits = limits;
         if port_closing {

@@ -7,6 +7,7 @@ use crate::credit::{ReceiveCredit, SendCredit};
 use crate::machine::Machine;
 use crate::mapped::{Mapped, Offers};
 use crate::peer::park::Parking;
+use crate::reach::Reach;
 use crate::receive::Incoming;
 use crate::send::Outgoing;
 
@@ -27,6 +28,7 @@ pub struct Link {
     pub serving: Serving,
     pub mapped: Option<Box<Mapped>>,
     pub offers: Option<Box<Offers>>,
+    pub reach: Option<Box<Reach>>,
 }
 
 struct Closing {

@@ -206,7 +206,7 @@ impl Peer {
 
     fn may_send_at_once(&self) -> bool {
         let nothing_first =
-            !self.sends.has_queued() && !self.sends.is_fenced() && self.link.outgoing.is_between_frames();
+            !self.sends.has_unsent() && !self.sends.is_fenced() && self.link.outgoing.is_between_frames();
         nothing_first && self.listed && self.is_up() && !self.link.is_closing() && self.link.parking() == Parking::No
     }
 

@@ -146,7 +146,7 @@ impl<F: Face> Engine<F> {
             self.peers[link].link.parking.enter(Parking::Parked);
         }
         let peer = &mut self.peers[link];
-        let has_frames = peer.sends.has_queued() || peer.link.outgoing.has_frames();
+        let has_frames = peer.sends.has_unsent() || peer.link.outgoing.has_frames();
         if peer.link.parking() == Parking::Parked && (has_frames || watching || peer.link.is_closing()) {
             peer.link.parking.enter(Parking::Waking);
             out.wake(link);

@@ -7,6 +7,7 @@ use selvedge_base::settings::Path;
 use selvedge_domain::Room;
 use selvedge_wire::{FRAME_MAX, Head, Inbox, Limits, LinkId};
 
+use crate::access::nic::NicCopy;
 use crate::access::ranges::Ranges;
 use crate::credit::cost;
 
@@ -171,20 +172,23 @@ impl<F: Face> Engine<F> {
             Frame::Announce(announcement) => self.on_announce(link, announcement, body)?,
             Frame::Write { origin, remote } if body.len() == len => self.on_whole_write(link, origin, remote, body),
             Frame::Write { origin, remote } => {
-                self.open_write(link, origin, Ranges::one(remote, len, None), None)?;
+                self.open_write(link, origin, Ranges::one(remote, len, None), NicCopy::Unused, false)?;
                 self.begin_arrival(link, len, Arriving::Write, body)?;
             }
-            Frame::OpenWrite { origin, remote, len, notice, offer } => {
-                self.open_write(link, origin, Ranges::one(remote, len, notice), offer)?
+            Frame::OpenWrite { origin, remote, len, notice, offer, placed } => {
+                self.open_write(link, origin, Ranges::one(remote, len, notice), NicCopy::new(offer, body), placed)?
             }
-            Frame::WriteList { origin, context, listing } => {
-                self.open_write(link, origin, Ranges::list(body, context, listing)?, None)?
+            Frame::WriteList { origin, context, listing, placed } => {
+                self.open_write(link, origin, Ranges::list(body, context, listing)?, NicCopy::Unused, placed)?
             }
             Frame::ReadList { operation, context, listing } => {
                 self.on_read_list(link, operation, Ranges::list(body, context, listing)?)
             }
             Frame::Mappable { key, memory } => self.on_mappable(link, key, memory),
-            Frame::Read { operation, remote, len, offer } => self.on_read(link, operation, remote, len, offer),
+            Frame::Reachable { key, bounds } => self.on_reachable(link, key, bounds, body),
+            Frame::Read { operation, remote, len, offer } => {
+                self.on_read(link, operation, remote, len, NicCopy::new(offer, body))
+            }
             Frame::Atomic { origin, remote, update } => self.on_atomic(link, origin, remote, update, body),
             Frame::Ping { operation } => self.on_ping(link, operation),
             Frame::Data { flow, offset, ends_element } => self.on_data(link, flow, offset, ends_element, len, body)?,

@@ -1,10 +1,10 @@
 //! Gets a matched message's bytes by a direct copy from the sender's memory.
 
-use selvedge_wire::{LinkId, Outbox, Pulled, Transfer};
+use selvedge_wire::{LinkId, Outbox, Pulled};
 
 use crate::frame::Frame;
 use crate::ids::MatchedId;
-use crate::receive::matched::{Copier, MatchedReceive, Method};
+use crate::receive::matched::{MatchedReceive, Method};
 use crate::{Engine, Face};
 
 impl<F: Face> Engine<F> {
@@ -31,7 +31,6 @@ impl<F: Face> Engine<F> {
     pub(super) fn poll_direct(&mut self, out: &mut impl Outbox, id: MatchedId) -> Pulled {
         let MatchedReceive { target, summary, method, len, .. } = &mut self.receiver.matched[id];
         match *method {
-            Method::Direct { by: Some(Copier::Nic), .. } => out.poll_transfer(summary.link, Transfer::Message),
             Method::Direct { from, .. } => out.pull(summary.link, &mut target.buffer.run_mut(0)[..*len], from),
             _ => unreachable!("it is listed as direct"),
         }
@@ -44,17 +43,13 @@ impl<F: Face> Engine<F> {
             let is_exchange = peer.sends.may_have_matched() || peer.link.outgoing.stream_count() > 0;
             let id = peer.link.incoming.direct.first;
             let Some(matched) = self.receiver.matched.get_mut(id) else { break };
-            let Method::Direct { from, by: None } = matched.method else { break };
+            let Method::Direct { from, is_open: false } = matched.method else { break };
             let (len, buffer) = (matched.len, &matched.target.buffer);
-            if buffer.as_extent(len).and_then(|to| out.start_transfer(link, Transfer::Message, to, from)).is_some() {
-                matched.method = Method::Direct { from, by: Some(Copier::Nic) };
-                break;
-            }
             let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len, is_exchange)) else {
                 self.change_method(id, Method::Stream);
                 continue;
             };
-            matched.method = Method::Direct { from, by: Some(Copier::Processors) };
+            matched.method = Method::Direct { from, is_open: true };
             let to = matched.target.buffer.run_mut(0).as_mut_ptr().expose_provenance() as u64;
             let operation = matched.summary.operation;
             self.reply(link, Frame::Share { operation, ticket, to, len });

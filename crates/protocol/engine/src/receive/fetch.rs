@@ -114,6 +114,7 @@ impl<F: Face> Engine<F> {
         let method = self.choose_method(&mut buffer, &summary, &offer);
         let token = Sink::Fetch(Box::new(Fetch { bounce, next: Next::Keep(index) }));
         let matched = self.add_matched(Target { token, buffer, pool: PoolId::NONE, offset: 0 }, summary, method);
+        self.receiver.matched[matched].keep_keys(&offer);
         self.receiver.unexpected[index].body = Body::Fetching(matched);
         true
     }

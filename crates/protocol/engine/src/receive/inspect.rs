@@ -97,6 +97,8 @@ impl<F: Face> Engine<F> {
         for peer in self.peers.iter() {
             listed += count(peer.link.incoming.framed, |method| matches!(method, Method::Frame | Method::Stream));
             listed += count(peer.link.incoming.direct, |method| matches!(method, Method::Direct { .. }));
+            listed += count(peer.link.incoming.offered, |method| method == Method::Offered);
+            listed += count(peer.link.incoming.by_card, |method| method == Method::Card);
         }
         assert_eq!(listed, self.receiver.matched.iter().count(), "a matched receive is in no list");
     }

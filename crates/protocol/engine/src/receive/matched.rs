@@ -6,6 +6,8 @@ use selvedge_base::error::{Error, Result};
 use selvedge_domain::Buffer;
 use selvedge_wire::{LinkId, Name, Outbox};
 
+use crate::access::nic::NicCopy;
+use crate::collections::slab::{List, Slab};
 use crate::frame::Frame;
 use crate::ids::{MatchedId, PoolId};
 use crate::receive::fetch::{Fetch, Next};
@@ -43,24 +45,26 @@ pub enum Method {
     /// In the frames that a pull has asked for.
     Stream,
     /// By a direct copy from what the sender exposed.
-    Direct { from: Name, by: Option<Copier> },
+    Direct {
+        from: Name,
+        is_open: bool,
+    },
+    /// By our cards, from what the sender offered: until they have been asked, and then.
+    Offered,
+    Card,
     /// By a device's copy from the sender's device, which it exposed under a name.
     Device(Name),
     /// They have come, and a device is storing them.
     Settling,
 }
 
-/// Who makes a direct copy that is open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Copier {
-    Processors,
-    Nic,
-}
+type Matched<T> = Slab<MatchedId, MatchedReceive<T>>;
 
 pub struct MatchedReceive<T> {
     pub target: Target<Sink<T>>,
     pub summary: Summary,
     pub method: Method,
+    pub nic: NicCopy,
     /// The bytes that the buffer gets, how many have come, and how many may have.
     pub len: usize,
     pub filled: usize,
@@ -85,6 +89,10 @@ impl<T> MatchedReceive<T> {
     pub fn redirect(&mut self, next: Next<T>) -> Next<T> {
         let Sink::Fetch(fetch) = &mut self.target.token else { unreachable!("it fetches an unexpected message") };
         std::mem::replace(&mut fetch.next, next)
+    }
+
+    pub fn keep_keys(&mut self, offer: &Offer) {
+        self.nic = NicCopy::new((self.method == Method::Offered).then_some(offer.exposed), &offer.device);
     }
 
     /// How many bytes may have come before the buffer has to catch up.
@@ -142,7 +150,8 @@ impl<F: Face> Engine<F> {
             return Some(self.conclude(target, &summary, Ok(())));
         }
         let method = self.choose_method(&mut target.buffer, &summary, offer);
-        self.start_matched(target, summary, method);
+        let id = self.start_matched(target, summary, method);
+        self.receiver.matched[id].keep_keys(offer);
         None
     }
 
@@ -154,10 +163,12 @@ impl<F: Face> Engine<F> {
             Method::Settling
         } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Method::Device(offer.exposed)
-        } else if offer.readable && len >= peer.limits().direct {
-            Method::Direct { from: offer.exposed, by: None }
-        } else {
+        } else if !offer.readable || len < peer.limits().direct {
             Method::Stream
+        } else if peer.limits().local {
+            Method::Direct { from: offer.exposed, is_open: false }
+        } else {
+            Method::Offered
         }
     }
 
@@ -192,6 +203,7 @@ impl<F: Face> Engine<F> {
             target,
             summary,
             method,
+            nic: NicCopy::Unused,
             len,
             filled: 0,
             window: 0,
@@ -211,27 +223,30 @@ impl<F: Face> Engine<F> {
             let pull = Frame::Pull { operation, receive, len: matched.len, window: matched.window };
             self.reply(link, pull);
             self.throttle(id);
-        } else if let Method::Direct { .. } = method {
+        } else if let Method::Direct { .. } | Method::Offered = method {
             self.work.mark_dirty(link);
         }
-        match method {
-            Method::Frame | Method::Stream => {
-                self.receiver.matched.push(&mut self.peers[link].link.incoming.framed, id)
-            }
-            Method::Direct { .. } => self.receiver.matched.push(&mut self.peers[link].link.incoming.direct, id),
-            Method::Device(_) | Method::Settling => self.receiver.matched.push(&mut self.receiver.settling, id),
-        }
+        let (matched, list) = self.list_of(id);
+        matched.push(list, id);
     }
 
     fn unlink_matched(&mut self, id: MatchedId) {
+        let (matched, list) = self.list_of(id);
+        matched.unlink(list, id);
+    }
+
+    /// All matched receives, and the list for the method of this one.
+    fn list_of(&mut self, id: MatchedId) -> (&mut Matched<F::Token>, &mut List<MatchedId>) {
         let MatchedReceive { summary: Summary { link, .. }, method, .. } = self.receiver.matched[id];
-        match method {
-            Method::Frame | Method::Stream => {
-                self.receiver.matched.unlink(&mut self.peers[link].link.incoming.framed, id)
-            }
-            Method::Direct { .. } => self.receiver.matched.unlink(&mut self.peers[link].link.incoming.direct, id),
-            Method::Device(_) | Method::Settling => self.receiver.matched.unlink(&mut self.receiver.settling, id),
-        }
+        let incoming = &mut self.peers[link].link.incoming;
+        let list = match method {
+            Method::Frame | Method::Stream => &mut incoming.framed,
+            Method::Direct { .. } => &mut incoming.direct,
+            Method::Offered => &mut incoming.offered,
+            Method::Card => &mut incoming.by_card,
+            Method::Device(_) | Method::Settling => &mut self.receiver.settling,
+        };
+        (&mut self.receiver.matched, list)
     }
 
     pub(super) fn change_method(&mut self, id: MatchedId, method: Method) {
@@ -297,7 +312,9 @@ impl<F: Face> Engine<F> {
                 std::mem::replace(&mut matched.target, nothing).with(token).0
             }
             (_, method) => {
-                if let Method::Direct { by: Some(_), .. } = method {
+                if method == Method::Card {
+                    out.revoke(link);
+                } else if let Method::Direct { is_open: true, .. } = method {
                     out.revoke(link);
                     // The link closes its copy when it finds it revoked.
                     self.poll_direct(out, id);

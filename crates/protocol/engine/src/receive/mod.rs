@@ -5,6 +5,7 @@ mod answer;
 mod arrival;
 mod bounce;
 mod cancel;
+mod card;
 mod direct;
 mod fetch;
 mod inspect;
@@ -99,6 +100,9 @@ pub struct Incoming {
     throttled: Vec<MatchedId>,
     /// Matched receives that are copied directly, one at a time.
     direct: List<MatchedId>,
+    /// Those that our cards are to read, and those that they are reading.
+    offered: List<MatchedId>,
+    by_card: List<MatchedId>,
 }
 
 impl Incoming {
@@ -120,6 +124,11 @@ impl Incoming {
     #[inline(always)]
     pub fn has_direct_copies(&self) -> bool {
         !self.direct.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn uses_cards(&self) -> bool {
+        !(self.offered.is_empty() && self.by_card.is_empty())
     }
 
     #[inline(always)]

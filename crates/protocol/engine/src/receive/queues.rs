@@ -4,6 +4,7 @@ use selvedge_base::error::Error;
 use selvedge_wire::{LinkId, PortId};
 
 use crate::ids::MatcherId;
+use crate::receive::Incoming;
 use crate::receive::Receiver;
 use crate::receive::arrival::Arriving;
 use crate::receive::matching::{Body, CLASSES, NOBODY};
@@ -78,9 +79,8 @@ impl<F: Face> Engine<F> {
         if !matches!(peer.link.incoming.arriving, Arriving::Write) {
             peer.link.incoming.arriving = Arriving::Skipped;
         }
-        for id in
-            [peer.link.incoming.framed, peer.link.incoming.direct].map(|list| self.receiver.matched.ids(list)).concat()
-        {
+        let Incoming { framed, direct, offered, by_card, .. } = peer.link.incoming;
+        for id in [framed, direct, offered, by_card].map(|list| self.receiver.matched.ids(list)).concat() {
             self.end_matched(id, Err(error));
         }
         for index in self.receiver.unanswered.of(link) {

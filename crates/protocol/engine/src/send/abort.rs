@@ -38,6 +38,11 @@ impl<F: Face> Engine<F> {
         ids.sort_unstable_by_key(|&id| self.sender.operations[id].sequence);
         let mut revoked = None;
         for id in ids {
+            if self.sender.operations[id].stage() == Stage::OneSided {
+                let link = self.sender.operations[id].link;
+                out.revoke(link);
+                self.requeue_one_sided(link);
+            }
             let operation = &self.sender.operations[id];
             let (link, peer) = (operation.link, &self.peers[operation.link]);
             let open = matches!(peer.link.outgoing.open_frame, OpenFrame::Operation { id: open, .. } if open == id);

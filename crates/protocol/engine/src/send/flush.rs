@@ -177,8 +177,9 @@ impl<F: Face> Engine<F> {
         self.sender.closing = closing;
     }
 
-    /// Orders all later operations after all earlier ones. They are already, but for long reads.
+    /// Orders all later operations after all earlier ones. They are already, but for long reads and what cards move.
     pub fn fence(&mut self) {
+        self.sender.fences = self.sender.fences.wrapping_add(1);
         for &link in &self.sender.unflushed {
             let peer = &mut self.peers[link];
             peer.sends.fence();
@@ -189,21 +190,32 @@ impl<F: Face> Engine<F> {
     /// Takes the next step of the fence before the first operation in the queue. `None` means that it may start.
     pub(super) fn pass_fence(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId) -> Option<Step> {
         let peer = &self.peers[link];
+        if peer.sends.has_one_sided() {
+            return Some(Step::Idle);
+        }
         // Only the peer knows which of the sends that wait are matched.
         if self.sender.operations[id].fence == Fence::Everything && peer.sends.may_have_matched() {
-            if self.sender.operations.reserve().is_err() {
-                return Some(Step::Blocked);
-            }
-            let probe = Operation { link, sequence: self.next_sequence(), ..ping() };
-            let probe = self.peers[link].sends.append(&mut self.sender.operations, probe);
-            let step = self.send_short(out, link, probe);
-            match step {
-                Step::Moved => self.sender.operations[id].fence = Fence::Answers,
-                _ => self.drop_operation(probe),
+            let step = self.send_probe(out, link);
+            if step == Step::Moved {
+                self.sender.operations[id].fence = Fence::Answers;
             }
             return Some(step);
         }
         peer.sends.has_answers_due().then_some(Step::Idle)
+    }
+
+    /// Sends a ping that belongs to no channel, ahead of the queue.
+    pub(super) fn send_probe(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+        if self.sender.operations.reserve().is_err() {
+            return Step::Blocked;
+        }
+        let probe = Operation { link, sequence: self.next_sequence(), ..ping() };
+        let probe = self.peers[link].sends.append(&mut self.sender.operations, probe);
+        let step = self.send_short(out, link, probe);
+        if step != Step::Moved {
+            self.drop_operation(probe);
+        }
+        step
     }
 
     /// Ends a ping with the refusals that have come before its answer, which are those of the requests before it.

@@ -11,7 +11,7 @@ use crate::send::operation::{Operation, Request, Stage};
 use crate::{Completion, Engine, Face, Gather, How, Remote};
 
 /// With this many bytes, an operation gains nothing from company, and the peer had better start on it.
-const ENOUGH: usize = 256 << 10;
+pub(super) const ENOUGH: usize = 256 << 10;
 
 /// Another thread may make progress between two posts, so a list that has just grown lets this many turns pass.
 const PATIENCE: u8 = 3;
@@ -42,7 +42,8 @@ impl<T> Operation<T> {
         self.patience = if waits { PATIENCE } else { 0 };
     }
 
-    fn place(&self) -> Option<Remote> {
+    /// Where its first range starts, if it is a write or read.
+    pub(super) fn place(&self) -> Option<Remote> {
         match (self.request, &self.list) {
             (Request::Write { remote } | Request::OpenWrite { remote, notice: None } | Request::Read { remote }, _) => {
                 Some(remote)
@@ -54,15 +55,9 @@ impl<T> Operation<T> {
 }
 
 impl<F: Face> Engine<F> {
-    /// A word goes alone, since it is one access, and so does what a card may move.
-    pub(super) fn candidate(
-        &self,
-        link: LinkId,
-        operation: &Operation<F::Token>,
-        how: How,
-    ) -> Option<Candidate<F::Token>> {
-        let (limits, len) = (self.peers[link].limits(), operation.wanted);
-        let fits = len > WORD_MAX && len < ENOUGH && (limits.local || len < limits.direct || !self.peers[link].is_up());
+    /// A word goes alone, since it is one access.
+    pub(super) fn candidate(operation: &Operation<F::Token>, how: How) -> Option<Candidate<F::Token>> {
+        let fits = operation.wanted > WORD_MAX && operation.wanted < ENOUGH;
         let Completion::Token(token) = operation.completion else { return None };
         let is_plain = !how.copy && operation.buffer.can_append(&operation.buffer);
         operation.place().filter(|_| fits && is_plain).map(|remote| Candidate { remote, token })
@@ -80,6 +75,7 @@ impl<F: Face> Engine<F> {
         let last = self.sender.operations.get(sends.queued().last).filter(|it| it.gathers && sends.has_queued())?;
         let alike = last.work() == next.work()
             && last.ack == next.ack
+            && last.fences == self.sender.fences
             && last.membership.is_some_and(|it| it.channel == channel)
             && last.place().is_some_and(|it| (it.key, it.context) == (remote.key, remote.context))
             && last.buffer.can_append(&next.buffer);

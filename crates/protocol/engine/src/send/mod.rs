@@ -12,6 +12,7 @@ mod list;
 mod loan;
 mod names;
 mod offer;
+mod one_sided;
 mod operation;
 mod outcome;
 mod post;
@@ -30,7 +31,6 @@ use selvedge_base::settings::Settings;
 use selvedge_domain::Buffer;
 use selvedge_wire::{FRAME_MAX, LinkId, Name, Outbox};
 
-use crate::access::nic::NicCopy;
 use crate::access::read::Read;
 use crate::collections::link_queue::LinkQueue;
 use crate::collections::slab::Slab;
@@ -66,6 +66,10 @@ pub struct Sender<T> {
     /// The operation that the caller is posting now. Its outcome is returned, not reported.
     posting: Option<OperationId>,
     posted: Option<Result<()>>,
+    /// Whether that caller has promised more, and the bytes that the cards have not been told of for that reason.
+    more_follow: bool,
+    unrung: usize,
+    fences: u32,
     /// Where the body of an announcement is put together.
     scratch: Vec<u8>,
     queue_limit: usize,
@@ -88,6 +92,9 @@ impl<T> Sender<T> {
             to_conceal: Vec::new(),
             posting: None,
             posted: None,
+            more_follow: false,
+            unrung: 0,
+            fences: 0,
             scratch: Vec::new(),
             queue_limit: settings.send_queue.max(1),
             close_timeout: settings.close_timeout,
@@ -99,6 +106,13 @@ impl<T> Sender<T> {
     /// Whether the caller is in the call that posts an operation.
     pub fn is_posting(&self) -> bool {
         self.posting.is_some()
+    }
+
+    /// Whether the cards are to hear of new transfers now, rather than with those that are promised.
+    pub fn rings_cards(&mut self) -> bool {
+        let rings = !self.more_follow || self.unrung >= gather::ENOUGH;
+        self.unrung *= usize::from(!rings);
+        rings
     }
 
     /// Keeps for the next flush of all channels what the channels of a peer that is being forgotten could not tell.
@@ -199,12 +213,12 @@ impl Outgoing {
     /// Whether the first stream is a read that a NIC is to serve.
     #[inline]
     pub fn has_nic_read(&self) -> bool {
-        matches!(self.streams.front(), Some(Stream::Read(read)) if read.nic != NicCopy::Unused)
+        matches!(self.streams.front(), Some(Stream::Read(read)) if read.nic.is_used())
     }
 
     pub fn nic_read(&mut self) -> Option<&mut Read> {
         match self.streams.front_mut() {
-            Some(Stream::Read(read)) if read.nic != NicCopy::Unused => Some(read),
+            Some(Stream::Read(read)) if read.nic.is_used() => Some(read),
             _ => None,
         }
     }

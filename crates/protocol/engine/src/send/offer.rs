@@ -21,7 +21,8 @@ impl<T> Operation<T> {
         };
         if long && may_wait && self.list.is_none() && self.exposed.is_none() && !peer.link.is_closing() {
             let memory = self.buffer.as_extent(self.wanted);
-            self.exposed = memory.and_then(|memory| out.offer(self.link, memory, !self.sends_buffer()));
+            let (handle, writable) = (self.buffer.registration(), !self.sends_buffer());
+            self.exposed = memory.and_then(|memory| out.offer(self.link, memory, handle, writable));
         }
         self.exposed.is_some()
     }
@@ -37,10 +38,12 @@ impl<F: Face> Engine<F> {
         }
         // Only an acknowledgement tells that the NIC has done with the buffer.
         operation.ack.on_arrival = true;
-        if !operation.first_frame(id).put(out, link, &[]) {
+        let keys = operation.exposed.map(|name| out.keys(link, name)).unwrap_or_default();
+        if !operation.first_frame(id).put(out, link, keys.bytes()) {
             return Step::Blocked;
         }
         self.peers[link].link.send_credit.spend(0);
+        operation.requests = self.peers[link].link.send_credit.requests();
         if operation.work() == Work::Read {
             self.set_stage(id, Stage::Started);
             self.all_sent(id);

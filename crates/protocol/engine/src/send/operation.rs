@@ -13,6 +13,7 @@ use crate::peer::Peer;
 use crate::send::LENT_RUN_MIN;
 use crate::send::channel::Membership;
 use crate::send::list::List;
+use crate::send::one_sided::Route;
 use crate::{Completion, Protocol, Remote, Work, frame};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,6 +25,8 @@ pub enum Stage {
     Started,
     /// First in the queue, while the peer reads this write from its buffer. Later requests must not pass it.
     Offered,
+    /// Our cards move its bytes.
+    OneSided,
     /// All sent, and waiting for the peer's acknowledgement.
     Sent,
     /// Waiting for a receive to match it.
@@ -39,9 +42,10 @@ pub enum Stage {
 impl Transitions for Stage {
     /// An operation may also end in any stage.
     fn may_become(self, next: Self) -> bool {
-        use Stage::{Announced, Offered, Queued, Returning, Sent, Shared, Started, Streaming};
+        use Stage::{Announced, Offered, OneSided, Queued, Returning, Sent, Shared, Started, Streaming};
         match self {
-            Queued => matches!(next, Started | Offered | Announced),
+            Queued => matches!(next, Started | Offered | Announced | OneSided),
+            OneSided => matches!(next, Queued | Sent),
             // The peer's NIC could not read it, so it goes as frames.
             Offered => matches!(next, Started),
             Announced => matches!(next, Shared | Streaming(_)),
@@ -152,6 +156,9 @@ pub struct Operation<T> {
     /// How many requests had been sent when it had.
     pub requests: u64,
     pub fence: Fence,
+    /// How many fences of the whole engine had come before it, with wrapping.
+    pub fences: u32,
+    pub route: Route,
     pub protocol: Protocol,
     pub exposed: Option<Name>,
     /// The last of its bytes that the link has borrowed.
@@ -185,6 +192,8 @@ impl<T> Operation<T> {
             moved: 0,
             requests: 0,
             fence: Fence::None,
+            fences: 0,
+            route: Route::Open,
             protocol: Protocol::Auto,
             exposed: None,
             loan: None,
@@ -223,14 +232,16 @@ impl<T> Operation<T> {
         match self.request {
             Request::Message(message) => Frame::Message { origin, message },
             Request::Write { remote } => Frame::Write { origin, remote },
-            Request::OpenWrite { remote, notice } => Frame::OpenWrite { origin, remote, len, notice, offer },
+            Request::OpenWrite { remote, notice } => {
+                Frame::OpenWrite { origin, remote, len, notice, offer, placed: false }
+            }
             Request::Read { remote } => Frame::Read { operation, remote, len, offer },
             Request::Atomic { remote, update } => Frame::Atomic { origin, remote, update },
             Request::Ping => Frame::Ping { operation },
             Request::WriteList | Request::ReadList => {
                 let List { context, listing, .. } = *self.list.as_deref().expect("it has a list");
                 match self.request {
-                    Request::WriteList => Frame::WriteList { origin, context, listing },
+                    Request::WriteList => Frame::WriteList { origin, context, listing, placed: false },
                     _ => Frame::ReadList { operation, context, listing },
                 }
             }
@@ -281,9 +292,11 @@ impl<T> Operation<T> {
         let len = self.prefix.bytes().len() + self.buffer.len();
         let eager =
             self.protocol == Protocol::Eager && !peer.sends.has_queued() && peer.link.send_credit.has_bytes(cost(len));
+        let is_framed = |key| !peer.link.reach.as_ref().is_some_and(|reach| reach.knows(key));
         len <= peer.limits().inline
             && self.buffer.contiguous().is_some()
-            && (matches!(self.request, Request::Write { .. }) || self.work() == Work::Send && eager)
+            && (matches!(self.request, Request::Write { remote } if is_framed(remote.key))
+                || self.work() == Work::Send && eager)
     }
 
     /// The next bytes of an open frame that still lacks `left`.

@@ -89,7 +89,9 @@ impl<F: Face> Engine<F> {
 
     /// The operation that a reply names. While we close the link, replies to cancelled operations are no fault.
     fn operation_named(&self, link: LinkId, named: WireId<OperationId>) -> Result<Option<OperationId>> {
-        let sent = |it: &Operation<_>| it.link == link && !matches!(it.stage(), Stage::Queued | Stage::Returning);
+        let sent = |it: &Operation<_>| {
+            it.link == link && !matches!(it.stage(), Stage::Queued | Stage::OneSided | Stage::Returning)
+        };
         match self.sender.operations.resolve(named, sent) {
             None if !self.peers[link].link.is_closing() => Err(UNKNOWN),
             found => Ok(found),
@@ -126,6 +128,9 @@ impl<F: Face> Engine<F> {
             }
             operation.buffer.write(operation.moved, fetched);
             result = operation.buffer.settle_now();
+        }
+        if let Some(reach) = self.peers[link].link.reach.as_mut().filter(|_| operation.work() != Work::Send) {
+            reach.note_answer(operation.requests);
         }
         if done.flushes {
             let covered = operation.requests;

@@ -55,10 +55,10 @@ impl<F: Face> Engine<F> {
         put_now(self.peers.named(peer)?, frame::active_head(word, lens.0 as u16), lens.1, cost(lens.1), put)
     }
 
-    /// As [`send_by`](Self::send_by), for a write to a peer of which nothing is mapped.
+    /// As [`send_by`](Self::send_by), for a write to a peer that only frames can reach.
     #[inline(always)]
     pub fn write_by<R>(&mut self, channel: ChannelId, remote: Remote, len: usize, put: impl Put<R>) -> Option<R> {
-        let peer = self.peers.named(channel.peer).filter(|peer| peer.link.mapped.is_none())?;
+        let peer = self.peers.named(channel.peer).filter(|it| it.link.mapped.is_none() && it.link.reach.is_none())?;
         put_now(peer, frame::write_head(channel.number, remote), len, 0, put)
     }
 
@@ -105,6 +105,11 @@ impl<F: Face> Engine<F> {
                 return true;
             }
             self.peers[peer.index].link.note_access();
+        } else if let Some(reach) = self.peers.named(peer).and_then(|peer| peer.link.reach.as_ref()) {
+            if reach.knows(remote.key) {
+                return false;
+            }
+            self.peers[peer.index].link.note_access_by_frames(out, peer.index);
         }
         let head = frame::write_head(number, remote);
         self.peers.named(peer).and_then(|peer| put_now(peer, head, bytes.len(), 0, whole(out, bytes, &[]))).is_some()
@@ -223,7 +228,7 @@ impl<F: Face> Engine<F> {
         how: How,
     ) -> Result<Posted> {
         if (how.gather != Gather::No || self.peers[link].sends.has_queued())
-            && let Some(candidate) = self.candidate(link, &operation, how)
+            && let Some(candidate) = Self::candidate(&operation, how)
         {
             let may_join = !how.fence && (how.queue || self.peers[link].sends.backlog() < self.sender.queue_limit);
             if may_join && let Some(id) = self.company(link, channel, &operation, candidate) {
@@ -302,7 +307,7 @@ impl<F: Face> Engine<F> {
             (false, true) => Fence::Answers,
             (false, false) => Fence::None,
         };
-        operation.link = link;
+        (operation.link, operation.fences) = (link, self.sender.fences);
         operation.sequence = self.next_sequence();
         let id = self.peers[link].sends.append(&mut self.sender.operations, operation);
         self.join_channel(id, channel);
@@ -327,7 +332,7 @@ impl<F: Face> Engine<F> {
         let (link, done_on_return) = (operation.link, how.copy && !operation.awaits_ack());
         // Waiting would cost such an operation a copy, so while the link works the caller had better try again.
         let refusable = done_on_return && !how.queue && operation.fence == Fence::None && self.peers[link].is_up();
-        self.sender.posting = Some(id);
+        (self.sender.posting, self.sender.more_follow) = (Some(id), how.gather == Gather::More);
         let mut accepted = if copies { self.own_buffer(id) } else { Ok(()) };
         if accepted.is_ok() {
             self.pump(out, link);
@@ -342,7 +347,7 @@ impl<F: Face> Engine<F> {
         if accepted.is_err() {
             self.finish(id, accepted);
         }
-        self.sender.posting = None;
+        (self.sender.posting, self.sender.more_follow) = (None, false);
         if let Some(result) = self.sender.posted.take() {
             return result.map(|()| Posted::Done);
         }

@@ -44,12 +44,15 @@ impl<F: Face> Engine<F> {
             if !self.peers[link].link.outgoing.is_between_frames() && !self.continue_frame(out, link, moved) {
                 return true;
             }
+            if self.peers[link].link.reach.as_ref().is_some_and(|it| it.has_untold()) && !self.tell_keys(out, link) {
+                return true;
+            }
             *moved |= self.send_replies(out, link);
             let peer = &self.peers[link];
             if !peer.link.outgoing.replies.is_empty() {
                 return true;
             }
-            let step = match (peer.sends.has_queued(), !peer.link.outgoing.streams.is_empty()) {
+            let step = match (peer.sends.has_unsent(), !peer.link.outgoing.streams.is_empty()) {
                 (false, false) => return false,
                 (true, false) => self.start_request(out, link),
                 (false, true) => self.start_stream(out, link),

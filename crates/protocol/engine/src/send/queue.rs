@@ -12,6 +12,8 @@ use crate::send::operation::{Fence, Operation, Stage};
 enum Place {
     /// Not all sent, in order.
     Queue,
+    /// With the cards, in order.
+    OneSided,
     /// Sent or announced, and not ended.
     Waiting,
     /// The link still holds its buffer.
@@ -24,6 +26,7 @@ impl Place {
         match stage {
             Stage::Queued | Stage::Started | Stage::Offered => Self::Queue,
             Stage::Sent | Stage::Announced | Stage::Shared | Stage::Streaming(_) => Self::Waiting,
+            Stage::OneSided => Self::OneSided,
             Stage::Returning => Self::Returning,
         }
     }
@@ -32,7 +35,7 @@ impl Place {
 #[derive(Default)]
 pub struct Sends {
     /// By [`Place`].
-    lists: [List<OperationId>; 3],
+    lists: [List<OperationId>; 4],
     /// Their share of the budget for copies.
     copied: usize,
     /// How many have joined those in the queue.
@@ -60,6 +63,22 @@ impl Sends {
     #[inline(always)]
     pub fn has_queued(&self) -> bool {
         !self.queued().is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn one_sided(&self) -> List<OperationId> {
+        self.lists[Place::OneSided as usize]
+    }
+
+    #[inline(always)]
+    pub fn has_one_sided(&self) -> bool {
+        !self.one_sided().is_empty()
+    }
+
+    /// Whether any may yet need a frame before later ones.
+    #[inline(always)]
+    pub fn has_unsent(&self) -> bool {
+        self.has_queued() | self.has_one_sided()
     }
 
     /// The length of the queue, as callers count it.
@@ -163,6 +182,14 @@ impl Sends {
             operations.unlink(&mut self.lists[from as usize], id);
             operations.push(&mut self.lists[to as usize], id);
         }
+    }
+
+    /// Takes the newest operation back from the cards, to the front of the queue.
+    pub(super) fn requeue<T>(&mut self, operations: &mut Operations<T>, id: OperationId) {
+        operations[id].stage.enter(Stage::Queued);
+        self.joined += operations[id].joined();
+        operations.unlink(&mut self.lists[Place::OneSided as usize], id);
+        operations.push_front(&mut self.lists[Place::Queue as usize], id);
     }
 
     /// Drops an operation.

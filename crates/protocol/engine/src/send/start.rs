@@ -13,6 +13,12 @@ use crate::{Engine, Face, Protocol, Work, frame};
 impl<F: Face> Engine<F> {
     /// Sends the next frame of the operation that is first in the queue.
     pub(super) fn start_request(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
+        if self.peers[link].sends.has_one_sided() {
+            match self.notify_one_sided(out, link) {
+                None if self.peers[link].sends.has_queued() => {}
+                step => return step.unwrap_or(Step::Idle),
+            }
+        }
         let peer = &mut self.peers[link];
         let id = peer.sends.queued().first;
         let operation = &mut self.sender.operations[id];
@@ -31,9 +37,18 @@ impl<F: Face> Engine<F> {
         {
             return step;
         }
+        let peer = &self.peers[link];
+        if (peer.link.reach.is_some() || peer.sends.has_one_sided() || !self.sender.operations[id].route.is_open())
+            && let Some(step) = self.start_one_sided(out, link, id)
+        {
+            return step;
+        }
         let operation = &mut self.sender.operations[id];
         if !matches!(operation.work(), Work::Send | Work::Flush) {
             self.peers[link].link.note_access();
+            if self.peers[link].link.reach.is_some() {
+                self.peers[link].link.note_access_by_frames(out, link);
+            }
         }
         if operation.work() != Work::Send && operation.offer(out, &self.peers[link]) {
             return self.send_offer(out, link, id);
@@ -151,6 +166,8 @@ impl<F: Face> Engine<F> {
         self.sender.scratch.extend_from_slice(operation.prefix.bytes());
         if let Some(offer) = offer.filter(|offer| offer.len() <= frame::OFFER_MAX) {
             self.sender.scratch.extend(offer);
+        } else if let Some(name) = operation.exposed.filter(|_| !peer.limits().local) {
+            self.sender.scratch.extend_from_slice(out.keys(link, name).bytes());
         }
         if !Frame::Announce(announcement).put(out, link, &self.sender.scratch) {
             return Step::Blocked;

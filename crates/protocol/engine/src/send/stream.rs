@@ -5,7 +5,6 @@ use selvedge_base::settings::Path;
 use selvedge_domain::{RegionLoan, Rights};
 use selvedge_wire::{LinkId, Outbox};
 
-use crate::access::nic::NicCopy;
 use crate::access::read::Read;
 use crate::frame::{Done, Flow, Frame};
 use crate::ids::OperationId;
@@ -50,7 +49,7 @@ impl<F: Face> Engine<F> {
                 }
                 return step;
             }
-            Some(Stream::Read(read)) if read.nic != NicCopy::Unused => return Step::Idle,
+            Some(Stream::Read(read)) if read.nic.is_used() => return Step::Idle,
             Some(Stream::Read(read)) => {
                 if let Some((frame, len)) = read.next_frame(self.server.regions(), self.sender.fragment) {
                     if may_lend && len >= zero_copy && read.lending.is_none() {

@@ -347,6 +347,14 @@ impl Replay {
         }
     }
 
+    /// Acknowledges a little early, where that can share the packet of a frame that is about to be added.
+    #[inline]
+    pub fn acknowledge_in_passing(&mut self) {
+        if self.receiver.is_half_due() {
+            self.acknowledge();
+        }
+    }
+
     /// Says how far we have received, unless a frame is open. It needs no room, or two full logs would never empty.
     #[cold]
     pub fn acknowledge(&mut self) {

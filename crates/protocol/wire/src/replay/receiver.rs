@@ -61,6 +61,11 @@ impl Receiver {
     }
 
     #[inline]
+    pub fn is_half_due(&self) -> bool {
+        self.position - self.told >= DUE_AFTER_WITHOUT_RIDES / 2
+    }
+
+    #[inline]
     fn count(&mut self, len: usize, arrived: usize) {
         if arrived < len {
             self.open = Some((len, arrived));

@@ -30,6 +30,11 @@ impl Header {
     /// The sender is waiting, so the acknowledgement must not be delayed.
     pub(crate) const URGENT: u32 = 2;
 
+    /// That of a packet about which only its place is known.
+    pub fn at(sequence: u32) -> Self {
+        Self { sequence: sequence.into(), ..Self::default() }
+    }
+
     /// The packet's place in the stream.
     pub fn sequence(&self) -> u32 {
         self.sequence.get()

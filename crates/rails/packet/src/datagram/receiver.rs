@@ -11,6 +11,8 @@ use crate::datagram::header::{Header, Selective, WINDOW_LIMIT, distance};
 const AHEAD_LIMIT: usize = 16 * WINDOW_LIMIT;
 /// This many packets are acknowledged without delay.
 const ACK_EVERY: u32 = 16;
+/// The most buffers that are kept for packets that come early, which on EFA is usual.
+const SPARE_MAX: usize = 16;
 
 /// Why a packet that came early could not be kept.
 #[derive(Debug, PartialEq, Eq)]
@@ -26,6 +28,7 @@ pub struct Receiver {
     next: u32,
     /// Entry `n` is packet `next + n`, if it came early.
     early: VecDeque<Option<Vec<u8>>>,
+    spare: Vec<Vec<u8>>,
     echo: u32,
     unacknowledged: u32,
     /// The sender needs to know exactly what has arrived, which only a packet of its own can say.
@@ -36,7 +39,15 @@ pub struct Receiver {
 impl Receiver {
     /// Expects the stream to start at `first`.
     pub fn new(first: u32) -> Self {
-        Self { next: first, early: VecDeque::new(), echo: first, unacknowledged: 0, report: false, delayed_until: None }
+        Self {
+            next: first,
+            early: VecDeque::new(),
+            spare: Vec::new(),
+            echo: first,
+            unacknowledged: 0,
+            report: false,
+            delayed_until: None,
+        }
     }
 
     /// Takes any packet of the link, and delivers the payloads that are next in the stream.
@@ -64,7 +75,8 @@ impl Receiver {
         deliver(payload);
         loop {
             self.next = self.next.wrapping_add(1);
-            self.early.pop_front();
+            let used = self.early.pop_front().flatten();
+            self.spare.extend(used.filter(|_| self.spare.len() < SPARE_MAX));
             let Some(Some(payload)) = self.early.front() else { return Ok(()) };
             deliver(payload);
         }
@@ -74,7 +86,8 @@ impl Receiver {
         if ahead >= AHEAD_LIMIT {
             return Err(NotKept::TooFarAhead);
         }
-        let (missing, mut copy) = ((ahead + 1).saturating_sub(self.early.len()), Vec::new());
+        let (missing, mut copy) = ((ahead + 1).saturating_sub(self.early.len()), self.spare.pop().unwrap_or_default());
+        copy.clear();
         self.early.try_reserve(missing).and(copy.try_reserve_exact(payload.len())).map_err(|_| NotKept::OutOfMemory)?;
         copy.extend_from_slice(payload);
         self.early.resize(self.early.len() + missing, None);

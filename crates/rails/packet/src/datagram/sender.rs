@@ -177,7 +177,7 @@ impl<P> Sender<P> {
     }
 
     fn header(&self, index: usize) -> Header {
-        Header { sequence: self.first.wrapping_add(index as u32).into(), ..Header::default() }
+        Header::at(self.first.wrapping_add(index as u32))
     }
 
     /// Takes the acknowledgement from any packet of the link.

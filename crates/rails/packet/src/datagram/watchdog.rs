@@ -38,6 +38,12 @@ impl Watchdog {
         (self.deadline, self.answers) = (None, 0);
     }
 
+    /// No answer will come to a question that has been asked.
+    pub fn forget_question(&mut self) {
+        self.asking = false;
+        self.reset();
+    }
+
     /// The peer said that it runs.
     pub fn handle_answer(&mut self) {
         if std::mem::take(&mut self.asking) {

@@ -12,6 +12,10 @@ selvedge_abi_check::constants! {
         IBV_TRANSPORT_IB = 0, IBV_PORT_ACTIVE = 4, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1,
         IBV_GID_TYPE_ROCE_V2 = 2,
         IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+        IBV_EVENT_CQ_ERR = 0, IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_PORT_ACTIVE = 9, IBV_EVENT_PORT_ERR = 10,
+        IBV_EVENT_LID_CHANGE = 11, IBV_EVENT_PKEY_CHANGE = 12, IBV_EVENT_SRQ_ERR = 14,
+        IBV_EVENT_QP_LAST_WQE_REACHED = 16, IBV_EVENT_GID_CHANGE = 18,
         IBV_QPT_RC = 2, IBV_QPT_UD = 4, IBV_QPT_DRIVER = 0xff,
         IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
         IBV_QP_STATE = 1, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,
@@ -21,7 +25,7 @@ selvedge_abi_check::constants! {
         IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_DEST_QPN = 1 << 20,
         IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
         IBV_QP_EX_WITH_RDMA_WRITE = 1, IBV_QP_EX_WITH_SEND = 1 << 2, IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
-        IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4,
+        IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_SEND_WITH_IMM = 3, IBV_WR_RDMA_READ = 4,
         IBV_SEND_SIGNALED = 2, IBV_SEND_SOLICITED = 4, IBV_SEND_INLINE = 8,
         IBV_WC_SUCCESS = 0, IBV_WC_LOC_PROT_ERR = 4, IBV_WC_WR_FLUSH_ERR = 5, IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_RETRY_EXC_ERR = 12, IBV_WC_RNR_RETRY_EXC_ERR = 13,
@@ -72,7 +76,10 @@ macro_rules! declare {
 type Post<Queue, Request> = Option<unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int>;
 
 declare! {
-    start ibv_device { _ops: [usize; 2], node_type: c_int, transport_type: u32, name: [c_char; 64] }
+    start ibv_device {
+        _ops: [usize; 2], node_type: c_int, transport_type: u32, name: [c_char; 64] | _driver: [c_char; 320],
+        ibdev_path: [c_char; 256],
+    }
     start ibv_context {
         device: *mut ibv_device | _before: [usize; 11],
         poll_cq as "ops.poll_cq": Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
@@ -80,8 +87,9 @@ declare! {
             | _after_cq: [usize; 7],
         post_srq_recv as "ops.post_srq_recv": Post<ibv_srq, ibv_recv_wr> | _after_srq: [usize; 4],
         post_send as "ops.post_send": Post<ibv_qp, ibv_send_wr>,
-        post_recv as "ops.post_recv": Post<ibv_qp, ibv_recv_wr>,
+        post_recv as "ops.post_recv": Post<ibv_qp, ibv_recv_wr> | _last: [usize; 5], cmd_fd: c_int, async_fd: c_int,
     }
+    whole ibv_async_event { element: *mut ibv_qp, event_type: u32 }
     whole ibv_device_attr {
         fw_ver: [c_char; 64] | _identity: [u64; 5], hw_ver: u32, max_qp: c_int, max_qp_wr: c_int,
         device_cap_flags: c_uint, max_sge: c_int | _queues: [c_int; 2], max_cqe: c_int | _memory: [c_int; 2],
@@ -92,8 +100,8 @@ declare! {
     // Newer headers add a field. `ibv_query_port` fills no more than these.
     start ibv_port_attr {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, port_cap_flags: u32,
-        max_msg_sz: u32 | _counters: [u16; 5], lid: u16 | _link: [u8; 10], link_layer: u8, flags: u8,
-        port_cap_flags2: u16,
+        max_msg_sz: u32 | _counters: [u32; 2], pkey_tbl_len: u16, lid: u16 | _link: [u8; 10], link_layer: u8,
+        flags: u8, port_cap_flags2: u16,
     }
     whole ibv_gid_entry { gid: [u64; 2], gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32 }
     whole ibv_mr { context: *mut ibv_context, pd: *mut ibv_pd, addr: usize, length: usize, handle: u32, lkey: u32, rkey: u32 }

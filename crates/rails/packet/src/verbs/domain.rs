@@ -1,219 +1,177 @@
 //! An open port with its protection domain, and the memory and addresses that belong to it.
 
 use std::ffi::c_int;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use rustix::process::{Resource, getrlimit};
 use selvedge_base::error::{Error, Result};
-use selvedge_base::settings::{Path, Settings};
+use selvedge_base::settings::{Path, Paths, Settings};
+use selvedge_base::system::{lock, random};
 use selvedge_domain::Extent;
-use zerocopy::transmute;
 
 use super::abi::*;
+use super::context::Context;
 use super::library::Verbs;
-use super::survey::{Port, survey};
-use crate::device::{Contact, Span};
+use super::owned::Owned;
+use super::port::Port;
+use super::survey::{Wishes, paths_of};
+use super::{efa, rc, ud};
+use crate::cards::{Access, Card, Pinned, Role, Site};
+use crate::device::{Contact, Device};
 
-/// An object of the library, destroyed when this is dropped. Its holder keeps what it depends on for longer.
-pub(crate) struct Owned<T> {
-    pointer: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> c_int,
-}
+/// The card's address for a byte keeps these bits of ours, so that the kernel can still give it huge pages.
+const KEPT_BITS: u32 = 30;
+/// Above these it has a serial number, so that a key that is used again leads nowhere from an old address.
+const SERIAL_SHIFT: u32 = 42;
+const SERIAL_BITS: u32 = 20;
+/// A lane's queue holds a chain, and the read that may follow it.
+const LANE_DEPTH_MIN: usize = 8;
 
-// SAFETY: the library's objects may be used from any thread.
-unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Owned<T> {}
-
-impl<T> Owned<T> {
-    /// Takes the result of a call that returns null and sets `errno` if it fails.
-    ///
-    /// # Safety
-    /// `destroy` must be the call that ends the object.
-    pub unsafe fn new(
-        pointer: *mut T,
-        destroy: unsafe extern "C" fn(*mut T) -> c_int,
-        purpose: &'static str,
-    ) -> Result<Self> {
-        let pointer = NonNull::new(pointer).ok_or_else(|| explain(io::Error::last_os_error(), purpose))?;
-        Ok(Self { pointer, destroy })
-    }
-
-    #[inline]
-    pub fn get(&self) -> *mut T {
-        self.pointer.as_ptr()
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the object is ours, and is not used again.
-        let code = unsafe { (self.destroy)(self.get()) };
-        if code != 0 {
-            selvedge_base::fault!("a {} could not be destroyed: error {code}", std::any::type_name::<T>());
-        }
-    }
-}
-
-/// Takes the result of a call that returns an `errno`.
-pub(crate) fn check(code: c_int, purpose: &'static str) -> Result<()> {
-    if code == 0 { Ok(()) } else { Err(Error::System(purpose, code.abs())) }
-}
-
-/// Queues and registrations are locked in memory, and the kernel's word for too much of that does not say so.
-fn explain(error: io::Error, purpose: &'static str) -> Error {
-    let limited = getrlimit(Resource::Memlock).current.is_some();
-    match error.raw_os_error() {
-        Some(libc::ENOMEM | libc::EPERM) if limited => {
-            Error::Device("RLIMIT_MEMLOCK is too low for RDMA: raise it, as with `ulimit -l unlimited`")
-        }
-        _ => Error::system(purpose)(error),
-    }
-}
-
-/// What a registration is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
-    /// Our device reads it.
-    Send,
-    /// Our device reads and writes it.
-    Fill,
-    PeerReads,
-    PeerFills,
-}
-
-/// A protection domain on one port.
-pub(crate) struct Domain {
+pub(super) struct Domain {
     pd: Owned<ibv_pd>,
-    pub(super) port: Port,
+    pub context: Arc<Context>,
+    /// As it last was while active, with the device's count of changes at that time.
+    port: Mutex<(Port, u32)>,
+    is_active: AtomicBool,
+    site: Site,
+    folder: PathBuf,
+    wishes: Wishes,
+    serial: AtomicU64,
 }
 
 impl Domain {
-    pub(super) fn open(settings: &Settings, path: Path) -> Result<Arc<Self>> {
-        let mut ports = survey(settings)?.into_iter();
-        let Some((info, Some(port))) = ports.find(|(info, _)| info.paths.is_ok_and(|paths| paths.contains(path)))
-        else {
-            return Err(Error::Device("no usable port serves this path: see `selvedge info`"));
-        };
-        tracing::info!("{path} uses {info}");
-        let verbs = &port.libraries.verbs;
+    pub fn open(context: Arc<Context>, port: Port, folder: PathBuf, site: Site, wishes: &Wishes) -> Result<Self> {
+        let verbs = &context.libraries.verbs;
         // SAFETY: the context is open, and outlives the domain.
         let pd = unsafe {
-            Owned::new((verbs.ibv_alloc_pd)(port.context.get()), verbs.ibv_dealloc_pd, "making a protection domain")
+            Owned::new((verbs.ibv_alloc_pd)(context.get()), verbs.ibv_dealloc_pd, "making a protection domain")
         }?;
-        Ok(Arc::new(Self { pd, port }))
+        let (port, is_active, serial) = (Mutex::new((port, 0)), true.into(), AtomicU64::new(random()?));
+        Ok(Self { pd, context, port, is_active, site, folder, wishes: wishes.clone(), serial })
     }
 
-    pub(super) fn verbs(&self) -> &Verbs {
-        &self.port.libraries.verbs
+    pub fn verbs(&self) -> &Verbs {
+        &self.context.libraries.verbs
     }
 
-    pub(super) fn pd(&self) -> *mut ibv_pd {
+    pub fn pd(&self) -> *mut ibv_pd {
         self.pd.get()
     }
 
-    #[inline]
-    pub(super) fn context(&self) -> *mut ibv_context {
-        self.port.context.get()
+    pub fn port(&self) -> Port {
+        lock(&self.port).0
     }
 
-    /// Registers host memory, or a device's as a dma-buf.
-    ///
-    /// # Safety
-    /// The range must stay mapped while the registration lives, and be writable if it is filled.
-    pub unsafe fn register(self: &Arc<Self>, memory: Extent, access: Access) -> Result<Registration> {
+    /// Whether the kernel plays the card, as for Soft-RoCE.
+    pub fn is_software(&self) -> bool {
+        self.folder.canonicalize().is_ok_and(|real| real.iter().any(|name| name == "virtual"))
+    }
+
+    /// An address handle, which must be dropped before the domain.
+    pub fn address(&self, to: &Contact) -> Result<Owned<ibv_ah>> {
+        let (verbs, mut route) = (self.verbs(), self.port().route(to)?);
+        // SAFETY: the domain is open.
+        unsafe { Owned::new((verbs.ibv_create_ah)(self.pd(), &mut route), verbs.ibv_destroy_ah, "finding a route") }
+    }
+
+    /// What the card is to call the byte at `address`. It tells a peer little of ours.
+    fn disguise(&self, address: u64) -> u64 {
+        let serial = self.serial.fetch_add(1, Relaxed) % (1 << SERIAL_BITS);
+        (serial << SERIAL_SHIFT) | (address % (1 << KEPT_BITS))
+    }
+
+    unsafe fn register_range(&self, memory: Extent, base: u64, rights: u32) -> Result<(Owned<ibv_mr>, u64)> {
+        let verbs = self.verbs();
+        // SAFETY: the domain is open, and the kernel checks the range.
+        let region = unsafe {
+            let region = (verbs.ibv_reg_mr_iova2)(self.pd(), memory.pointer(), memory.len, base, rights);
+            Owned::new(region, verbs.ibv_dereg_mr, "registering memory")
+        };
+        Ok((region?, base))
+    }
+
+    unsafe fn register_dma_buf(&self, memory: Extent, rights: u32) -> Result<(Owned<ibv_mr>, u64)> {
+        let library = self.context.libraries.dma_buf.ok_or(Error::Device("dma-buf needs rdma-core 34"))?;
+        let dma_buf = memory.dma_buf()?;
+        let (base, fd) = (self.disguise(dma_buf.offset), dma_buf.fd.as_raw_fd());
+        // SAFETY: the domain is open, and the kernel keeps the dma-buf by itself.
+        let region = unsafe {
+            let region = (library.ibv_reg_dmabuf_mr)(self.pd(), dma_buf.offset, memory.len, base, fd, rights as c_int);
+            Owned::new(region, self.verbs().ibv_dereg_mr, "registering a dma-buf")
+        };
+        Ok((region?, base))
+    }
+}
+
+impl Card for Domain {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn paths(&self) -> Paths {
+        paths_of(&self.context)
+    }
+
+    fn is_active(&self) -> bool {
+        self.is_active.load(Relaxed) && !self.context.has_failed()
+    }
+
+    fn events(&self) -> Option<BorrowedFd<'_>> {
+        self.context.events()
+    }
+
+    /// A port that is down is asked each time, since its address may come later than its event.
+    fn read_events(&self) {
+        self.context.read_events();
+        let (mut port, changes) = (lock(&self.port), self.context.changes());
+        if port.1 == changes && self.is_active.load(Relaxed) {
+            return;
+        }
+        let now = Port::query(&self.context, port.0.number, &self.folder, &self.wishes);
+        match (self.is_active.swap(now.is_ok(), Relaxed), &now) {
+            (true, Err(error)) => selvedge_base::fault!("{} has gone down: {error}", self.site.name),
+            (false, Ok(_)) => selvedge_base::fault!("{} is active again", self.site.name),
+            _ => {}
+        }
+        *port = (now.unwrap_or(port.0), changes);
+    }
+
+    unsafe fn register(self: Arc<Self>, memory: Extent, access: Access) -> Result<Pinned> {
         let rights = match access {
             Access::Send => 0,
             Access::Fill => IBV_ACCESS_LOCAL_WRITE,
             Access::PeerReads => IBV_ACCESS_REMOTE_READ,
             Access::PeerFills => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-        } as c_int;
-        let (verbs, len, for_peer) =
-            (self.verbs(), memory.len, matches!(access, Access::PeerReads | Access::PeerFills));
-        let dma_buf = (!memory.place.is_host()).then(|| memory.dma_buf()).transpose()?;
-        // A peer learns no address of ours, and what it needs fits in one word. Pages must line up.
-        let in_page = |at: u64| at % rustix::param::page_size() as u64;
-        // SAFETY: the caller's promise. The library has filled the region in, and keeps the dma-buf by itself.
+            Access::PeerShares => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+        };
+        // A completion settles our card's writes. A peer settles its own with a read, so it must be allowed one.
+        let is_relaxed = self.site.pci_address().is_some() && self.context.efa.is_none() && access != Access::PeerFills;
+        let (rights, address) =
+            (rights | if is_relaxed { IBV_ACCESS_RELAXED_ORDERING } else { 0 }, memory.start as u64);
+        // SAFETY: the caller's promise. The library has filled the region in.
         unsafe {
-            let (base, region) = if let Some(dma_buf) = &dma_buf {
-                let library = self.port.libraries.dma_buf.ok_or(Error::Device("dma-buf needs rdma-core 34"))?;
-                let (base, fd) = (in_page(dma_buf.offset), dma_buf.fd.as_raw_fd());
-                (base, (library.ibv_reg_dmabuf_mr)(self.pd(), dma_buf.offset, len, base, fd, rights))
+            let (region, base) = if !memory.place.is_host() {
+                // Without dma-buf, a module such as nvidia-peermem may know the pointer.
+                let by_pointer = |error| self.register_range(memory, address, rights).map_err(|_| error);
+                self.register_dma_buf(memory, rights).or_else(by_pointer)?
+            } else if matches!(access, Access::Send | Access::Fill) {
+                self.register_range(memory, address, rights)?
             } else {
-                let base = if for_peer { in_page(memory.start as u64) } else { memory.start as u64 };
-                (base, (verbs.ibv_reg_mr_iova)(self.pd(), memory.pointer(), len, base, rights))
+                self.register_range(memory, self.disguise(address), rights)?
             };
-            let region = Owned::new(region, verbs.ibv_dereg_mr, "registering memory")?;
             let ibv_mr { lkey, rkey, .. } = *region.get();
-            let key = if for_peer { rkey } else { lkey };
-            Ok(Registration { _region: region, _domain: self.clone(), base, len, key })
+            Ok(Pinned { base, local_key: lkey, remote_key: rkey, is_relaxed, hold: Box::new((region, self)) })
         }
     }
 
-    /// The part of a contact that names this port.
-    pub(super) fn contact(&self) -> Contact {
-        let ibv_port_attr { lid, active_mtu, link_layer, .. } = self.port.attributes;
-        Contact { gid: transmute!(self.port.gid.gid), lid, mtu: active_mtu as u8, link_layer, ..Contact::default() }
-    }
-
-    /// The way from this port to a peer's.
-    pub(super) fn route(&self, to: &Contact) -> Result<ibv_ah_attr> {
-        let port = &self.port;
-        if to.link_layer != port.attributes.link_layer {
-            return Err(Error::Unreachable("one end has InfiniBand and the other RoCE"));
-        }
-        let dgid: [u64; 2] = transmute!(to.gid);
-        let other_subnet = dgid[0] != port.gid.gid[0];
-        let demanded = u32::from(port.attributes.flags) & IBV_QPF_GRH_REQUIRED != 0;
-        let global = port.is_ethernet() || port.efa.is_some() || demanded || other_subnet;
-        let grh = ibv_global_route { dgid, sgid_index: port.gid.gid_index as u8, hop_limit: 64, ..Default::default() };
-        Ok(ibv_ah_attr { grh, dlid: to.lid, is_global: global.into(), port_num: port.number, ..Default::default() })
-    }
-
-    /// An address handle, which must be dropped before the domain.
-    pub(super) fn address(&self, to: &Contact) -> Result<Owned<ibv_ah>> {
-        let (verbs, mut route) = (self.verbs(), self.route(to)?);
-        // SAFETY: the domain is open.
-        unsafe { Owned::new((verbs.ibv_create_ah)(self.pd(), &mut route), verbs.ibv_destroy_ah, "finding a route") }
-    }
-}
-
-/// Memory that the device may use until this is dropped.
-pub(crate) struct Registration {
-    _region: Owned<ibv_mr>,
-    _domain: Arc<Domain>,
-    /// What the device calls the first byte.
-    base: u64,
-    len: usize,
-    key: u32,
-}
-
-impl Registration {
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    #[inline]
-    pub fn local_key(&self) -> u32 {
-        self.key
-    }
-
-    /// At most `longest` bytes from `offset` on.
-    pub fn span(&self, offset: usize, longest: usize) -> Span {
-        let len = (self.len - offset).min(longest).try_into().unwrap_or(u32::MAX);
-        Span { address: self.base + offset as u64, len, key: self.key }
-    }
-
-    /// What a peer needs to reach offered memory.
-    pub fn handle(&self) -> u64 {
-        u64::from(self.key) << 32 | self.base
-    }
-
-    /// The key and address in a [`handle`](Self::handle).
-    pub fn split_handle(handle: u64) -> (u32, u64) {
-        ((handle >> 32) as u32, handle & u64::from(u32::MAX))
+    fn open(self: Arc<Self>, path: Path, role: Role, settings: &Settings) -> Result<Box<dyn Device>> {
+        let depth = settings.rdma_queue_depth.max(if role == Role::Copies { LANE_DEPTH_MIN } else { 1 });
+        Ok(match path {
+            Path::Efa => Box::new(efa::Efa::new(self, role, depth)?),
+            Path::Ud => Box::new(ud::Ud::new(self, depth)?),
+            _ => Box::new(rc::Rc::new(self, role, depth)?),
+        })
     }
 }

@@ -7,18 +7,22 @@ use std::sync::{Arc, Weak};
 
 use crate::datagram::Recovery;
 use selvedge_base::error::{Error, Result};
-use selvedge_wire::{LinkId, Transfer};
+use selvedge_wire::LinkId;
 
 use super::abi::*;
-use super::domain::{Domain, Owned, check};
+use super::domain::Domain;
 use super::ordered::Work;
-use super::queues::{Intake, QueuePair, Queues, failure, pieces};
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Report, Span};
+use super::owned::{Owned, check};
+use super::queues::{Intake, QueuePair, Queues, Sizes, failure, is_denial, ranges};
+use crate::cards::Role;
+use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
 use crate::pool::Pool;
 use crate::{find, place, take};
 
 /// After so many tries the device hands back a packet for which the peer has no buffer, and we back off.
 const RNR_RETRIES: u8 = 3;
+/// The device may try a request for ever, so a lane is judged by its completions, and those must be frequent.
+const PIECE_MAX: usize = 1 << 20;
 
 struct Destination {
     address: Arc<Owned<ibv_ah>>,
@@ -64,18 +68,18 @@ pub(super) struct Efa {
 }
 
 impl Efa {
-    pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
-        let (Some(library), Some(efa)) = (domain.port.libraries.efa, domain.port.efa) else {
+    pub fn new(domain: Arc<Domain>, role: Role, depth: usize) -> Result<Self> {
+        let (Some(library), Some(efa)) = (domain.context.libraries.efa, domain.context.efa) else {
             return Err(Error::Device("this is not an EFA device"));
         };
         let has = |capability| efa.device_caps & capability != 0;
         let [read, write] = [EFADV_DEVICE_ATTR_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE]
-            .map(|capability| if has(capability) { efa.max_rdma_size as usize } else { 0 });
+            .map(|capability| if has(capability) { PIECE_MAX.min(efa.max_rdma_size as usize) } else { 0 });
         let with = |longest: usize, operation| if longest > 0 { operation } else { 0 };
         let operations = with(read, IBV_QP_EX_WITH_RDMA_READ) | with(write, IBV_QP_EX_WITH_RDMA_WRITE);
-        let (sends, receives) = (depth.min(efa.max_sq_wr as usize), depth.min(efa.max_rq_wr as usize));
-        let packet = domain.port.mtu().min(PACKET_MAX);
-        let queues = Queues::new(domain, sends, receives, 0, packet)?;
+        let (sends, packet) = (depth.min(efa.max_sq_wr as usize), domain.port().mtu().min(PACKET_MAX));
+        let receives = if role == Role::Frames { depth.min(efa.max_rq_wr as usize) } else { 1 };
+        let mut queues = Queues::new(domain, Sizes { sends, receives, most_receives: receives, skip: 0, packet })?;
         let domain = &queues.domain;
         let mut attributes = ibv_qp_init_attr_ex {
             sq_sig_all: 1,
@@ -88,7 +92,7 @@ impl Efa {
         // SAFETY: the attributes name open queues of the domain, and ask for the builder's calls.
         let (pair, builder) = unsafe {
             let size = size_of::<efadv_qp_init_attr>() as u32;
-            let pair = (library.efadv_create_qp_ex)(domain.context(), &mut attributes, &mut kind, size);
+            let pair = (library.efadv_create_qp_ex)(domain.context.get(), &mut attributes, &mut kind, size);
             (QueuePair::adopt(domain, pair, 0)?, Builder((domain.verbs().ibv_qp_to_qp_ex)(pair)))
         };
         let key = pair.start_datagrams(domain, has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES))?;
@@ -98,24 +102,30 @@ impl Efa {
         Ok(Self { pair, builder, key, destinations, hosts, requests, free, packet, read, write, queues })
     }
 
-    /// Posts requests with one doorbell. A copy has a remote span.
+    fn contact(&self) -> Contact {
+        let (queue, packet) = (self.pair.number(), self.packet as u32);
+        let [reads, writes] = [self.read, self.write].map(|longest| u8::from(longest > 0));
+        Contact { queue, secret: self.key, packet, reads, writes, ..self.queues.domain.port().contact() }
+    }
+
+    /// Posts requests with one doorbell.
     fn post(
         &mut self,
         link: LinkId,
-        requests: impl Iterator<Item = (Work, ([ibv_sge; 2], usize), Option<Span>)>,
+        requests: impl Iterator<Item = (Work, ([ibv_sge; 2], usize), Option<Piece>)>,
     ) -> Result<()> {
         let to = find(&mut self.destinations, link).ok_or(Error::Invalid("the link is not connected"))?;
         let builder = &self.builder;
         // SAFETY: the calls follow ibv_wr_post(3), and memory and address are held until their request completes.
         let code = unsafe {
             call!(builder, wr_start());
-            for ((work, (list, count), remote), &id) in requests.zip(self.free.iter().rev()) {
+            for ((work, (list, count), piece), &id) in requests.zip(self.free.iter().rev()) {
                 self.requests[id as usize] = Some(Request { work, link: Some(link), _address: to.address.clone() });
                 ((*builder.0).wr_id, (*builder.0).wr_flags) = (id.into(), IBV_SEND_SIGNALED);
-                match (work, remote) {
-                    (Work::Copy(Transfer::FromRegion), Some(at)) => call!(builder, wr_rdma_write(at.key, at.address)),
-                    (_, Some(at)) => call!(builder, wr_rdma_read(at.key, at.address)),
-                    (_, None) => call!(builder, wr_send()),
+                match piece.map(|piece| (piece.writes, piece.remote)) {
+                    Some((true, at)) => call!(builder, wr_rdma_write(at.key, at.address)),
+                    Some((false, at)) => call!(builder, wr_rdma_read(at.key, at.address)),
+                    None => call!(builder, wr_send()),
                 }
                 call!(builder, wr_set_sge_list(count, list.as_ptr()));
                 call!(builder, wr_set_ud_addr(to.address.get(), to.queue, to.key));
@@ -135,14 +145,16 @@ impl Efa {
 
 impl Device for Efa {
     fn abilities(&self) -> Abilities {
-        let (Self { packet, read, write, .. }, domain) = (self, Some(self.queues.domain.clone()));
-        Abilities { recovery: Recovery::Device, packet: *packet, burst: 16, read: *read, write: *write, domain }
+        let Self { packet, read, write, .. } = *self;
+        Abilities { recovery: Recovery::Device, is_connected: false, packet, burst: 16, read, write }
     }
 
     fn open(&mut self, _: LinkId, _: SocketAddr) -> Result<Contact> {
-        let (queue, packet) = (self.pair.number(), self.packet as u32);
-        let [reads, writes] = [self.read, self.write].map(|longest| u8::from(longest > 0));
-        Ok(Contact { queue, secret: self.key, packet, reads, writes, ..self.queues.domain.contact() })
+        Ok(self.contact())
+    }
+
+    fn open_lane(&mut self, _: LinkId, _: bool) -> Result<Contact> {
+        Ok(self.contact())
     }
 
     /// The address handle also lets the peer reach what we offer.
@@ -177,29 +189,36 @@ impl Device for Efa {
 
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
         let work = |packet: &Packet| Work::Send { slot: packet.slot, sequence: packet.sequence };
-        self.post(link, packets.iter().map(|packet| (work(packet), pieces(packet, pool), None)))?;
+        self.post(link, packets.iter().map(|packet| (work(packet), ranges(packet, pool), None)))?;
         packets.iter().for_each(|packet| pool.hold(packet.slot));
         Ok(())
     }
 
-    fn copy(&mut self, link: LinkId, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
-        self.post(link, [(Work::Copy(transfer), ([local.into(); 2], 1), Some(remote))].into_iter())
+    fn copy(&mut self, link: LinkId, pieces: &[Piece], pool: &mut Pool) -> Result<()> {
+        let request = |it: &Piece| (Work::Copy { slot: it.slot, id: it.id }, ([it.local.into(); 2], 1), Some(*it));
+        self.post(link, pieces.iter().map(request))?;
+        pieces.iter().filter_map(|piece| piece.slot).for_each(|slot| pool.hold(slot));
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.free.len() == self.requests.len()
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
-        let received = self.queues.receive(Intake::Own(&self.pair), report);
+        let received = self.queues.receive(Intake::Own(&self.pair), |_, bytes| report(Report::Packet(bytes)));
         let sent = self.queues.sent.take();
         for completion in sent {
             let Some(Request { work, link, .. }) = take(&mut self.requests, completion.wr_id as u32) else { continue };
             self.free.push(completion.wr_id as u32);
-            if let Work::Send { slot, .. } = work {
+            if let Some(slot) = work.slot() {
                 pool.release(slot);
             }
             let Some(link) = link else { continue };
             find(&mut self.destinations, link).into_iter().for_each(|to| to.posted -= 1);
             let outcome = match (completion.status, work) {
-                (IBV_WC_SUCCESS, Work::Send { sequence, .. }) => Outcome::Delivered(sequence),
-                (IBV_WC_SUCCESS, Work::Copy(transfer)) => Outcome::Copied(transfer),
+                (IBV_WC_SUCCESS, _) => work.outcome(),
+                (_, Work::Copy { id, .. }) if is_denial(completion) => Outcome::Denied(id),
                 (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => Outcome::Refused(sequence),
                 _ => Outcome::Broken(failure(completion)),
             };
@@ -213,7 +232,7 @@ impl Device for Efa {
         self.queues.arm(false)
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.queues.descriptor()
     }
 }

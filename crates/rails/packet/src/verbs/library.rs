@@ -2,10 +2,10 @@
 
 use std::ffi::{OsStr, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::path::Path;
 
 use libloading::Library;
 use selvedge_base::error::{Error, Result};
-use selvedge_base::settings::Settings;
 
 use super::abi::*;
 
@@ -37,9 +37,12 @@ functions! {
         ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+        ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+        ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        ibv_ack_async_event(*mut ibv_async_event);
         ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-        ibv_reg_mr_iova(*mut ibv_pd, *const u8, usize, u64, c_int) -> *mut ibv_mr;
+        ibv_reg_mr_iova2(*mut ibv_pd, *const u8, usize, u64, u32) -> *mut ibv_mr;
         ibv_dereg_mr(*mut ibv_mr) -> c_int;
         ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
@@ -80,14 +83,13 @@ pub(crate) struct Libraries {
     pub efa: Option<Efadv>,
 }
 
-/// The libraries that the settings name.
-pub(crate) fn load(settings: &Settings) -> Result<Libraries> {
-    let replacement = &settings.verbs_library;
+/// The usual libraries, or one that stands in for them.
+pub(crate) fn load(replacement: Option<&Path>) -> Result<Libraries> {
     // Most hosts have no device, and should not pay for loading a library to learn that.
-    if replacement.is_none() && !std::path::Path::new("/dev/infiniband").exists() {
+    if replacement.is_none() && !Path::new("/dev/infiniband").exists() {
         return Err(Error::Device("there is no /dev/infiniband: load the driver, or pass the device to the container"));
     }
-    let file = |usual: &'static str| replacement.as_ref().map_or(OsStr::new(usual), |path| path.as_os_str());
+    let file = |usual: &'static str| replacement.map_or(OsStr::new(usual), Path::as_os_str);
     let verbs = Verbs::load(file("libibverbs.so.1")).map_err(|error| {
         tracing::warn!("RDMA devices cannot be used: {error}");
         Error::Device("libibverbs cannot be loaded: install rdma-core 32 or newer")

@@ -6,12 +6,11 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use selvedge_base::error::Result;
-use selvedge_wire::Transfer;
 
 use super::abi::*;
-use super::domain::check;
-use super::queues::{QueuePair, pieces};
-use crate::device::{BATCH, Packet, Span};
+use super::owned::check;
+use super::queues::{QueuePair, ranges};
+use crate::device::{BATCH, Outcome, Packet, Piece};
 use crate::pool::{Pool, Slot};
 
 /// At least one request in so many asks for a completion.
@@ -21,7 +20,28 @@ const SIGNAL_EVERY: usize = 8;
 #[derive(Clone, Copy)]
 pub(super) enum Work {
     Send { slot: Slot, sequence: u32 },
-    Copy(Transfer),
+    Copy { slot: Option<Slot>, id: u32 },
+    Probe,
+}
+
+impl Work {
+    /// The slot that it holds.
+    pub fn slot(self) -> Option<Slot> {
+        match self {
+            Self::Send { slot, .. } => Some(slot),
+            Self::Copy { slot, .. } => slot,
+            Self::Probe => None,
+        }
+    }
+
+    /// What its success means.
+    pub fn outcome(self) -> Outcome {
+        match self {
+            Self::Send { sequence, .. } => Outcome::Delivered(sequence),
+            Self::Copy { id, .. } => Outcome::Copied(id),
+            Self::Probe => Outcome::Reached,
+        }
+    }
 }
 
 pub(super) struct SendQueue {
@@ -83,12 +103,14 @@ impl SendQueue {
         let mut link = &raw mut first;
         for (index, (place, packet)) in chain.iter_mut().zip(packets).enumerate() {
             pool.hold(packet.slot);
-            let awaited = index + 1 == packets.len() && (packet.lent.is_some() || pool.is_crowded());
+            let next = packets.get(index + 1);
+            let ends_loan = packet.lent.is_some() && next.is_none_or(|next| next.lent.is_none());
+            let awaited = ends_loan || next.is_none() && (packet.is_awaited || pool.is_crowded());
             let work = Work::Send { slot: packet.slot, sequence: packet.sequence };
-            let (list, count) = pieces(packet, pool);
+            let (list, count) = ranges(packet, pool);
             let (request, list) = place.write((self.request(work, IBV_WR_SEND, awaited), list));
             (request.sg_list, request.num_sge) = (list.as_mut_ptr(), count as c_int);
-            if count == 1 && packet.len <= self.pair.inline {
+            if count == 1 && packet.lent.is_none() && packet.len <= self.pair.inline {
                 request.send_flags |= IBV_SEND_INLINE;
             }
             address(packet, request);
@@ -103,12 +125,31 @@ impl SendQueue {
         unsafe { self.post(first) }
     }
 
-    pub fn copy(&mut self, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
-        let opcode = if transfer == Transfer::FromRegion { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ };
-        let (mut request, mut piece) = (self.request(Work::Copy(transfer), opcode, true), ibv_sge::from(local));
-        (request.sg_list, request.num_sge) = (&raw mut piece, 1);
-        (request.address_or_ah, request.rkey_or_qpn) = (remote.address, remote.key);
-        // SAFETY: the request has its one piece, whose transfer keeps it registered.
+    /// Posts reads and writes with one doorbell.
+    pub fn copy(&mut self, pieces: &[Piece], pool: &mut Pool) -> Result<()> {
+        let mut request = |&Piece { id, writes, local, slot, remote, is_awaited }: &Piece| {
+            slot.into_iter().for_each(|slot| pool.hold(slot));
+            let opcode = if writes { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ };
+            let mut request = self.request(Work::Copy { slot, id }, opcode, is_awaited);
+            (request.num_sge, request.address_or_ah, request.rkey_or_qpn) = (1, remote.address, remote.key);
+            if writes && slot.is_some() && local.len <= self.pair.inline {
+                request.send_flags |= IBV_SEND_INLINE;
+            }
+            (request, ibv_sge::from(local))
+        };
+        let (mut chain, mut first) = (pieces.iter().map(&mut request).collect::<Vec<_>>(), null_mut());
+        for (request, range) in chain.iter_mut().rev() {
+            (request.next, request.sg_list) = (first, range);
+            first = request;
+        }
+        // SAFETY: the chain lives until the call returns. A request whose memory is no longer registered only fails.
+        unsafe { self.post(first) }
+    }
+
+    /// Posts an empty write, for which no key is checked.
+    pub fn probe(&mut self) -> Result<()> {
+        let mut request = self.request(Work::Probe, IBV_WR_RDMA_WRITE, true);
+        // SAFETY: it names no memory.
         unsafe { self.post(&mut request) }
     }
 
@@ -122,12 +163,22 @@ impl SendQueue {
         check(code, "posting a send")
     }
 
-    /// Takes back the request that has completed, and those before it.
     #[inline]
-    pub fn complete(&mut self, completion: &ibv_wc, pool: &mut Pool, done: impl FnMut(Work)) {
-        let index = (completion.wr_id as u32).wrapping_sub(self.first) as usize;
+    fn index_of(&self, completion: &ibv_wc) -> usize {
+        (completion.wr_id as u32).wrapping_sub(self.first) as usize
+    }
+
+    #[inline]
+    pub fn work_of(&self, completion: &ibv_wc) -> Option<Work> {
+        self.posted.get(self.index_of(completion)).copied()
+    }
+
+    /// Takes back the requests before one that has completed, and that one if it `is_done`.
+    #[inline]
+    pub fn complete(&mut self, completion: &ibv_wc, is_done: bool, pool: &mut Pool, done: impl FnMut(Work)) {
+        let index = self.index_of(completion);
         if index < self.len() {
-            self.take_back(index + 1, pool, done);
+            self.take_back(index + usize::from(is_done), pool, done);
         }
     }
 
@@ -139,7 +190,7 @@ impl SendQueue {
     #[inline]
     fn take_back(&mut self, count: usize, pool: &mut Pool, mut done: impl FnMut(Work)) {
         for work in self.posted.drain(..count) {
-            if let Work::Send { slot, .. } = work {
+            if let Some(slot) = work.slot() {
                 pool.release(slot);
             }
             done(work);

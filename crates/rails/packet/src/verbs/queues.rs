@@ -8,8 +8,10 @@ use std::sync::Arc;
 use selvedge_base::error::{Error, Result};
 
 use super::abi::*;
-use super::domain::{Domain, Owned, check};
-use crate::device::{Packet, Report, Span};
+use super::domain::Domain;
+use super::owned::{Owned, check};
+use crate::cards::Card;
+use crate::device::{Packet, Span};
 use crate::pool::{Buffers, Pool};
 
 const POLL_BATCH: usize = 32;
@@ -22,12 +24,12 @@ pub(super) struct Completions {
 }
 
 impl Completions {
-    fn new(domain: &Domain, channel: &Owned<ibv_comp_channel>, size: usize) -> Result<Self> {
-        let verbs = domain.verbs();
+    fn new(domain: &Domain, channel: Option<&Owned<ibv_comp_channel>>, size: usize) -> Result<Self> {
+        let (verbs, channel) = (domain.verbs(), channel.map_or(null_mut(), Owned::get));
         // SAFETY: the context and the channel are open, and outlive the queue.
         let queue = unsafe {
-            let queue = (verbs.ibv_create_cq)(domain.context(), size as c_int, null_mut(), channel.get(), 0);
-            Owned::new(queue, verbs.ibv_destroy_cq, "making a completion queue with events")
+            let queue = (verbs.ibv_create_cq)(domain.context.get(), size as c_int, null_mut(), channel, 0);
+            Owned::new(queue, verbs.ibv_destroy_cq, "making a completion queue")
         }?;
         Ok(Self { queue, taken: [ibv_wc::default(); POLL_BATCH], count: 0 })
     }
@@ -69,47 +71,59 @@ pub(super) enum Intake<'a> {
     Own(&'a QueuePair),
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    /// Room for the completions of sends.
+    pub sends: usize,
+    /// How many receive buffers are added at a time, and how many there may be.
+    pub receives: usize,
+    pub most_receives: usize,
+    /// The bytes of a buffer that come before the packet.
+    pub skip: usize,
+    pub packet: usize,
+}
+
 /// What every kind of device has: two completion queues on one channel, and buffers to receive into.
 /// Queue pairs and shared receive queues must be dropped before it.
 pub(super) struct Queues {
     pub sent: Completions,
     received: Completions,
-    channel: Owned<ibv_comp_channel>,
-    buffers: Buffers,
-    /// The bytes of a buffer that come before the packet.
-    skip: usize,
-    size: usize,
-    pub depth: usize,
+    /// A device without interrupts has none.
+    channel: Option<Owned<ibv_comp_channel>>,
+    buffers: Vec<Buffers>,
+    pub sizes: Sizes,
     pub domain: Arc<Domain>,
 }
 
 impl Queues {
-    /// Makes room for `sends` completions, and `depth` buffers that each take `skip` bytes and a `packet`.
-    pub fn new(domain: Arc<Domain>, sends: usize, depth: usize, skip: usize, packet: usize) -> Result<Self> {
+    pub fn new(domain: Arc<Domain>, sizes: Sizes) -> Result<Self> {
         let verbs = *domain.verbs();
         // SAFETY: the context is open, and outlives the channel.
         let channel = unsafe {
-            let channel = (verbs.ibv_create_comp_channel)(domain.context());
+            let channel = (verbs.ibv_create_comp_channel)(domain.context.get());
             Owned::new(channel, verbs.ibv_destroy_comp_channel, "making a completion channel")
         }?;
-        let sent = Completions::new(&domain, &channel, sends)?;
-        let received = Completions::new(&domain, &channel, depth)?;
-        let buffers = Buffers::new(depth, skip + packet, Some(&domain))?;
-        let queues = Self { sent, received, channel, buffers, skip, size: skip + packet, depth, domain };
-        rustix::io::ioctl_fionbio(queues.descriptor(), true).map_err(Error::system("setting up a channel"))?;
+        let (sent, channel) = match Completions::new(&domain, Some(&channel), sizes.sends) {
+            Err(Error::System(_, libc::EOPNOTSUPP)) => (Completions::new(&domain, None, sizes.sends)?, None),
+            sent => (sent?, Some(channel)),
+        };
+        let received = Completions::new(&domain, channel.as_ref(), sizes.most_receives)?;
+        let queues = Self { sent, received, channel, buffers: Vec::new(), sizes, domain };
+        let unblocked = queues.descriptor().map(|channel| rustix::io::ioctl_fionbio(channel, true)).transpose();
+        unblocked.map_err(Error::system("setting up a channel"))?;
         Ok(queues)
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the channel is open while it is borrowed.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.get()).fd) }
+        self.channel.as_ref().map(|channel| unsafe { BorrowedFd::borrow_raw((*channel.get()).fd) })
     }
 
     /// The attributes of a queue pair that completes here. Each send is a slot and perhaps the user's memory.
     pub fn attributes(&self, qp_type: u32, sends: usize) -> ibv_qp_init_attr_ex {
         let cap = ibv_qp_cap {
             max_send_wr: sends as u32,
-            max_recv_wr: self.depth as u32,
+            max_recv_wr: self.sizes.receives as u32,
             max_send_sge: 2,
             max_recv_sge: 1,
             max_inline_data: 0,
@@ -118,9 +132,25 @@ impl Queues {
         ibv_qp_init_attr_ex { send_cq, recv_cq, cap, qp_type, ..Default::default() }
     }
 
-    /// Posts every buffer for the first time.
-    pub fn stock(&self, intake: Intake) -> Result<()> {
-        (0..self.depth as u64).try_for_each(|buffer| self.post(intake, [buffer].into_iter()))
+    /// How many receive buffers it has.
+    pub fn buffers(&self) -> usize {
+        self.buffers.len() * self.sizes.receives
+    }
+
+    pub fn can_grow(&self) -> bool {
+        self.buffers() + self.sizes.receives <= self.sizes.most_receives
+    }
+
+    /// Makes more buffers, and posts them. After a failure it cannot grow.
+    pub fn stock(&mut self, intake: Intake) -> Result<()> {
+        let (Sizes { receives, skip, packet, most_receives, .. }, first) = (self.sizes, self.buffers());
+        self.sizes.most_receives = first;
+        self.buffers.push(Buffers::new(receives, skip + packet, Some(&(self.domain.clone() as Arc<dyn Card>)))?);
+        for start in (first..self.buffers()).step_by(POLL_BATCH) {
+            self.post(intake, (start..self.buffers().min(start + POLL_BATCH)).map(|buffer| buffer as u64))?;
+        }
+        self.sizes.most_receives = most_receives;
+        Ok(())
     }
 
     /// Posts at most [`POLL_BATCH`] buffers with one doorbell.
@@ -129,13 +159,14 @@ impl Queues {
         let mut chain = [const { std::mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; POLL_BATCH];
         let mut first = null_mut();
         for (place, wr_id) in chain.iter_mut().zip(buffers) {
-            let piece = self.buffers.span(wr_id as usize, self.size as u32).into();
+            let (Sizes { receives, skip, packet, .. }, buffer) = (self.sizes, wr_id as usize);
+            let piece = self.buffers[buffer / receives].span(buffer % receives, (skip + packet) as u32).into();
             let (request, piece) =
                 place.write((ibv_recv_wr { wr_id, next: first, sg_list: null_mut(), num_sge: 1 }, piece));
             request.sg_list = piece;
             first = request;
         }
-        let (context, mut refused) = (self.domain.context(), null_mut());
+        let (context, mut refused) = (self.domain.context.get(), null_mut());
         // SAFETY: the chain is complete, its buffers are registered, and a provider has the calls for its queues.
         let code = unsafe {
             match intake {
@@ -148,12 +179,13 @@ impl Queues {
 
     /// Reports the packets that have come, and posts their buffers again. Says whether there were any.
     #[inline]
-    pub fn receive(&mut self, intake: Intake, report: &mut dyn FnMut(Report)) -> bool {
+    pub fn receive(&mut self, intake: Intake, mut report: impl FnMut(&ibv_wc, &[u8])) -> bool {
         let count = self.received.take().len();
         let taken = &self.received.taken[..count];
         for completion in taken.iter().filter(|completion| completion.status == IBV_WC_SUCCESS) {
-            let buffer = self.buffers.bytes(completion.wr_id as usize);
-            report(Report::Packet(buffer.get(self.skip..completion.byte_len as usize).unwrap_or_default()));
+            let (Sizes { receives, skip, .. }, buffer) = (self.sizes, completion.wr_id as usize);
+            let buffer = self.buffers[buffer / receives].bytes(buffer % receives);
+            report(completion, buffer.get(skip..completion.byte_len as usize).unwrap_or_default());
         }
         // A queue pair that flushes its own buffers is beyond use, and would flush them for ever.
         let is_lost = |wc: &&ibv_wc| wc.status == IBV_WC_WR_FLUSH_ERR && matches!(intake, Intake::Own(_));
@@ -168,11 +200,13 @@ impl Queues {
 
     /// As [`Device::arm`](crate::device::Device::arm).
     pub fn arm(&mut self, solicited_only: bool) -> bool {
-        let verbs = self.domain.verbs();
+        let (Some(channel), verbs) = (&self.channel, self.domain.verbs()) else {
+            return !self.sent.look() && !self.received.look();
+        };
         let (mut queue, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel is open and does not block, and each event names one of our queues.
         unsafe {
-            while (verbs.ibv_get_cq_event)(self.channel.get(), &mut queue, &mut context) == 0 {
+            while (verbs.ibv_get_cq_event)(channel.get(), &mut queue, &mut context) == 0 {
                 (verbs.ibv_ack_cq_events)(queue, 1);
             }
         }
@@ -230,8 +264,10 @@ impl QueuePair {
     pub fn start_datagrams(&self, domain: &Domain, rnr_retry: Option<u8>) -> Result<u32> {
         // Keys with the top bit set are for privileged users.
         let qkey = selvedge_base::system::random::<u32>()? >> 1;
-        let (port_num, mask) = (domain.port.number, rnr_retry.map_or(0, |_| IBV_QP_RNR_RETRY));
-        let attributes = ibv_qp_attr { qkey, port_num, rnr_retry: rnr_retry.unwrap_or(0), ..Default::default() };
+        let (port, mask, rnr_retry) =
+            (domain.port(), rnr_retry.map_or(0, |_| IBV_QP_RNR_RETRY), rnr_retry.unwrap_or(0));
+        let (port_num, pkey_index) = (port.number, port.pkey_index);
+        let attributes = ibv_qp_attr { qkey, port_num, pkey_index, rnr_retry, ..Default::default() };
         self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, attributes)?;
         self.enter(IBV_QPS_RTR, 0, attributes)?;
         self.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN | mask, attributes)?;
@@ -246,11 +282,19 @@ impl From<Span> for ibv_sge {
     }
 }
 
-/// The pieces of a packet, and how many there are.
+/// The ranges of a packet, and how many there are. Some devices would take an empty one for 2 GiB.
 #[inline]
-pub(super) fn pieces(packet: &Packet, pool: &Pool) -> ([ibv_sge; 2], usize) {
+pub(super) fn ranges(packet: &Packet, pool: &Pool) -> ([ibv_sge; 2], usize) {
     let own = pool.span(packet.slot, packet.len);
-    ([own.into(), packet.lent.unwrap_or(own).into()], 1 + usize::from(packet.lent.is_some()))
+    match packet.lent {
+        Some(lent) if packet.len > 0 => ([own.into(), lent.into()], 2),
+        lent => ([lent.unwrap_or(own).into(); 2], usize::from(lent.is_some() || packet.len > 0)),
+    }
+}
+
+/// Whether a request failed for one of its keys.
+pub(super) fn is_denial(completion: &ibv_wc) -> bool {
+    matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_PROT_ERR)
 }
 
 /// What a failed completion means.

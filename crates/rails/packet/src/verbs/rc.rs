@@ -1,35 +1,47 @@
 //! Reliable connections: a queue pair for each link, and one receive queue for all.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::datagram::Recovery;
 use selvedge_base::error::{Error, Result};
 use selvedge_base::system::random;
-use selvedge_wire::{LinkId, Transfer};
+use selvedge_wire::LinkId;
 
 use super::abi::*;
-use super::domain::{Domain, Owned};
+use super::domain::Domain;
 use super::ordered::{SendQueue, Work};
-use super::queues::{Intake, QueuePair, Queues, failure};
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Report, Span};
+use super::owned::Owned;
+use super::queues::{Intake, QueuePair, Queues, Sizes, failure, is_denial};
+use crate::cards::Role;
+use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
 use crate::pool::Pool;
 use crate::{find, place, take};
 
-const LONGEST_SEND_QUEUE: usize = 128;
+/// The longest send queues, for frames and for copies.
+const LONGEST_SEND_QUEUE: [usize; 2] = [128, 512];
+/// The receive queue may grow to this many times its first depth.
+const GROWTH: usize = 8;
 /// The most requests of all links together. A queue pair in error completes every one.
 const COMPLETIONS: usize = 8192;
 /// A link with this many requests may take no more than half the completions, so stalled peers stall no others.
 const SHARE: usize = 8;
-const READS: i32 = 4;
-/// 4.096 µs × 2^14, about 67 ms, for each of 7 tries. A count of 7 would mean for ever to some devices.
-const ACK_TIMEOUT: u8 = 14;
+const READS: i32 = 16;
+/// 4.096 µs × 2^18, about 1 s, for each of 7 tries, since a congested fabric may pause that long.
+const ACK_TIMEOUT: u8 = 18;
+/// A card in software has a network that drops packets and never pauses, so it tries again after 67 ms.
+const SOFTWARE_ACK_TIMEOUT: u8 = 14;
+/// A count of 7 would mean for ever to some devices.
 const RETRIES: u8 = 6;
 /// A peer with no buffers is slow and not dead, so this is tried for ever, every 0.64 ms.
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
-const WAKE_EVERY: usize = 16;
+const FIRST_WINDOW: usize = 16;
+/// How long a stopped queue pair waits for its last event. Soft-RoCE sends none.
+const DRAINING: Duration = Duration::from_secs(1);
 
 struct Connection {
     queue: SendQueue,
@@ -39,100 +51,152 @@ struct Connection {
     unsolicited: u16,
 }
 
+/// A queue pair that has stopped. Destroying it too early would lose the buffers that it has taken.
+struct Retired {
+    pair: QueuePair,
+    since: Instant,
+    /// Whether its completions have all come, and whether they have been polled since.
+    is_drained: bool,
+    is_polled: bool,
+}
+
 pub(super) struct Rc {
     connections: Vec<Option<Connection>>,
     open: usize,
-    /// Closed queue pairs. Destroying one discards its completions, so those are polled first.
-    retired: Vec<(QueuePair, usize)>,
+    /// The link of each queue pair, until that is destroyed.
+    links: BTreeMap<u32, LinkId>,
+    retired: Vec<Retired>,
     shared: Owned<ibv_srq>,
     queues: Queues,
     depth: usize,
+    ack_timeout: u8,
     completions: usize,
     posted: usize,
+    /// How many of those belong to queue pairs that have stopped.
+    flushing: usize,
+    needs_poll: bool,
 }
 
 impl Rc {
-    pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
-        let (verbs, device) = (*domain.verbs(), domain.port.device);
-        let receives = depth.min(device.max_srq_wr.min(device.max_cqe) as usize);
+    pub fn new(domain: Arc<Domain>, role: Role, depth: usize) -> Result<Self> {
+        let (verbs, device) = (*domain.verbs(), domain.context.attributes);
+        let most =
+            if role == Role::Frames { GROWTH * depth } else { 1 }.min(device.max_srq_wr.min(device.max_cqe) as usize);
         let completions = COMPLETIONS.min(device.max_cqe as usize);
-        let queues = Queues::new(domain, completions, receives, 0, PACKET_MAX)?;
-        let mut attributes = ibv_srq_init_attr { max_wr: receives as u32, max_sge: 1, ..Default::default() };
+        let ack_timeout = if domain.is_software() { SOFTWARE_ACK_TIMEOUT } else { ACK_TIMEOUT };
+        let sizes =
+            Sizes { sends: completions, receives: depth.min(most), most_receives: most, skip: 0, packet: PACKET_MAX };
+        let mut queues = Queues::new(domain, sizes)?;
+        let mut attributes = ibv_srq_init_attr { max_wr: most as u32, max_sge: 1, ..Default::default() };
         // SAFETY: the domain is open, and outlives the queue.
         let shared = unsafe {
             let queue = (verbs.ibv_create_srq)(queues.domain.pd(), &mut attributes);
             Owned::new(queue, verbs.ibv_destroy_srq, "making a shared receive queue")
         }?;
         queues.stock(Intake::Shared(&shared))?;
-        let depth = depth.min(LONGEST_SEND_QUEUE).min(device.max_qp_wr as usize);
+        let depth = depth.min(LONGEST_SEND_QUEUE[role as usize]).min(device.max_qp_wr as usize);
+        let (connections, open, links, retired, posted, flushing, needs_poll) = Default::default();
         Ok(Self {
-            connections: Vec::new(),
-            open: 0,
-            retired: Vec::new(),
+            connections,
+            open,
+            links,
+            retired,
             shared,
             queues,
             depth,
+            ack_timeout,
             completions,
-            posted: 0,
+            posted,
+            flushing,
+            needs_poll,
         })
     }
 
-    fn wake_every(&self) -> usize {
-        WAKE_EVERY.min(self.queues.depth)
+    fn first_window(&self) -> usize {
+        FIRST_WINDOW.min(self.queues.sizes.receives)
     }
 
     fn reads(&self) -> u8 {
-        let device = &self.queues.domain.port.device;
+        let device = &self.queues.domain.context.attributes;
         READS.min(device.max_qp_rd_atom).min(device.max_qp_init_rd_atom) as u8
     }
 
     fn connection(&self, link: LinkId) -> Option<&Connection> {
         self.connections.get(link as usize)?.as_ref()
     }
-}
 
-impl Device for Rc {
-    fn abilities(&self) -> Abilities {
-        let domain = &self.queues.domain;
-        let write = domain.port.attributes.max_msg_sz as usize;
-        let (read, domain) = (if self.reads() > 0 { write } else { 0 }, Some(domain.clone()));
-        Abilities { recovery: Recovery::Device, packet: PACKET_MAX, burst: 16, read, write, domain }
+    /// The send queue of a link that is about to post `count` requests.
+    fn posting(&mut self, link: LinkId, count: usize) -> Result<&mut Connection> {
+        let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
+        self.posted += count;
+        Ok(connection)
     }
 
-    fn open(&mut self, link: LinkId, _: SocketAddr) -> Result<Contact> {
-        let domain = &self.queues.domain;
-        let mut attributes = self.queues.attributes(IBV_QPT_RC, self.depth);
+    /// Only the target of a lane lets the peer's card reach memory.
+    fn open_pair(&mut self, link: LinkId, depth: usize, qp_access_flags: u32) -> Result<Contact> {
+        let (domain, port) = (&self.queues.domain, self.queues.domain.port());
+        let mut attributes = self.queues.attributes(IBV_QPT_RC, depth);
         (attributes.srq, attributes.cap.max_recv_wr, attributes.cap.max_recv_sge) = (self.shared.get(), 0, 0);
         let pair = QueuePair::new(domain, attributes)?;
-        let (port_num, qp_access_flags) = (domain.port.number, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
-        let attributes = ibv_qp_attr { port_num, qp_access_flags, ..Default::default() };
+        domain.context.note_new_pair(pair.number());
+        let attributes =
+            ibv_qp_attr { port_num: port.number, pkey_index: port.pkey_index, qp_access_flags, ..Default::default() };
         pair.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, attributes)?;
         let contact = Contact {
             queue: pair.number(),
             secret: random::<u32>()? & 0xff_ffff,
             packet: PACKET_MAX as u32,
-            wake_every: self.wake_every() as u16,
+            window: self.first_window() as u16,
             reads: self.reads(),
             writes: 1,
-            ..domain.contact()
+            ..port.contact()
         };
-        let queue = SendQueue::new(pair, self.depth, link);
+        let queue = SendQueue::new(pair, depth, link);
         place(
             &mut self.connections,
             link,
             Connection { queue, first_psn: contact.secret, wake_every: 1, unsolicited: 0 },
         );
+        self.links.insert(contact.queue, link);
         self.open += 1;
         Ok(contact)
     }
 
+    /// Call this when the completion queues are empty. Says whether that has made room.
+    #[cold]
+    fn note_polled(&mut self) -> bool {
+        self.needs_poll = false;
+        self.retired.iter_mut().for_each(|retired| retired.is_polled = retired.is_drained);
+        self.posted -= self.flushing;
+        std::mem::take(&mut self.flushing) > 0
+    }
+}
+
+impl Device for Rc {
+    fn abilities(&self) -> Abilities {
+        let write = (self.queues.domain.port().attributes.max_msg_sz as usize).min(1 << 30);
+        let read = if self.reads() > 0 { write } else { 0 };
+        Abilities { recovery: Recovery::Device, is_connected: true, packet: PACKET_MAX, burst: 16, read, write }
+    }
+
+    fn open(&mut self, link: LinkId, _: SocketAddr) -> Result<Contact> {
+        // A probe is an empty write.
+        self.open_pair(link, self.depth, IBV_ACCESS_REMOTE_WRITE)
+    }
+
+    fn open_lane(&mut self, lane: LinkId, starts: bool) -> Result<Contact> {
+        let (depth, rights) =
+            if starts { (self.depth, 0) } else { (1, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) };
+        self.open_pair(lane, depth, rights)
+    }
+
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
-        let (domain, reads) = (&self.queues.domain, self.reads());
+        let (port, reads) = (self.queues.domain.port(), self.reads());
         let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
-        connection.wake_every = contact.wake_every;
+        connection.wake_every = contact.window;
         let attributes = ibv_qp_attr {
-            ah_attr: domain.route(contact)?,
-            path_mtu: domain.port.attributes.active_mtu.min(contact.mtu.into()),
+            ah_attr: port.route(contact)?,
+            path_mtu: port.attributes.active_mtu.min(contact.mtu.into()),
             dest_qp_num: contact.queue,
             rq_psn: contact.secret,
             sq_psn: connection.first_psn,
@@ -140,7 +204,7 @@ impl Device for Rc {
             max_rd_atomic: reads.min(contact.reads),
             min_rnr_timer: RNR_TIMER,
             rnr_retry: RNR_RETRIES,
-            timeout: ACK_TIMEOUT,
+            timeout: self.ack_timeout,
             retry_cnt: RETRIES,
             ..Default::default()
         };
@@ -156,9 +220,9 @@ impl Device for Rc {
         if let Err(error) = queue.pair.enter(IBV_QPS_ERR, 0, ibv_qp_attr::default()) {
             tracing::debug!("a queue pair did not stop: {error}");
         }
-        let flushing = queue.len();
+        (self.flushing, self.needs_poll) = (self.flushing + queue.len(), true);
         queue.abandon(pool);
-        self.retired.push((queue.pair, flushing));
+        self.retired.push(Retired { pair: queue.pair, since: Instant::now(), is_drained: false, is_polled: false });
         self.open -= 1;
     }
 
@@ -172,11 +236,9 @@ impl Device for Rc {
     }
 
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
-        let Some(Connection { queue, wake_every, unsolicited, .. }) = find(&mut self.connections, link) else {
-            return Ok(());
-        };
-        self.posted += packets.len();
+        let Connection { queue, wake_every, unsolicited, .. } = self.posting(link, packets.len())?;
         queue.send(packets, pool, |packet, request| {
+            (request.opcode, request.imm_data) = (IBV_WR_SEND_WITH_IMM, packet.word);
             *unsolicited += 1;
             if packet.wake || unsolicited >= wake_every {
                 request.send_flags |= IBV_SEND_SOLICITED;
@@ -185,52 +247,79 @@ impl Device for Rc {
         })
     }
 
-    fn copy(&mut self, link: LinkId, transfer: Transfer, local: Span, remote: Span) -> Result<()> {
-        let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
-        self.posted += 1;
-        connection.queue.copy(transfer, local, remote)
+    fn copy(&mut self, link: LinkId, pieces: &[Piece], pool: &mut Pool) -> Result<()> {
+        self.posting(link, pieces.len())?.queue.copy(pieces, pool)
+    }
+
+    fn probe(&mut self, link: LinkId) -> Result<()> {
+        self.posting(link, 1)?.queue.probe()
+    }
+
+    fn stock(&mut self, buffers: usize) -> bool {
+        while self.queues.buffers() < buffers && self.queues.can_grow() {
+            if let Err(error) = self.queues.stock(Intake::Shared(&self.shared)) {
+                selvedge_base::fault!("peers will share {} receive buffers: {error}", self.queues.buffers());
+            }
+        }
+        self.queues.buffers() >= buffers
     }
 
     fn is_quiet(&self, link: LinkId) -> bool {
         self.connection(link).is_none_or(|connection| connection.queue.is_quiet())
     }
 
+    fn is_idle(&self) -> bool {
+        self.posted == 0 && !self.needs_poll
+    }
+
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
-        let received = self.queues.receive(Intake::Shared(&self.shared), report);
+        let received = self.queues.receive(Intake::Shared(&self.shared), |completion, bytes| {
+            if let Some(&link) = self.links.get(&completion.qp_num) {
+                report(Report::Next { link, queue: completion.qp_num, word: completion.imm_data, bytes });
+            }
+        });
         let sent = self.queues.sent.take();
         for completion in sent {
             let link = SendQueue::tag_of(completion);
             // The link's index may have been given to a new connection since.
             let connection = find(&mut self.connections, link).filter(|it| it.queue.pair.number() == completion.qp_num);
             let Some(Connection { queue, .. }) = connection else { continue };
-            if completion.status != IBV_WC_SUCCESS {
-                report(Report::Outcome(link, Outcome::Broken(failure(completion))));
-                continue;
+            // What came before a refused request has been done.
+            let refused = queue.work_of(completion).filter(|_| is_denial(completion));
+            if completion.status == IBV_WC_SUCCESS || completion.status == IBV_WC_REM_ACCESS_ERR {
+                queue.complete(completion, refused.is_none(), pool, |work| {
+                    self.posted -= 1;
+                    report(Report::Outcome(link, work.outcome()));
+                });
             }
-            queue.complete(completion, pool, |work| {
-                self.posted -= 1;
-                let outcome = match work {
-                    Work::Send { sequence, .. } => Outcome::Delivered(sequence),
-                    Work::Copy(transfer) => Outcome::Copied(transfer),
-                };
-                report(Report::Outcome(link, outcome));
-            });
+            match refused {
+                _ if completion.status == IBV_WC_SUCCESS => {}
+                Some(Work::Copy { id, .. }) => report(Report::Outcome(link, Outcome::Denied(id))),
+                _ => report(Report::Outcome(link, Outcome::Broken(failure(completion)))),
+            }
         }
-        if received || !sent.is_empty() {
-            return true;
-        }
-        let any_retired = !self.retired.is_empty();
-        self.posted -= self.retired.drain(..).map(|(_, flushed)| flushed).sum::<usize>();
-        any_retired
+        received || !sent.is_empty() || self.needs_poll && self.note_polled()
+    }
+
+    fn tidy(&mut self) {
+        let context = &self.queues.domain.context;
+        self.retired.retain_mut(|retired| {
+            if retired.is_polled {
+                self.links.remove(&retired.pair.number());
+            }
+            retired.is_drained |= context.is_drained(retired.pair.number()) || retired.since.elapsed() >= DRAINING;
+            self.needs_poll |= retired.is_drained && !retired.is_polled;
+            !retired.is_polled
+        });
     }
 
     fn arm(&mut self) -> bool {
         // Unsolicited packets must not be able to use up the buffers while we sleep.
-        let solicited_only = self.open * (self.wake_every() - 1) < self.queues.depth;
-        self.retired.is_empty() && self.queues.arm(solicited_only)
+        let solicited_only = self.open * (self.first_window() - 1) < self.queues.buffers();
+        !self.needs_poll && self.queues.arm(solicited_only)
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.queues.descriptor()
     }
 }

@@ -1,19 +1,20 @@
-//! Finds the ports of this host, and how each should be addressed.
+//! Finds the ports of this host.
 
-use std::collections::BTreeMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Paths, Settings};
-use zerocopy::transmute;
 
 use super::abi::*;
-use super::domain::{Owned, check};
+use super::context::Context;
+use super::domain::Domain;
 use super::library::{self, Libraries};
+use super::port::Port;
+use crate::cards::{Card, Seat, Site, ranking};
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug)]
@@ -26,181 +27,173 @@ pub struct DeviceInfo {
     pub detail: String,
     /// The paths that it serves, or why it serves none.
     pub paths: Result<Paths>,
+    /// Its speed and place.
+    pub site: Site,
+    /// The most bytes in one of its packets.
+    pub mtu: usize,
 }
 
 impl fmt::Display for DeviceInfo {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let rate = if self.site.rate > 0 { format!(", {} Gb/s", self.site.rate) } else { String::new() };
         match self.paths {
-            Ok(paths) => write!(out, "{}:{}: {paths} ({})", self.name, self.port, self.detail),
-            Err(Error::Device(reason)) => write!(out, "{}:{}: unusable: {reason}", self.name, self.port),
-            Err(error) => write!(out, "{}:{}: unusable: {error}", self.name, self.port),
+            Ok(paths) => write!(out, "{}: {paths} ({}{rate})", self.site.name, self.detail),
+            Err(Error::Device(reason)) => write!(out, "{}: unusable: {reason}", self.site.name),
+            Err(error) => write!(out, "{}: unusable: {error}", self.site.name),
         }
     }
 }
 
-/// Every port of every RDMA device, or why there are none. A path uses the first port that serves it.
+/// The settings that decide which ports are opened, and how.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Wishes {
+    library: Option<PathBuf>,
+    devices: Option<String>,
+    pub(super) gid_index: Option<u8>,
+    pub(super) traffic_class: Option<u8>,
+    pub(super) service_level: u8,
+    pub(super) pkey: Option<u16>,
+    caches: bool,
+}
+
+impl Wishes {
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            library: settings.verbs_library.clone(),
+            devices: settings.rdma_device.clone(),
+            gid_index: settings.rdma_gid_index,
+            traffic_class: settings.rdma_traffic_class,
+            service_level: settings.rdma_service_level,
+            pkey: settings.rdma_pkey,
+            caches: settings.rdma_cache,
+        }
+    }
+
+    fn allows(&self, device: &str, port: u8) -> bool {
+        let Some(list) = &self.devices else { return true };
+        let (taken, left_out) = list.split_once('^').unwrap_or((list, ""));
+        let has = |list: &str| {
+            list.split(',').map(str::trim).any(|name| name == device || name == format!("{device}:{port}"))
+        };
+        (taken.trim().is_empty() || has(taken)) && !has(left_out)
+    }
+}
+
+/// A port, and what is needed to use it if it can be.
+struct Found {
+    info: DeviceInfo,
+    usable: Option<(Arc<Context>, Port, PathBuf)>,
+}
+
+/// Every port of every RDMA device, or why there are none. The best for the calling thread is first.
 pub fn devices(settings: &Settings) -> Result<Vec<DeviceInfo>> {
-    Ok(survey(settings)?.into_iter().map(|(info, _)| info).collect())
+    let (usable, others): (Vec<_>, _) =
+        survey(&Wishes::of(settings))?.into_iter().map(|it| it.info).partition(|it| it.paths.is_ok());
+    Ok(ranked(&usable).chain(others).collect())
 }
 
-/// The paths that some port serves. Opening devices is slow, so any but an empty answer is remembered.
+fn ranked(ports: &[DeviceInfo]) -> impl Iterator<Item = DeviceInfo> {
+    let order = ranking(&(0..).zip(ports.iter().map(|info| &info.site)).collect::<Vec<_>>(), Seat::here());
+    order.into_iter().map(|index| ports[usize::from(index)].clone())
+}
+
+/// The port that the calling thread's frames would go through, if the settings allow any.
+pub fn best_device(settings: &Settings) -> Option<DeviceInfo> {
+    let path = crate::best_path(crate::usable_paths(settings)).filter(|path| !matches!(path, Path::Tcp | Path::Udp))?;
+    ranked(&usable(settings)).find(|port| port.paths.is_ok_and(|paths| paths.contains(path)))
+}
+
+/// Opens the usable ports, in the order of their names.
+pub(crate) fn cards(wishes: &Wishes) -> Result<Vec<Arc<dyn Card>>> {
+    let open = |Found { info, usable }| {
+        let (context, port, folder) = usable?;
+        let domain = Domain::open(context, port, folder, info.site, wishes);
+        let domain = domain.inspect_err(|error| selvedge_base::fault!("{} cannot be used: {error}", info.name));
+        Some(Arc::new(domain.ok()?) as Arc<dyn Card>)
+    };
+    Ok(survey(wishes)?.into_iter().filter_map(open).collect())
+}
+
+/// The paths that some port serves.
 pub(crate) fn served(settings: &Settings) -> Paths {
-    type Choice = (Option<PathBuf>, Option<String>, Option<u8>);
-    static KNOWN: Mutex<BTreeMap<Choice, Paths>> = Mutex::new(BTreeMap::new());
+    usable(settings).iter().filter_map(|port| port.paths.ok()).flat_map(Paths::iter).collect()
+}
 
-    let choice = (settings.verbs_library.clone(), settings.rdma_device.clone(), settings.rdma_gid_index);
+/// The usable ports. Opening devices is slow, so any but an empty answer is remembered.
+fn usable(settings: &Settings) -> Arc<[DeviceInfo]> {
+    static KNOWN: Mutex<Vec<(Wishes, Arc<[DeviceInfo]>)>> = Mutex::new(Vec::new());
+
+    let wishes = Wishes::of(settings);
     // The lock is never waited for, since a fork may have copied it while it was held.
-    if let Some(paths) = KNOWN.try_lock().ok().and_then(|known| known.get(&choice).copied()) {
-        return paths;
+    if let Some(ports) = KNOWN.try_lock().ok().and_then(|known| Some(known.iter().find(|it| it.0 == wishes)?.1.clone()))
+    {
+        return ports;
     }
-    let devices = devices(settings).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
-    devices.iter().for_each(|device| tracing::debug!("found {device}"));
-    let paths: Paths = devices.iter().filter_map(|device| device.paths.ok()).flat_map(Paths::iter).collect();
-    if let (Ok(mut known), Some(_)) = (KNOWN.try_lock(), paths.iter().next()) {
-        known.insert(choice, paths);
+    let found = survey(&wishes).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
+    found.iter().for_each(|port| tracing::debug!("found {}", port.info));
+    let ports: Arc<[_]> = found.into_iter().map(|port| port.info).filter(|port| port.paths.is_ok()).collect();
+    if let (Ok(mut known), false) = (KNOWN.try_lock(), ports.is_empty()) {
+        known.push((wishes, ports.clone()));
     }
-    paths
+    ports
 }
 
-/// A usable port.
-pub(crate) struct Port {
-    pub libraries: Libraries,
-    pub context: Arc<Owned<ibv_context>>,
-    pub number: u8,
-    pub device: ibv_device_attr,
-    pub attributes: ibv_port_attr,
-    pub gid: ibv_gid_entry,
-    pub efa: Option<efadv_device_attr>,
-}
-
-impl Port {
-    pub fn is_ethernet(&self) -> bool {
-        u32::from(self.attributes.link_layer) == IBV_LINK_LAYER_ETHERNET
-    }
-
-    /// The most bytes in one datagram.
-    pub fn mtu(&self) -> usize {
-        if self.efa.is_some() { self.attributes.max_msg_sz as usize } else { 128 << self.attributes.active_mtu.min(5) }
-    }
-
-    fn paths(&self) -> Paths {
-        match self.efa {
-            Some(_) => Paths::from_iter([Path::Efa]),
-            None if self.device.max_srq > 0 => Paths::from_iter([Path::Rc, Path::Ud]),
-            None => Paths::from_iter([Path::Ud]),
-        }
-    }
-
-    fn detail(&self) -> String {
-        let (address, mtu) = (address(&self.gid).to_canonical(), self.mtu());
-        let version = if self.gid.gid_type == IBV_GID_TYPE_ROCE_V2 { 2 } else { 1 };
-        match self.efa {
-            Some(efa) if efa.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_READ != 0 => format!("EFA, MTU {mtu}"),
-            Some(_) => format!("EFA without RDMA read, MTU {mtu}"),
-            None if self.is_ethernet() => format!("RoCE v{version}, GID {} {address}, MTU {mtu}", self.gid.gid_index),
-            None => format!("InfiniBand, LID {}, MTU {mtu}", self.attributes.lid),
-        }
+pub(super) fn paths_of(context: &Context) -> Paths {
+    match context.efa {
+        Some(_) => Paths::from_iter([Path::Efa]),
+        None if context.attributes.max_srq > 0 => Paths::from_iter([Path::Rc, Path::Ud]),
+        None => Paths::from_iter([Path::Ud]),
     }
 }
 
-pub(crate) fn survey(settings: &Settings) -> Result<Vec<(DeviceInfo, Option<Port>)>> {
-    let libraries = library::load(settings)?;
+fn survey(wishes: &Wishes) -> Result<Vec<Found>> {
+    let libraries = library::load(wishes.library.as_deref())?;
     let (mut count, mut found) = (0, Vec::new());
-    // SAFETY: the list has `count` devices with terminated names, and is freed after their last use.
+    // SAFETY: the list has `count` devices, and is freed after their last use.
     unsafe {
         let list = (libraries.verbs.ibv_get_device_list)(&mut count);
         if !list.is_null() {
-            for &device in std::slice::from_raw_parts(list, count as usize) {
-                let name = CStr::from_ptr((&raw const (*device).name).cast()).to_string_lossy();
-                for (number, port) in ports(libraries, device, &name, settings) {
-                    let detail = port.as_ref().map(Port::detail).unwrap_or_default();
-                    let paths = port.as_ref().map(Port::paths).map_err(|error| *error);
-                    found.push((DeviceInfo { name: name.to_string(), port: number, detail, paths }, port.ok()));
-                }
-            }
+            found.extend(
+                std::slice::from_raw_parts(list, count as usize).iter().flat_map(|&it| ports(libraries, it, wishes)),
+            );
             (libraries.verbs.ibv_free_device_list)(list);
         }
     }
     if found.is_empty() {
         return Err(Error::Device("libibverbs finds no device: install its provider (ibverbs-providers)"));
     }
-    // A host that has both keeps Ethernet for management.
-    found.sort_by_key(|(_, port)| port.as_ref().map_or(2, |port| u8::from(port.is_ethernet())));
+    found.sort_by_key(|it| (it.info.name.len(), it.info.name.clone(), it.info.port));
+    Site::look_for_gpus(&mut found.iter_mut().map(|it| &mut it.info.site).collect::<Vec<_>>());
     Ok(found)
 }
 
 /// # Safety
 /// `device` must come from a list that has not been freed.
-unsafe fn ports(
-    libraries: Libraries,
-    device: *mut ibv_device,
-    name: &str,
-    settings: &Settings,
-) -> Vec<(u8, Result<Port>)> {
-    let verbs = &libraries.verbs;
-    // SAFETY: the caller's promise.
-    let (context, transport) = unsafe {
-        let context = Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device, "opening the device");
-        (context.map(Arc::new), (*device).transport_type)
+unsafe fn ports(libraries: Libraries, device: *mut ibv_device, wishes: &Wishes) -> Vec<Found> {
+    // SAFETY: the caller's promise. Its names are terminated.
+    let (name, folder, context) = unsafe {
+        let name = CStr::from_ptr((&raw const (*device).name).cast()).to_string_lossy();
+        let folder = OsStr::from_bytes(CStr::from_ptr((&raw const (*device).ibdev_path).cast()).to_bytes());
+        let context = Context::open(libraries, device, &name).map(Arc::new);
+        (name, std::path::Path::new(folder), context)
     };
-    let (mut attributes, mut efa) = (ibv_device_attr::default(), efadv_device_attr::default());
-    let context = context.and_then(|context| {
-        // SAFETY: the context is open.
-        check(unsafe { (verbs.ibv_query_device)(context.get(), &mut attributes) }, "querying the device")?;
-        Ok(context)
-    });
-    let context = match context {
-        Ok(context) => context,
-        Err(error) => return vec![(1, Err(error))],
-    };
-    let is_efa = libraries.efa.as_ref().is_some_and(|library| {
-        // SAFETY: the context is open, and the call refuses devices of other makes.
-        unsafe { (library.efadv_query_device)(context.get(), &mut efa, size_of::<efadv_device_attr>() as u32) == 0 }
-    });
     let examine = |number: u8| {
-        if settings.rdma_device.as_ref().is_some_and(|only| only != name && *only != format!("{name}:{number}")) {
-            return Err(Error::Device("SELVEDGE_RDMA_DEVICE names another"));
+        let usable = context.clone().and_then(|context| {
+            if !wishes.allows(&name, number) {
+                return Err(Error::Device("SELVEDGE_RDMA_DEVICE leaves it out"));
+            }
+            let port = Port::query(&context, number, folder, wishes)?;
+            Ok((context, port, folder.to_owned()))
+        });
+        let paths = usable.as_ref().map(|(context, ..)| paths_of(context)).map_err(|&error| error);
+        let facts =
+            usable.as_ref().map(|(context, port, _)| (port.describe(context), port.attributes.link_layer, port.mtu()));
+        let (detail, network, mtu) = facts.unwrap_or_default();
+        let site = Site::read(folder, &name, number, network);
+        Found {
+            info: DeviceInfo { name: name.to_string(), port: number, detail, paths, site, mtu },
+            usable: usable.ok(),
         }
-        if !is_efa && transport != IBV_TRANSPORT_IB {
-            return Err(Error::Device("it is neither InfiniBand nor RoCE, and libefa does not know it"));
-        }
-        let (context, efa) = (context.clone(), is_efa.then_some(efa));
-        let (port, gid) = Default::default();
-        let mut port = Port { libraries, context, number, device: attributes, attributes: port, gid, efa };
-        // SAFETY: the context is open.
-        let queried = unsafe { (verbs.ibv_query_port)(port.context.get(), number, &mut port.attributes) };
-        check(queried, "querying the port")?;
-        if port.attributes.state != IBV_PORT_ACTIVE {
-            return Err(Error::Device("the port is not active: check its cable and the subnet manager"));
-        }
-        port.gid = choose_gid(&port, settings.rdma_gid_index)?;
-        Ok(port)
     };
-    (1..=attributes.phys_port_cnt).map(|number| (number, examine(number))).collect()
-}
-
-fn address(entry: &ibv_gid_entry) -> Ipv6Addr {
-    Ipv6Addr::from_octets(transmute!(entry.gid))
-}
-
-/// On RoCE, prefers what routers pass: version 2 with an IPv4 address, then with a global IPv6 one.
-fn choose_gid(port: &Port, index: Option<u8>) -> Result<ibv_gid_entry> {
-    let query = |index: u32| {
-        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
-        let query = port.libraries.verbs._ibv_query_gid_ex;
-        // SAFETY: the context is open.
-        let code = unsafe { query(port.context.get(), port.number.into(), index, &mut entry, 0, size) };
-        (code == 0 && entry.gid != [0; 2]).then_some(entry)
-    };
-    if let Some(index) = index {
-        return query(index.into()).ok_or(Error::Device("the GID that SELVEDGE_RDMA_GID_INDEX names is empty"));
-    }
-    let candidates = if port.is_ethernet() { port.attributes.gid_tbl_len.clamp(0, 256) as u32 } else { 1 };
-    let rank = |entry: &ibv_gid_entry| {
-        let address = address(entry);
-        let link_local = address.to_ipv4_mapped().map_or(address.is_unicast_link_local(), |ip| ip.is_link_local());
-        (entry.gid_type != IBV_GID_TYPE_ROCE_V2, link_local, address.to_ipv4_mapped().is_none())
-    };
-    let best = (0..candidates).filter_map(query).min_by_key(rank);
-    best.ok_or(Error::Device("the port has no GID: give its network interface an address"))
+    (1..=context.as_ref().map_or(1, |context| context.attributes.phys_port_cnt)).map(examine).collect()
 }

@@ -10,9 +10,10 @@ use selvedge_base::error::Result;
 use selvedge_wire::LinkId;
 
 use super::abi::*;
-use super::domain::{Domain, Owned};
+use super::domain::Domain;
 use super::ordered::SendQueue;
-use super::queues::{Intake, QueuePair, Queues, failure};
+use super::owned::Owned;
+use super::queues::{Intake, QueuePair, Queues, Sizes, failure};
 use crate::device::{Abilities, Contact, Device, Packet, Report};
 use crate::pool::Pool;
 use crate::{find, place, take};
@@ -38,9 +39,10 @@ pub(super) struct Ud {
 
 impl Ud {
     pub fn new(domain: Arc<Domain>, depth: usize) -> Result<Self> {
-        let (device, mtu) = (domain.port.device, domain.port.mtu());
+        let (device, mtu) = (domain.context.attributes, domain.port().mtu());
         let depth = depth.min(device.max_qp_wr.min(device.max_cqe) as usize);
-        let queues = Queues::new(domain, depth, depth, GRH_LEN, mtu)?;
+        let sizes = Sizes { sends: depth, receives: depth, most_receives: depth, skip: GRH_LEN, packet: mtu };
+        let mut queues = Queues::new(domain, sizes)?;
         let pair = QueuePair::new(&queues.domain, queues.attributes(IBV_QPT_UD, depth))?;
         let key = pair.start_datagrams(&queues.domain, None)?;
         queues.stock(Intake::Own(&pair))?;
@@ -51,19 +53,13 @@ impl Ud {
 
 impl Device for Ud {
     fn abilities(&self) -> Abilities {
-        let domain = self.queues.domain.clone();
-        let packet = domain.port.mtu();
-        Abilities { recovery: Recovery::Peer, packet, burst: 16, read: 0, write: 0, domain: Some(domain) }
+        let packet = self.queues.sizes.packet;
+        Abilities { recovery: Recovery::Peer, is_connected: false, packet, burst: 16, read: 0, write: 0 }
     }
 
     fn open(&mut self, _: LinkId, _: SocketAddr) -> Result<Contact> {
-        let domain = &self.queues.domain;
-        Ok(Contact {
-            queue: self.queue.pair.number(),
-            secret: self.key,
-            packet: domain.port.mtu() as u32,
-            ..domain.contact()
-        })
+        let (queue, packet) = (self.queue.pair.number(), self.queues.sizes.packet as u32);
+        Ok(Contact { queue, secret: self.key, packet, ..self.queues.domain.port().contact() })
     }
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
@@ -91,7 +87,7 @@ impl Device for Ud {
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
-        let received = self.queues.receive(Intake::Own(&self.queue.pair), report);
+        let received = self.queues.receive(Intake::Own(&self.queue.pair), |_, bytes| report(Report::Packet(bytes)));
         let sent = self.queues.sent.take();
         for completion in sent {
             if completion.status != IBV_WC_SUCCESS && completion.status != IBV_WC_WR_FLUSH_ERR {
@@ -99,7 +95,7 @@ impl Device for Ud {
                 let restarted = self.queue.pair.enter(IBV_QPS_RTS, 0, ibv_qp_attr::default());
                 tracing::warn!("a datagram was not sent: {}", restarted.err().unwrap_or(failure(completion)));
             }
-            self.queue.complete(completion, pool, |_| self.completed += 1);
+            self.queue.complete(completion, true, pool, |_| self.completed += 1);
         }
         while self.retired.pop_front_if(|(until, _)| *until <= self.completed).is_some() {}
         received || !sent.is_empty()
@@ -110,7 +106,7 @@ impl Device for Ud {
         self.queues.arm(false)
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.queues.descriptor()
     }
 }

@@ -7,12 +7,19 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use selvedge_base::settings::Settings;
 
+/// Bits for [`Fake::take_down`].
+pub const INFINIBAND: u64 = 1 << 2;
+pub const TWIN: u64 = 1 << 5;
+
 /// `struct controls`.
 #[repr(C)]
 pub struct Controls {
     pub loss_percent: Word,
     pub cut: Word,
     pub ignore_solicited: Word,
+    pub isolated: Word,
+    down: Word,
+    held: Word,
     pub requests: Word,
     pub doorbells: Word,
     pub signalled: Word,
@@ -22,6 +29,14 @@ pub struct Controls {
     pub reordered: Word,
     pub refused: Word,
     pub regions: Word,
+    pub registrations: Word,
+    pub bytes_sent: Word,
+    pub stalls: Word,
+    pub pairs: Word,
+    pub destroyed_early: Word,
+    pub relaxed_writes: Word,
+    pub traffic_class: Word,
+    pub service_level: Word,
 }
 
 #[repr(transparent)]
@@ -45,6 +60,16 @@ impl Word {
 pub struct Fake {
     library: PathBuf,
     pub controls: &'static Controls,
+    take_down: extern "C" fn(u64),
+}
+
+/// The devices carry out no work until this is dropped.
+pub struct Held(&'static Word);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.set(0);
+    }
 }
 
 impl Fake {
@@ -52,9 +77,20 @@ impl Fake {
     pub fn lock() -> Option<MutexGuard<'static, Fake>> {
         static FAKE: LazyLock<Option<Mutex<Fake>>> = LazyLock::new(|| Fake::build().map(Mutex::new));
         let fake = FAKE.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
-        let Controls { loss_percent, cut, ignore_solicited, .. } = fake.controls;
-        [loss_percent, cut, ignore_solicited].into_iter().for_each(|fault| fault.set(0));
+        let Controls { loss_percent, cut, ignore_solicited, isolated, .. } = fake.controls;
+        [loss_percent, cut, ignore_solicited, isolated].into_iter().for_each(|fault| fault.set(0));
+        fake.take_down(0);
         Some(fake)
+    }
+
+    /// Takes these ports down, and brings the others up.
+    pub fn take_down(&self, ports: u64) {
+        (self.take_down)(ports);
+    }
+
+    pub fn hold(&self) -> Held {
+        self.controls.held.set(1);
+        Held(&self.controls.held)
     }
 
     fn build() -> Option<Fake> {
@@ -64,17 +100,17 @@ impl Fake {
         let built = Command::new("cc")
             .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../../tests/rdma/fake"))
             .args(["-O1", "-g", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic"])
-            .args(["devices.c", "queues.c", "posting.c", "network.c", "-o"])
+            .args(["devices.c", "events.c", "queues.c", "posting.c", "network.c", "-o"])
             .arg(&partial)
             .status();
         assert!(built.unwrap().success());
         std::fs::rename(partial, &library).unwrap();
-        // SAFETY: the symbol has this type, and the library is never unloaded.
-        let controls = unsafe {
+        // SAFETY: the symbols have these types, and the library is never unloaded.
+        let (controls, take_down) = unsafe {
             let loaded = Box::leak(Box::new(libloading::Library::new(&library).unwrap()));
-            &**loaded.get::<*const Controls>(b"fake_verbs").unwrap()
+            (&**loaded.get::<*const Controls>(b"fake_verbs").unwrap(), *loaded.get(b"fake_verbs_take_down").unwrap())
         };
-        Some(Fake { library, controls })
+        Some(Fake { library, controls, take_down })
     }
 
     pub fn settings(&self, device: &str) -> Settings {

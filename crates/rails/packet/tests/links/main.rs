@@ -3,8 +3,8 @@
 mod costs;
 mod fake;
 mod pair;
-
-use std::task::Poll;
+mod pins;
+mod transfers;
 use std::time::Duration;
 
 use fake::Fake;
@@ -12,8 +12,6 @@ use pair::{LINK, PATIENCE, Pair, bytes, pieces, whole};
 use selvedge_base::error::Error;
 use selvedge_base::settings::Path::{self, Efa, Rc, Tcp, Ud, Udp};
 use selvedge_base::settings::Settings;
-use selvedge_domain::Extent;
-use selvedge_wire::Transfer;
 
 const DEVICES: [(Path, &str); 6] =
     [(Rc, "fake_ib"), (Rc, "fake_roce"), (Ud, "fake_ib"), (Ud, "fake_roce"), (Efa, "fake_efa"), (Efa, "fake_old_efa")];
@@ -51,7 +49,10 @@ fn lost_datagrams_are_sent_again() {
 #[test]
 fn efa_backs_off_from_a_peer_without_buffers() {
     let Some(fake) = Fake::lock() else { return };
-    let mut pair = Pair::on(Efa, &Settings { rdma_queue_depth: 2, ..fake.settings("fake_efa") });
+    let mut pair = Pair::on(
+        Efa,
+        &Settings { rdma_queue_depth: 2, zero_copy_threshold: Some(usize::MAX), ..fake.settings("fake_efa") },
+    );
     fake.controls.refused.take();
     pair.b.stopped = true;
     let payloads = [bytes(100_001, 1)];
@@ -73,6 +74,7 @@ fn wakes_a_sleeper(settings: Settings, completion: bool, within: Duration) -> bo
     } else {
         // SAFETY: the payload is never freed.
         assert_eq!(unsafe { pair.a.adapters.begin(LINK, &pieces(payload.len()), payload, true) }, Some(0));
+        pair.a.adapters.dispatch(LINK);
     }
     pair.b.wakes(within)
 }
@@ -88,32 +90,6 @@ fn the_last_fragment_wakes_a_peer_that_sleeps_on_solicited_events() {
 }
 
 #[test]
-fn ending_a_nic_pin_waits_for_its_transfer_and_then_cuts_it_short() {
-    let Some(fake) = Fake::lock() else { return };
-    let source: &[u8] = bytes(3 << 20, 0).leak();
-    for polled in [true, false] {
-        let mut pair = Pair::on(Rc, &fake.settings("fake_ib"));
-        let (handle, mut target) = (pair.offer(source).unwrap(), vec![0; source.len()]);
-        let memory = Extent::host(target.as_mut_ptr(), target.len());
-        // SAFETY: the target outlives the NIC pin.
-        let nic_pin = unsafe { pair.b.adapters.start_transfer(LINK, Transfer::IntoRegion, memory, handle) };
-        let nic_pin = nic_pin.unwrap().upgrade().unwrap();
-        let closing = std::thread::spawn(move || nic_pin.end());
-        while !polled && !closing.is_finished() {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        let mut outcome = Poll::Pending;
-        pair.until(|pair| {
-            outcome = pair.b.adapters.poll_transfer(LINK, Transfer::IntoRegion);
-            outcome.is_ready()
-        });
-        closing.join().unwrap();
-        assert_eq!(outcome, Poll::Ready(polled.then_some(source.len())));
-        assert_eq!(target == source, polled);
-    }
-}
-
-#[test]
 fn what_was_taken_arrives_after_leaving_though_the_network_loses_everything() {
     let Some(fake) = Fake::lock() else { return };
     for (path, device) in DEVICES {
@@ -126,6 +102,7 @@ fn what_was_taken_arrives_after_leaving_though_the_network_loses_everything() {
         // SAFETY: the memory outlives the call to `leave`, and after that every call copies.
         unsafe {
             let mut taken = pair.a.adapters.begin(LINK, &pieces(lent.len()), &lent, true).unwrap();
+            pair.a.adapters.dispatch(LINK);
             pair.a.adapters.leave(LINK);
             lent.fill(0);
             while taken < lent.len() {
@@ -162,23 +139,42 @@ fn a_silent_path_is_an_error_once_the_peer_is_known_to_run() {
 }
 
 #[test]
-fn a_handle_gives_only_the_offered_range_and_rights_and_only_until_it_is_concealed() {
+fn after_a_failed_probe_the_next_ports_are_tried() {
     let Some(fake) = Fake::lock() else { return };
-    let memory: &[u8] = &bytes(3000, 0).leak()[1000..2000];
-    for (path, device) in [(Rc, "fake_ib"), (Efa, "fake_efa")] {
-        for (concealed, len) in [(false, 1001), (true, 1000)] {
-            let mut pair = Pair::on(path, &fake.settings(device));
-            let handle = pair.offer(memory).unwrap();
-            assert_eq!(pair.pull(handle, 1000).as_deref(), Some(memory));
-            if concealed {
-                pair.a.adapters.conceal(LINK, handle);
-            }
-            assert_eq!(pair.pull(handle, len), None);
-        }
-        for (room, writable) in [(999, true), (1000, false)] {
-            assert_eq!(Pair::on(path, &fake.settings(device)).push(memory, room, writable), None);
-        }
+    fake.controls.isolated.set(1);
+    for only in ["fake_ib", "fake_twin"] {
+        let mut pair = Pair::meet([&fake.settings("fake_ib,fake_twin"), &fake.settings(only)], &[Rc]);
+        let card = pair.a.adapters.card_of(LINK).unwrap();
+        assert_eq!(pair.a.adapters.card_name(card), Some(&*format!("{only}:1")));
+        assert!(pair.stream() > 0);
     }
+}
+
+#[test]
+fn packets_are_marked_and_partitions_chosen_as_the_settings_say() {
+    let Some(fake) = Fake::lock() else { return };
+    for (rdma_traffic_class, rdma_service_level, marks) in [(None, 0, [106, 0]), (Some(96), 3, [96, 3])] {
+        Pair::on(Rc, &Settings { rdma_traffic_class, rdma_service_level, ..fake.settings("fake_roce") });
+        assert_eq!([fake.controls.traffic_class.get(), fake.controls.service_level.get()], marks);
+    }
+    let with = |pkey| Settings { rdma_pkey: Some(pkey), ..fake.settings("fake_ib") };
+    assert!(Pair::on(Rc, &with(0x12)).stream() > 0);
+    assert_eq!(Pair::meet([&with(0xffff); 2], &[Rc, Tcp]).a.path, Some(Tcp), "both are limited members");
+    assert!(selvedge_packet::usable_paths(&with(0x8034)).iter().all(|path| path != Rc));
+}
+
+#[test]
+fn a_closed_connection_is_destroyed_after_its_last_event() {
+    let Some(fake) = Fake::lock() else { return };
+    let mut pair = Pair::on(Rc, &fake.settings("fake_ib"));
+    fake.controls.destroyed_early.take();
+    pair.a.adapters.remove(LINK);
+    while fake.controls.pairs.get() > 1 {
+        pair.a.adapters.tend();
+        pair.step();
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    assert_eq!(fake.controls.destroyed_early.get(), 0);
 }
 
 #[test]
@@ -216,7 +212,8 @@ fn a_broken_connection_goes_on_over_tcp_if_that_is_allowed() {
 #[test]
 fn a_frame_that_breaks_the_rules_ends_the_link() {
     let mut pair = Pair::on(Udp, &Settings::default());
-    assert!(pair.a.adapters.put(LINK, &selvedge_wire::Head { kind: 0, ..whole(0) }, &[], &[]));
+    assert!(pair.a.adapters.put(LINK, &selvedge_wire::Head { kind: 0, ..whole(0) }, &[]));
+    pair.a.adapters.dispatch(LINK);
     pair.until(|pair| pair.b.error.is_some());
     assert!(matches!(pair.b.error, Some(Error::Malformed(_))));
 }
@@ -227,15 +224,16 @@ fn devices_are_listed_best_first_with_their_faults() {
     let list =
         |settings| selvedge_packet::devices(&settings).unwrap().iter().map(|it| it.to_string()).collect::<Vec<_>>();
     let expected = [
-        "fake_ib:1: rc,ud (InfiniBand, LID 7, MTU 4096)",
-        "fake_efa:1: efa (EFA, MTU 8928)",
-        "fake_old_efa:1: efa (EFA without RDMA read, MTU 8928)",
-        "fake_roce:1: rc,ud (RoCE v2, GID 5 192.0.2.1, MTU 1024)",
+        "fake_ib:1: rc,ud (InfiniBand, LID 7, MTU 4096, 400 Gb/s)",
+        "fake_old_efa:1: efa (EFA without RDMA read, MTU 8928, 100 Gb/s)",
+        "fake_roce:1: rc,ud (RoCE v2, GID 5 192.0.2.1, class 106, MTU 1024, 25 Gb/s)",
+        "fake_efa:1: unusable: SELVEDGE_RDMA_DEVICE leaves it out",
         "fake_down:1: unusable: the port is not active: check its cable and the subnet manager",
+        "fake_twin:1: unusable: SELVEDGE_RDMA_DEVICE leaves it out",
     ];
-    assert_eq!(list(fake.settings("auto")), expected);
+    assert_eq!(list(fake.settings("^fake_twin, fake_efa:1")), expected);
     let forced = Settings { rdma_gid_index: Some(0), ..fake.settings("fake_roce:1") };
-    assert_eq!(list(forced)[0], "fake_roce:1: rc,ud (RoCE v1, GID 0 fe80::1, MTU 1024)");
+    assert_eq!(list(forced)[0], "fake_roce:1: rc,ud (RoCE v1, GID 0 fe80::1, class 106, MTU 1024, 25 Gb/s)");
     let usable = selvedge_packet::usable_paths(&fake.settings("fake_ib"));
     assert!(usable.contains(Rc) && usable.contains(Tcp) && !usable.contains(Efa));
 }

@@ -1,24 +1,28 @@
 //! Two ends of a link in one thread, with a queue for their socket.
 
-use std::collections::VecDeque;
-use std::task::Poll;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
-use selvedge_domain::Extent;
+use selvedge_domain::{Extent, Registration};
 use selvedge_packet::{Adapters, Event, Note};
-use selvedge_wire::{Head, Inbox, LinkId, Transfer, WHOLE_MAX};
+use selvedge_wire::{Copying, Head, Inbox, Keys, LinkId, Name, Purpose, Span, Transfer, WHOLE_MAX};
 
 pub const LINK: LinkId = 3;
 /// Only a hang reaches this.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const ACCESS: Purpose = Purpose::Access { waits: false };
 const WHOLE: u8 = 1;
 const PIECES: u8 = 2;
 
 pub fn bytes(len: usize, seed: usize) -> Vec<u8> {
     (0..len).map(|index| ((index % 251) ^ (index >> 12) ^ seed) as u8).collect()
+}
+
+pub fn extent(bytes: &mut [u8]) -> Extent {
+    Extent::host(bytes.as_mut_ptr(), bytes.len())
 }
 
 pub fn whole(len: usize) -> Head {
@@ -63,6 +67,8 @@ pub struct End {
     pub stopped: bool,
     /// How many packets came through the socket.
     pub spilled: usize,
+    /// The ports that have copied.
+    pub carried: BTreeSet<String>,
     socket: VecDeque<(Note, Vec<u8>)>,
 }
 
@@ -77,6 +83,11 @@ impl End {
                 match event {
                     Event::Up(path) => self.path = Some(path),
                     Event::Down(error) => self.error = Some(error),
+                    Event::Carried { card, losses: 0, .. } => {
+                        _ = self.carried.insert(self.adapters.card_name(card).unwrap().into())
+                    }
+                    Event::Carried { .. } => {}
+                    Event::Rested | Event::Stalled => unreachable!("no link rests"),
                 }
             } else if let Some((note, payload)) = self.socket.pop_front() {
                 self.spilled += usize::from(note == Note::Packet);
@@ -121,13 +132,18 @@ impl Pair {
     pub fn meet(settings: [&Settings; 2], shared: &[Path]) -> Self {
         let [a, b] = settings.map(|settings| {
             let mut adapters = Adapters::new(settings).unwrap();
-            adapters.meet(LINK, ([127, 0, 0, 1], 9).into(), shared.iter().copied().collect());
-            let (frames, socket) = Default::default();
-            End { adapters, frames, path: None, error: None, stopped: false, spilled: 0, socket }
+            adapters.meet(LINK, ([127, 0, 0, 1], 9).into(), shared.iter().copied().collect(), false);
+            let (frames, carried, socket) = Default::default();
+            End { adapters, frames, path: None, error: None, stopped: false, spilled: 0, carried, socket }
         });
         let mut pair = Self { a, b };
         pair.until(|pair| [&pair.a, &pair.b].iter().all(|end| end.path.is_some() || end.error.is_some()));
         pair
+    }
+
+    /// Swaps the parts of `a` and `b`.
+    pub fn turn(&mut self) {
+        std::mem::swap(&mut self.a, &mut self.b);
     }
 
     pub fn step(&mut self) -> bool {
@@ -150,11 +166,18 @@ impl Pair {
         }
     }
 
+    /// Sends a whole frame from `a`, if there is room.
+    pub fn put(&mut self, payload: &[u8]) -> bool {
+        let taken = self.a.adapters.put(LINK, &whole(payload.len()), payload);
+        self.a.adapters.dispatch(LINK);
+        taken
+    }
+
     /// Sends a frame from `a`.
     pub fn send(&mut self, payload: &[u8]) {
         let len = payload.len();
         if len <= WHOLE_MAX && len.is_multiple_of(2) {
-            return self.until(|pair| pair.a.adapters.put(LINK, &whole(len), &payload[..len / 3], &payload[len / 3..]));
+            return self.until(|pair| pair.put(payload));
         }
         let mut taken = None;
         self.until(|pair| {
@@ -166,39 +189,50 @@ impl Pair {
                     Some(taken) => Some(taken + adapters.extend(LINK, &payload[taken..])),
                 }
             };
+            adapters.dispatch(LINK);
             taken == Some(len)
         });
     }
 
-    /// Has `b` copy between its `memory` and a handle of `a`. Says whether that worked.
-    pub fn transfer(&mut self, transfer: Transfer, memory: &mut [u8], handle: u64) -> bool {
-        let (extent, mut outcome) = (Extent::host(memory.as_mut_ptr(), memory.len()), Poll::Pending);
-        // SAFETY: this returns once the transfer is over.
-        unsafe { self.b.adapters.start_transfer(LINK, transfer, extent, handle) };
+    /// Has `b` start a copy. Its memory must outlive that.
+    pub fn start(&mut self, purpose: Purpose, writes: bool, handle: Option<&Registration>, spans: &[Span]) -> Transfer {
+        // SAFETY: each caller waits for the end, or never frees the memory.
+        unsafe { self.b.adapters.start_transfer(LINK, Copying { purpose, writes, handle, spans }) }.unwrap()
+    }
+
+    /// Waits for its end, and says whether it worked.
+    pub fn finish(&mut self, transfer: &Transfer) -> bool {
         self.until(|pair| {
-            outcome = pair.b.adapters.poll_transfer(LINK, transfer);
-            outcome.is_ready()
+            pair.b.adapters.advance_transfers(LINK);
+            transfer.outcome().is_some()
         });
-        outcome == Poll::Ready(Some(extent.len))
+        transfer.outcome() == Some(true)
     }
 
-    pub fn pull(&mut self, handle: u64, len: usize) -> Option<Vec<u8>> {
+    pub fn copy(&mut self, writes: bool, spans: &[Span]) -> bool {
+        let transfer = self.start(ACCESS, writes, None, spans);
+        self.finish(&transfer)
+    }
+
+    pub fn pull(&mut self, keys: &Keys, len: usize) -> Option<Vec<u8>> {
         let mut to = vec![0; len];
-        self.transfer(Transfer::Message, &mut to, handle).then_some(to)
+        self.copy(false, &[Span { local: extent(&mut to), keys, offset: 0 }]).then_some(to)
     }
 
-    pub fn offer(&mut self, bytes: &'static [u8]) -> Option<u64> {
+    pub fn offer(&mut self, bytes: &'static [u8]) -> Option<(Name, Keys)> {
         // SAFETY: the bytes are never freed.
-        unsafe { self.a.adapters.offer(LINK, Extent::host(bytes.as_ptr(), bytes.len()), false) }
+        let bits = unsafe { self.a.adapters.offer(LINK, Extent::host(bytes.as_ptr(), bytes.len()), None, false) }?;
+        Some((Name { rail: 0, bits }, self.a.adapters.keys(LINK, bits)))
     }
 
     /// Has `b` write `bytes` to `room` bytes that `a` offers, and returns those.
     pub fn push(&mut self, bytes: &[u8], room: usize, writable: bool) -> Option<Vec<u8>> {
-        let mut target = vec![0; room];
+        let (mut source, mut target) = (bytes.to_vec(), vec![0; room]);
         // SAFETY: the target is concealed before it moves.
-        let handle = unsafe { self.a.adapters.offer(LINK, Extent::host(target.as_mut_ptr(), room), writable) }?;
-        let written = self.transfer(Transfer::FromRegion, &mut bytes.to_vec(), handle);
-        self.a.adapters.conceal(LINK, handle);
+        let offer = unsafe { self.a.adapters.offer(LINK, extent(&mut target), None, writable) }?;
+        let keys = &self.a.adapters.keys(LINK, offer);
+        let written = self.copy(true, &[Span { local: extent(&mut source), keys, offset: 0 }]);
+        self.a.adapters.conceal(LINK, offer);
         written.then_some(target)
     }
 
@@ -217,9 +251,9 @@ impl Pair {
         let mut read = 0;
         for some in payloads.chunks(14) {
             some.iter().for_each(|payload| self.send(payload));
-            if let Some(handle) = self.offer(source) {
-                assert!(self.pull(handle, source.len()).unwrap() == source);
-                self.a.adapters.conceal(LINK, handle);
+            if let Some((name, keys)) = self.offer(source) {
+                assert!(self.pull(&keys, source.len()).unwrap() == source);
+                self.a.adapters.conceal(LINK, name.bits);
                 assert!(self.push(source, source.len(), true).unwrap() == source);
                 read += source.len();
             }

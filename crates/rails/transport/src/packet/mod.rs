@@ -1,29 +1,33 @@
 //! Rails whose frames go by UDP or RDMA.
 //!
-//! Each keeps the socket of its handshake for [`Notes`], and ends with it. The two ends first agree on a path. If that
+//! Each keeps the socket of its handshake for [`Notes`], until it falls idle. The two ends first agree on a path. If that
 //! is TCP, the socket becomes a TCP rail.
 
 mod arrivals;
 mod notes;
+mod resting;
+mod transfers;
 
 use std::net::SocketAddr;
-use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Paths, Settings};
 use selvedge_packet::{Adapters, Event};
 use selvedge_wire::replay::{FrameRail, Replay};
-use selvedge_wire::{Head, Inbox, LinkId, Pulled, Transfer};
+use selvedge_wire::{Head, Inbox, LinkId};
 
-use crate::link::{self, Phase};
+use crate::link;
 use crate::poll::LinkSet;
 use crate::rail::{Fault, Loss, Rail};
 use crate::tcp::Stream;
 use crate::{Links, Traffic, limits};
 use arrivals::Arrivals;
 use notes::Notes;
+pub use resting::Standing;
+use resting::{LOOK_EVERY, Looks};
+use transfers::Carried;
 
 /// Stands for all adapters in the worker's `epoll`.
 pub const TOKEN: LinkId = LinkId::MAX;
@@ -32,17 +36,18 @@ const SOCKETS_EVERY: u64 = 256;
 /// The most notes that one delivery reads.
 const NOTES_MAX: usize = 64;
 
-/// How long a rail that has left its device goes on by its socket: the first time, and at most.
-const RENEW_AFTER: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
-
 pub struct PacketRail {
     /// The path that is agreed, or on trial.
     pub path: Path,
     pub traffic: Traffic,
     pub notes: Notes,
+    /// The card that carries its frames, and what each card has copied.
+    pub card: Option<String>,
+    pub carried: Vec<Carried>,
+    /// The best path that both ends allow.
+    best: Path,
     is_attached: bool,
-    /// When it was first seen to have left its device.
-    halted_at: Option<Instant>,
+    looks: Looks,
 }
 
 impl PacketRail {
@@ -54,10 +59,13 @@ impl PacketRail {
     }
 }
 
-/// What a worker's packet rails share. It exists from the first of them on.
+/// What a worker's packet rails share. It exists while there are any, and a little longer.
 pub struct Packets {
     adapters: Adapters,
-    rails: usize,
+    all: LinkSet,
+    next_look: Instant,
+    /// It has had no rail since the last look.
+    was_unused: bool,
     /// The links whose logs hold more than their adapters have taken.
     unfed: LinkSet,
 }
@@ -66,14 +74,14 @@ impl Packets {
     pub fn remove(&mut self, id: LinkId) {
         self.adapters.remove(id);
         self.unfed.remove(id);
-        self.rails -= 1;
+        self.all.remove(id);
     }
 
     /// Gives a link's adapter what it takes of the log.
     #[inline]
     pub fn feed(&mut self, id: LinkId, replay: &mut Replay) {
         replay.acknowledge_if_due();
-        replay.feed(&mut Feeder(&mut self.adapters, id));
+        feed(&mut self.adapters, id, replay);
         if replay.has_unsent() {
             self.unfed.push(id);
         }
@@ -90,12 +98,23 @@ impl Packets {
     }
 }
 
+/// Frames that go together share a packet. Says whether the adapter took anything.
+#[inline]
+fn feed(adapters: &mut Adapters, id: LinkId, replay: &mut Replay) -> bool {
+    let has_unsent = replay.has_unsent();
+    let took = replay.feed(&mut Feeder(adapters, id));
+    if has_unsent {
+        adapters.dispatch(id);
+    }
+    took
+}
+
 struct Feeder<'a>(&'a mut Adapters, LinkId);
 
 impl FrameRail for Feeder<'_> {
     #[inline]
     fn put(&mut self, head: &Head, payload: &[u8]) -> bool {
-        self.0.put(self.1, head, payload, &[])
+        self.0.put(self.1, head, payload)
     }
 
     fn begin(&mut self, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
@@ -125,72 +144,38 @@ impl Links {
                 let adapters = Adapters::new(&self.settings)?;
                 epoll::add(&self.mailbox.epoll, &adapters, EventData::new_u64(TOKEN.into()), EventFlags::ONESHOT)
                     .map_err(Error::system("watching the adapters"))?;
-                self.packets.insert(Box::new(Packets { adapters, rails: 0, unfed: LinkSet::default() }))
+                let (next_look, (all, unfed)) = (Instant::now() + LOOK_EVERY, Default::default());
+                self.packets.insert(Box::new(Packets { adapters, all, next_look, was_unused: false, unfed }))
             }
         };
-        packets.adapters.meet(id, peer, shared);
-        packets.rails += 1;
-        let (traffic, notes) = (Traffic::default(), Notes::new(stream));
-        Ok(Rail::Packet(Box::new(PacketRail { path, traffic, notes, is_attached: false, halted_at: None })))
+        packets.adapters.meet(id, peer, shared, link::open(&mut self.table, id).is_some_and(|it| it.standing.is_busy));
+        packets.all.push(id);
+        packets.was_unused = false;
+        let (notes, (traffic, card, carried, is_attached, looks)) = (Notes::new(stream), Default::default());
+        Ok(Rail::Packet(Box::new(PacketRail { path, traffic, notes, card, carried, best: path, is_attached, looks })))
     }
 
-    /// Does something to a link's adapter and counts it, if the link has a packet rail.
-    #[inline]
-    pub(crate) fn on_card<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Adapters, &mut Traffic) -> R) -> Option<R> {
-        let Rail::Packet(rail) = self.rails.get_mut(id as usize)? else { return None };
-        let adapters = &mut self.packets.as_mut()?.adapters;
-        let result = act(adapters, &mut rail.traffic);
-        if adapters.is_gathering() && !self.sockets.round.corked {
-            self.mailbox.hurry();
-        }
-        Some(result)
-    }
-
-    pub(crate) fn advance_transfer(&mut self, id: LinkId, transfer: Transfer) -> Pulled {
-        let advance = |adapters: &mut Adapters, traffic: &mut Traffic| {
-            let Poll::Ready(moved) = adapters.poll_transfer(id, transfer) else { return Pulled::Waiting };
-            let Some(len) = moved else { return Pulled::Failed };
-            if transfer == Transfer::FromRegion {
-                traffic.sent(false, len);
-            } else {
-                traffic.received(false, len);
-                traffic.bytes_direct += len as u64;
-            }
-            Pulled::All
-        };
-        self.on_card(id, advance).unwrap_or(Pulled::Failed)
-    }
-
-    /// Stops the card from touching a link's memory. The rail's last packets go as notes.
+    /// Prepares to let go of a link's rail. Its last packets go as notes, if it has a socket.
     pub(crate) fn leave_card(&mut self, id: LinkId) {
-        if self.on_card(id, |adapters, _| adapters.leave(id)).is_some() {
+        if self.on_card(id, |adapters| adapters.leave(id)).is_some() {
             self.mailbox.hurry();
         }
     }
 
-    /// Whether to let go of a rail that has left its device, after an error or a revocation, so that the next may use
-    /// that again.
-    pub(crate) fn is_due_for_renewal(&mut self, id: LinkId, now: Instant) -> bool {
-        let (Some(link), Rail::Packet(rail), Some(packets)) =
-            (link::open(&mut self.table, id), &mut self.rails[id as usize], &mut self.packets)
-        else {
-            return false;
-        };
-        let leads = link.route.as_ref().is_some_and(|route| route.link.leads);
-        if !(leads && !link.leaving && matches!(link.phase, Phase::Railed(_)) && packets.adapters.is_halted(id)) {
-            return false;
+    /// Closes the socket of a rail that goes on without it.
+    fn close_socket(&mut self, id: LinkId) {
+        if let Rail::Packet(rail) = &mut self.rails[id as usize]
+            && let Some(stream) = rail.notes.close()
+        {
+            _ = epoll::delete(&self.mailbox.epoll, &stream);
+            self.parking.remove(id, &self.mailbox);
         }
-        let due = now - *rail.halted_at.get_or_insert(now)
-            >= (RENEW_AFTER.0 * (1 << link.renewals.min(8))).min(RENEW_AFTER.1);
-
-        link.renewals += u32::from(due);
-        due
     }
 
     /// Whether this poll may leave the sockets alone.
     #[inline]
     pub(crate) fn sockets_only_watch(&self, count: usize) -> bool {
-        let watching = |packets: &Packets| packets.rails == count && !packets.adapters.needs_sockets();
+        let watching = |packets: &Packets| packets.all.len() == count && !packets.adapters.needs_sockets();
         self.packets.as_deref().is_some_and(watching) && !self.sockets.round.number.is_multiple_of(SOCKETS_EVERY)
     }
 
@@ -199,7 +184,7 @@ impl Links {
         inbox: &mut I,
         act: impl FnOnce(&mut Adapters, &mut Arrivals<I>) -> R,
     ) -> Option<R> {
-        let Packets { adapters, unfed, .. } = self.packets.as_deref_mut().filter(|packets| packets.rails > 0)?;
+        let Packets { adapters, unfed, .. } = self.packets.as_deref_mut().filter(|packets| !packets.all.is_empty())?;
         let Self { rails, table, settings, sockets, .. } = self;
         Some(act(adapters, &mut Arrivals { rails, table, settings, active: &mut sockets.active, unfed, inbox }))
     }
@@ -224,10 +209,14 @@ impl Links {
                     };
                     self.receive_packets(inbox, handle).and_then(Result::err).map(fault_of)
                 }
+                Err(Fault::Rail(_)) if self.on_card(id, |adapters| adapters.outlives_socket(id)) == Some(true) => {
+                    self.close_socket(id);
+                    break;
+                }
                 Err(fault) => Some(fault),
             };
             if fault.is_some() {
-                self.receive_packets(inbox, |adapters, arrivals| adapters.drain(arrivals));
+                self.drain_cards(inbox);
             }
             // A goodbye among the last packets says more than the hang-up after it.
             self.handle_card_events();
@@ -238,7 +227,12 @@ impl Links {
         true
     }
 
-    fn handle_card_events(&mut self) -> bool {
+    /// Delivers what the cards hold, which peers count as delivered.
+    pub(crate) fn drain_cards(&mut self, inbox: &mut impl Inbox) {
+        self.receive_packets(inbox, |adapters, arrivals| adapters.drain(arrivals));
+    }
+
+    pub(crate) fn handle_card_events(&mut self) -> bool {
         let mut any = false;
         while let Some((id, event)) = self.packets.as_mut().and_then(|packets| packets.adapters.next_event()) {
             any = true;
@@ -248,6 +242,11 @@ impl Links {
                 // No path could be agreed on, and there is no work under way to wait for one.
                 Event::Down(error) if is_new => self.end(id, error),
                 Event::Down(error) => self.fail(id, fault_of(error)),
+                Event::Rested => self.close_socket(id),
+                Event::Stalled => self.lose_rail(id, Loss::HungUp),
+                Event::Carried { card, written, read, losses } => {
+                    self.count_carried(id, card, [written as u64, read as u64, losses.into()]);
+                }
             }
         }
         any
@@ -260,14 +259,18 @@ impl Links {
             return;
         };
         rail.path = path;
+        link.standing.note_path(path, rail.best);
+        if let Some(Packets { adapters, .. }) = self.packets.as_deref_mut() {
+            rail.card = adapters.card_of(id).and_then(|card| adapters.card_name(card)).map(str::to_owned);
+        }
         if path != Path::Tcp {
             rail.attach(&mut link.replay, &self.settings);
         } else if rail.notes.holds_bytes() {
             // A socket that has carried only a few notes has room for the last, unless it has failed.
             return self.lose_rail(id, Loss::HungUp);
-        } else if let Rail::Packet(rail) = std::mem::take(&mut self.rails[id as usize]) {
+        } else if let Some(stream) = rail.notes.close() {
             self.packets.iter_mut().for_each(|packets| packets.remove(id));
-            self.rails[id as usize] = self.tcp_rail(id, rail.notes.stream);
+            self.rails[id as usize] = self.tcp_rail(id, stream);
         }
         self.send_log(id);
     }
@@ -303,7 +306,7 @@ impl Links {
         if !unfed.is_empty() {
             unfed.retain(|id| {
                 let Some(link) = link::open(&mut self.table, id) else { return false };
-                any |= link.replay.feed(&mut Feeder(adapters, id));
+                any |= feed(adapters, id, &mut link.replay);
                 link.replay.has_unsent()
             });
         }
@@ -316,7 +319,7 @@ impl Links {
         if self.flush_packets() {
             return false;
         }
-        let Some(packets) = self.packets.as_mut().filter(|packets| packets.rails > 0) else { return true };
+        let Some(packets) = self.packets.as_mut().filter(|packets| !packets.all.is_empty()) else { return true };
         // Their descriptor stays readable until they are armed again, so it must be reported only once.
         let (token, once) = (EventData::new_u64(TOKEN.into()), EventFlags::IN | EventFlags::ONESHOT);
         packets.adapters.arm() && epoll::modify(&self.mailbox.epoll, &packets.adapters, token, once).is_ok()

@@ -14,7 +14,8 @@ use crate::tcp::Stream;
 const HEADER: usize = 3;
 
 pub struct Notes {
-    pub stream: Stream,
+    /// An idle rail does without it.
+    pub stream: Option<Stream>,
     outgoing: Vec<u8>,
     /// The start of the next note.
     incoming: Vec<u8>,
@@ -22,7 +23,12 @@ pub struct Notes {
 
 impl Notes {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, outgoing: Vec::new(), incoming: Vec::new() }
+        Self { stream: Some(stream), outgoing: Vec::new(), incoming: Vec::new() }
+    }
+
+    pub fn close(&mut self) -> Option<Stream> {
+        (self.outgoing, self.incoming) = Default::default();
+        self.stream.take()
     }
 
     /// Takes a whole note, or returns false.
@@ -42,13 +48,15 @@ impl Notes {
 
     /// Says whether the kernel took anything.
     pub fn flush(&mut self) -> bool {
-        let written = if self.holds_bytes() { self.stream.write(&[IoSlice::new(&self.outgoing)]) } else { 0 };
+        let stream = self.stream.as_mut().filter(|_| !self.outgoing.is_empty());
+        let written = stream.map_or(0, |stream| stream.write(&[IoSlice::new(&self.outgoing)]));
         self.outgoing.drain(..written);
         written > 0
     }
 
     /// The next note, if all of it has come.
     pub fn receive(&mut self) -> Result<Option<(Note, Vec<u8>)>, Fault> {
+        let Some(stream) = &mut self.stream else { return Ok(None) };
         loop {
             let (filled, len) = match self.incoming[..] {
                 [_, low, high, ..] => (self.incoming.len(), HEADER + usize::from(u16::from_le_bytes([low, high]))),
@@ -61,7 +69,7 @@ impl Notes {
                 return Ok(Some((Note::from_byte(std::mem::take(&mut self.incoming)[0])?, payload)));
             }
             self.incoming.resize(len, 0);
-            let result = self.stream.read(&mut self.incoming[filled..]);
+            let result = stream.read(&mut self.incoming[filled..]);
             self.incoming.truncate(filled + result.ok().flatten().unwrap_or(0));
             if result?.is_none() {
                 return Ok(None);

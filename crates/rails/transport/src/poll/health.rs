@@ -35,7 +35,7 @@ impl Links {
             }
             _ => false,
         };
-        written && link.replay.is_resumed() && self.rails[id as usize].stream().is_some_and(|it| it.is_acknowledged())
+        written && link.replay.is_resumed() && self.rails[id as usize].stream().is_none_or(|it| it.is_acknowledged())
     }
 
     /// Lets go of a link's rail once it has delivered everything.
@@ -72,9 +72,12 @@ impl Links {
             let (rail, mark) = (&self.rails[id as usize], self.rails[id as usize].mark());
             let Some(link) = link::open(&mut self.table, id) else { continue };
             let holds = matches!(rail, Rail::Tcp(rail) if rail.holds_bytes(&link.replay));
-            let Some(stream) = self.rails[id as usize].stream() else { continue };
-            let owed = holds || !stream.is_acknowledged();
-            if owed && stream.is_silent(self.settings.silence_timeout()) {
+            if !rail.crosses_network() {
+                continue;
+            }
+            let mut stream = self.rails[id as usize].stream();
+            let owed = holds || stream.as_mut().is_some_and(|stream| !stream.is_acknowledged());
+            if owed && stream.is_some_and(|stream| stream.is_silent(self.settings.silence_timeout())) {
                 self.give_up_rail(id, Loss::Silent, inbox);
             } else if link.idle.0 != mark {
                 link.idle = (mark, now);
@@ -91,7 +94,11 @@ impl Links {
     /// A peer that has left counts what our kernel holds as delivered, and will not send it again.
     fn give_up_rail(&mut self, id: LinkId, loss: Loss, inbox: &mut impl Inbox) {
         self.drain(id, inbox);
-        if self.rails[id as usize].stream().is_some() {
+        if let Rail::Packet(_) = self.rails[id as usize] {
+            self.drain_cards(inbox);
+            self.handle_card_events();
+        }
+        if self.rails[id as usize].crosses_network() {
             self.lose_rail(id, loss);
         }
     }

@@ -180,7 +180,8 @@ impl Links {
         if self.look_again() || !is_quiet || self.mailbox.doorbell.has_rung() {
             return Sleep::No;
         }
-        let alarms = [self.rings.second_look, self.next_socket_check(), self.parking.next_look(&self.mailbox)];
+        let (sockets, parking) = (self.next_socket_check(), self.parking.next_look(&self.mailbox));
+        let alarms = [self.rings.second_look, sockets, parking, self.next_look_at_cards()];
         Sleep::Until(alarms.into_iter().flatten().min())
     }
 }

@@ -64,6 +64,15 @@ impl Channel {
         }
     }
 
+    /// Drops what the other side has sent until it too has said `word`, so that both can go on after a failure.
+    pub fn fall_in(&mut self, word: &str, limit: Duration) -> Result<()> {
+        self.send(&("in step", word))?;
+        let mut wanted = serde_json::to_vec(&Ok::<_, String>(("in step", word)))?;
+        wanted.push(b'\n');
+        while self.line(Some(limit))?.ok_or_else(|| self.gone())? != wanted {}
+        Ok(())
+    }
+
     /// Sends each message to `to`, on a thread of its own. The last is the error that ends the channel.
     pub fn forward<T: DeserializeOwned, U: Send + 'static>(
         &mut self,

@@ -98,11 +98,23 @@ struct Setting {
 }
 
 pub fn main() -> Status {
+    let info = gather();
+    info.print();
+    console::json(&info);
+    info.problems.iter().for_each(|problem| console::remark(format_args!("{problem}; it is ignored")));
+    if info.problems.is_empty() { Status::Success } else { Status::Usage }
+}
+
+pub fn as_json() -> serde_json::Result<serde_json::Value> {
+    serde_json::to_value(gather())
+}
+
+fn gather() -> Info {
     let (settings, problems) = Settings::from_environment();
     let setting =
         |it: selvedge_base::settings::Entry| Setting { name: it.name, value: it.value, origin: it.origin.to_string() };
     let direct_copy = direct_copy(&settings);
-    let info = Info {
+    Info {
         version: env!("CARGO_PKG_VERSION"),
         transports: Path::ALL[1..].iter().map(|&path| transport(&settings, path, direct_copy.available)).collect(),
         direct_copy,
@@ -112,11 +124,7 @@ pub fn main() -> Status {
         limits: [("inject", INJECT_MAX), ("atomic", ATOMIC_MAX), ("active_header", ACTIVE_HEADER_MAX)].into(),
         settings: settings.entries().map(setting).collect(),
         problems: problems.iter().map(ToString::to_string).collect(),
-    };
-    info.print();
-    console::json(&info);
-    info.problems.iter().for_each(|problem| console::remark(format_args!("{problem}; it is ignored")));
-    if info.problems.is_empty() { Status::Success } else { Status::Usage }
+    }
 }
 
 impl Feature {

@@ -21,6 +21,23 @@ pub enum Role {
     Server,
 }
 
+/// What an endpoint is held to. The settings decide the rest.
+#[derive(Default)]
+pub struct Route {
+    pub path: Option<String>,
+    pub port: Option<String>,
+}
+
+impl Route {
+    pub fn hold(&self, builder: Builder) -> Result<Builder> {
+        let mut settings = [("transports", &self.path), ("rdma_device", &self.port)].into_iter();
+        Ok(settings.try_fold(builder, |builder, (name, value)| match value {
+            Some(value) => builder.set(name, value),
+            None => Ok(builder),
+        })?)
+    }
+}
+
 pub struct Pair {
     pub endpoint: Endpoint,
     pub peer: Peer,

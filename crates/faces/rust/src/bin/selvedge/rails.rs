@@ -33,7 +33,8 @@ impl Rail {
 
     /// Adds it to the total of its address. A rate is the highest of any.
     pub fn add_to(self, totals: &mut Vec<Self>) {
-        let Some(total) = totals.iter_mut().find(|it| (&it.path, &it.local) == (&self.path, &self.local)) else {
+        let is_alike = |it: &Self| (&it.path, &it.local, &it.interface) == (&self.path, &self.local, &self.interface);
+        let Some(total) = totals.iter_mut().find(|it| is_alike(it)) else {
             return totals.push(self);
         };
         total.bytes_sent += self.bytes_sent;

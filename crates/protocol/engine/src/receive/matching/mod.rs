@@ -222,5 +222,6 @@ pub struct Offer {
     pub readable: bool,
     /// Whether the send is to end without waiting for a receive.
     pub eager: bool,
+    /// A local sender's offer of device memory, or a remote one's keys.
     pub device: Box<[u8]>,
 }

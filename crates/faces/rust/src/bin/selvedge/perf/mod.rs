@@ -18,12 +18,12 @@ use crate::channel::Channel;
 use crate::console::{self, Progress};
 use crate::helper::Job;
 use crate::meeting::{self, Hello, Meeting};
-use crate::pair::{Pair, Role};
+use crate::pair::{Pair, Role, Route};
 use crate::placement::Placement;
 use crate::status::Status;
 use crate::units::{self, Size, Time};
 use pinning::Pinned;
-use row::Row;
+pub use row::{Row, TABLE_HEADING};
 
 const EXAMPLES: &str = "\
 Latency is half a round trip for send and tagged, and the time to completion for read, write and atomic.
@@ -189,19 +189,43 @@ pub fn help(channel: &mut Channel) -> Result<()> {
     run(channel, Role::Server, &plan, &mut |_| {})
 }
 
+/// Times messages, writes and reads at a few sizes up to `longest`, in step with the other side.
+pub fn sample(
+    channel: &mut Channel,
+    role: Role,
+    route: &Route,
+    placement: &Placement,
+    longest: Size,
+    on_row: &mut dyn FnMut(Row),
+) -> Result<()> {
+    let usual = <Plan as clap::Args>::augment_args(clap::Command::new("perf")).try_get_matches_from(["perf"])?;
+    let sizes =
+        [8, 4 << 10, 64 << 10, 1 << 20, 4 << 20].into_iter().filter(|&size| size <= longest.0).map(Size).collect();
+    let (op, placement) = (vec![Op::Tagged, Op::Write, Op::Read], placement.clone());
+    run_on(
+        channel,
+        role,
+        &Plan { op, sizes, placement, ..clap::FromArgMatches::from_arg_matches(&usual)? },
+        route,
+        on_row,
+    )
+}
+
 fn run(channel: &mut Channel, role: Role, plan: &Plan, on_row: &mut dyn FnMut(Row)) -> Result<()> {
+    let route = |path: Option<&str>| Route { path: path.map(str::to_owned), port: None };
+    plan.paths().into_iter().try_for_each(|path| run_on(channel, role, plan, &route(path), on_row))
+}
+
+fn run_on(channel: &mut Channel, role: Role, plan: &Plan, route: &Route, on_row: &mut dyn FnMut(Row)) -> Result<()> {
     let place = channel.share(plan.placement.place(role))?;
-    for path in plan.paths() {
-        let builder = path.map_or(Ok(Endpoint::builder()), |path| Endpoint::builder().set("transports", path))?;
-        let mut pair = Pair::open(channel, role, &builder)?;
-        // The service thread has started by now, and stays free to use another processor.
-        let measured = Pinned::to(plan.cpus.get(role as usize).copied()).and_then(|_pinned| {
-            plan.steps().into_iter().try_for_each(|(op, size)| {
-                let step = || format!("{} of {size} bytes", units::name(&op));
-                measure::row(&mut pair, place, plan, op, size).with_context(step).map(&mut *on_row)
-            })
-        });
-        channel.settle(measured)?;
-    }
-    Ok(())
+    let mut pair = Pair::open(channel, role, &route.hold(Endpoint::builder())?)?;
+    // The service thread has started by now, and stays free to use another processor.
+    let measured = Pinned::to(plan.cpus.get(role as usize).copied()).and_then(|_pinned| {
+        plan.steps().into_iter().try_for_each(|(op, size)| {
+            let step = || format!("{} of {size} bytes", units::name(&op));
+            measure::row(&mut pair, place, plan, op, size).with_context(step).map(&mut *on_row)
+        })
+    });
+
+    channel.settle(measured)
 }

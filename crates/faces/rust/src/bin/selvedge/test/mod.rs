@@ -4,6 +4,7 @@ mod atomics;
 mod catalog;
 mod exit_early;
 mod messages;
+mod qualify;
 mod remote;
 mod report;
 mod trial;
@@ -19,12 +20,13 @@ use crate::channel::Channel;
 use crate::console::{self, Progress};
 use crate::helper::Job;
 use crate::meeting::{self, Hello, Listener, Meeting};
-use crate::pair::{Pair, Role};
+use crate::pair::{Pair, Role, Route};
 use crate::placement::Placement;
 use crate::status::Status;
 use crate::units::{Size, Time};
 use catalog::Entry;
 pub use exit_early::leave;
+use qualify::Qualification;
 use report::{Junit, Report, Verdict};
 
 /// A side that fails a case closes its endpoint before it says so, and that takes up to the close timeout.
@@ -39,6 +41,7 @@ Examples:
   SELVEDGE_TRANSPORTS=tcp selvedge test        The same, over TCP
   selvedge test --listen --clients 8           On node1: serve eight clients
   selvedge test --connect node1 --exit-early   On each of the others
+  selvedge test --connect node1 --qualify      Check and time every path and port, and write a report
   selvedge test --only default/ --skip atomic --junit report.xml
   selvedge test --memory cuda --way h2d";
 
@@ -52,6 +55,15 @@ pub struct Args {
     /// Also write the results to this file, as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
+    /// Where --qualify writes its report
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "selvedge-report.json",
+        requires = "qualify",
+        conflicts_with = "listen"
+    )]
+    report: PathBuf,
     #[command(flatten)]
     plan: Plan,
     #[command(flatten)]
@@ -72,6 +84,11 @@ pub struct Plan {
     /// Add the cases in which a peer exits in mid-conversation
     #[arg(long)]
     exit_early: bool,
+    /// Check and time every path and RDMA port that the two sides share, and write a report
+    #[arg(long)]
+    qualify: bool,
+    #[arg(skip)]
+    is_local: bool,
     /// Leave out messages longer than this
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     max_size: Size,
@@ -88,7 +105,7 @@ impl meeting::Plan for Plan {
     const HELPER: Job = Job::Test;
 }
 
-pub fn main(args: Args, given: &[String]) -> Result<Status> {
+pub fn main(mut args: Args, given: &[String]) -> Result<Status> {
     let entries = catalog::select(&args.plan)?;
     if args.list {
         let names: Vec<_> = entries.iter().map(|entry| &entry.name).collect();
@@ -104,14 +121,23 @@ pub fn main(args: Args, given: &[String]) -> Result<Status> {
     }
 
     args.plan.placement.check(Role::Client, args.meeting.is_local())?;
+    args.plan.is_local = args.meeting.is_local();
+    let file = args.plan.qualify.then(|| console::create(&args.report)).transpose()?;
     let mut server = args.meeting.join(&args.plan)?;
-    let (mut report, progress) = (Report::new("selvedge test"), Progress::new(entries.len()));
-    let mut on_verdict = |verdict: &Verdict| {
-        console::text(verdict);
-        progress.advance();
+    let mut report = Report::new("selvedge test");
+    let ran = if let Some(file) = file {
+        let qualification = Qualification::run(&mut server.channel, Role::Client, &args.plan)?;
+        qualification.write(file)?;
+        console::remark(format_args!("the report is in {}", args.report.display()));
+        report.merge(qualification.into_reports()?)
+    } else {
+        let progress = Progress::new(entries.len());
+        let mut on_verdict = |verdict: &Verdict| {
+            console::text(verdict);
+            progress.advance();
+        };
+        run(&mut server.channel, Role::Client, &args.plan, &Route::default(), &mut report, &mut on_verdict)
     };
-    let ran = run(&mut server.channel, Role::Client, &args.plan, &mut report, &mut on_verdict);
-    drop(progress);
     report.end(ran.and_then(|()| server.part()));
     junit.write(std::slice::from_ref(&report))?;
     Ok(report.conclude())
@@ -120,7 +146,15 @@ pub fn main(args: Args, given: &[String]) -> Result<Status> {
 /// The server of a client on the same host.
 pub fn help(channel: &mut Channel) -> Result<()> {
     let plan = Hello::from_parent(channel)?;
-    run(channel, Role::Server, &plan, &mut Report::new(""), &mut |_| {})
+    follow(channel, &plan, &mut Report::new(""))
+}
+
+/// Does the server's part of a client's plan.
+fn follow(channel: &mut Channel, plan: &Plan, report: &mut Report) -> Result<()> {
+    if plan.qualify {
+        return report.merge(Qualification::run(channel, Role::Server, plan)?.into_reports()?);
+    }
+    run(channel, Role::Server, plan, &Route::default(), report, &mut |_| {})
 }
 
 /// Gives each client a thread and endpoints of its own, and returns when `clients` of them have ended in any way.
@@ -130,7 +164,7 @@ fn serve(listener: Listener, own: Plan, given: &[String], clients: usize) -> Vec
     listener.serve(move |mut channel, hello| {
         let mut report = Report::new(&channel.other);
         let plan = hello.admit(&mut channel, &options.0, &options.1);
-        let ran = plan.and_then(|plan| run(&mut channel, Role::Server, &plan, &mut report, &mut |_| {}));
+        let ran = plan.and_then(|plan| follow(&mut channel, &plan, &mut report));
         report.end(ran);
         let _ = finish.send(report);
     });
@@ -147,6 +181,7 @@ fn run(
     channel: &mut Channel,
     role: Role,
     plan: &Plan,
+    route: &Route,
     report: &mut Report,
     on_verdict: &mut dyn FnMut(&Verdict),
 ) -> Result<()> {
@@ -156,7 +191,7 @@ fn run(
     for (number, Entry { name, profile, case }) in catalog::select(plan)?.into_iter().enumerate() {
         let mut pair = match kept.take() {
             Some((opened_for, pair)) if opened_for == profile.name => pair,
-            _ => Pair::open(channel, role, &profile.builder()?)?,
+            _ => Pair::open(channel, role, &route.hold(profile.builder()?)?)?,
         };
         report.path = Some(pair.path.name());
         pair.allow(plan.timeout.0);

@@ -42,6 +42,10 @@ impl Verdict {
             sides.into_iter().filter_map(|(side, error)| Some(format!("{side}: {}", error?))).collect();
         Self { name, seconds: took.as_secs_f64(), error: (!errors.is_empty()).then(|| errors.join("\n")) }
     }
+
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
 }
 
 impl fmt::Display for Verdict {
@@ -83,6 +87,21 @@ impl Report {
     /// Prints what the server says when a client has ended.
     pub fn announce(&self) {
         self.cases.iter().filter(|verdict| verdict.error.is_some()).for_each(console::text);
+        self.summarise();
+    }
+
+    /// Sums several up as one, which has the cases of them all.
+    pub fn merge(&mut self, reports: Vec<Self>) -> Result<()> {
+        let errors: Vec<_> =
+            reports.iter().filter_map(|it| Some(format!("{}: {}", it.name, it.error.as_ref()?))).collect();
+        for report in reports {
+            let rename = |case: Verdict| Verdict { name: format!("{}/{}", report.name, case.name), ..case };
+            report.cases.into_iter().map(rename).for_each(|case| self.add(case));
+        }
+        if errors.is_empty() { Ok(()) } else { Err(Status::Failed.because(errors.join("; "))) }
+    }
+
+    pub fn summarise(&self) {
         console::text(format_args!("{}: {}", self.name, self.counts()));
         self.error.iter().for_each(console::remark);
     }

@@ -1,0 +1,161 @@
+//! Takes a link through its negotiation.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use selvedge_base::error::{Error, Result};
+use selvedge_base::settings::{Path, Paths};
+use selvedge_wire::LinkId;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Adapters, Event, Note, Peer, Socket, watch};
+use crate::adapter::{Adapter, Offer};
+use crate::cards::{CardId, Cards};
+use crate::negotiation::{Negotiation, Step, Verdict};
+use crate::{find, place};
+
+const DONE: &[u8] = &[1];
+
+impl Adapters {
+    /// Starts looking for a path to the peer whose socket is at `address`. The peer must be given the same `shared`.
+    /// A link that `is_busy` may have one of the connections that are kept back.
+    pub fn meet(&mut self, link: LinkId, address: SocketAddr, shared: Paths, is_busy: bool) {
+        let peer = Peer {
+            address,
+            path: Path::Tcp,
+            adapter: None,
+            negotiation: Some(Negotiation::new(shared, is_busy)),
+            socket: Socket::Open,
+            notes: VecDeque::new(),
+            tcp_allowed: shared.contains(Path::Tcp),
+            broken: None,
+            leaving: false,
+        };
+        place(&mut self.peers, link, peer);
+        self.try_again(link);
+    }
+
+    /// How many more links may have a connection, where datagrams could carry them.
+    pub fn spare_connections(&self, is_busy: bool) -> usize {
+        let most = self.settings.rdma_connections;
+        let open = self.adapters.iter().filter(|adapter| adapter.path() == Path::Rc).map(Adapter::len).sum();
+        if is_busy { most } else { most - most.div_ceil(4) }.saturating_sub(open)
+    }
+
+    fn try_again(&mut self, link: LinkId) {
+        self.leave_adapter(link);
+        let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = find(&mut self.peers, link) else {
+            return;
+        };
+        let Some((next, attempt)) = negotiation.next_attempt() else {
+            return self.events.push_back((link, Event::Down(negotiation.failure)));
+        };
+        *path = next;
+        let (address, yields, is_busy) =
+            (*address, next == Path::Rc && negotiation.may_use(Path::Ud), negotiation.is_busy);
+        if next == Path::Tcp {
+            return self.settle(link);
+        }
+        let cards =
+            if yields && self.spare_connections(is_busy) == 0 { Err(Error::Busy) } else { self.candidates(next) };
+        let tries = cards.as_ref().map_or(0, Vec::len);
+        let offer = cards.and_then(|cards| {
+            let index = self.open(next, cards[attempt % tries])?;
+            find(&mut self.peers, link).into_iter().for_each(|peer| peer.adapter = Some(index));
+            self.adapters[index].open(link, address)
+        });
+        self.negotiation(link).into_iter().for_each(|negotiation| negotiation.set_tries(tries));
+        self.report_step(link, offer.as_ref().map(Offer::as_bytes).map_err(|&error| error));
+    }
+
+    fn negotiation(&mut self, link: LinkId) -> Option<&mut Negotiation> {
+        find(&mut self.peers, link)?.negotiation.as_mut()
+    }
+
+    /// The cards to try in turn, of which there is at least one. UDP needs none.
+    fn candidates(&mut self, path: Path) -> Result<Vec<Option<CardId>>> {
+        if path == Path::Udp {
+            return Ok(vec![None]);
+        } else if self.copier.is_none() {
+            self.use_cards(Cards::shared(&self.settings)?)?;
+        }
+        self.tend();
+        let cards = self.copier.iter().flat_map(|copier| copier.cards().candidates(path, self.seat));
+        let cards = Some(cards.map(Some).collect::<Vec<_>>()).filter(|cards| !cards.is_empty());
+        cards.ok_or(Error::Device("no usable port serves this path: see `selvedge info`"))
+    }
+
+    fn open(&mut self, path: Path, card: Option<CardId>) -> Result<usize> {
+        if let Some(index) = self.adapters.iter().position(|it| (it.path(), it.card()) == (path, card)) {
+            return Ok(index);
+        }
+        let card = self.copier.as_ref().map(|copier| copier.cards().clone()).zip(card);
+        let adapter = Adapter::new(&self.settings, path, card)?;
+        adapter.descriptor().map(|descriptor| watch(&self.epoll, descriptor)).transpose()?;
+        self.adapters.push(adapter);
+        Ok(self.adapters.len() - 1)
+    }
+
+    fn report_step(&mut self, link: LinkId, outcome: Result<&[u8]>) {
+        let card = self.card_of(link).and_then(|card| self.card_name(card)).map(|name| format!(" on {name}"));
+        let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = find(&mut self.peers, link) else {
+            return;
+        };
+        if let Some(error) = outcome.err().filter(|&error| error != Error::Busy) {
+            selvedge_base::fault!("{path}{} cannot be used with {address}: {error}", card.unwrap_or_default());
+        }
+        let word = negotiation.speak(outcome);
+        self.say(link, Note::Step, word);
+        self.finish_step(link);
+    }
+
+    /// Moves on, if both ends have spoken.
+    pub(super) fn finish_step(&mut self, link: LinkId) {
+        match self.negotiation(link).and_then(Negotiation::conclude) {
+            None => {}
+            Some(Verdict::Failed) => self.try_again(link),
+            Some(Verdict::Agreed) => self.settle(link),
+            Some(Verdict::Next(Step::Connect, offer)) => {
+                let connected = self.connect(link, &offer);
+                self.report_step(link, connected.map(|()| DONE));
+            }
+            Some(Verdict::Next(..)) => {
+                self.adapter(link).into_iter().for_each(|adapter| adapter.greet(link));
+                self.watch_probe(link);
+            }
+        }
+    }
+
+    fn connect(&mut self, link: LinkId, offer: &[u8]) -> Result<()> {
+        let offer = Offer::read_from_bytes(offer).map_err(|_| Error::Malformed("an offer has the wrong size"))?;
+        let home = self.adapter(link).ok_or(Error::Cancelled)?.connect(link, &offer)?;
+        if let (Some(home), Some(copier)) = (home, &mut self.copier) {
+            copier.add(link, home);
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, link: LinkId) {
+        let Some(peer) = find(&mut self.peers, link) else { return };
+        peer.negotiation = None;
+        self.events.push_back((link, Event::Up(peer.path)));
+        if std::mem::take(&mut peer.leaving) {
+            self.leave(link);
+        } else if self.is_halted(link) {
+            self.handle_break(link, Error::NetworkSilent);
+        }
+    }
+
+    pub(super) fn watch_probe(&mut self, link: LinkId) {
+        let deadline = self.negotiation(link).and_then(|negotiation| negotiation.deadline());
+        let (Some(deadline), Some(end)) = (deadline, self.end(link)) else { return };
+        if end.heard && !end.is_halted() {
+            self.report_step(link, Ok(DONE));
+        } else if end.is_halted() || Instant::now() >= deadline {
+            self.report_step(link, Err(Error::Unreachable("no packet came through")));
+        } else {
+            self.attend(link);
+        }
+    }
+}

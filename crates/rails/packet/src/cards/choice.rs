@@ -1,0 +1,54 @@
+//! Chooses cards by speed, and then by distance from the memory. Ranks on one host take equal cards by turns.
+
+use selvedge_wire::PORTS_MAX;
+
+use super::{CardId, Order, Site, Slot};
+
+/// Where launchers put a rank's number on its host.
+const LOCAL_RANKS: [&str; 5] =
+    ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "LOCAL_RANK", "SLURM_LOCALID"];
+
+/// Where a worker runs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Seat {
+    /// The NUMA node of its core.
+    pub node: u32,
+    pub local_rank: usize,
+}
+
+impl Seat {
+    pub fn here() -> Self {
+        let mut node = 0u32;
+        // SAFETY: the call writes one word, and takes null for the other two.
+        unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize) };
+        let named = LOCAL_RANKS.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        Self { node, local_rank: named.unwrap_or(std::process::id() as usize) }
+    }
+}
+
+/// All of `sites`, best first for a worker's own memory.
+pub(crate) fn ranking(sites: &[(CardId, &Site)], seat: Seat) -> Vec<CardId> {
+    let merit = |site: &Site| (site.class(), site.is_on_other_node(seat.node));
+    let mut sites = sites.to_vec();
+    sites.sort_by_key(|(_, site)| merit(site));
+    for equals in sites.chunk_by_mut(|a, b| merit(a.1) == merit(b.1)) {
+        equals.rotate_left(seat.local_rank % equals.len());
+    }
+    sites.into_iter().map(|(id, _)| id).collect()
+}
+
+/// The link's own card, and then the others of the best class.
+pub(super) fn for_host(sites: &[(CardId, &Site)], seat: Seat, home: CardId) -> Order {
+    let best = sites.iter().map(|(_, site)| site.class()).min();
+    let others: Vec<_> = sites.iter().copied().filter(|&(id, site)| id != home && Some(site.class()) == best).collect();
+    [home].into_iter().chain(ranking(&others, seat)).take(PORTS_MAX).collect()
+}
+
+/// The fastest cards that are nearest to a GPU. Any other would send its bytes through the processor's own bridges.
+pub(super) fn for_gpu(sites: &[(CardId, &Site)], gpu: &Slot, home: CardId) -> Order {
+    let merit = |site: &Site| (std::cmp::Reverse(site.rate), site.distance_to(gpu));
+    let best = sites.iter().map(|(_, site)| merit(site)).min();
+    let mut nearest: Vec<_> = sites.iter().filter(|(_, site)| Some(merit(site)) == best).map(|&(id, _)| id).collect();
+    nearest.sort_by_key(|&id| id != home);
+    nearest.into_iter().take(PORTS_MAX).collect()
+}

@@ -1,0 +1,226 @@
+//! One transfer, which is cut into pieces as lanes have room.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use selvedge_domain::{Extent, NicPin, Place, Registration};
+use selvedge_wire::{Carrier, Copying, Keys, Purpose};
+
+use super::STRIPES_FROM;
+use super::lane::{Flight, Via};
+use super::lanes::{Choice, Lanes, Route};
+use super::ports::Ports;
+use crate::cards::{Access, CardId};
+use crate::device::{PACKET_MAX, Span};
+use crate::limits::Worth;
+use crate::pins::{Pin, Wanted};
+
+const STRIPE: usize = 256 << 10;
+/// Memory that cannot stay pinned is registered in pieces of this size, each while those before it travel.
+const UNKEPT_PIECE: usize = 1 << 20;
+const UNKEPT_AHEAD: usize = 4 * UNKEPT_PIECE;
+/// A write up to this size is quicker to copy than to look up, and may then fit in its request.
+const SHORT: usize = 256;
+/// How many lanes may break under a job before it is left to frames.
+const BREAKS_MAX: u32 = 3;
+
+/// What is left of a span.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub local: Extent,
+    pub writes: bool,
+    /// Which of the job's runs it lies in, and which of its keys lead to the peer's side.
+    run: u32,
+    keys: u32,
+    offset: u64,
+}
+
+/// Ends a pin that others may share, if a region is closed while a job uses the pin for it.
+struct Tie(Arc<Pin>);
+
+impl NicPin for Tie {
+    fn end(&self) {
+        self.0.end();
+    }
+}
+
+/// Why a job stops cutting pieces.
+pub enum Stop {
+    /// It has none left.
+    Cut,
+    Wait,
+    /// A lane should be rung before the next registration.
+    Ring,
+}
+
+pub struct Job {
+    pub carrier: Carrier,
+    pub purpose: Purpose,
+    handle: Option<Registration>,
+    keys: Vec<Keys>,
+    /// Our memory, with neighbouring spans joined. Each is pinned whole, so that a later job finds the same pin.
+    runs: Vec<Extent>,
+    parts: VecDeque<Part>,
+    stripes: bool,
+    route: Option<(u32, Place, Route)>,
+    /// For each card, the last run that was looked up and its pin.
+    pins: Vec<(CardId, u32, Option<Arc<Pin>>)>,
+    ties: Vec<Arc<Tie>>,
+    pub in_flight: usize,
+    breaks: u32,
+    pub has_failed: bool,
+}
+
+impl Job {
+    pub fn new(copying: Copying, carrier: Carrier) -> Self {
+        let Copying { purpose, writes, handle, spans } = copying;
+        let (mut keys, mut runs) = (Vec::<Keys>::new(), Vec::<Extent>::new());
+        let part = |span: &selvedge_wire::Span| {
+            if keys.last() != Some(span.keys) {
+                keys.push(*span.keys);
+            }
+            match runs.last_mut() {
+                Some(run) if run.place == span.local.place && run.start + run.len == span.local.start => {
+                    run.len += span.local.len
+                }
+                _ => runs.push(span.local),
+            }
+            Part {
+                local: span.local,
+                writes,
+                run: runs.len() as u32 - 1,
+                keys: keys.len() as u32 - 1,
+                offset: span.offset,
+            }
+        };
+        let parts = spans.iter().map(part).collect();
+        let stripes = runs.iter().map(|run| run.len).sum::<usize>() >= STRIPES_FROM;
+        let (handle, (route, pins, ties, in_flight, breaks, has_failed)) = (handle.cloned(), Default::default());
+        Self { carrier, purpose, handle, keys, runs, parts, stripes, route, pins, ties, in_flight, breaks, has_failed }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// Cuts no more pieces. It ends when those in flight have.
+    pub fn fail(&mut self) {
+        self.has_failed = true;
+        self.parts.clear();
+    }
+
+    /// Takes back a piece whose lane has broken.
+    pub fn take_back(&mut self, part: Part) {
+        self.parts.push_front(part);
+        self.route = None;
+        if self.has_failed || self.breaks >= BREAKS_MAX {
+            self.fail();
+        }
+    }
+
+    pub fn note_break(&mut self) {
+        self.breaks += 1;
+    }
+
+    /// Gives lanes what they have room for.
+    ///
+    /// # Safety
+    /// The job's memory must still be its own.
+    pub unsafe fn cut(&mut self, id: u64, lanes: &mut Lanes, ports: &mut Ports, worth: Worth) -> Stop {
+        while let Some(&(mut rest)) = self.parts.front() {
+            let (keys, place) = (&self.keys[rest.keys as usize], rest.local.place);
+            self.route.take_if(|(known, at, _)| (*known, *at) != (rest.keys, place));
+            let (.., route) = self.route.get_or_insert_with(|| (rest.keys, place, lanes.route(ports, place, keys)));
+            let stripes = self.stripes && route.len() > 1;
+            let lane = match lanes.choose(ports, route, stripes) {
+                Choice::Lane(index) => &mut lanes.all[index],
+                Choice::Wait => return Stop::Wait,
+                Choice::Nothing => break,
+            };
+            let Some(&key) = keys.all().iter().find(|key| key.port == lane.theirs) else { break };
+            let mut longest = if rest.writes { lanes.home.write } else { lanes.home.read };
+            longest = longest.min(if stripes { STRIPE } else { usize::MAX });
+            let is_serving = matches!(self.purpose, Purpose::Serving(_));
+            let may_copy = place.is_host() && !is_serving;
+            let is_short = may_copy && rest.writes && rest.local.len <= SHORT;
+            // SAFETY: the caller's promise.
+            let mut pin = if is_short { None } else { unsafe { self.kept_pin(ports, lane.ours, rest, worth) } };
+            let is_unkept = pin.is_none() && !is_short && (!may_copy || rest.local.len >= worth.once);
+            if is_unkept && lane.bytes >= UNKEPT_AHEAD {
+                return Stop::Wait;
+            } else if is_unkept {
+                longest = longest.min(UNKEPT_PIECE);
+                let wanted = self.wanted(lane.ours, { rest.local }.take(longest), rest.writes);
+                // SAFETY: the caller's promise.
+                pin = unsafe { ports.cards.pins.once(wanted) }.filter(|pin| self.tie(pin));
+            }
+            let (port, rings) = (ports.get(lane.ours), is_unkept && pin.is_some());
+            let via = match pin {
+                Some(pin) => Via::Pin(pin),
+                None if !may_copy => break,
+                None if !(port.pool.has_plenty() && port.pool.reserve(1)) => return Stop::Wait,
+                None => {
+                    longest = longest.min(PACKET_MAX / 4096 * 4096);
+                    Via::Slot(port.pool.take().expect("the slot was reserved"))
+                }
+            };
+            let part = Part { local: rest.local.take(longest), ..rest };
+            if let (Via::Slot(slot), true) = (&via, part.writes) {
+                // SAFETY: the caller's promise, and the memory is the host's.
+                let bytes = unsafe { std::slice::from_raw_parts(part.local.pointer(), part.local.len) };
+                port.pool.bytes(*slot)[..bytes.len()].copy_from_slice(bytes);
+            }
+            rest.offset += part.local.len as u64;
+            self.parts[0] = rest;
+            self.parts.pop_front_if(|rest| rest.local.len == 0);
+            self.in_flight += 1;
+            let remote =
+                Span { address: key.address.wrapping_add(part.offset), len: part.local.len as u32, key: key.key };
+            let flight = Flight { job: id, part, via, is_relaxed: part.writes && key.relaxed != 0, is_answered: false };
+            lane.add(port, flight, remote, part.writes, self.is_cut() || part.local.len >= STRIPE / 4);
+            if rings && !self.is_cut() {
+                return Stop::Ring;
+            }
+        }
+        if !self.is_cut() {
+            self.fail();
+        }
+        Stop::Cut
+    }
+
+    fn wanted(&self, card: CardId, memory: Extent, writes: bool) -> Wanted<'_> {
+        Wanted { card, memory, access: if writes { Access::Send } else { Access::Fill }, handle: self.handle.as_ref() }
+    }
+
+    unsafe fn kept_pin(&mut self, ports: &Ports, card: CardId, part: Part, worth: Worth) -> Option<Arc<Pin>> {
+        let run = self.runs[part.run as usize];
+        if let Some(at) = self.pins.iter().position(|(known, ..)| *known == card) {
+            match &self.pins[at] {
+                (_, _, Some(pin)) if pin.covers(run) => return Some(pin.clone()),
+                (_, asked, None) if *asked == part.run => return None,
+                _ => drop(self.pins.swap_remove(at)),
+            }
+        }
+        // SAFETY: the caller's promise.
+        let pin =
+            unsafe { ports.cards.pins.kept(self.wanted(card, run, part.writes), worth) }.filter(|pin| self.tie(pin));
+        self.pins.push((card, part.run, pin.clone()));
+        pin
+    }
+
+    /// Whether the pin may be used: one for a region must end with that.
+    fn tie(&mut self, pin: &Arc<Pin>) -> bool {
+        let (Purpose::Serving(_), Some(handle)) = (self.purpose, &self.handle) else { return true };
+        let tie = Arc::new(Tie(pin.clone()));
+        // A pin that only its tie holds has served its piece.
+        self.ties.retain(|tie| Arc::strong_count(&tie.0) > 1);
+        self.ties.push(tie.clone());
+        handle.keep(Arc::<Tie>::downgrade(&tie))
+    }
+
+    /// Gives the engine the outcome, and lets go of the memory.
+    pub fn end(&mut self) {
+        (self.handle, self.pins, self.ties) = Default::default();
+        self.carrier.end(!self.has_failed);
+    }
+}

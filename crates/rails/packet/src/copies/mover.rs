@@ -1,0 +1,236 @@
+//! One link's transfers, which start in their order.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use selvedge_base::error::Error;
+use selvedge_wire::{Carrier, Copying, Purpose, Transfer};
+
+use super::job::{Job, Stop};
+use super::lane::{Flight, State, Via};
+use super::lanes::Lanes;
+use super::offers::Offers;
+use super::ports::Ports;
+use crate::cards::CardId;
+use crate::device::Outcome;
+use crate::limits::Worth;
+
+/// What one of our cards has copied for a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Carried {
+    pub card: CardId,
+    pub written: usize,
+    pub read: usize,
+    pub losses: u32,
+}
+
+pub struct Mover {
+    pub lanes: Lanes,
+    pub offers: Offers,
+    jobs: Jobs,
+    /// What has not been reported.
+    pub carried: Vec<Carried>,
+}
+
+#[derive(Default)]
+struct Jobs {
+    /// Entry `n` has the id `first + n`.
+    queue: VecDeque<Job>,
+    first: u64,
+    /// How many are wholly cut.
+    cut: usize,
+    /// The accesses that have failed, which later ones must not pass while the engine holds them.
+    failed: Vec<Carrier>,
+    has_ended_any: bool,
+}
+
+impl Jobs {
+    fn end_if_over(&mut self, index: usize) {
+        let job = &mut self.queue[index];
+        if job.is_cut() && job.in_flight == 0 && !job.carrier.has_ended() {
+            job.end();
+            self.has_ended_any = true;
+        }
+    }
+
+    fn drop_ended(&mut self) {
+        while let Some(job) = self.queue.pop_front_if(|job| job.carrier.has_ended()) {
+            (self.first, self.cut) = (self.first + 1, self.cut.saturating_sub(1));
+            if job.has_failed && matches!(job.purpose, Purpose::Access { .. }) {
+                self.failed.retain(Carrier::is_held);
+                self.failed.push(job.carrier);
+            }
+        }
+    }
+
+    /// Takes a flight out of its job, and lets `settle` deal with it.
+    fn land(&mut self, ports: &mut Ports, card: CardId, flight: Flight, settle: impl FnOnce(&mut Job)) {
+        let index = (flight.job - self.first) as usize;
+        self.queue[index].in_flight -= 1;
+        settle(&mut self.queue[index]);
+        if !self.queue[index].is_cut() {
+            self.cut = self.cut.min(index);
+        }
+        match flight.via {
+            Via::Slot(slot) => ports.get(card).pool.release(slot),
+            Via::Pin(pin) => drop(pin),
+        }
+        self.end_if_over(index);
+    }
+
+    /// Whether the next job may start, though it may have to follow earlier accesses.
+    fn clear_way(&mut self) -> bool {
+        if self.queue[self.cut].purpose != (Purpose::Access { waits: true }) {
+            return true;
+        }
+        let earlier = || self.queue.range(..self.cut).filter(|job| matches!(job.purpose, Purpose::Access { .. }));
+        if earlier().any(|job| !job.carrier.has_ended()) {
+            return false;
+        }
+        let has_failed =
+            earlier().filter(|job| job.has_failed).map(|job| &job.carrier).chain(&self.failed).any(Carrier::is_held);
+        let job = &mut self.queue[self.cut];
+        job.purpose = Purpose::Access { waits: false };
+        if has_failed {
+            job.fail();
+        }
+        true
+    }
+}
+
+impl Mover {
+    pub fn new(lanes: Lanes) -> Self {
+        Self { lanes, offers: Offers::default(), jobs: Jobs::default(), carried: Vec::new() }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.jobs.queue.is_empty()
+    }
+
+    /// # Safety
+    /// The memory must stay valid until the transfer has an outcome.
+    pub unsafe fn start(&mut self, copying: Copying) -> Transfer {
+        let (transfer, carrier) = Transfer::begin();
+        self.jobs.queue.push_back(Job::new(copying, carrier));
+        transfer
+    }
+
+    /// Gives the cards what they have room for. Says whether a transfer has ended since the last call.
+    pub fn advance(&mut self, ports: &mut Ports, worth: Worth) -> bool {
+        while self.jobs.cut < self.jobs.queue.len() && self.jobs.clear_way() {
+            let (index, id) = (self.jobs.cut, self.jobs.first + self.jobs.cut as u64);
+            // SAFETY: a job that has parts has no outcome.
+            match unsafe { self.jobs.queue[index].cut(id, &mut self.lanes, ports, worth) } {
+                Stop::Wait => break,
+                Stop::Ring => self.ring(ports),
+                Stop::Cut => {
+                    self.jobs.end_if_over(index);
+                    self.jobs.cut += 1;
+                }
+            }
+        }
+        self.ring(ports);
+        self.jobs.drop_ended();
+        std::mem::take(&mut self.jobs.has_ended_any)
+    }
+
+    fn ring(&mut self, ports: &mut Ports) {
+        for index in 0..self.lanes.all.len() {
+            if let Err(error) = self.lanes.all[index].ring(ports) {
+                self.lose_lane(ports, index, Some(error));
+            }
+        }
+    }
+
+    pub fn handle_outcome(&mut self, ports: &mut Ports, index: usize, outcome: Outcome) {
+        let (lane, jobs) = (&mut self.lanes.all[index], &mut self.jobs);
+        let (State::Probing(end) | State::Up(end)) = lane.state else { return };
+        let is_connected = ports.get(end.card).abilities.is_connected;
+        match outcome {
+            Outcome::Reached => (lane.state, lane.failures) = (State::Up(end), 0),
+            Outcome::Copied(id) => lane.handle_answer(id, is_connected, |flight| {
+                let (local, carried) = (flight.part.local, entry(&mut self.carried, end.card));
+                *(if flight.part.writes { &mut carried.written } else { &mut carried.read }) += local.len;
+                if let (Via::Slot(slot), false) = (&flight.via, flight.part.writes) {
+                    let bytes = &ports.get(end.card).pool.bytes(*slot)[..local.len];
+                    // SAFETY: the job has no outcome yet, and only host memory is copied through a slot.
+                    unsafe { selvedge_domain::put(bytes.as_ptr(), local.pointer(), local.len) };
+                }
+                jobs.land(ports, end.card, flight, |_| {});
+            }),
+            Outcome::Denied(id) => {
+                if let Some(flight) = lane.take_refused(id) {
+                    jobs.land(ports, end.card, flight, Job::fail);
+                }
+                // A refusal ends a connection.
+                if is_connected { self.lose_lane(ports, index, None) } else { lane.drop_landed(usize::MAX) }
+            }
+            Outcome::Broken(error) => self.lose_lane(ports, index, Some(error)),
+            Outcome::Delivered(_) | Outcome::Refused(_) => {}
+        }
+        self.jobs.drop_ended();
+    }
+
+    /// Closes a lane, whose pieces then go on others. Without a `fault` it may be opened again at once.
+    fn lose_lane(&mut self, ports: &mut Ports, index: usize, fault: Option<Error>) {
+        let lane = &mut self.lanes.all[index];
+        let card = lane.ours;
+        if let (Some(error), State::Up(_), Some(ours)) = (fault, lane.state, ports.cards.get(card)) {
+            selvedge_base::fault!("reads and writes through {} failed, and go another way: {error}", ours.site().name);
+            entry(&mut self.carried, card).losses += 1;
+        }
+        let mut last = None;
+        for flight in lane.close(ports, fault.is_some()).into_iter().rev() {
+            // The region of a write may be closed as soon as its bytes show, and the read behind it is then refused.
+            let (part, is_done) = (flight.part, flight.is_answered && fault.is_none());
+            let is_first = last.replace(flight.job) != Some(flight.job);
+            self.jobs.land(ports, card, flight, |job| {
+                if is_first {
+                    job.note_break();
+                }
+                if !is_done {
+                    job.take_back(part);
+                }
+            });
+        }
+    }
+
+    /// Gives up the lanes whose ports have gone down, and those that have been silent where no device would say so.
+    pub fn look(&mut self, ports: &mut Ports, patience: Duration) {
+        for index in 0..self.lanes.all.len() {
+            let lane = &mut self.lanes.all[index];
+            let (State::Probing(end) | State::Up(end)) = lane.state else { continue };
+            let is_watched = lane.is_busy() && !ports.get(end.card).abilities.is_connected;
+            if !ports.cards.is_active(end.card) {
+                self.lose_lane(ports, index, Some(crate::cards::PORT_DOWN));
+            } else if is_watched && lane.silent_since.get_or_insert_with(Instant::now).elapsed() > patience {
+                self.lose_lane(ports, index, Some(Error::NetworkSilent));
+            }
+        }
+        self.jobs.drop_ended();
+    }
+
+    /// Fails every transfer, and makes the keys to what is offered useless. With `closes` idle lanes go too.
+    pub fn revoke(&mut self, ports: &mut Ports, closes: bool) {
+        self.offers.revoke();
+        self.jobs.queue.iter_mut().filter(|job| !job.carrier.has_ended()).for_each(Job::fail);
+        for index in 0..self.lanes.all.len() {
+            if closes || self.lanes.all[index].is_busy() {
+                self.lose_lane(ports, index, None);
+            }
+        }
+        (0..self.jobs.queue.len()).for_each(|index| self.jobs.end_if_over(index));
+        self.jobs.drop_ended();
+        if closes {
+            self.lanes.close_targets(ports);
+        }
+    }
+}
+
+fn entry(carried: &mut Vec<Carried>, card: CardId) -> &mut Carried {
+    let known = carried.iter().position(|it| it.card == card).unwrap_or_else(|| {
+        carried.push(Carried { card, ..Carried::default() });
+        carried.len() - 1
+    });
+    &mut carried[known]
+}

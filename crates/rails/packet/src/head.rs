@@ -1,0 +1,77 @@
+//! A frame's head as packets carry it. Each field takes only the bytes that its value needs.
+//!
+//! The kind and the flags come first, and then a byte with two bits for the width of each field.
+
+use selvedge_wire::Head;
+
+/// For the length with the context above it, the id, and the two words.
+const WIDTHS: [[usize; 4]; 4] = [[1, 2, 3, 5], [0, 1, 2, 4], [0, 2, 4, 8], [0, 2, 4, 8]];
+const LEN_BITS: u32 = 24;
+/// The longest, with room to store the last field as a whole word.
+const ROOM: usize = 32;
+
+pub(crate) struct ShortHead {
+    bytes: [u8; ROOM],
+    len: usize,
+}
+
+impl ShortHead {
+    #[inline]
+    pub fn new(head: &Head) -> Self {
+        let mut short = Self { bytes: [0; ROOM], len: 3 };
+        (short.bytes[0], short.bytes[1]) = (head.kind, head.flags);
+        let sized = u64::from(head.len) | u64::from(head.context) << LEN_BITS;
+        for (index, value) in [sized, head.id.into(), head.words[0], head.words[1]].into_iter().enumerate() {
+            let needed = 8 - value.leading_zeros() as usize / 8;
+            let code = WIDTHS[index][..3].iter().filter(|&&width| width < needed).count();
+            short.bytes[2] |= (code as u8) << (2 * index);
+            short.bytes[short.len..][..8].copy_from_slice(&value.to_le_bytes());
+            short.len += WIDTHS[index][code];
+        }
+        short
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    /// The head with which `bytes` start, and what follows it.
+    #[inline]
+    pub fn read(bytes: &[u8]) -> Option<(Head, &[u8])> {
+        let (&[kind, flags, codes], mut rest) = bytes.split_first_chunk()?;
+        let mut values = [0; 4];
+        for (index, value) in values.iter_mut().enumerate() {
+            let field = rest.split_off(..WIDTHS[index][usize::from(codes >> (2 * index) & 3)])?;
+            *value = field.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        }
+        let [sized, id, first, second] = values;
+        let (len, context) = (sized as u32 & ((1 << LEN_BITS) - 1), (sized >> LEN_BITS) as u16);
+        Some((Head { link: 0, kind, flags, context, len, id: id as u32, words: [first, second] }, rest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use selvedge_wire::FRAME_MAX;
+
+    use super::*;
+
+    #[test]
+    fn every_width_comes_back_and_a_cut_head_does_not() {
+        for bits in 0..=64 {
+            let value = u64::MAX.checked_shr(bits).unwrap_or(0);
+            let (len, context) = ((value as usize).min(FRAME_MAX) as u32, (value >> 40) as u16);
+            let head = Head { link: 0, kind: 7, flags: 9, context, len, id: value as u32, words: [value, !value] };
+            let short = ShortHead::new(&head);
+            assert_eq!(ShortHead::read(&[short.bytes(), &[5]].concat()), Some((head, &[5][..])));
+            assert!((0..short.len).all(|len| ShortHead::read(&short.bytes[..len]).is_none()));
+        }
+    }
+
+    #[test]
+    fn eight_bytes_with_any_tag_and_data_fit_in_32() {
+        let head = Head { kind: 1, len: 8, id: u32::MAX, words: [u64::MAX; 2], ..Head::default() };
+        assert_eq!(ShortHead::new(&head).len + 8, 32);
+    }
+}
