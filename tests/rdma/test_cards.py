@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from faults.cast import KIB, MANY, MIB, deliver, exercise, greet
-from harness import OPENMPI, compile_c, compile_on_face, staged, wait_until
+from harness import LAUNCHERS, OPENMPI, compile_c, compile_on_face, staged, wait_until
 from harness.process import PATIENCE
 
 from .networks import CHOICE, PATHS, REAL, only_on_fakes, rails, traffic
@@ -92,13 +92,13 @@ def test_warm_transfers_cost_no_more_than_with_ucx(sandbox, cast, soak):
             cost(verb, 4)
             # Each job has buffers of its own, so the cost of a short one is taken off.
             short, long = cost(verb, 4), cost(verb, 4 + count)
-            costs[name, verb] = [round((long - short) / count, 1) for short, long in zip(short, long, strict=True)]
+            costs[name, verb] = [(long - short) / count for short, long in zip(short, long, strict=True)]
             assert name != "Selvedge" or long[0] <= short[0], f"a warm {verb} registers memory"
     print("registrations, work requests and doorbells for each operation:", costs)
     for verb in ("send", "read", "write"):
-        assert all(ours <= theirs for ours, theirs in zip(costs["Selvedge", verb], costs["UCX", verb], strict=True)), (
-            costs
-        )
+        # The two jobs of a pair differ by a few frames that set them up.
+        pairs = zip(costs["Selvedge", verb], costs["UCX", verb], strict=True)
+        assert all(round(ours, 1) <= round(theirs, 1) for ours, theirs in pairs), costs
 
 
 @on_rc
@@ -143,7 +143,6 @@ def test_two_ports_carry_one_message_and_outlive_the_loss_of_either(sandbox, cas
 
 
 @on_cards
-@fabric_only
 def test_an_idle_link_holds_no_socket_and_still_works_closes_and_hears_of_a_death(cast):
     hub, worker, closing, dying = (cast.actor() for _ in range(4))
     for other in (worker, closing, dying):
@@ -178,6 +177,15 @@ def test_a_peer_that_stops_after_its_socket_has_gone_fails_nothing(cast):
     receiver.resume()
     receiver.start("receive", **words).succeed()
     sending.succeed()
+
+
+@on_cards
+@pytest.mark.parametrize("name", ["openmpi-fabric", "openmpi-ucp"])
+@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-rdma-fake`")
+def test_an_mpi_job_goes_on_and_ends_quietly_after_long_pauses(sandbox, network, name):
+    launcher = LAUNCHERS[name]
+    result = launcher.run(sandbox, 3, launcher.compile(HERE / "pausing.c"), env=network.env, timeout=10 * PATIENCE)
+    assert result.stdout.count("passed") == 3 and "selvedge" not in result.stderr
 
 
 @only_on_fakes

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use selvedge_base::system::lock;
 use selvedge_domain::{Extent, Registration, Rights};
 use selvedge_packet::Adapters;
-use selvedge_wire::replay::{FrameRail, Replay};
+use selvedge_wire::replay::Replay;
 use selvedge_wire::{Copying, Head, Keys, LinkId, Name, Outbox, Transfer};
 
 use super::card::{COPY_PER_BYTE, Fabric, Time};
@@ -36,27 +36,7 @@ impl Rail {
 
     pub fn feed(&mut self, link: LinkId) {
         self.replay.acknowledge_if_due();
-        if self.replay.feed(&mut Feeder(&mut self.adapters, link)) {
-            self.adapters.dispatch(link);
-        }
-    }
-}
-
-struct Feeder<'a>(&'a mut Adapters, LinkId);
-
-impl FrameRail for Feeder<'_> {
-    fn put(&mut self, head: &Head, payload: &[u8]) -> bool {
-        self.0.put(self.1, head, payload)
-    }
-
-    fn begin(&mut self, head: &Head, part: &[u8], _: bool) -> Option<usize> {
-        // SAFETY: nothing is stable, so all is copied.
-        unsafe { self.0.begin(self.1, head, part, false) }
-    }
-
-    fn extend(&mut self, part: &[u8]) -> usize {
-        // SAFETY: as above.
-        unsafe { self.0.extend(self.1, part) }
+        self.adapters.feed(link, &mut self.replay);
     }
 }
 

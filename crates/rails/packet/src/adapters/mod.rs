@@ -1,5 +1,6 @@
 //! All adapters of one worker, and the links that they serve.
 
+mod feed;
 mod meeting;
 mod notes;
 mod transfers;

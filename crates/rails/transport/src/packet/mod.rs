@@ -15,8 +15,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Paths, Settings};
 use selvedge_packet::{Adapters, Event};
-use selvedge_wire::replay::{FrameRail, Replay};
-use selvedge_wire::{Head, Inbox, LinkId};
+use selvedge_wire::replay::Replay;
+use selvedge_wire::{Inbox, LinkId};
 
 use crate::link;
 use crate::poll::LinkSet;
@@ -81,7 +81,7 @@ impl Packets {
     #[inline]
     pub fn feed(&mut self, id: LinkId, replay: &mut Replay) {
         replay.acknowledge_if_due();
-        feed(&mut self.adapters, id, replay);
+        self.adapters.feed(id, replay);
         if replay.has_unsent() {
             self.unfed.push(id);
         }
@@ -95,36 +95,6 @@ impl Packets {
     /// Whether all that a link's adapter took has arrived, or has gone to its notes.
     pub fn is_drained(&mut self, id: LinkId) -> bool {
         self.adapters.is_drained(id)
-    }
-}
-
-/// Frames that go together share a packet. Says whether the adapter took anything.
-#[inline]
-fn feed(adapters: &mut Adapters, id: LinkId, replay: &mut Replay) -> bool {
-    let has_unsent = replay.has_unsent();
-    let took = replay.feed(&mut Feeder(adapters, id));
-    if has_unsent {
-        adapters.dispatch(id);
-    }
-    took
-}
-
-struct Feeder<'a>(&'a mut Adapters, LinkId);
-
-impl FrameRail for Feeder<'_> {
-    #[inline]
-    fn put(&mut self, head: &Head, payload: &[u8]) -> bool {
-        self.0.put(self.1, head, payload)
-    }
-
-    fn begin(&mut self, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
-        // SAFETY: a stable frame is a loan, which is returned only once it is taken, or the card is left or removed.
-        unsafe { self.0.begin(self.1, head, part, stable) }
-    }
-
-    fn extend(&mut self, part: &[u8]) -> usize {
-        // SAFETY: as in `begin`.
-        unsafe { self.0.extend(self.1, part) }
     }
 }
 
@@ -306,7 +276,7 @@ impl Links {
         if !unfed.is_empty() {
             unfed.retain(|id| {
                 let Some(link) = link::open(&mut self.table, id) else { return false };
-                any |= feed(adapters, id, &mut link.replay);
+                any |= adapters.feed(id, &mut link.replay);
                 link.replay.has_unsent()
             });
         }
