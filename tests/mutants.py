@@ -268,7 +268,7 @@ BUGS = [
 def cargo_test(check: Check, *more: str) -> subprocess.CompletedProcess[str]:
     target = COPY / ("target-flagged" if check.rustflags else "target")
     environment = {**os.environ, "RUSTFLAGS": check.rustflags, "CARGO_TARGET_DIR": str(target)}
-    command = ["cargo", "test", "--quiet", *check.arguments.split(), *more]
+    command = ["cargo", "test", "--quiet", *more, *check.arguments.split()]
     return subprocess.run(command, cwd=COPY, env=environment, text=True, capture_output=True)
 
 

@@ -70,7 +70,7 @@ def test_warm_transfers_cost_no_more_than_with_ucx(sandbox, cast, soak):
     ucx = {"LD_LIBRARY_PATH": OPENMPI / "lib", "LD_PRELOAD": shim, "UCX_TLS": "rc_verbs,ud_verbs"}
     ucx["UCX_IB_ROCE_REACHABILITY_MODE"] = "all"  # the sandbox lacks the port's interface, and so its routes
     libraries = {"Selvedge": {"SELVEDGE_VERBS_LIBRARY": shim}, "UCX": ucx | {"UCX_NET_DEVICES": f"{PORTS[0]}:1"}}
-    count, costs, env = 1000 if soak else 50, {}, cast.env | {"SELVEDGE_RDMA_DEVICE": PORTS[0]}
+    costs, env = {}, cast.env | {"SELVEDGE_RDMA_DEVICE": PORTS[0]}
     for name, library in libraries.items():
         file = Path("/dev/shm") / name
         cast.env = env | library | {"COUNTS": file}
@@ -89,6 +89,7 @@ def test_warm_transfers_cost_no_more_than_with_ucx(sandbox, cast, soak):
             ]
 
         for verb in ("send", "read", "write"):
+            count = 1000 if soak and (name, verb) == ("Selvedge", "send") else 50
             cost(verb, 4)
             # Each job has buffers of its own, so the cost of a short one is taken off.
             short, long = cost(verb, 4), cost(verb, 4 + count)

@@ -27,6 +27,8 @@ pub enum Route {
     Card(Box<Moving>),
     /// A card has moved its bytes, and only its notice or its outcome is left.
     Placed,
+    /// As `Placed`, and it has sent a ping.
+    PlacedAndProbed,
     Frames,
 }
 
@@ -43,7 +45,7 @@ impl Route {
     }
 
     pub fn is_placed(&self) -> bool {
-        matches!(self, Self::Placed)
+        matches!(self, Self::Placed | Self::PlacedAndProbed)
     }
 
     fn outcome(&self) -> Option<bool> {
@@ -125,7 +127,10 @@ impl<F: Face> Engine<F> {
         let (peer, operation) = (&self.peers[link], &self.sender.operations[id]);
         let (is_busy, reach) = (peer.sends.has_one_sided(), peer.link.reach.as_deref());
         if operation.route.is_placed() {
-            return Some(self.end_placed(out, link, id));
+            // Its end tells that earlier accesses are done, and those that failed on a card have gone again as frames.
+            let waits = !(operation.has_notice() || peer.link.has_served_frames() || peer.link.is_closing());
+            let step = if waits { self.await_frames(out, link, id) } else { None };
+            return step.or_else(|| Some(self.end_placed(out, link, id)));
         }
         let reach = reach.filter(|_| operation.route.is_open() && !peer.link.is_closing());
         if let Some(ranges) = reach.and_then(|reach| operation.reachable_ranges(reach)) {
@@ -152,13 +157,16 @@ impl<F: Face> Engine<F> {
         if self.peers[link].sends.has_answers_due() {
             return Some(Step::Idle);
         }
-        matches!(self.sender.operations[id].route, Route::Open).then(|| {
-            let step = self.send_probe(out, link);
-            if step == Step::Moved {
-                self.sender.operations[id].route = Route::Probed;
-            }
-            step
-        })
+        let probed = match self.sender.operations[id].route {
+            Route::Open => Route::Probed,
+            Route::Placed => Route::PlacedAndProbed,
+            _ => return None,
+        };
+        let step = self.send_probe(out, link);
+        if step == Step::Moved {
+            self.sender.operations[id].route = probed;
+        }
+        Some(step)
     }
 
     fn hand_to_cards(
