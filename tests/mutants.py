@@ -61,7 +61,7 @@ BUGS = [
         "rails/packet/src/verbs/port.rs",
         "key & FULL_MEMBER != 0",
         "*key != 0",
-        on_fake_cards("partitions"),
+        on_fake_cards("next_ports"),
     ),
     Bug(
         "a card's sender ignores its window",

@@ -97,7 +97,7 @@ def test_warm_transfers_cost_no_more_than_with_ucx(sandbox, cast, soak):
             assert name != "Selvedge" or long[0] <= short[0], f"a warm {verb} registers memory"
     print("registrations, work requests and doorbells for each operation:", costs)
     for verb in ("send", "read", "write"):
-        # The two jobs of a pair differ by a few frames that set them up.
+        # In a short run, one frame of flow control or of setting up would show as a difference.
         pairs = zip(costs["Selvedge", verb], costs["UCX", verb], strict=True)
         assert all(round(ours, 1) <= round(theirs, 1) for ours, theirs in pairs), costs
 
