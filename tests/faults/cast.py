@@ -185,15 +185,17 @@ class Actor:
         return int(self.status_field("VmRSS")) * KIB
 
     def holdings(self) -> tuple[int, int]:
-        """How many descriptors and shared mappings it has."""
-        return len(os.listdir(self.proc / "fd")), (self.proc / "maps").read_text().count("memfd:")
+        """How many descriptors and shared mappings it has. A card's provider keeps its doorbell pages."""
+        return len(os.listdir(self.proc / "fd")), (self.proc / "maps").read_text().replace("memfd:soft-card", "").count("memfd:")
 
     def return_to(self, holdings: tuple[int, int]) -> None:
         """Wait until it has no more of either than that."""
         wait_until(lambda: all(map(operator.le, self.holdings(), holdings)), f"a return to {holdings}", self.patience)
 
     def cpu_ns(self) -> int:
-        return sum(int(path.read_text().split()[0]) for path in self.proc.glob("task/*/schedstat"))
+        """Processor time so far, but for the thread that stands in for an RDMA card."""
+        threads = [task for task in self.proc.glob("task/*") if (task / "comm").read_text() != "soft-card\n"]
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in threads)
 
 
 class Cast:

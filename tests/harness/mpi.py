@@ -6,7 +6,7 @@ from pathlib import Path
 from .compiler import compile_c
 from .paths import MPICH, OPENMPI, staged
 from .process import PATIENCE, Process, Result
-from .sandbox import Environment, Host, Sandbox, Word
+from .sandbox import Environment, Host, Sandbox, Word, merged
 
 
 def mca(**parameters: str) -> dict[str, str]:
@@ -36,7 +36,7 @@ class Launcher:
         return self.start(host, ranks, *command, env=env).wait(timeout)
 
     def start(self, host: Host, ranks: int, *command: Word, env: Environment | None = None) -> Process:
-        return host.spawn(*self.mpiexec(), "-n", ranks, *command, env={**self.environment(), **(env or {})})
+        return host.spawn(*self.mpiexec(), "-n", ranks, *command, env=merged(self.environment(), env or {}))
 
     def start_across(
         self, sandbox: Sandbox, ranks_each: int, *command: Word, env: Environment | None = None

@@ -19,6 +19,12 @@ HOLD = "ip link set lo up && echo ready && cat; true"
 FOREIGN_SETTINGS = ("SELVEDGE_", "FI_", "UCX_", "OMPI_", "MPIR_", "LD_")
 
 
+def merged(first: Environment, second: Environment) -> dict[str, Word]:
+    """The variables of both. The second wins, but the libraries of both are preloaded."""
+    preloaded = " ".join(str(env["LD_PRELOAD"]) for env in (first, second) if "LD_PRELOAD" in env)
+    return {**first, **second, **({"LD_PRELOAD": preloaded} if preloaded else {})}
+
+
 class Unavailable(Exception):
     """This machine does not let us make namespaces."""
 

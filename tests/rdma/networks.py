@@ -9,27 +9,28 @@ from typing import Any
 
 import pytest
 
-from harness import Host, Sandbox, compile_c
+from harness import OPENMPI, Host, Sandbox, compile_c
 from harness.sandbox import Word
 
-# "fake", or the paths of this machine's real devices, such as "rc,ud". Without it, a quick part runs as on "fake".
+# "card" for the software card, or the paths of this machine's real devices, such as "rc,ud".
+# Without it, a quick part runs on the software card.
 CHOICE = os.environ.get("SELVEDGE_TEST_RDMA", "")
-REAL = [] if CHOICE in ("", "fake") else CHOICE.split(",")
-FAKE_DEVICES = {"rc": "fake_ib", "ud": "fake_ib", "efa": "fake_efa"}
-only_on_fakes = pytest.mark.skipif(bool(REAL), reason="needs the fake devices")
+REAL = [] if CHOICE in ("", "card") else CHOICE.split(",")
+SOFT_DEVICES = {"rc": "soft_ib", "ud": "soft_ib", "mlx5": "soft_ib", "efa": "soft_efa"}
+only_on_the_card = pytest.mark.skipif(bool(REAL), reason="needs the software card")
 
 
 @functools.cache
-def fake_library() -> Path:
-    if not Path("/usr/include/infiniband/efadv.h").exists():
-        pytest.skip("the fake devices need the headers of libibverbs-dev")
-    sources = sorted((Path(__file__).parent / "fake").glob("*.c"))
-    return compile_c(*sources, flags=["-shared", "-fPIC", "-Wl,-Bsymbolic"], name="libfake-verbs.so")
+def card_library() -> Path:
+    if not list(Path("/usr/lib").glob("*/libmlx5.so")):
+        pytest.skip("the software card needs libibverbs-dev and ibverbs-providers")
+    sources = sorted((Path(__file__).parent / "card").glob("*.c"))
+    return compile_c(*sources, flags=["-shared", "-fPIC", "-fvisibility=hidden"], name="libsoft-card.so")
 
 
-def fake_devices(sandbox: Sandbox) -> dict[str, Word]:
-    """Gives a program every fake device."""
-    return {"SELVEDGE_VERBS_LIBRARY": fake_library(), "FAKE_VERBS_FABRIC": sandbox.folder / "fabric"}
+def software_card(sandbox: Sandbox) -> dict[str, Word]:
+    """Gives a program every device of the software card."""
+    return {"LD_PRELOAD": card_library(), "SOFT_CARD_FABRIC": sandbox.folder / "fabric"}
 
 
 def traffic(folder: Path) -> list[dict[str, dict[str, int]]]:
@@ -52,8 +53,15 @@ class Network:
 
     def __post_init__(self) -> None:
         self.env: dict[str, Word] = {"SELVEDGE_TRANSPORTS": self.path}
-        if not REAL and self.path in FAKE_DEVICES:
-            self.env |= fake_devices(self.sandbox) | {"SELVEDGE_RDMA_DEVICE": FAKE_DEVICES[self.path]}
+        if not REAL and self.path in SOFT_DEVICES:
+            self.env |= software_card(self.sandbox) | {"SELVEDGE_RDMA_DEVICE": SOFT_DEVICES[self.path]}
+
+    def with_writes(self) -> dict[str, Word]:
+        """Debian's libefa cannot write to a peer. The one that comes with the tests' Open MPI can."""
+        if REAL or self.path != "efa":
+            return {}
+        newer = [OPENMPI / "lib" / name for name in ("libibverbs.so.1", "libefa.so.1")]
+        return {"LD_PRELOAD": ":".join(map(str, [card_library(), *newer]))}
 
     def lose(self, percent: int, host: Host | None = None) -> None:
         """Drop packets, where the test can. A guest has its own option for that."""
@@ -62,7 +70,7 @@ class Network:
                 "nft add table inet loss; nft add chain inet loss in '{ type filter hook input priority 0; }';"
                 f"nft add rule inet loss in meta l4proto udp numgen random mod 100 '<=' {percent - 1} drop"
             )
-        self.env["FAKE_VERBS_LOSS"] = percent
+        self.env["SOFT_CARD_LOSS"] = percent
 
 
-PATHS = REAL or ["udp", *FAKE_DEVICES]
+PATHS = REAL or ["udp", *SOFT_DEVICES]

@@ -7,7 +7,7 @@ RDMA_VM      := $(CURDIR)/tests/rdma/rdma-vm
 RDMA_LINKS   := cargo test -p selvedge-packet --test links
 RDMA_SUITE    = env SELVEDGE_TEST_RDMA=$(RDMA_PATHS) $(PYTEST) tests/rdma $(ARGS)
 
-.PHONY: test-rdma test-rdma-fake bench-udp
+.PHONY: test-rdma test-card bench-udp
 
 test-rdma: stage $(TOOLS) $(PEERS) ## The RDMA tests on this machine's device, or else in a Soft-RoCE guest
 ifeq ($(RDMA_DEVICES),)
@@ -20,8 +20,8 @@ else
 	$(RDMA_SUITE)
 endif
 
-test-rdma-fake: stage $(TOOLS) $(PEERS) ## Every RDMA and fault test, on UDP and the fake devices
-	SELVEDGE_TEST_RDMA=fake $(PYTEST) -n 2 tests/rdma $(ARGS)
+test-card: stage $(TOOLS) $(PEERS) ## Every RDMA and fault test, on UDP and the software card
+	SELVEDGE_TEST_RDMA=card $(PYTEST) -n 2 tests/rdma $(ARGS)
 
 bench-udp: stage $(TOOLS) $(PEERS) ## Race the udp path against libfabric's udp;ofi_rxd
 	PYTHONPATH=tests $(PYTHON) -m rdma.speed

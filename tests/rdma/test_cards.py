@@ -13,12 +13,12 @@ from faults.cast import KIB, MANY, MIB, deliver, exercise, greet
 from harness import LAUNCHERS, OPENMPI, compile_c, compile_on_face, staged, wait_until
 from harness.process import PATIENCE
 
-from .networks import CHOICE, PATHS, REAL, only_on_fakes, rails, traffic
+from .networks import CHOICE, PATHS, REAL, only_on_the_card, rails, traffic
 
 HERE = Path(__file__).parent
-PORTS = sorted(path.name for path in Path("/sys/class/infiniband").glob("*")) if REAL else ["fake_ib", "fake_twin"]
+PORTS = sorted(path.name for path in Path("/sys/class/infiniband").glob("*")) if REAL else ["soft_ib", "soft_twin"]
 IN_GUEST_WITH_TWO = Path("/sys/class/net/wire1").exists() and PORTS == ["rxe0", "rxe1"]
-with_copies = pytest.mark.parametrize("path", [path for path in PATHS if path in ("rc", "efa")])
+with_copies = pytest.mark.parametrize("path", [path for path in PATHS if path in ("rc", "mlx5", "efa")])
 on_rc = pytest.mark.parametrize("path", [path for path in PATHS if path == "rc"])
 on_cards = pytest.mark.parametrize("path", [path for path in PATHS if path != "udp"])
 fabric_only = pytest.mark.parametrize("face", ["fabric"])
@@ -38,7 +38,8 @@ def rest(*actors):
 
 @with_copies
 @pytest.mark.parametrize("size", [8, 20 * KIB, MIB])
-def test_a_stopped_target_is_written_and_read_until_its_region_is_closed(cast, size):
+def test_a_stopped_target_is_written_and_read_until_its_region_is_closed(cast, network, size):
+    cast.env |= network.with_writes()
     initiator, target = cast.actor(), cast.actor()
     greet(initiator, target)
     source, sink = target.register(MIB), target.register(MIB)
@@ -105,7 +106,7 @@ def test_warm_transfers_cost_no_more_than_with_ucx(sandbox, cast, soak):
 @on_rc
 @pytest.mark.parametrize("watched", [True, False])
 def test_memory_that_changes_its_pages_never_delivers_stale_bytes(sandbox, network, face, watched, soak):
-    """Only a real driver pins pages. The fake shows that nothing hangs, and that the program's own calls work."""
+    """Only a real driver pins pages. The software card shows that nothing hangs, and that the program's own calls work."""
     program = compile_on_face(face, HERE / "remapping.c", flags=["-D_GNU_SOURCE", "-pthread"])
     env = network.env | {"SELVEDGE_DIRECT_THRESHOLD": "32k", "SELVEDGE_STATS_DIR": sandbox.folder}
     deny = [] if watched else [compile_c(HERE.parent / "faults/deny.c"), "userfaultfd"]
@@ -165,7 +166,7 @@ def test_an_idle_link_holds_no_socket_and_still_works_closes_and_hears_of_a_deat
 
 @on_cards
 @fabric_only
-@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-rdma-fake`")
+@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-card`")
 def test_a_peer_that_stops_after_its_socket_has_gone_fails_nothing(cast):
     cast.configure(network_timeout="3s")
     sender, receiver = cast.actor(), cast.actor()
@@ -182,14 +183,14 @@ def test_a_peer_that_stops_after_its_socket_has_gone_fails_nothing(cast):
 
 @on_cards
 @pytest.mark.parametrize("name", ["openmpi-fabric", "openmpi-ucp"])
-@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-rdma-fake`")
+@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-card`")
 def test_an_mpi_job_goes_on_and_ends_quietly_after_long_pauses(sandbox, network, name):
     launcher = LAUNCHERS[name]
     result = launcher.run(sandbox, 3, launcher.compile(HERE / "pausing.c"), env=network.env, timeout=10 * PATIENCE)
     assert result.stdout.count("passed") == 3 and "selvedge" not in result.stderr
 
 
-@only_on_fakes
+@only_on_the_card
 @on_rc
 @fabric_only
 def test_quiet_peers_beyond_the_connections_go_by_datagrams_until_they_are_busy(sandbox, cast):

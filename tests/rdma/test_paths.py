@@ -7,11 +7,24 @@ import pytest
 from faults.cast import KIB, MIB, Cast, deliver, exercise, greet, plain_address
 from harness import LAUNCHERS, OPENMPI, ROOT, staged, wait_until
 from harness.process import PATIENCE
+from harness.sandbox import merged
 
-from .networks import CHOICE, PATHS, Network, fake_devices, only_on_fakes, traffic
+from .networks import CHOICE, PATHS, Network, software_card, only_on_the_card, traffic
 
 HOST, PORT = "10.77.0.1", 5000
+# Messages between the two thresholds leave in several fragments, each from the caller's buffer.
+CRAMPED = {"SELVEDGE_RDMA_QUEUE_DEPTH": 2, "UCX_ZCOPY_THRESH": "4k", "UCX_RNDV_THRESH": "256k"}
 fabric_only = pytest.mark.parametrize("face", ["fabric"])
+
+
+@only_on_the_card
+@pytest.mark.parametrize("program", [["ibv_rc_pingpong", "--chk"], ["ibv_srq_pingpong", "--events"], ["ibv_ud_pingpong"]])
+def test_rdma_cores_own_programs_run_on_the_card(sandbox, program):
+    command = [*program, "--ib-dev=soft_roce", "--gid-idx=5", "--size=1000", "--iters=200", f"--port={PORT}"]
+    server = sandbox.spawn(*command, env=software_card(sandbox))
+    wait_until(lambda: sandbox.shell(f"ss -Htln sport = {PORT}"), "the server to listen")
+    assert "200 iters in" in sandbox.run(*command, "127.0.0.1", env=software_card(sandbox)).stdout
+    server.wait()
 
 
 def close(*actors):
@@ -46,7 +59,7 @@ def test_sends_followed_at_once_by_a_close_arrive_under_loss(network, cast, link
     receiver.start("receive", **words).succeed()
 
 
-@pytest.mark.parametrize("path", PATHS if CHOICE else ["rc", "efa"])
+@pytest.mark.parametrize("path", PATHS if CHOICE else ["rc", "mlx5", "efa"])
 def test_queues_of_two_keep_the_order(cast):
     cast.configure(rdma_queue_depth=2, zero_copy_threshold="9k", rendezvous_threshold="64k", direct_threshold="256k")
     exercise(cast.actor(), cast.actor(), count=12)
@@ -61,7 +74,7 @@ def test_mpi_passes_under_loss(sandbox, network, name):
     assert set().union(*traffic(sandbox.folder)) == {network.path}
 
 
-@only_on_fakes
+@only_on_the_card
 def test_udp_crosses_a_small_mtu_and_an_outage_of_it_is_an_error(sandbox):
     cast = Cast(sandbox, "fabric", "tcp")
     cast.env |= Network(sandbox, "udp").env
@@ -72,14 +85,14 @@ def test_udp_crosses_a_small_mtu_and_an_outage_of_it_is_an_error(sandbox):
     cast.actor().watch(far).lose_peer()
 
 
-@only_on_fakes
+@only_on_the_card
 @pytest.mark.parametrize(
     ("devices", "expected"),
     [
         (["auto", "auto"], "efa"),
-        (["auto", "fake_roce"], "rc"),
-        (["fake_ib", "auto"], "rc"),
-        (["fake_ib", "fake_roce"], "tcp"),
+        (["auto", "soft_roce"], "rc"),
+        (["soft_ib", "auto"], "rc"),
+        (["soft_ib", "soft_roce"], "tcp"),
         (["auto", "none"], "tcp"),
     ],
 )
@@ -87,7 +100,7 @@ def test_local_peers_use_shm_and_remote_ones_the_best_path(sandbox, devices, exp
     cast = Cast(sandbox, "fabric", "tcp")
     # With TCP left to try, a stalled machine may fail a path's probe. So TCP is allowed only where it is expected.
     allowed = "all" if expected == "tcp" else "shm,rc,efa"
-    cast.env |= fake_devices(sandbox)
+    cast.env |= software_card(sandbox)
     cast.configure(transports=allowed, stats_dir=sandbox.folder, rdma_device=devices[0])
     first, local = cast.actor(), cast.actor()
     cast.configure(rdma_device=devices[1])
@@ -98,11 +111,11 @@ def test_local_peers_use_shm_and_remote_ones_the_best_path(sandbox, devices, exp
     assert [set(paths) for paths in traffic(sandbox.folder)] == [{"shm", expected}]
 
 
-@only_on_fakes
-@pytest.mark.parametrize(("device", "direct"), [("fake_ib", True), ("fake_efa", True), ("fake_old_efa", False)])
+@only_on_the_card
+@pytest.mark.parametrize(("device", "direct"), [("soft_ib", True), ("soft_efa", True), ("soft_old_efa", False)])
 def test_a_large_message_is_read_where_the_device_can(sandbox, device, direct):
     cast = Cast(sandbox, "fabric", "tcp")
-    cast.env |= fake_devices(sandbox)
+    cast.env |= software_card(sandbox)
     cast.configure(transports="rc,efa", rdma_device=device, stats_dir=sandbox.folder)
     sender, receiver = cast.actor(), cast.actor()
     deliver(sender, receiver, size=3 * MIB)
@@ -112,8 +125,9 @@ def test_a_large_message_is_read_where_the_device_can(sandbox, device, direct):
 
 
 @fabric_only
-@pytest.mark.parametrize("path", [path for path in PATHS if path in ("rc", "efa")])
-def test_the_targets_card_moves_a_large_write_and_a_large_read(sandbox, cast, path):
+@pytest.mark.parametrize("path", [path for path in PATHS if path in ("rc", "mlx5", "efa")])
+def test_the_targets_card_moves_a_large_write_and_a_large_read(sandbox, cast, network, path):
+    cast.env |= network.with_writes()
     cast.configure(stats_dir=sandbox.folder / "target")
     (sandbox.folder / "target").mkdir()
     target = cast.actor()
@@ -130,24 +144,25 @@ def test_the_targets_card_moves_a_large_write_and_a_large_read(sandbox, cast, pa
     assert theirs[path]["bytes_direct"] == 3 * MIB
 
 
-@only_on_fakes
+@only_on_the_card
 @pytest.mark.parametrize(("limit", "allowed"), [(64 * KIB, "rc,tcp"), (2 * MIB, "rc")])
 def test_a_low_memlock_limit_is_named_and_survived(sandbox, limit, allowed):
     """The first limit stops the device from opening, and the second only large messages from being registered."""
     if 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] < limit:
         pytest.skip("RLIMIT_MEMLOCK is lower than this test sets it")
     cast = Cast(sandbox, "fabric", "tcp")
-    cast.env |= Network(sandbox, "rc").env | {"FAKE_VERBS_MEMLOCK": 1}
+    cast.env |= Network(sandbox, "rc").env | {"SOFT_CARD_MEMLOCK": 1}
     cast.configure(transports=allowed, rdma_queue_depth=16, log_level="warn")
     sender, receiver = cast.actor(under=["prlimit", f"--memlock={limit}"]), cast.actor()
     deliver(sender, receiver, size=3 * MIB, count=2)
     assert "RLIMIT_MEMLOCK is too low" in sender.process.stderr
 
 
-@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-rdma-fake`")
+@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-card`")
 @pytest.mark.parametrize("way", [[], ["-A"]], ids=["tags", "active"])
-def test_io_demo_checks_every_byte(sandbox, network, way):
-    env = network.env | {"LD_PRELOAD": staged("ucp")}
+@pytest.mark.parametrize("settings", [{}, CRAMPED], ids=["default", "cramped"])
+def test_io_demo_checks_every_byte(sandbox, network, way, settings):
+    env = merged(network.env, {"LD_PRELOAD": staged("ucp"), **settings})
     demo = [OPENMPI / "bin/io_demo", "-q", "-d", "1:1M", "-p", PORT, *way]
     sandbox.spawn(*demo, env=env)
     wait_until(lambda: sandbox.shell(f"ss -Htln sport = {PORT}"), "the server to listen")

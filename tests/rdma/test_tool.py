@@ -9,19 +9,19 @@ from gpu.drivers import on_fakes
 from harness import compile_c, staged
 from harness.process import PATIENCE
 
-from .networks import CHOICE, REAL, Network, fake_devices, only_on_fakes, traffic
+from .networks import CHOICE, REAL, Network, software_card, only_on_the_card, traffic
 
 SLOW = 20 * PATIENCE
 # The quick part leaves out only sizes that take no other way through the library.
-SUITE = ["test", "--exit-early", "--json", "--timeout", "5min", "--max-size", "4MiB" if CHOICE == "fake" else "300KiB"]
+SUITE = ["test", "--exit-early", "--json", "--timeout", "5min", "--max-size", "4MiB" if CHOICE == "card" else "300KiB"]
 SOME = [] if CHOICE else ["--only", "default/,tight/"]
 # A path, a device, a kind of memory, and whether the device registers that as a dma-buf.
 CARDS = [
-    ("efa", "fake_efa", "cuda", True),
-    ("efa", "fake_old_efa", "cuda", False),
-    ("rc", "fake_ib", "rocm", True),
-    ("rc", "fake_ib", "ze", True),
-    ("rc", "fake_roce", "cuda", False),
+    ("efa", "soft_efa", "cuda", True),
+    ("efa", "soft_old_efa", "cuda", False),
+    ("rc", "soft_ib", "rocm", True),
+    ("rc", "soft_ib", "ze", True),
+    ("rc", "soft_roce", "cuda", False),
 ]
 
 
@@ -45,7 +45,7 @@ def test_a_server_takes_two_clients_in_turn(sandbox, network):
     server.wait()
 
 
-@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-rdma-fake`")
+@pytest.mark.skipif(not CHOICE, reason="runs with `make test-rdma` and `make test-card`")
 def test_stress_never_stalls(sandbox, network):
     network.lose(2)
     duration, kill_every = ("40s", "10s") if REAL else ("8s", "2s")
@@ -54,7 +54,7 @@ def test_stress_never_stalls(sandbox, network):
     assert json.loads(result.stdout.splitlines()[-1])["total"]["reads"] > 0
 
 
-@only_on_fakes
+@only_on_the_card
 @pytest.mark.parametrize(("path", "device", "kind", "dma_buf"), CARDS if CHOICE else CARDS[:1])
 def test_a_card_carries_device_memory(sandbox, path, device, kind, dma_buf):
     env = on_fakes(kind) | Network(sandbox, path).env
@@ -64,17 +64,17 @@ def test_a_card_carries_device_memory(sandbox, path, device, kind, dma_buf):
     assert any(paths[path]["bytes_direct"] for paths in traffic(sandbox.folder) if paths) == dma_buf
 
 
-@only_on_fakes
+@only_on_the_card
 def test_a_card_without_dma_buf_reaches_device_memory_by_its_pointer(sandbox):
     env = on_fakes("cuda") | Network(sandbox, "rc").env
-    env |= {"SELVEDGE_RDMA_DEVICE": "fake_roce", "SELVEDGE_STATS_DIR": sandbox.folder, "FAKE_VERBS_PEERMEM": 1}
+    env |= {"SELVEDGE_RDMA_DEVICE": "soft_roce", "SELVEDGE_STATS_DIR": sandbox.folder, "SOFT_CARD_PEERMEM": 1}
     options = ["--memory", "cuda", "--way", "d2d", "--only", "default/tagged"]
     assert passed(sandbox.run(staged("tool"), *SUITE, *options, env=env, timeout=SLOW), "rc") > 0
     assert any(paths["rc"]["bytes_direct"] for paths in traffic(sandbox.folder) if paths)
 
 
 def test_qualifying_checks_and_times_every_path_and_port(sandbox):
-    env = {} if REAL else fake_devices(sandbox) | {"SELVEDGE_RDMA_DEVICE": "fake_ib,fake_twin"}
+    env = {} if REAL else software_card(sandbox) | {"SELVEDGE_RDMA_DEVICE": "soft_ib,soft_twin"}
     env["SELVEDGE_TRANSPORTS"] = ",".join(["shm", "tcp", *(REAL or ["rc"])])
     server = sandbox.spawn(staged("tool"), "test", "--listen", "7000", env=env)
     options = ["--qualify", "--only", "default/tagged", "--max-size", "8", "--timeout", "5min"]
@@ -82,7 +82,7 @@ def test_qualifying_checks_and_times_every_path_and_port(sandbox):
     server.wait()
     report = json.loads((sandbox.folder / "selvedge-report.json").read_text())
     trials = {trial["name"]: trial for trial in report["trials"]}
-    expected = REAL or ["rc", "rc from fake_ib:1 to fake_ib:1", "rc from fake_twin:1 to fake_twin:1"]
+    expected = REAL or ["rc", "rc from soft_ib:1 to soft_ib:1", "rc from soft_twin:1 to soft_twin:1"]
     assert trials.keys() >= {"tcp", *expected} and "shm" not in trials
     for name, trial in trials.items():
         assert (
@@ -91,27 +91,27 @@ def test_qualifying_checks_and_times_every_path_and_port(sandbox):
     assert report["server"]["info"]["rdma_devices"] and report["client"]["kernel"]
 
 
-@only_on_fakes
+@only_on_the_card
 def test_qualifying_reports_a_path_that_fails_and_goes_on(sandbox):
-    env = fake_devices(sandbox) | {"SELVEDGE_TRANSPORTS": "rc,udp"}
-    server = sandbox.spawn(staged("tool"), "test", "--listen", "7000", env=env | {"SELVEDGE_RDMA_DEVICE": "fake_ib"})
+    env = software_card(sandbox) | {"SELVEDGE_TRANSPORTS": "rc,udp"}
+    server = sandbox.spawn(staged("tool"), "test", "--listen", "7000", env=env | {"SELVEDGE_RDMA_DEVICE": "soft_ib"})
     options = ["--connect", "127.0.0.1:7000", "--qualify", "--only", "default/tagged", "--max-size", "8"]
-    client = sandbox.run(staged("tool"), "test", *options, env=env | {"SELVEDGE_RDMA_DEVICE": "fake_roce"}, check=False)
+    client = sandbox.run(staged("tool"), "test", *options, env=env | {"SELVEDGE_RDMA_DEVICE": "soft_roce"}, check=False)
     assert (client.returncode, server.wait(check=False).returncode) == (1, 1)
     trials = {it["name"]: it for it in json.loads((sandbox.folder / "selvedge-report.json").read_text())["trials"]}
     assert "InfiniBand" in trials["rc"]["error"] and trials["udp"]["timings"] and not trials["udp"]["error"]
 
 
-@only_on_fakes
+@only_on_the_card
 def test_fi_info_describes_the_card(sandbox):
     program = compile_c(Path(__file__).parent / "nic.c", libs=["fabric"])
-    env = fake_devices(sandbox) | {"SELVEDGE_RDMA_DEVICE": "fake_ib,fake_roce"}
-    assert sandbox.run(program, env=env).stdout == "fake_ib InfiniBand 0000:12:00.0 400000000000 4096\n"
+    env = software_card(sandbox) | {"SELVEDGE_RDMA_DEVICE": "soft_ib,soft_roce"}
+    assert sandbox.run(program, env=env).stdout == "soft_ib InfiniBand 0000:12:00.0 400000000000 4096\n"
     assert sandbox.run(program, env=env | {"SELVEDGE_TRANSPORTS": "shm,tcp"}).stdout == "none\n"
 
 
-@only_on_fakes
+@only_on_the_card
 def test_info_lists_ports_and_why_one_is_unusable(sandbox):
-    listed = sandbox.run(staged("tool"), "info", env=fake_devices(sandbox)).stdout
+    listed = sandbox.run(staged("tool"), "info", env=software_card(sandbox)).stdout
     for text in ["RoCE v2, GID 5 192.0.2.1", "EFA without RDMA read", "the port is not active"]:
         assert text in listed

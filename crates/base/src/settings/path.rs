@@ -20,15 +20,33 @@ pub enum Path {
     Ud,
     /// The Elastic Fabric Adapter.
     Efa,
+    /// As [`Rc`](Self::Rc), with a ConnectX card's queues written directly. It is used only where it is named.
+    Mlx5,
 }
 
 impl Path {
     /// Every path. `path as usize` is its index here.
-    pub const ALL: [Path; 7] = [Self::Loopback, Self::Shm, Self::Tcp, Self::Udp, Self::Rc, Self::Ud, Self::Efa];
+    pub const ALL: [Path; 8] =
+        [Self::Loopback, Self::Shm, Self::Tcp, Self::Udp, Self::Rc, Self::Ud, Self::Efa, Self::Mlx5];
 
     /// The name in settings and reports.
     pub const fn name(self) -> &'static str {
-        ["self", "shm", "tcp", "udp", "rc", "ud", "efa"][self as usize]
+        ["self", "shm", "tcp", "udp", "rc", "ud", "efa", "mlx5"][self as usize]
+    }
+
+    /// Whether it goes through an RDMA device.
+    pub const fn is_rdma(self) -> bool {
+        matches!(self, Self::Rc | Self::Ud | Self::Efa | Self::Mlx5)
+    }
+
+    /// Whether its cards may read and write a peer's memory.
+    pub const fn has_copies(self) -> bool {
+        matches!(self, Self::Rc | Self::Efa | Self::Mlx5)
+    }
+
+    /// What a peer sees of it.
+    pub const fn on_wire(self) -> Self {
+        if matches!(self, Self::Mlx5) { Self::Rc } else { self }
     }
 }
 
@@ -43,7 +61,7 @@ impl FromStr for Path {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let found = Self::ALL.into_iter().find(|path| path.name().eq_ignore_ascii_case(text.trim()));
-        found.ok_or_else(|| format!("{text:?} is not one of shm, tcp, udp, rc, ud and efa"))
+        found.ok_or_else(|| format!("{text:?} is not one of shm, tcp, udp, rc, ud, efa and mlx5"))
     }
 }
 
@@ -52,8 +70,8 @@ impl FromStr for Path {
 pub struct Paths(u8);
 
 impl Paths {
-    /// Every path.
-    pub const ALL: Paths = Paths((1 << Path::ALL.len()) - 1);
+    /// Every path that need not be named, which is all but [`Path::Mlx5`].
+    pub const ALL: Paths = Paths(!(1 << Path::Mlx5 as u8));
 
     /// Whether the set has `path`.
     pub const fn contains(self, path: Path) -> bool {
@@ -65,7 +83,7 @@ impl Paths {
         self.0
     }
 
-    /// The reverse of [`bits`](Self::bits). Unknown bits are dropped.
+    /// The reverse of [`bits`](Self::bits), for the paths that a peer can see.
     pub const fn from_bits(bits: u8) -> Self {
         Self(bits & Self::ALL.0)
     }
@@ -97,11 +115,11 @@ impl FromStr for Paths {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.trim().eq_ignore_ascii_case("all") {
-            return Ok(Self::ALL);
-        }
         let mut names = crate::settings::value::items(text).peekable();
-        names.peek().ok_or("expected `all`, or a list of shm, tcp, udp, rc, ud and efa")?;
-        names.map(str::parse).chain([Ok(Path::Loopback)]).collect()
+        names.peek().ok_or("expected `all`, or a list of shm, tcp, udp, rc, ud, efa and mlx5")?;
+        names.try_fold(Self::from_iter([Path::Loopback]), |paths, name| {
+            let named = if name.eq_ignore_ascii_case("all") { Self::ALL } else { Self::from_iter([name.parse()?]) };
+            Ok(Self(paths.0 | named.0))
+        })
     }
 }

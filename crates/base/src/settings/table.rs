@@ -37,8 +37,8 @@ fn show_with<T>(value: T, show: fn(T) -> String) -> String {
 #[rustfmt::skip]
 pub(crate) const ROWS: &[Row] = &[
     row!("TRANSPORTS", transports, str::parse, |paths| paths.to_string(),
-        "The paths that may carry data: any of `shm`, `tcp`, `udp`, `rc`, `ud` and `efa`. `tcp` alone sends local \
-         traffic over TCP too."),
+        "The paths that may carry data: any of `shm`, `tcp`, `udp`, `rc`, `ud`, `efa` and `mlx5`. `all` leaves out `mlx5`, \
+         and `all,mlx5` has it. `tcp` alone sends local traffic over TCP too."),
     row!("INTERFACES", interfaces,
         interfaces::parse,
         |names| if names.is_empty() { "all".to_owned() } else { names.join(",") },
@@ -93,7 +93,7 @@ pub(crate) const ROWS: &[Row] = &[
          as many. Each locks up to 8 KiB."),
     row!("VERBS_LIBRARY", verbs_library, |text| Ok((!text.is_empty()).then(|| text.into())),
         |file| file.map_or("(none)".to_owned(), |file| file.display().to_string()),
-        "A library to load in place of `libibverbs.so.1` and `libefa.so.1`, such as the tests' fake."),
+        "A library to load in place of `libibverbs.so.1`, `libefa.so.1` and `libmlx5.so.1`."),
     row!("PAYLOAD_BUDGET", payload_budget, parse_size, format_size,
         "The bytes of unmatched messages that a receiver keeps. Beyond it, senders announce messages and keep the \
          data."),

@@ -26,7 +26,7 @@ const NET_DEVICES: &str = "UCX_NET_DEVICES";
 
 /// The names in `UCX_TLS` that stand for whole paths.
 const FAMILIES: &[(&[&str], &[Path])] = &[
-    (&["all"], &Path::ALL),
+    (&["all"], &[Path::Shm, Path::Tcp, Path::Udp, Path::Rc, Path::Ud, Path::Efa]),
     (&["sm", "shm", "mm"], &[Path::Shm]),
     (&["tcp"], &[Path::Tcp]),
     (&["rc"], &[Path::Rc]),
@@ -38,7 +38,8 @@ const FAMILIES: &[(&[&str], &[Path])] = &[
 /// The names of single mechanisms. Asking for one allows its path, but excluding one leaves the path to the others.
 const MECHANISMS: &[(&[&str], &[Path])] = &[
     (&["posix", "sysv", "xpmem", "cma", "knem"], &[Path::Shm]),
-    (&["rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"], &[Path::Rc]),
+    (&["rc_v", "rc_verbs", "dc", "dc_x", "dc_mlx5"], &[Path::Rc]),
+    (&["rc_x", "rc_mlx5", "mlx5"], &[Path::Rc, Path::Mlx5]),
     (&["ud_v", "ud_verbs", "ud_x", "ud_mlx5"], &[Path::Ud]),
 ];
 
@@ -107,7 +108,8 @@ fn transports(list: &str) -> Paths {
     let names: Vec<_> = names.map(|name| name.trim_start_matches('\\')).collect();
     let rows = table.filter(|(spellings, _)| spellings.iter().any(|spelling| names.contains(spelling)));
     let named: Paths = rows.flat_map(|(_, paths)| paths.iter().copied()).collect();
-    Path::ALL.into_iter().filter(|&path| path == Path::Loopback || named.contains(path) != excludes).collect()
+    let allowed = if excludes { Paths::ALL.iter().filter(|&path| !named.contains(path)).collect() } else { named };
+    allowed.iter().chain([Path::Loopback]).collect()
 }
 
 /// The interfaces that `UCX_NET_DEVICES` allows. An RDMA port such as `mlx5_0:1` restricts only RDMA, since peers meet
@@ -167,6 +169,8 @@ mod tests {
             ("posix, tcp", "shm,tcp"),
             ("\\rc_verbs,ud:aux", "rc"),
             ("^ib,sm", "tcp,udp"),
+            ("rc_x,sm", "shm,rc,mlx5"),
+            ("^tcp", "shm,udp,rc,ud,efa"),
             ("^cma,cuda", "all"),
         ] {
             assert_eq!(super::transports(list).to_string(), paths, "UCX_TLS={list}");

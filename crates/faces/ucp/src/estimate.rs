@@ -25,51 +25,38 @@ impl Model {
             Path::Loopback | Path::Shm => (0.2, 11.0),
             Path::Tcp => (6.0, 3.0),
             Path::Udp => (8.0, 1.0),
-            Path::Rc | Path::Ud => (2.0, 25.0),
+            Path::Rc | Path::Mlx5 | Path::Ud => (2.0, 25.0),
             Path::Efa => (15.0, 25.0),
         };
         Self { seconds: microseconds * 1e-6, bytes_per_second: gigabytes_per_second * 1e9 }
     }
 
-    fn over(self, link: Option<Link>) -> Self {
-        let stated = link.and_then(Link::bytes_per_second).unwrap_or(f64::INFINITY);
-        Self { bytes_per_second: self.bytes_per_second.min(stated), ..self }
+    /// Held back by a link of this many bytes a second, if that is known.
+    fn over(self, stated: Option<f64>) -> Self {
+        Self { bytes_per_second: self.bytes_per_second.min(stated.unwrap_or(f64::INFINITY)), ..self }
     }
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Link {
-    Interface(String),
-    /// The device that the settings name, or any.
-    Rdma(Option<String>),
-}
-
-impl Link {
-    /// Callers ask once for each page of a transfer, and a driver may take milliseconds to answer.
-    fn bytes_per_second(self) -> Option<f64> {
-        thread_local!(static KNOWN: RefCell<BTreeMap<Link, Option<f64>>> = const { RefCell::new(BTreeMap::new()) });
-        KNOWN.with_borrow_mut(|known| *known.entry(self).or_insert_with_key(Self::ask_kernel))
-    }
-
-    fn ask_kernel(&self) -> Option<f64> {
-        let number = |file: &std::path::Path| fs::read_to_string(file).ok()?.split_whitespace().next()?.parse().ok();
-        let bits_per_second = match self {
-            Self::Interface(name) => 1e6 * number(format!("/sys/class/net/{name}/speed").as_ref())?,
-            Self::Rdma(named) => {
-                let named = named.as_deref().and_then(|name| name.split(':').next());
-                let devices = fs::read_dir("/sys/class/infiniband").ok()?.flatten();
-                let devices = devices.filter(|device| named.is_none_or(|name| device.file_name() == name));
-                let ports = devices.flat_map(|device| fs::read_dir(device.path().join("ports"))).flatten().flatten();
-                1e9 * ports.filter_map(|port| number(&port.path().join("rate"))).reduce(f64::max)?
-            }
-        };
+/// Callers ask once for each page of a transfer, and a driver may take milliseconds to answer.
+fn rate_of_interface(name: String) -> Option<f64> {
+    thread_local!(static KNOWN: RefCell<BTreeMap<String, Option<f64>>> = const { RefCell::new(BTreeMap::new()) });
+    let ask_kernel = |name: &String| {
         // A virtual interface says -1.
-        (bits_per_second > 0.0).then_some(bits_per_second / 8.0)
-    }
+        let megabits: u32 = fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?.trim().parse().ok()?;
+        (megabits > 0).then(|| f64::from(megabits) * 1e6 / 8.0)
+    };
+    KNOWN.with_borrow_mut(|known| *known.entry(name).or_insert_with_key(ask_kernel))
 }
 
-fn first_interface(settings: &Settings) -> Option<Link> {
-    selvedge_worker::interfaces(settings).into_iter().next().map(|interface| Link::Interface(interface.name))
+fn rate_of_best_port(settings: &Settings) -> Option<f64> {
+    thread_local!(static KNOWN: RefCell<BTreeMap<Option<String>, u32>> = const { RefCell::new(BTreeMap::new()) });
+    let ask = || selvedge_worker::best_device(settings).map_or(0, |port| port.site.rate);
+    let gigabits = KNOWN.with_borrow_mut(|known| *known.entry(settings.rdma_device.clone()).or_insert_with(ask));
+    (gigabits > 0).then(|| f64::from(gigabits) * 1e9 / 8.0)
+}
+
+fn first_interface(settings: &Settings) -> Option<f64> {
+    rate_of_interface(selvedge_worker::interfaces(settings).into_iter().next()?.name)
 }
 
 fn is_local(ours: IpAddr, theirs: IpAddr) -> bool {
@@ -90,8 +77,8 @@ fn model(ep: &Endpoint) -> Result<Model> {
     let link = match info.path {
         Path::Loopback | Path::Shm => None,
         Path::Tcp | Path::Udp if is_local(info.ends.0.ip(), info.ends.1.ip()) => None,
-        Path::Tcp | Path::Udp => Some(Link::Interface(ep.route(&info).1.to_string_lossy().into_owned())),
-        Path::Rc | Path::Ud | Path::Efa => Some(Link::Rdma(settings.rdma_device.clone())),
+        Path::Tcp | Path::Udp => rate_of_interface(ep.route(&info).1.to_string_lossy().into_owned()),
+        Path::Rc | Path::Mlx5 | Path::Ud | Path::Efa => rate_of_best_port(settings),
     };
     Ok(Model::of(info.path).over(link))
 }

@@ -68,7 +68,7 @@ impl Reach {
 impl Link {
     pub fn note_path(&mut self, path: Path) {
         let last_access = self.send_credit.requests();
-        self.reach = matches!(path, Path::Rc | Path::Efa).then(|| {
+        self.reach = path.has_copies().then(|| {
             let mut reach = self.reach.take().unwrap_or_else(|| Box::new(Reach { last_access, ..Reach::default() }));
             reach.is_prepared = false;
             reach

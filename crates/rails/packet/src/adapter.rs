@@ -76,7 +76,7 @@ impl Adapter {
             path,
             card,
             abilities,
-            lending: matches!(path, Path::Rc | Path::Efa).then(|| Worth::new(settings.zero_copy_threshold)),
+            lending: path.has_copies().then(|| Worth::new(settings.zero_copy_threshold)),
             timeout: timeout.as_micros().try_into().unwrap_or(Micros::MAX),
             epoch: Instant::now(),
             polls: 1,

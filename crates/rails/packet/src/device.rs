@@ -57,7 +57,7 @@ pub struct Contact {
 }
 
 /// Registered memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
     pub address: u64,
     pub len: u32,

@@ -10,7 +10,7 @@ const WORTH_REGISTERING: usize = 256 << 10;
 
 /// The thresholds of a link on `path`.
 pub fn limits(settings: &Settings, path: Path) -> Limits {
-    let has_copies = matches!(path, Path::Rc | Path::Efa);
+    let has_copies = path.has_copies();
     let pinned = |threshold: Option<usize>| if has_copies { Worth::new(threshold).keeping } else { usize::MAX };
     Limits {
         inline: settings.inline_limit.min(INLINE_MAX),

@@ -12,7 +12,7 @@ use selvedge_base::settings::{Path, Paths, Settings};
 use crate::verbs;
 
 /// The paths between hosts, best first.
-const RANKING: [Path; 5] = [Path::Efa, Path::Rc, Path::Ud, Path::Tcp, Path::Udp];
+const RANKING: [Path; 6] = [Path::Efa, Path::Mlx5, Path::Rc, Path::Ud, Path::Tcp, Path::Udp];
 /// How long a first packet may take if something else is left to try: on a path's best ports, and on later ones.
 const PROBE_TIME: [Duration; 2] = [Duration::from_secs(2), Duration::from_millis(500)];
 /// The most pairs of ports that are tried for one path.
@@ -20,9 +20,8 @@ const TRIES_MAX: usize = 4;
 
 /// The paths that the settings allow, less those for which this host has no device.
 pub fn usable_paths(settings: &Settings) -> Paths {
-    let needs_device = |path| matches!(path, Path::Rc | Path::Ud | Path::Efa);
-    let served = if settings.transports.iter().any(needs_device) { verbs::served(settings) } else { Paths::default() };
-    settings.transports.iter().filter(|&path| !needs_device(path) || served.contains(path)).collect()
+    let served = if settings.transports.iter().any(Path::is_rdma) { verbs::served(settings) } else { Paths::default() };
+    settings.transports.iter().filter(|&path| !path.is_rdma() || served.contains(path)).collect()
 }
 
 /// The best of `paths` between hosts.

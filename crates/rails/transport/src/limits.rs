@@ -13,7 +13,7 @@ pub fn limits(settings: &Settings, path: Path) -> Limits {
         Path::Shm => (NEVER, 128 << 10, if settings.direct_copy { 128 << 10 } else { NEVER }),
         // A round trip costs as much as copying a few hundred KiB.
         Path::Tcp => (32 << 10, 2 << 20, NEVER),
-        Path::Udp | Path::Rc | Path::Ud | Path::Efa => return selvedge_packet::limits(settings, path),
+        Path::Udp | Path::Rc | Path::Ud | Path::Efa | Path::Mlx5 => return selvedge_packet::limits(settings, path),
     };
     let unless_never = |default, set: Option<usize>| if default == NEVER { NEVER } else { set.unwrap_or(default) };
     Limits {

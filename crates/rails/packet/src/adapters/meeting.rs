@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use selvedge_base::error::{Error, Result};
@@ -39,7 +40,7 @@ impl Adapters {
     /// How many more links may have a connection, where datagrams could carry them.
     pub fn spare_connections(&self, is_busy: bool) -> usize {
         let most = self.settings.rdma_connections;
-        let open = self.adapters.iter().filter(|adapter| adapter.path() == Path::Rc).map(Adapter::len).sum();
+        let open = self.adapters.iter().filter(|adapter| adapter.path().on_wire() == Path::Rc).map(Adapter::len).sum();
         if is_busy { most } else { most - most.div_ceil(4) }.saturating_sub(open)
     }
 
@@ -62,7 +63,9 @@ impl Adapters {
         let tries = cards.as_ref().map_or(0, Vec::len);
         let offer = cards.and_then(|cards| {
             let index = self.open(next, cards[attempt % tries])?;
-            find(&mut self.peers, link).into_iter().for_each(|peer| peer.adapter = Some(index));
+            if let Some(peer) = find(&mut self.peers, link) {
+                (peer.adapter, peer.path) = (Some(index), self.adapters[index].path());
+            }
             self.adapters[index].open(link, address)
         });
         self.negotiation(link).into_iter().for_each(|negotiation| negotiation.set_tries(tries));
@@ -81,17 +84,28 @@ impl Adapters {
             self.use_cards(Cards::shared(&self.settings)?)?;
         }
         self.tend();
+        let path = if path == Path::Rc && !self.settings.transports.contains(path) { Path::Mlx5 } else { path };
         let cards = self.copier.iter().flat_map(|copier| copier.cards().candidates(path, self.seat));
         let cards = Some(cards.map(Some).collect::<Vec<_>>()).filter(|cards| !cards.is_empty());
         cards.ok_or(Error::Device("no usable port serves this path: see `selvedge info`"))
     }
 
     fn open(&mut self, path: Path, card: Option<CardId>) -> Result<usize> {
-        if let Some(index) = self.adapters.iter().position(|it| (it.path(), it.card()) == (path, card)) {
+        if let Some(index) = self.adapters.iter().position(|it| (it.path().on_wire(), it.card()) == (path, card)) {
             return Ok(index);
         }
         let card = self.copier.as_ref().map(|copier| copier.cards().clone()).zip(card);
-        let adapter = Adapter::new(&self.settings, path, card)?;
+        let (allowed, open) = (self.settings.transports, |path| Adapter::new(&self.settings, path, card.clone()));
+        let has_mlx5 =
+            |(cards, card): &(Arc<Cards>, _)| cards.get(*card).is_some_and(|it| it.paths().contains(Path::Mlx5));
+        let is_direct = path == Path::Rc && allowed.contains(Path::Mlx5) && card.as_ref().is_some_and(has_mlx5);
+        let adapter = match open(if is_direct { Path::Mlx5 } else { path }) {
+            Err(error) if is_direct && allowed.contains(path) => {
+                selvedge_base::fault!("mlx5 cannot be used, and rc takes its place: {error}");
+                open(path)?
+            }
+            opened => opened?,
+        };
         adapter.descriptor().map(|descriptor| watch(&self.epoll, descriptor)).transpose()?;
         self.adapters.push(adapter);
         Ok(self.adapters.len() - 1)

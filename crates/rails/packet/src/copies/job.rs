@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Poll;
 
 use selvedge_domain::{Extent, NicPin, Place, Registration};
 use selvedge_wire::{Carrier, Copying, Keys, Purpose};
 
 use super::STRIPES_FROM;
-use super::lane::{Flight, Via};
+use super::lane::{Flight, Lane, Via};
 use super::lanes::{Choice, Lanes, Route};
 use super::ports::Ports;
 use crate::cards::{Access, CardId};
@@ -29,6 +30,8 @@ const BREAKS_MAX: u32 = 3;
 pub struct Part {
     pub local: Extent,
     pub writes: bool,
+    /// It has been written, and only the read that drives it into memory is missing.
+    pub is_answered: bool,
     /// Which of the job's runs it lies in, and which of its keys lead to the peer's side.
     run: u32,
     keys: u32,
@@ -42,6 +45,13 @@ impl NicPin for Tie {
     fn end(&self) {
         self.0.end();
     }
+}
+
+/// How the next piece is reached, and how long it may be.
+struct Way {
+    via: Via,
+    longest: usize,
+    has_registered: bool,
 }
 
 /// Why a job stops cutting pieces.
@@ -66,6 +76,8 @@ pub struct Job {
     /// For each card, the last run that was looked up and its pin.
     pins: Vec<(CardId, u32, Option<Arc<Pin>>)>,
     ties: Vec<Arc<Tie>>,
+    /// Which of its keys have been found closed.
+    closed: Vec<u32>,
     pub in_flight: usize,
     breaks: u32,
     pub has_failed: bool,
@@ -88,6 +100,7 @@ impl Job {
             Part {
                 local: span.local,
                 writes,
+                is_answered: false,
                 run: runs.len() as u32 - 1,
                 keys: keys.len() as u32 - 1,
                 offset: span.offset,
@@ -95,8 +108,24 @@ impl Job {
         };
         let parts = spans.iter().map(part).collect();
         let stripes = runs.iter().map(|run| run.len).sum::<usize>() >= STRIPES_FROM;
-        let (handle, (route, pins, ties, in_flight, breaks, has_failed)) = (handle.cloned(), Default::default());
-        Self { carrier, purpose, handle, keys, runs, parts, stripes, route, pins, ties, in_flight, breaks, has_failed }
+        let (handle, (route, pins, ties, closed, in_flight, breaks, has_failed)) =
+            (handle.cloned(), Default::default());
+        Self {
+            carrier,
+            purpose,
+            handle,
+            keys,
+            runs,
+            parts,
+            stripes,
+            route,
+            pins,
+            ties,
+            closed,
+            in_flight,
+            breaks,
+            has_failed,
+        }
     }
 
     pub fn is_cut(&self) -> bool {
@@ -111,11 +140,20 @@ impl Job {
 
     /// Takes back a piece whose lane has broken.
     pub fn take_back(&mut self, part: Part) {
+        if part.is_answered && self.closed.contains(&part.keys) {
+            return;
+        }
         self.parts.push_front(part);
         self.route = None;
         if self.has_failed || self.breaks >= BREAKS_MAX {
             self.fail();
         }
+    }
+
+    /// Notes that the region of an answered write has been closed, so that no other write to it can be settled.
+    pub fn note_closed(&mut self, part: Part) {
+        self.closed.push(part.keys);
+        self.parts.retain(|other| !(other.is_answered && other.keys == part.keys));
     }
 
     pub fn note_break(&mut self) {
@@ -138,33 +176,15 @@ impl Job {
                 Choice::Nothing => break,
             };
             let Some(&key) = keys.all().iter().find(|key| key.port == lane.theirs) else { break };
-            let mut longest = if rest.writes { lanes.home.write } else { lanes.home.read };
-            longest = longest.min(if stripes { STRIPE } else { usize::MAX });
-            let is_serving = matches!(self.purpose, Purpose::Serving(_));
-            let may_copy = place.is_host() && !is_serving;
-            let is_short = may_copy && rest.writes && rest.local.len <= SHORT;
+            let longest = if rest.writes { lanes.home.write } else { lanes.home.read };
+            let longest = longest.min(if stripes { STRIPE } else { usize::MAX });
             // SAFETY: the caller's promise.
-            let mut pin = if is_short { None } else { unsafe { self.kept_pin(ports, lane.ours, rest, worth) } };
-            let is_unkept = pin.is_none() && !is_short && (!may_copy || rest.local.len >= worth.once);
-            if is_unkept && lane.bytes >= UNKEPT_AHEAD {
-                return Stop::Wait;
-            } else if is_unkept {
-                longest = longest.min(UNKEPT_PIECE);
-                let wanted = self.wanted(lane.ours, { rest.local }.take(longest), rest.writes);
-                // SAFETY: the caller's promise.
-                pin = unsafe { ports.cards.pins.once(wanted) }.filter(|pin| self.tie(pin));
-            }
-            let (port, rings) = (ports.get(lane.ours), is_unkept && pin.is_some());
-            let via = match pin {
-                Some(pin) => Via::Pin(pin),
-                None if !may_copy => break,
-                None if !(port.pool.has_plenty() && port.pool.reserve(1)) => return Stop::Wait,
-                None => {
-                    longest = longest.min(PACKET_MAX / 4096 * 4096);
-                    Via::Slot(port.pool.take().expect("the slot was reserved"))
-                }
+            let Way { via, longest, has_registered } = match unsafe { self.way_to(rest, longest, lane, ports, worth) } {
+                Poll::Ready(Some(way)) => way,
+                Poll::Ready(None) => break,
+                Poll::Pending => return Stop::Wait,
             };
-            let part = Part { local: rest.local.take(longest), ..rest };
+            let (port, part) = (ports.get(lane.ours), Part { local: rest.local.take(longest), ..rest });
             if let (Via::Slot(slot), true) = (&via, part.writes) {
                 // SAFETY: the caller's promise, and the memory is the host's.
                 let bytes = unsafe { std::slice::from_raw_parts(part.local.pointer(), part.local.len) };
@@ -176,9 +196,10 @@ impl Job {
             self.in_flight += 1;
             let remote =
                 Span { address: key.address.wrapping_add(part.offset), len: part.local.len as u32, key: key.key };
-            let flight = Flight { job: id, part, via, is_relaxed: part.writes && key.relaxed != 0, is_answered: false };
-            lane.add(port, flight, remote, part.writes, self.is_cut() || part.local.len >= STRIPE / 4);
-            if rings && !self.is_cut() {
+            let flight =
+                Flight { job: id, part, via, is_relaxed: part.writes && !part.is_answered && key.relaxed != 0 };
+            lane.add(port, flight, remote, self.is_cut() || part.local.len >= STRIPE / 4);
+            if has_registered && !self.is_cut() {
                 return Stop::Ring;
             }
         }
@@ -186,6 +207,49 @@ impl Job {
             self.fail();
         }
         Stop::Cut
+    }
+
+    /// How a lane's card can reach the start of `part`, if it can.
+    ///
+    /// # Safety
+    /// As [`cut`](Self::cut).
+    unsafe fn way_to(
+        &mut self,
+        part: Part,
+        longest: usize,
+        lane: &Lane,
+        ports: &mut Ports,
+        worth: Worth,
+    ) -> Poll<Option<Way>> {
+        let way = |via, longest, has_registered| Poll::Ready(Some(Way { via, longest, has_registered }));
+        if part.is_answered {
+            return way(Via::Nothing, usize::MAX, false);
+        }
+        let may_copy = part.local.place.is_host() && !matches!(self.purpose, Purpose::Serving(_));
+        if !(may_copy && part.writes && part.local.len <= SHORT) {
+            // SAFETY: the caller's promise.
+            if let Some(pin) = unsafe { self.kept_pin(ports, lane.ours, part, worth) } {
+                return way(Via::Pin(pin), longest, false);
+            } else if !may_copy || part.local.len >= worth.once {
+                if lane.bytes >= UNKEPT_AHEAD {
+                    return Poll::Pending;
+                }
+                let longest = longest.min(UNKEPT_PIECE);
+                let wanted = self.wanted(lane.ours, { part.local }.take(longest), part.writes);
+                // SAFETY: the caller's promise.
+                if let Some(pin) = unsafe { ports.cards.pins.once(wanted) }.filter(|pin| self.tie(pin)) {
+                    return way(Via::Pin(pin), longest, true);
+                }
+            }
+        }
+        let pool = &mut ports.get(lane.ours).pool;
+        if !may_copy {
+            Poll::Ready(None)
+        } else if pool.has_plenty() && pool.reserve(1) {
+            way(Via::Slot(pool.take().expect("the slot was reserved")), longest.min(PACKET_MAX / 4096 * 4096), false)
+        } else {
+            Poll::Pending
+        }
     }
 
     fn wanted(&self, card: CardId, memory: Extent, writes: bool) -> Wanted<'_> {

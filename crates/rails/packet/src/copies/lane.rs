@@ -33,6 +33,8 @@ pub enum Via {
     Pin(Arc<Pin>),
     /// Through a copy in this slot.
     Slot(Slot),
+    /// It has been written, and a read of one byte is to settle it.
+    Nothing,
 }
 
 /// A piece of a job that a card has.
@@ -42,7 +44,6 @@ pub struct Flight {
     pub via: Via,
     /// It is a write that may still be on its way to memory when the peer's card has answered.
     pub is_relaxed: bool,
-    pub is_answered: bool,
 }
 
 pub struct Lane {
@@ -95,13 +96,15 @@ impl Lane {
     }
 
     /// Adds a piece to the chain. `is_awaited` asks to hear of it without delay.
-    pub fn add(&mut self, port: &mut Port, flight: Flight, remote: Span, writes: bool, is_awaited: bool) {
-        let (local, slot) = match &flight.via {
-            Via::Pin(pin) => (pin.span(flight.part.local), None),
-            Via::Slot(slot) => (port.pool.span(*slot, remote.len), Some(*slot)),
+    pub fn add(&mut self, port: &mut Port, flight: Flight, remote: Span, is_awaited: bool) {
+        let writes = flight.part.writes && !flight.part.is_answered;
+        let last_byte = Span { address: remote.address + u64::from(remote.len) - 1, len: 1, ..remote };
+        let (local, slot, remote) = match &flight.via {
+            Via::Pin(pin) => (pin.span(flight.part.local), None, remote),
+            Via::Slot(slot) => (port.pool.span(*slot, remote.len), Some(*slot), remote),
+            Via::Nothing => (port.pool.span(port.sink, 1), Some(port.sink), last_byte),
         };
         if flight.is_relaxed || !writes {
-            let last_byte = Span { address: remote.address + u64::from(remote.len) - 1, len: 1, ..remote };
             self.unsettled = writes.then_some(last_byte);
         }
         port.chained += 1 + usize::from(self.chain.is_empty());
@@ -135,10 +138,10 @@ impl Lane {
         let Some(flight) = self.flights.get_mut(index) else { return };
         (self.failures, self.silent_since) = (0, None);
         if let Some(write) = flight.as_mut().filter(|flight| flight.is_relaxed) {
-            write.is_answered = true;
+            write.part.is_answered = true;
             return;
         }
-        let is_read = flight.as_ref().is_none_or(|flight| !flight.part.writes);
+        let is_read = flight.as_ref().is_none_or(|flight| !flight.part.writes || flight.part.is_answered);
         let from = if is_ordered && is_read { 0 } else { index };
         for flight in self.flights.range_mut(from..=index).filter_map(Option::take) {
             self.bytes -= flight.part.local.len;
@@ -147,11 +150,16 @@ impl Lane {
         self.drop_landed(if is_ordered { index + 1 } else { usize::MAX });
     }
 
-    /// Takes out a piece whose key was refused.
+    /// Takes out a piece whose key was refused. For a read that only settles, that is the write whose key it has.
     pub fn take_refused(&mut self, id: u32) -> Option<Flight> {
-        let flight = self.flights.get_mut(id.wrapping_sub(self.first) as usize)?.take()?;
+        let index = id.wrapping_sub(self.first) as usize;
+        let flight = self.flights.get_mut(index)?.take().or_else(|| self.take_last_answered(index))?;
         self.bytes -= flight.part.local.len;
         Some(flight)
+    }
+
+    fn take_last_answered(&mut self, before: usize) -> Option<Flight> {
+        self.flights.range_mut(..before).rev().find_map(|flight| flight.take_if(|flight| flight.part.is_answered))
     }
 
     pub fn drop_landed(&mut self, most: usize) {

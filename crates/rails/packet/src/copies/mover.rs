@@ -73,7 +73,7 @@ impl Jobs {
         }
         match flight.via {
             Via::Slot(slot) => ports.get(card).pool.release(slot),
-            Via::Pin(pin) => drop(pin),
+            Via::Pin(_) | Via::Nothing => {}
         }
         self.end_if_over(index);
     }
@@ -159,8 +159,12 @@ impl Mover {
                 jobs.land(ports, end.card, flight, |_| {});
             }),
             Outcome::Denied(id) => {
+                // The region of a write may be closed as soon as its bytes show, and the read behind it is then refused.
                 if let Some(flight) = lane.take_refused(id) {
-                    jobs.land(ports, end.card, flight, Job::fail);
+                    let part = flight.part;
+                    jobs.land(ports, end.card, flight, |job| {
+                        if part.is_answered { job.note_closed(part) } else { job.fail() }
+                    });
                 }
                 // A refusal ends a connection.
                 if is_connected { self.lose_lane(ports, index, None) } else { lane.drop_landed(usize::MAX) }
@@ -181,16 +185,15 @@ impl Mover {
         }
         let mut last = None;
         for flight in lane.close(ports, fault.is_some()).into_iter().rev() {
-            // The region of a write may be closed as soon as its bytes show, and the read behind it is then refused.
-            let (part, is_done) = (flight.part, flight.is_answered && fault.is_none());
-            let is_first = last.replace(flight.job) != Some(flight.job);
+            // After a refusal an answered write only needs its read. After a fault it may not have reached memory.
+            let mut part = flight.part;
+            part.is_answered &= fault.is_none();
+            let is_first = !part.is_answered && last.replace(flight.job) != Some(flight.job);
             self.jobs.land(ports, card, flight, |job| {
                 if is_first {
                     job.note_break();
                 }
-                if !is_done {
-                    job.take_back(part);
-                }
+                job.take_back(part);
             });
         }
     }

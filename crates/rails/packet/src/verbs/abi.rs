@@ -1,4 +1,4 @@
-//! The parts of `infiniband/verbs.h` and `efadv.h` that we use. Fields that we never touch are padding.
+//! The parts of `infiniband/verbs.h`, `efadv.h` and `mlx5dv.h` that we use. Fields that we never touch are padding.
 
 #![allow(non_camel_case_types)]
 
@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 pub type ibv_pd = c_void;
 pub type ibv_ah = c_void;
+pub type ibv_td = c_void;
 
 selvedge_abi_check::constants! {
     CONSTANTS: u32 {
@@ -29,7 +30,18 @@ selvedge_abi_check::constants! {
         IBV_SEND_SIGNALED = 2, IBV_SEND_SOLICITED = 4, IBV_SEND_INLINE = 8,
         IBV_WC_SUCCESS = 0, IBV_WC_LOC_PROT_ERR = 4, IBV_WC_WR_FLUSH_ERR = 5, IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_RETRY_EXC_ERR = 12, IBV_WC_RNR_RETRY_EXC_ERR = 13,
+        IBV_WC_LOC_LEN_ERR = 1, IBV_WC_REM_INV_REQ_ERR = 9, IBV_WC_GENERAL_ERR = 21,
         EFADV_QP_DRIVER_TYPE_SRD = 0, EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1, EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 2,
+        MLX5DV_OBJ_QP = 1, MLX5DV_OBJ_CQ = 2, MLX5DV_OBJ_SRQ = 4, MLX5_SND_DBR = 1, MLX5_SEND_WQE_BB = 64,
+        MLX5_OPCODE_RDMA_WRITE = 0x08, MLX5_OPCODE_SEND = 0x0a, MLX5_OPCODE_SEND_IMM = 0x0b, MLX5_OPCODE_RDMA_READ = 0x10,
+        MLX5_WQE_CTRL_SOLICITED = 2, MLX5_WQE_CTRL_CQ_UPDATE = 8, MLX5_INLINE_SEG = 1 << 31,
+        MLX5_CQE_OWNER_MASK = 1, MLX5_INLINE_SCATTER_32 = 4, MLX5_INLINE_SCATTER_64 = 8,
+        MLX5_CQE_RESP_SEND_IMM = 3, MLX5_CQE_REQ_ERR = 13, MLX5_CQE_RESP_ERR = 14, MLX5_CQE_INVALID = 15,
+        MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR = 0x01, MLX5_CQE_SYNDROME_LOCAL_PROT_ERR = 0x04,
+        MLX5_CQE_SYNDROME_WR_FLUSH_ERR = 0x05, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR = 0x12,
+        MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR = 0x13, MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR = 0x15,
+        MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR = 0x16,
+        MLX5_CQ_DOORBELL = 0x20, MLX5_CQ_DB_REQ_NOT = 0, MLX5_CQ_DB_REQ_NOT_SOL = 1 << 24,
     }
 }
 
@@ -56,7 +68,7 @@ macro_rules! declare {
 
         #[test]
         fn declarations_match_the_headers() {
-            let Some(mut check) = selvedge_abi_check::Check::against(&["infiniband/efadv.h"]) else { return };
+            let Some(mut check) = selvedge_abi_check::Check::against(&["infiniband/efadv.h", "infiniband/mlx5dv.h"]) else { return };
             $(
                 let name = concat!("struct ", stringify!($name));
                 if stringify!($extent) == "whole" {
@@ -68,6 +80,9 @@ macro_rules! declare {
                     check.value(&format!("sizeof((({name} *)0)->{field})"), size_of::<$type>() as i128);
                 )*
             )*
+            let from_end = |field| format!("offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {field})");
+            check.value(&from_end("alloc_parent_domain"), size_of::<ExtendedCalls>() as i128);
+            check.value(&from_end("alloc_td"), (size_of::<ExtendedCalls>() - std::mem::offset_of!(ExtendedCalls, alloc_td)) as i128);
             check.constants(CONSTANTS).run();
         }
     };
@@ -88,6 +103,7 @@ declare! {
         post_srq_recv as "ops.post_srq_recv": Post<ibv_srq, ibv_recv_wr> | _after_srq: [usize; 4],
         post_send as "ops.post_send": Post<ibv_qp, ibv_send_wr>,
         post_recv as "ops.post_recv": Post<ibv_qp, ibv_recv_wr> | _last: [usize; 5], cmd_fd: c_int, async_fd: c_int,
+        num_comp_vectors: c_int | _mutex: [u64; size_of::<libc::pthread_mutex_t>() / 8], abi_compat: usize,
     }
     whole ibv_async_event { element: *mut ibv_qp, event_type: u32 }
     whole ibv_device_attr {
@@ -158,6 +174,42 @@ declare! {
         comp_mask: u64, max_sq_wr: u32, max_rq_wr: u32, max_sq_sge: u16, max_rq_sge: u16,
         inline_buf_size: u16 | _reserved: [u8; 2], device_caps: u32, max_rdma_size: u32,
     }
+    whole ibv_parent_domain_init_attr { pd: *mut ibv_pd, td: *mut ibv_td, comp_mask: u32 | _allocator: [usize; 3] }
+    // The library fills in only what `comp_mask` asks for beyond these.
+    start mlx5dv_qp {
+        dbrec: *mut u32, sq_buf as "sq.buf": *mut u8, sq_wqe_cnt as "sq.wqe_cnt": u32,
+        sq_stride as "sq.stride": u32 | _receives: [u64; 2], bf_reg as "bf.reg": *mut u8, bf_size as "bf.size": u32,
+        comp_mask: u64,
+    }
+    start mlx5dv_cq { buf: *mut u8, dbrec: *mut u32, cqe_cnt: u32, cqe_size: u32, cq_uar: *mut u8, cqn: u32, comp_mask: u64 }
+    start mlx5dv_srq { buf: *mut u8, dbrec: *mut u32, stride: u32, head: u32, tail: u32, comp_mask: u64 }
+    start mlx5dv_obj {
+        qp as "qp.in": *mut ibv_qp, qp_out as "qp.out": *mut mlx5dv_qp, cq as "cq.in": *mut ibv_cq,
+        cq_out as "cq.out": *mut mlx5dv_cq, srq as "srq.in": *mut ibv_srq, srq_out as "srq.out": *mut mlx5dv_srq,
+    }
+    // The card's own formats are big-endian.
+    whole mlx5_wqe_ctrl_seg { opmod_idx_opcode: u32, qpn_ds: u32, signature: u8 | _stream: [u8; 2], fm_ce_se: u8, imm: u32 }
+    whole mlx5_wqe_raddr_seg { raddr: u64, rkey: u32, reserved: u32 }
+    whole mlx5_wqe_data_seg { byte_count: u32, lkey: u32, addr: u64 }
+    whole mlx5_wqe_srq_next_seg { rsvd0: [u8; 2], next_wqe_index: u16 | _signature: [u8; 12] }
+    whole mlx5_cqe64 {
+        rsvd0: [u8; 2] | _source: [u8; 30], srqn_uidx: u32, imm_inval_pkey: u32 | _application: u32, byte_cnt: u32,
+        timestamp: u64, sop_drop_qpn: u32, wqe_counter: u16, signature: u8, op_own: u8,
+    }
+    whole mlx5_err_cqe { rsvd0: [u8; 32] | _queue: [u8; 22], vendor_err_synd: u8, syndrome: u8 | _rest: [u8; 8] }
+}
+
+/// The end of `struct verbs_context`, which grows downwards from the `ibv_context` that follows it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ExtendedCalls {
+    pub alloc_parent_domain:
+        Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd>,
+    pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
+    pub alloc_td: Option<unsafe extern "C" fn(*mut ibv_context, *mut u32) -> *mut ibv_td>,
+    _older: [usize; 22],
+    /// The size of the whole, with the `ibv_context`.
+    pub size: usize,
 }
 
 /// The size of `struct ibv_qp`, which depends on the C library.

@@ -9,7 +9,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::system::lock;
 
 use super::abi::*;
-use super::library::Libraries;
+use super::library::{Libraries, Mlx5dv};
 use super::owned::{Owned, check};
 
 pub(super) struct Context {
@@ -18,6 +18,8 @@ pub(super) struct Context {
     pub name: String,
     pub attributes: ibv_device_attr,
     pub efa: Option<efadv_device_attr>,
+    /// Its library, if it is a ConnectX card.
+    pub mlx5: Option<Mlx5dv>,
     /// The queue pairs that have stopped, and will take no more buffers from their shared queues.
     drained: Mutex<BTreeSet<u32>>,
     /// How often a port's state or addresses have changed.
@@ -42,7 +44,9 @@ impl Context {
             (raw, is_efa)
         };
         let (name, efa, (drained, changes, has_failed)) = (name.to_owned(), is_efa.then_some(efa), Default::default());
-        let context = Self { raw, libraries, name, attributes, efa, drained, changes, has_failed };
+        // SAFETY: the caller's promise.
+        let mlx5 = libraries.mlx5.filter(|library| unsafe { (library.mlx5dv_is_supported)(device) });
+        let context = Self { raw, libraries, name, attributes, efa, mlx5, drained, changes, has_failed };
         let unblocked = context.events().map(|events| rustix::io::ioctl_fionbio(events, true)).transpose();
         unblocked.map_err(Error::system("setting up a device's events"))?;
         Ok(context)
@@ -51,6 +55,22 @@ impl Context {
     #[inline]
     pub fn get(&self) -> *mut ibv_context {
         self.raw.get()
+    }
+
+    /// The calls that the header reaches through `verbs_get_ctx_op`, if the library has them.
+    pub fn extended(&self) -> Option<ExtendedCalls> {
+        let calls = self.get().cast::<ExtendedCalls>().wrapping_sub(1);
+        // SAFETY: the context is open. An extended one has its size just before it, and says how much more there is.
+        unsafe {
+            let is_extended = (*self.get()).abi_compat == usize::MAX;
+            let has_all = || (&raw const (*calls).size).read() >= size_of::<ExtendedCalls>() + size_of::<ibv_context>();
+            (is_extended && has_all()).then(|| calls.read())
+        }
+    }
+
+    /// Whether a peer's card can write memory here. An EFA that cannot refuses to register memory for that.
+    pub fn takes_writes(&self) -> bool {
+        self.efa.is_none_or(|efa| efa.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE != 0)
     }
 
     pub fn events(&self) -> Option<BorrowedFd<'_>> {

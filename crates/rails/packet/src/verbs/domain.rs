@@ -14,8 +14,10 @@ use selvedge_domain::Extent;
 use super::abi::*;
 use super::context::Context;
 use super::library::Verbs;
+use super::mlx5::Mlx5;
 use super::owned::Owned;
 use super::port::Port;
+use super::provider::Provider;
 use super::survey::{Wishes, paths_of};
 use super::{efa, rc, ud};
 use crate::cards::{Access, Card, Pinned, Role, Site};
@@ -144,6 +146,7 @@ impl Card for Domain {
             Access::Fill => IBV_ACCESS_LOCAL_WRITE,
             Access::PeerReads => IBV_ACCESS_REMOTE_READ,
             Access::PeerFills => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+            Access::PeerShares if !self.context.takes_writes() => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ,
             Access::PeerShares => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
         };
         // A completion settles our card's writes. A peer settles its own with a read, so it must be allowed one.
@@ -171,7 +174,8 @@ impl Card for Domain {
         Ok(match path {
             Path::Efa => Box::new(efa::Efa::new(self, role, depth)?),
             Path::Ud => Box::new(ud::Ud::new(self, depth)?),
-            _ => Box::new(rc::Rc::new(self, role, depth)?),
+            Path::Mlx5 => Box::new(rc::Rc::<Mlx5>::new(self, role, depth)?),
+            _ => Box::new(rc::Rc::<Provider>::new(self, role, depth)?),
         })
     }
 }

@@ -13,9 +13,11 @@ use super::abi::*;
 use super::domain::Domain;
 use super::ordered::Work;
 use super::owned::{Owned, check};
-use super::queues::{Intake, QueuePair, Queues, Sizes, failure, is_denial, ranges};
+use super::provider::Receives;
+use super::queues::{QueuePair, Queues, Sizes, ranges};
+use super::rings::CompletionRing;
 use crate::cards::Role;
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
+use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report, Span};
 use crate::pool::Pool;
 use crate::{find, place, take};
 
@@ -23,6 +25,8 @@ use crate::{find, place, take};
 const RNR_RETRIES: u8 = 3;
 /// The device may try a request for ever, so a lane is judged by its completions, and those must be frequent.
 const PIECE_MAX: usize = 1 << 20;
+/// The device's status for a refused remote key. Older releases of `libefa` call that a general error.
+const BAD_ADDRESS: u32 = 7;
 
 struct Destination {
     address: Arc<Owned<ibv_ah>>,
@@ -79,7 +83,8 @@ impl Efa {
         let operations = with(read, IBV_QP_EX_WITH_RDMA_READ) | with(write, IBV_QP_EX_WITH_RDMA_WRITE);
         let (sends, packet) = (depth.min(efa.max_sq_wr as usize), domain.port().mtu().min(PACKET_MAX));
         let receives = if role == Role::Frames { depth.min(efa.max_rq_wr as usize) } else { 1 };
-        let mut queues = Queues::new(domain, Sizes { sends, receives, most_receives: receives, skip: 0, packet })?;
+        let mut queues: Queues =
+            Queues::new(domain, Sizes { sends, receives, most_receives: receives, skip: 0, packet })?;
         let domain = &queues.domain;
         let mut attributes = ibv_qp_init_attr_ex {
             sq_sig_all: 1,
@@ -96,7 +101,7 @@ impl Efa {
             (QueuePair::adopt(domain, pair, 0)?, Builder((domain.verbs().ibv_qp_to_qp_ex)(pair)))
         };
         let key = pair.start_datagrams(domain, has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES))?;
-        queues.stock(Intake::Own(&pair))?;
+        queues.stock(&mut Receives::Own(pair.get()))?;
         let (requests, free) = ((0..sends).map(|_| None).collect(), (0..sends as u32).collect());
         let (destinations, hosts) = Default::default();
         Ok(Self { pair, builder, key, destinations, hosts, requests, free, packet, read, write, queues })
@@ -112,7 +117,7 @@ impl Efa {
     fn post(
         &mut self,
         link: LinkId,
-        requests: impl Iterator<Item = (Work, ([ibv_sge; 2], usize), Option<Piece>)>,
+        requests: impl Iterator<Item = (Work, ([Span; 2], usize), Option<Piece>)>,
     ) -> Result<()> {
         let to = find(&mut self.destinations, link).ok_or(Error::Invalid("the link is not connected"))?;
         let builder = &self.builder;
@@ -127,7 +132,7 @@ impl Efa {
                     Some((false, at)) => call!(builder, wr_rdma_read(at.key, at.address)),
                     None => call!(builder, wr_send()),
                 }
-                call!(builder, wr_set_sge_list(count, list.as_ptr()));
+                call!(builder, wr_set_sge_list(count, list.map(ibv_sge::from).as_ptr()));
                 call!(builder, wr_set_ud_addr(to.address.get(), to.queue, to.key));
             }
             call!(builder, wr_complete())
@@ -195,7 +200,7 @@ impl Device for Efa {
     }
 
     fn copy(&mut self, link: LinkId, pieces: &[Piece], pool: &mut Pool) -> Result<()> {
-        let request = |it: &Piece| (Work::Copy { slot: it.slot, id: it.id }, ([it.local.into(); 2], 1), Some(*it));
+        let request = |it: &Piece| (Work::Copy { slot: it.slot, id: it.id }, ([it.local; 2], 1), Some(*it));
         self.post(link, pieces.iter().map(request))?;
         pieces.iter().filter_map(|piece| piece.slot).for_each(|slot| pool.hold(slot));
         Ok(())
@@ -206,25 +211,27 @@ impl Device for Efa {
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
-        let received = self.queues.receive(Intake::Own(&self.pair), |_, bytes| report(Report::Packet(bytes)));
-        let sent = self.queues.sent.take();
-        for completion in sent {
-            let Some(Request { work, link, .. }) = take(&mut self.requests, completion.wr_id as u32) else { continue };
-            self.free.push(completion.wr_id as u32);
+        let intake = &mut Receives::Own(self.pair.get());
+        let received = self.queues.receive(intake, |_, bytes| report(Report::Packet(bytes)));
+        let sent = self.queues.sent.ring.poll(|completion, _| {
+            let Some(Request { work, link, .. }) = take(&mut self.requests, completion.id) else { return };
+            self.free.push(completion.id);
             if let Some(slot) = work.slot() {
                 pool.release(slot);
             }
-            let Some(link) = link else { continue };
+            let Some(link) = link else { return };
             find(&mut self.destinations, link).into_iter().for_each(|to| to.posted -= 1);
             let outcome = match (completion.status, work) {
                 (IBV_WC_SUCCESS, _) => work.outcome(),
-                (_, Work::Copy { id, .. }) if is_denial(completion) => Outcome::Denied(id),
+                (_, Work::Copy { id, .. }) if completion.is_denial() || completion.vendor_status == BAD_ADDRESS => {
+                    Outcome::Denied(id)
+                }
                 (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => Outcome::Refused(sequence),
-                _ => Outcome::Broken(failure(completion)),
+                _ => Outcome::Broken(completion.failure()),
             };
             report(Report::Outcome(link, outcome));
-        }
-        received || !sent.is_empty()
+        });
+        received || sent
     }
 
     /// The device has no solicited events.

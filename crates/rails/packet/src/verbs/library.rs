@@ -1,4 +1,4 @@
-//! `libibverbs` and `libefa`, opened at run time.
+//! `libibverbs`, `libefa` and `libmlx5`, opened at run time.
 
 use std::ffi::{OsStr, c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -70,6 +70,14 @@ functions! {
 }
 
 functions! {
+    /// The calls of `libmlx5`.
+    Mlx5dv {
+        mlx5dv_is_supported(*mut ibv_device) -> bool;
+        mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
+    }
+}
+
+functions! {
     /// The call that came with rdma-core 34.
     DmaBufVerbs {
         ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
@@ -81,6 +89,7 @@ pub(crate) struct Libraries {
     pub verbs: Verbs,
     pub dma_buf: Option<DmaBufVerbs>,
     pub efa: Option<Efadv>,
+    pub mlx5: Option<Mlx5dv>,
 }
 
 /// The usual libraries, or one that stands in for them.
@@ -95,5 +104,14 @@ pub(crate) fn load(replacement: Option<&Path>) -> Result<Libraries> {
         Error::Device("libibverbs cannot be loaded: install rdma-core 32 or newer")
     })?;
     let dma_buf = DmaBufVerbs::load(file("libibverbs.so.1")).ok();
-    Ok(Libraries { verbs, dma_buf, efa: Efadv::load(file("libefa.so.1")).ok() })
+    // A host may have two releases of rdma-core. Once this one has loaded its providers, their names lead to them.
+    // SAFETY: the list is not used.
+    unsafe {
+        let list = (verbs.ibv_get_device_list)(std::ptr::null_mut());
+        if !list.is_null() {
+            (verbs.ibv_free_device_list)(list);
+        }
+    }
+    let (efa, mlx5) = (Efadv::load(file("libefa.so.1")).ok(), Mlx5dv::load(file("libmlx5.so.1")).ok());
+    Ok(Libraries { verbs, dma_buf, efa, mlx5 })
 }

@@ -5,11 +5,14 @@ mod context;
 mod domain;
 mod efa;
 mod library;
+mod mlx5;
 mod ordered;
 mod owned;
 mod port;
+mod provider;
 mod queues;
 mod rc;
+mod rings;
 mod survey;
 mod ud;
 

@@ -1,16 +1,12 @@
 //! A send queue whose work completes in order, so that one completion can stand for many requests.
 
 use std::collections::VecDeque;
-use std::ffi::c_int;
-use std::mem::MaybeUninit;
-use std::ptr::null_mut;
 
 use selvedge_base::error::Result;
 
-use super::abi::*;
-use super::owned::check;
 use super::queues::{QueuePair, ranges};
-use crate::device::{BATCH, Outcome, Packet, Piece};
+use super::rings::{Completion, Opcode, Request, SendRing};
+use crate::device::{Outcome, Packet, Piece, Span};
 use crate::pool::{Pool, Slot};
 
 /// At least one request in so many asks for a completion.
@@ -44,30 +40,46 @@ impl Work {
     }
 }
 
-pub(super) struct SendQueue {
-    pub pair: QueuePair,
-    depth: usize,
-    /// The high half of every request's id.
-    tag: u32,
-    posted: VecDeque<Work>,
-    /// The low half of the id of the oldest request.
-    first: u32,
-    /// How many requests follow the last that asked for a completion.
+/// The requests that have not completed.
+struct Posted {
+    work: VecDeque<Work>,
+    /// The serial number of the next request.
+    next: u32,
+    /// How many follow the last that asked for a completion, and how many may.
     unsignalled: usize,
+    most_unsignalled: usize,
 }
 
-impl SendQueue {
-    pub fn new(pair: QueuePair, depth: usize, tag: u32) -> Self {
-        Self { pair, depth, tag, posted: VecDeque::with_capacity(depth), first: 0, unsignalled: 0 }
+impl Posted {
+    /// Starts the next request. A full queue always has one that will complete.
+    #[inline]
+    fn add(&mut self, work: Work, opcode: Opcode, is_awaited: bool, (ranges, count): ([Span; 2], usize)) -> Request {
+        let (serial, is_signalled) = (self.next, is_awaited || self.unsignalled >= self.most_unsignalled);
+        self.work.push_back(work);
+        self.next = serial.wrapping_add(1);
+        self.unsignalled = if is_signalled { 0 } else { self.unsignalled + 1 };
+        let (is_solicited, is_inline, word, address, key, queue_key) = Default::default();
+        Request { serial, opcode, is_signalled, is_solicited, is_inline, word, ranges, count, address, key, queue_key }
     }
+}
 
-    pub fn tag_of(completion: &ibv_wc) -> u32 {
-        (completion.wr_id >> 32) as u32
+/// Posting needs [`room`](Self::room) for all that is posted.
+pub(super) struct SendQueue<Ring> {
+    ring: Ring,
+    pub pair: QueuePair,
+    depth: usize,
+    posted: Posted,
+}
+
+impl<Ring: SendRing> SendQueue<Ring> {
+    pub fn new(ring: Ring, pair: QueuePair, depth: usize) -> Self {
+        let (work, most_unsignalled) = (VecDeque::with_capacity(depth), SIGNAL_EVERY.min(depth) - 1);
+        Self { ring, pair, depth, posted: Posted { work, next: 0, unsignalled: 0, most_unsignalled } }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.posted.len()
+        self.posted.work.len()
     }
 
     #[inline]
@@ -77,17 +89,7 @@ impl SendQueue {
 
     /// Whether no completion is due.
     pub fn is_quiet(&self) -> bool {
-        self.len() == self.unsignalled
-    }
-
-    /// Starts the next request. A full queue always has one that will complete.
-    #[inline]
-    fn request(&mut self, work: Work, opcode: u32, awaited: bool) -> ibv_send_wr {
-        let wr_id = u64::from(self.tag) << 32 | u64::from(self.first.wrapping_add(self.len() as u32));
-        self.posted.push_back(work);
-        let signalled = awaited || self.unsignalled + 1 >= SIGNAL_EVERY.min(self.depth);
-        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        ibv_send_wr { wr_id, opcode, send_flags: if signalled { IBV_SEND_SIGNALED } else { 0 }, ..Default::default() }
+        self.len() == self.posted.unsignalled
     }
 
     /// Posts packets with one doorbell. `address` completes each request.
@@ -96,86 +98,69 @@ impl SendQueue {
         &mut self,
         packets: &[Packet],
         pool: &mut Pool,
-        mut address: impl FnMut(&Packet, &mut ibv_send_wr),
+        mut address: impl FnMut(&Packet, &mut Request),
     ) -> Result<()> {
-        let mut chain = [const { MaybeUninit::<(ibv_send_wr, [ibv_sge; 2])>::uninit() }; BATCH];
-        let mut first = null_mut();
-        let mut link = &raw mut first;
-        for (index, (place, packet)) in chain.iter_mut().zip(packets).enumerate() {
+        assert!(packets.len() <= self.room());
+        let (posted, inline) = (&mut self.posted, self.pair.inline);
+        let mut request = |packet: &Packet, next: Option<&Packet>| {
             pool.hold(packet.slot);
-            let next = packets.get(index + 1);
             let ends_loan = packet.lent.is_some() && next.is_none_or(|next| next.lent.is_none());
-            let awaited = ends_loan || next.is_none() && (packet.is_awaited || pool.is_crowded());
+            let is_awaited = ends_loan || next.is_none() && (packet.is_awaited || pool.is_crowded());
             let work = Work::Send { slot: packet.slot, sequence: packet.sequence };
-            let (list, count) = ranges(packet, pool);
-            let (request, list) = place.write((self.request(work, IBV_WR_SEND, awaited), list));
-            (request.sg_list, request.num_sge) = (list.as_mut_ptr(), count as c_int);
-            if count == 1 && packet.lent.is_none() && packet.len <= self.pair.inline {
-                request.send_flags |= IBV_SEND_INLINE;
-            }
-            address(packet, request);
-            let request = &raw mut *request;
-            // SAFETY: both point into this frame.
-            unsafe {
-                *link = request;
-                link = &raw mut (*request).next;
+            let mut request = posted.add(work, Opcode::Send, is_awaited, ranges(packet, pool));
+            request.is_inline = packet.lent.is_none() && (1..=inline).contains(&packet.len);
+            address(packet, &mut request);
+            request
+        };
+        // SAFETY: there is room, the slots are held, and a loan ends its key before its memory goes.
+        unsafe {
+            match packets {
+                // Most calls have one short packet, and this lets the compiler drop all else.
+                [packet @ Packet { lent: None, .. }] if (1..=inline).contains(&packet.len) => {
+                    self.ring.post(std::iter::once(request(packet, None)))
+                }
+                _ => post_chain(&mut self.ring, packets, request),
             }
         }
-        // SAFETY: the chain lies in this frame, and its slots are held.
-        unsafe { self.post(first) }
     }
 
     /// Posts reads and writes with one doorbell.
     pub fn copy(&mut self, pieces: &[Piece], pool: &mut Pool) -> Result<()> {
-        let mut request = |&Piece { id, writes, local, slot, remote, is_awaited }: &Piece| {
-            slot.into_iter().for_each(|slot| pool.hold(slot));
-            let opcode = if writes { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ };
-            let mut request = self.request(Work::Copy { slot, id }, opcode, is_awaited);
-            (request.num_sge, request.address_or_ah, request.rkey_or_qpn) = (1, remote.address, remote.key);
-            if writes && slot.is_some() && local.len <= self.pair.inline {
-                request.send_flags |= IBV_SEND_INLINE;
+        assert!(pieces.len() <= self.room());
+        let request = |&Piece { id, writes, local, slot, remote, is_awaited }: &Piece| {
+            if let Some(slot) = slot {
+                pool.hold(slot);
             }
-            (request, ibv_sge::from(local))
+            let opcode = if writes { Opcode::Write } else { Opcode::Read };
+            let request = self.posted.add(Work::Copy { slot, id }, opcode, is_awaited, ([local; 2], 1));
+            let is_inline = writes && slot.is_some() && local.len <= self.pair.inline;
+            Request { is_inline, address: remote.address, key: remote.key, ..request }
         };
-        let (mut chain, mut first) = (pieces.iter().map(&mut request).collect::<Vec<_>>(), null_mut());
-        for (request, range) in chain.iter_mut().rev() {
-            (request.next, request.sg_list) = (first, range);
-            first = request;
-        }
-        // SAFETY: the chain lives until the call returns. A request whose memory is no longer registered only fails.
-        unsafe { self.post(first) }
+        // SAFETY: there is room, and the slots are held. A request whose memory is no longer registered only fails.
+        unsafe { self.ring.post(pieces.iter().map(request)) }
     }
 
     /// Posts an empty write, for which no key is checked.
     pub fn probe(&mut self) -> Result<()> {
-        let mut request = self.request(Work::Probe, IBV_WR_RDMA_WRITE, true);
-        // SAFETY: it names no memory.
-        unsafe { self.post(&mut request) }
-    }
-
-    /// # Safety
-    /// The chain must be complete, and its memory held until it completes.
-    #[inline]
-    unsafe fn post(&mut self, first: *mut ibv_send_wr) -> Result<()> {
-        let (pair, mut refused) = (self.pair.get(), null_mut());
-        // SAFETY: the caller's promise. Every provider has this call.
-        let code = unsafe { (*(*pair).context).post_send.unwrap_unchecked()(pair, first, &mut refused) };
-        check(code, "posting a send")
+        assert!(self.room() > 0);
+        let request = self.posted.add(Work::Probe, Opcode::Write, true, ([Span::default(); 2], 0));
+        // SAFETY: there is room, and it names no memory.
+        unsafe { self.ring.post(std::iter::once(request)) }
     }
 
     #[inline]
-    fn index_of(&self, completion: &ibv_wc) -> usize {
-        (completion.wr_id as u32).wrapping_sub(self.first) as usize
+    fn index_of(&self, completion: &Completion) -> usize {
+        self.ring.serial_of(completion).wrapping_sub(self.posted.next).wrapping_add(self.len() as u32) as usize
     }
 
     #[inline]
-    pub fn work_of(&self, completion: &ibv_wc) -> Option<Work> {
-        self.posted.get(self.index_of(completion)).copied()
+    pub fn work_of(&self, completion: &Completion) -> Option<Work> {
+        self.posted.work.get(self.index_of(completion)).copied()
     }
 
     /// Takes back the requests before one that has completed, and that one if it `is_done`.
     #[inline]
-    pub fn complete(&mut self, completion: &ibv_wc, is_done: bool, pool: &mut Pool, done: impl FnMut(Work)) {
+    pub fn complete(&mut self, completion: &Completion, is_done: bool, pool: &mut Pool, done: impl FnMut(Work)) {
         let index = self.index_of(completion);
         if index < self.len() {
             self.take_back(index + usize::from(is_done), pool, done);
@@ -183,19 +168,31 @@ impl SendQueue {
     }
 
     /// Takes back every request of a queue pair that has stopped.
-    pub fn abandon(&mut self, pool: &mut Pool) {
+    pub fn abandon(mut self, pool: &mut Pool) -> QueuePair {
         self.take_back(self.len(), pool, drop);
+        self.pair
     }
 
     #[inline]
     fn take_back(&mut self, count: usize, pool: &mut Pool, mut done: impl FnMut(Work)) {
-        for work in self.posted.drain(..count) {
+        for work in self.posted.work.drain(..count) {
             if let Some(slot) = work.slot() {
                 pool.release(slot);
             }
             done(work);
         }
-        self.first = self.first.wrapping_add(count as u32);
-        self.unsignalled = self.unsignalled.min(self.len());
+        self.posted.unsignalled = self.posted.unsignalled.min(self.len());
     }
+}
+
+/// # Safety
+/// As [`SendRing::post`].
+#[inline(never)]
+unsafe fn post_chain(
+    ring: &mut impl SendRing,
+    packets: &[Packet],
+    mut request: impl FnMut(&Packet, Option<&Packet>) -> Request,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { ring.post(packets.iter().enumerate().map(|(index, packet)| request(packet, packets.get(index + 1)))) }
 }

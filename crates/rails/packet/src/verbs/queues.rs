@@ -5,70 +5,39 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use selvedge_base::error::{Error, Result};
 
 use super::abi::*;
 use super::domain::Domain;
+use super::ordered::SendQueue;
 use super::owned::{Owned, check};
+use super::provider::Provider;
+use super::rings::{Completion, CompletionRing, POLL_BATCH, QueueAccess, ReceiveRing};
 use crate::cards::Card;
 use crate::device::{Packet, Span};
 use crate::pool::{Buffers, Pool};
 
-const POLL_BATCH: usize = 32;
-
-/// The completions that one poll takes.
-pub(super) struct Completions {
+pub(super) struct CompletionQueue<A: QueueAccess> {
+    pub ring: A::Completions,
     queue: Owned<ibv_cq>,
-    taken: [ibv_wc; POLL_BATCH],
-    count: usize,
 }
 
-impl Completions {
-    fn new(domain: &Domain, channel: Option<&Owned<ibv_comp_channel>>, size: usize) -> Result<Self> {
+impl<A: QueueAccess> CompletionQueue<A> {
+    fn new(domain: &Domain, access: &A, channel: Option<&Owned<ibv_comp_channel>>, size: usize) -> Result<Self> {
         let (verbs, channel) = (domain.verbs(), channel.map_or(null_mut(), Owned::get));
-        // SAFETY: the context and the channel are open, and outlive the queue.
-        let queue = unsafe {
+        // SAFETY: the context and the channel are open, and outlive the queue, as that does its ring.
+        unsafe {
             let queue = (verbs.ibv_create_cq)(domain.context.get(), size as c_int, null_mut(), channel, 0);
-            Owned::new(queue, verbs.ibv_destroy_cq, "making a completion queue")
-        }?;
-        Ok(Self { queue, taken: [ibv_wc::default(); POLL_BATCH], count: 0 })
-    }
-
-    /// Whether there are completions for [`take`](Self::take).
-    #[inline]
-    fn look(&mut self) -> bool {
-        if self.count == 0 {
-            let queue = self.queue.get();
-            // SAFETY: the queue is open, every provider has this call, and the array has room.
-            let count = unsafe {
-                (*(*queue).context).poll_cq.unwrap_unchecked()(queue, POLL_BATCH as c_int, self.taken.as_mut_ptr())
-            };
-            self.count = count.max(0) as usize;
+            let queue = Owned::new(queue, verbs.ibv_destroy_cq, "making a completion queue")?;
+            Ok(Self { ring: access.completions(queue.get())?, queue })
         }
-        self.count > 0
     }
 
-    #[inline]
-    pub fn take(&mut self) -> &[ibv_wc] {
-        self.look();
-        &self.taken[..std::mem::take(&mut self.count)]
-    }
-
-    /// Asks for an event, and says whether it is safe to wait for it.
+    /// Asks for an event, and says whether it is safe to wait for it. What came before may raise none.
     fn arm(&mut self, solicited_only: bool) -> bool {
-        let queue = self.queue.get();
-        // SAFETY: the queue is open, and was made with a channel.
-        let asked = unsafe { (*(*queue).context).req_notify_cq.map(|ask| ask(queue, solicited_only.into())) };
-        // What came before the request raises no event.
-        asked == Some(0) && !self.look()
+        self.ring.arm(solicited_only) && self.ring.is_empty()
     }
-}
-
-/// Where receive buffers are posted.
-#[derive(Clone, Copy)]
-pub(super) enum Intake<'a> {
-    Shared(&'a Owned<ibv_srq>),
-    Own(&'a QueuePair),
 }
 
 #[derive(Clone, Copy)]
@@ -85,30 +54,33 @@ pub(super) struct Sizes {
 
 /// What every kind of device has: two completion queues on one channel, and buffers to receive into.
 /// Queue pairs and shared receive queues must be dropped before it.
-pub(super) struct Queues {
-    pub sent: Completions,
-    received: Completions,
+pub(super) struct Queues<A: QueueAccess = Provider> {
+    pub sent: CompletionQueue<A>,
+    received: CompletionQueue<A>,
     /// A device without interrupts has none.
     channel: Option<Owned<ibv_comp_channel>>,
     buffers: Vec<Buffers>,
     pub sizes: Sizes,
+    pub access: A,
     pub domain: Arc<Domain>,
 }
 
-impl Queues {
+impl<A: QueueAccess> Queues<A> {
     pub fn new(domain: Arc<Domain>, sizes: Sizes) -> Result<Self> {
-        let verbs = *domain.verbs();
+        let (verbs, access) = (*domain.verbs(), A::open(&domain)?);
         // SAFETY: the context is open, and outlives the channel.
         let channel = unsafe {
             let channel = (verbs.ibv_create_comp_channel)(domain.context.get());
             Owned::new(channel, verbs.ibv_destroy_comp_channel, "making a completion channel")
         }?;
-        let (sent, channel) = match Completions::new(&domain, Some(&channel), sizes.sends) {
-            Err(Error::System(_, libc::EOPNOTSUPP)) => (Completions::new(&domain, None, sizes.sends)?, None),
-            sent => (sent?, Some(channel)),
+        let (channel, sent) = match CompletionQueue::new(&domain, &access, Some(&channel), sizes.sends) {
+            Err(Error::System(_, libc::EOPNOTSUPP)) => {
+                (None, CompletionQueue::new(&domain, &access, None, sizes.sends)?)
+            }
+            sent => (Some(channel), sent?),
         };
-        let received = Completions::new(&domain, channel.as_ref(), sizes.most_receives)?;
-        let queues = Self { sent, received, channel, buffers: Vec::new(), sizes, domain };
+        let received = CompletionQueue::new(&domain, &access, channel.as_ref(), sizes.most_receives)?;
+        let queues = Self { sent, received, channel, buffers: Vec::new(), sizes, access, domain };
         let unblocked = queues.descriptor().map(|channel| rustix::io::ioctl_fionbio(channel, true)).transpose();
         unblocked.map_err(Error::system("setting up a channel"))?;
         Ok(queues)
@@ -132,6 +104,27 @@ impl Queues {
         ibv_qp_init_attr_ex { send_cq, recv_cq, cap, qp_type, ..Default::default() }
     }
 
+    /// Makes a connection that receives from a `shared` queue, or else a queue pair for datagrams.
+    pub fn open_pair(&self, depth: usize, shared: Option<&Owned<ibv_srq>>) -> Result<SendQueue<A::Sends>> {
+        let mut attributes = self.attributes(if shared.is_some() { IBV_QPT_RC } else { IBV_QPT_UD }, depth);
+        if let Some(shared) = shared {
+            (attributes.srq, attributes.cap.max_recv_wr, attributes.cap.max_recv_sge) = (shared.get(), 0, 0);
+        }
+        // SAFETY: the queues are this domain's, and the send queue drops its ring first.
+        unsafe {
+            let pair = QueuePair::new(&self.domain, self.access.pd(&self.domain), attributes)?;
+            Ok(SendQueue::new(self.access.sends(&pair, depth)?, pair, depth))
+        }
+    }
+
+    /// Destroys a queue pair, whose number may then be given to another.
+    pub fn destroy(&mut self, pair: QueuePair) {
+        let number = pair.number();
+        drop(pair);
+        self.sent.ring.forget(number);
+        self.received.ring.forget(number);
+    }
+
     /// How many receive buffers it has.
     pub fn buffers(&self) -> usize {
         self.buffers.len() * self.sizes.receives
@@ -142,72 +135,63 @@ impl Queues {
     }
 
     /// Makes more buffers, and posts them. After a failure it cannot grow.
-    pub fn stock(&mut self, intake: Intake) -> Result<()> {
+    pub fn stock(&mut self, intake: &mut impl ReceiveRing) -> Result<()> {
         let (Sizes { receives, skip, packet, most_receives, .. }, first) = (self.sizes, self.buffers());
         self.sizes.most_receives = first;
         self.buffers.push(Buffers::new(receives, skip + packet, Some(&(self.domain.clone() as Arc<dyn Card>)))?);
         for start in (first..self.buffers()).step_by(POLL_BATCH) {
-            self.post(intake, (start..self.buffers().min(start + POLL_BATCH)).map(|buffer| buffer as u64))?;
+            self.post(intake, start as u32..self.buffers().min(start + POLL_BATCH) as u32)?;
         }
         self.sizes.most_receives = most_receives;
         Ok(())
     }
 
-    /// Posts at most [`POLL_BATCH`] buffers with one doorbell.
+    /// Posts buffers that the card does not have.
     #[inline]
-    fn post(&self, intake: Intake, buffers: impl ExactSizeIterator<Item = u64>) -> Result<()> {
-        let mut chain = [const { std::mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; POLL_BATCH];
-        let mut first = null_mut();
-        for (place, wr_id) in chain.iter_mut().zip(buffers) {
-            let (Sizes { receives, skip, packet, .. }, buffer) = (self.sizes, wr_id as usize);
-            let piece = self.buffers[buffer / receives].span(buffer % receives, (skip + packet) as u32).into();
-            let (request, piece) =
-                place.write((ibv_recv_wr { wr_id, next: first, sg_list: null_mut(), num_sge: 1 }, piece));
-            request.sg_list = piece;
-            first = request;
-        }
-        let (context, mut refused) = (self.domain.context.get(), null_mut());
-        // SAFETY: the chain is complete, its buffers are registered, and a provider has the calls for its queues.
-        let code = unsafe {
-            match intake {
-                Intake::Shared(queue) => (*context).post_srq_recv.unwrap_unchecked()(queue.get(), first, &mut refused),
-                Intake::Own(pair) => (*context).post_recv.unwrap_unchecked()(pair.get(), first, &mut refused),
-            }
-        };
-        check(code, "posting receive buffers")
+    fn post(&self, intake: &mut impl ReceiveRing, buffers: impl Iterator<Item = u32>) -> Result<()> {
+        let Sizes { receives, skip, packet, .. } = self.sizes;
+        let span = |buffer: usize| self.buffers[buffer / receives].span(buffer % receives, (skip + packet) as u32);
+        // SAFETY: the queue has room for all our buffers, and those are read only when they have completed.
+        unsafe { intake.post(buffers.map(|buffer| (buffer, span(buffer as usize)))) }
     }
 
     /// Reports the packets that have come, and posts their buffers again. Says whether there were any.
     #[inline]
-    pub fn receive(&mut self, intake: Intake, mut report: impl FnMut(&ibv_wc, &[u8])) -> bool {
-        let count = self.received.take().len();
-        let taken = &self.received.taken[..count];
-        for completion in taken.iter().filter(|completion| completion.status == IBV_WC_SUCCESS) {
-            let (Sizes { receives, skip, .. }, buffer) = (self.sizes, completion.wr_id as usize);
-            let buffer = self.buffers[buffer / receives].bytes(buffer % receives);
-            report(completion, buffer.get(skip..completion.byte_len as usize).unwrap_or_default());
-        }
-        // A queue pair that flushes its own buffers is beyond use, and would flush them for ever.
-        let is_lost = |wc: &&ibv_wc| wc.status == IBV_WC_WR_FLUSH_ERR && matches!(intake, Intake::Own(_));
-        if count > 0
-            && !taken.iter().any(|completion| is_lost(&completion))
-            && let Err(error) = self.post(intake, taken.iter().map(|completion| completion.wr_id))
+    pub fn receive(&mut self, intake: &mut impl ReceiveRing, mut report: impl FnMut(&Completion, &[u8])) -> bool {
+        let (Sizes { receives, skip, .. }, mut used) = (self.sizes, ArrayVec::<_, POLL_BATCH>::new());
+        let any = self.received.ring.poll(|completion, inside| {
+            let number = intake.take(completion);
+            if completion.status == IBV_WC_SUCCESS {
+                let bytes = match inside {
+                    Some(bytes) => bytes,
+                    None => self.buffers[number as usize / receives].bytes(number as usize % receives),
+                };
+                report(completion, bytes.get(skip..completion.len as usize).unwrap_or_default());
+            }
+            // A queue pair that flushes its own buffers is beyond use, and would flush them for ever.
+            if completion.status != IBV_WC_WR_FLUSH_ERR || intake.is_shared() {
+                used.push(number);
+            }
+        });
+        if !used.is_empty()
+            && let Err(error) = self.post(intake, used.iter().copied())
         {
             selvedge_base::fault!("{error}");
         }
-        count > 0
+        any
     }
 
     /// As [`Device::arm`](crate::device::Device::arm).
     pub fn arm(&mut self, solicited_only: bool) -> bool {
         let (Some(channel), verbs) = (&self.channel, self.domain.verbs()) else {
-            return !self.sent.look() && !self.received.look();
+            return self.sent.ring.is_empty() && self.received.ring.is_empty();
         };
         let (mut queue, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel is open and does not block, and each event names one of our queues.
         unsafe {
             while (verbs.ibv_get_cq_event)(channel.get(), &mut queue, &mut context) == 0 {
                 (verbs.ibv_ack_cq_events)(queue, 1);
+                if queue == self.sent.queue.get() { &mut self.sent } else { &mut self.received }.ring.note_event();
             }
         }
         self.sent.arm(false) && self.received.arm(solicited_only)
@@ -224,12 +208,15 @@ pub(super) struct QueuePair {
 
 impl QueuePair {
     /// Makes one with as much inline room as the device gives. Verbs has no way to ask, other than trying.
-    pub fn new(domain: &Domain, attributes: ibv_qp_init_attr_ex) -> Result<Self> {
+    ///
+    /// # Safety
+    /// `pd` and the queues that `attributes` name must belong to `domain`, and outlive the pair.
+    pub unsafe fn new(domain: &Domain, pd: *mut ibv_pd, attributes: ibv_qp_init_attr_ex) -> Result<Self> {
         let attempt = |inline| {
             let mut attributes = attributes;
             attributes.cap.max_inline_data = inline;
-            // SAFETY: the attributes name open queues of the domain.
-            unsafe { Self::adopt(domain, (domain.verbs().ibv_create_qp)(domain.pd(), &mut attributes), inline) }
+            // SAFETY: the caller's promise.
+            unsafe { Self::adopt(domain, (domain.verbs().ibv_create_qp)(pd, &mut attributes), inline) }
         };
         attempt(220).or_else(|_| attempt(96)).or_else(|_| attempt(0))
     }
@@ -275,36 +262,12 @@ impl QueuePair {
     }
 }
 
-impl From<Span> for ibv_sge {
-    #[inline]
-    fn from(span: Span) -> Self {
-        Self { addr: span.address, length: span.len, lkey: span.key }
-    }
-}
-
-/// The ranges of a packet, and how many there are. Some devices would take an empty one for 2 GiB.
+/// The ranges of a packet, and how many there are. None is empty.
 #[inline]
-pub(super) fn ranges(packet: &Packet, pool: &Pool) -> ([ibv_sge; 2], usize) {
+pub(super) fn ranges(packet: &Packet, pool: &Pool) -> ([Span; 2], usize) {
     let own = pool.span(packet.slot, packet.len);
     match packet.lent {
-        Some(lent) if packet.len > 0 => ([own.into(), lent.into()], 2),
-        lent => ([lent.unwrap_or(own).into(); 2], usize::from(lent.is_some() || packet.len > 0)),
+        Some(lent) if packet.len > 0 => ([own, lent], 2),
+        lent => ([lent.unwrap_or(own); 2], usize::from(lent.is_some() || packet.len > 0)),
     }
-}
-
-/// Whether a request failed for one of its keys.
-pub(super) fn is_denial(completion: &ibv_wc) -> bool {
-    matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_PROT_ERR)
-}
-
-/// What a failed completion means.
-pub(super) fn failure(completion: &ibv_wc) -> Error {
-    tracing::debug!("work failed with status {} and vendor code {:#x}", completion.status, completion.vendor_err);
-    Error::Device(match completion.status {
-        IBV_WC_RETRY_EXC_ERR => "the peer's device does not answer",
-        IBV_WC_REM_ACCESS_ERR => "the peer's device refused a key",
-        IBV_WC_LOC_PROT_ERR => "the device refused local memory",
-        IBV_WC_WR_FLUSH_ERR => "the queue pair is in the error state",
-        _ => "a work request failed",
-    })
 }

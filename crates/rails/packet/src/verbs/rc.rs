@@ -15,7 +15,8 @@ use super::abi::*;
 use super::domain::Domain;
 use super::ordered::{SendQueue, Work};
 use super::owned::Owned;
-use super::queues::{Intake, QueuePair, Queues, Sizes, failure, is_denial};
+use super::queues::{QueuePair, Queues, Sizes};
+use super::rings::{CompletionRing, Opcode, QueueAccess};
 use crate::cards::Role;
 use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
 use crate::pool::Pool;
@@ -43,8 +44,8 @@ const FIRST_WINDOW: usize = 16;
 /// How long a stopped queue pair waits for its last event. Soft-RoCE sends none.
 const DRAINING: Duration = Duration::from_secs(1);
 
-struct Connection {
-    queue: SendQueue,
+struct Connection<A: QueueAccess> {
+    queue: SendQueue<A::Sends>,
     first_psn: u32,
     /// How often the peer has to be woken, and how many packets have not done so.
     wake_every: u16,
@@ -60,14 +61,15 @@ struct Retired {
     is_polled: bool,
 }
 
-pub(super) struct Rc {
-    connections: Vec<Option<Connection>>,
+pub(super) struct Rc<A: QueueAccess> {
+    connections: Vec<Option<Connection<A>>>,
     open: usize,
     /// The link of each queue pair, until that is destroyed.
     links: BTreeMap<u32, LinkId>,
     retired: Vec<Retired>,
+    intake: A::Receives,
     shared: Owned<ibv_srq>,
-    queues: Queues,
+    queues: Queues<A>,
     depth: usize,
     ack_timeout: u8,
     completions: usize,
@@ -77,7 +79,7 @@ pub(super) struct Rc {
     needs_poll: bool,
 }
 
-impl Rc {
+impl<A: QueueAccess> Rc<A> {
     pub fn new(domain: Arc<Domain>, role: Role, depth: usize) -> Result<Self> {
         let (verbs, device) = (*domain.verbs(), domain.context.attributes);
         let most =
@@ -86,14 +88,15 @@ impl Rc {
         let ack_timeout = if domain.is_software() { SOFTWARE_ACK_TIMEOUT } else { ACK_TIMEOUT };
         let sizes =
             Sizes { sends: completions, receives: depth.min(most), most_receives: most, skip: 0, packet: PACKET_MAX };
-        let mut queues = Queues::new(domain, sizes)?;
+        let mut queues = Queues::<A>::new(domain, sizes)?;
         let mut attributes = ibv_srq_init_attr { max_wr: most as u32, max_sge: 1, ..Default::default() };
-        // SAFETY: the domain is open, and outlives the queue.
-        let shared = unsafe {
+        // SAFETY: the domain is open, and outlives the queue, as that does its ring.
+        let (mut intake, shared) = unsafe {
             let queue = (verbs.ibv_create_srq)(queues.domain.pd(), &mut attributes);
-            Owned::new(queue, verbs.ibv_destroy_srq, "making a shared receive queue")
-        }?;
-        queues.stock(Intake::Shared(&shared))?;
+            let queue = Owned::new(queue, verbs.ibv_destroy_srq, "making a shared receive queue")?;
+            (queues.access.receives(queue.get())?, queue)
+        };
+        queues.stock(&mut intake)?;
         let depth = depth.min(LONGEST_SEND_QUEUE[role as usize]).min(device.max_qp_wr as usize);
         let (connections, open, links, retired, posted, flushing, needs_poll) = Default::default();
         Ok(Self {
@@ -101,6 +104,7 @@ impl Rc {
             open,
             links,
             retired,
+            intake,
             shared,
             queues,
             depth,
@@ -121,12 +125,12 @@ impl Rc {
         READS.min(device.max_qp_rd_atom).min(device.max_qp_init_rd_atom) as u8
     }
 
-    fn connection(&self, link: LinkId) -> Option<&Connection> {
+    fn connection(&self, link: LinkId) -> Option<&Connection<A>> {
         self.connections.get(link as usize)?.as_ref()
     }
 
     /// The send queue of a link that is about to post `count` requests.
-    fn posting(&mut self, link: LinkId, count: usize) -> Result<&mut Connection> {
+    fn posting(&mut self, link: LinkId, count: usize) -> Result<&mut Connection<A>> {
         let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
         self.posted += count;
         Ok(connection)
@@ -135,9 +139,8 @@ impl Rc {
     /// Only the target of a lane lets the peer's card reach memory.
     fn open_pair(&mut self, link: LinkId, depth: usize, qp_access_flags: u32) -> Result<Contact> {
         let (domain, port) = (&self.queues.domain, self.queues.domain.port());
-        let mut attributes = self.queues.attributes(IBV_QPT_RC, depth);
-        (attributes.srq, attributes.cap.max_recv_wr, attributes.cap.max_recv_sge) = (self.shared.get(), 0, 0);
-        let pair = QueuePair::new(domain, attributes)?;
+        let queue = self.queues.open_pair(depth, Some(&self.shared))?;
+        let pair = &queue.pair;
         domain.context.note_new_pair(pair.number());
         let attributes =
             ibv_qp_attr { port_num: port.number, pkey_index: port.pkey_index, qp_access_flags, ..Default::default() };
@@ -151,7 +154,7 @@ impl Rc {
             writes: 1,
             ..port.contact()
         };
-        let queue = SendQueue::new(pair, depth, link);
+
         place(
             &mut self.connections,
             link,
@@ -172,7 +175,7 @@ impl Rc {
     }
 }
 
-impl Device for Rc {
+impl<A: QueueAccess> Device for Rc<A> {
     fn abilities(&self) -> Abilities {
         let write = (self.queues.domain.port().attributes.max_msg_sz as usize).min(1 << 30);
         let read = if self.reads() > 0 { write } else { 0 };
@@ -216,13 +219,17 @@ impl Device for Rc {
     }
 
     fn close(&mut self, link: LinkId, pool: &mut Pool) {
-        let Some(Connection { mut queue, .. }) = take(&mut self.connections, link) else { return };
+        let Some(Connection { queue, .. }) = take(&mut self.connections, link) else { return };
         if let Err(error) = queue.pair.enter(IBV_QPS_ERR, 0, ibv_qp_attr::default()) {
             tracing::debug!("a queue pair did not stop: {error}");
         }
         (self.flushing, self.needs_poll) = (self.flushing + queue.len(), true);
-        queue.abandon(pool);
-        self.retired.push(Retired { pair: queue.pair, since: Instant::now(), is_drained: false, is_polled: false });
+        self.retired.push(Retired {
+            pair: queue.abandon(pool),
+            since: Instant::now(),
+            is_drained: false,
+            is_polled: false,
+        });
         self.open -= 1;
     }
 
@@ -238,12 +245,9 @@ impl Device for Rc {
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
         let Connection { queue, wake_every, unsolicited, .. } = self.posting(link, packets.len())?;
         queue.send(packets, pool, |packet, request| {
-            (request.opcode, request.imm_data) = (IBV_WR_SEND_WITH_IMM, packet.word);
-            *unsolicited += 1;
-            if packet.wake || unsolicited >= wake_every {
-                request.send_flags |= IBV_SEND_SOLICITED;
-                *unsolicited = 0;
-            }
+            (request.opcode, request.word) = (Opcode::SendWord, packet.word);
+            request.is_solicited = packet.wake || *unsolicited + 1 >= *wake_every;
+            *unsolicited = if request.is_solicited { 0 } else { *unsolicited + 1 };
         })
     }
 
@@ -257,7 +261,7 @@ impl Device for Rc {
 
     fn stock(&mut self, buffers: usize) -> bool {
         while self.queues.buffers() < buffers && self.queues.can_grow() {
-            if let Err(error) = self.queues.stock(Intake::Shared(&self.shared)) {
+            if let Err(error) = self.queues.stock(&mut self.intake) {
                 selvedge_base::fault!("peers will share {} receive buffers: {error}", self.queues.buffers());
             }
         }
@@ -273,19 +277,18 @@ impl Device for Rc {
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
-        let received = self.queues.receive(Intake::Shared(&self.shared), |completion, bytes| {
-            if let Some(&link) = self.links.get(&completion.qp_num) {
-                report(Report::Next { link, queue: completion.qp_num, word: completion.imm_data, bytes });
+        let received = self.queues.receive(&mut self.intake, |completion, bytes| {
+            if let Some(&link) = self.links.get(&completion.pair) {
+                report(Report::Next { link, queue: completion.pair, word: completion.word, bytes });
             }
         });
-        let sent = self.queues.sent.take();
-        for completion in sent {
-            let link = SendQueue::tag_of(completion);
+        let sent = self.queues.sent.ring.poll(|completion, _| {
+            let Some(&link) = self.links.get(&completion.pair) else { return };
             // The link's index may have been given to a new connection since.
-            let connection = find(&mut self.connections, link).filter(|it| it.queue.pair.number() == completion.qp_num);
-            let Some(Connection { queue, .. }) = connection else { continue };
+            let connection = find(&mut self.connections, link).filter(|it| it.queue.pair.number() == completion.pair);
+            let Some(Connection { queue, .. }) = connection else { return };
             // What came before a refused request has been done.
-            let refused = queue.work_of(completion).filter(|_| is_denial(completion));
+            let refused = completion.is_denial().then(|| queue.work_of(completion)).flatten();
             if completion.status == IBV_WC_SUCCESS || completion.status == IBV_WC_REM_ACCESS_ERR {
                 queue.complete(completion, refused.is_none(), pool, |work| {
                     self.posted -= 1;
@@ -295,22 +298,22 @@ impl Device for Rc {
             match refused {
                 _ if completion.status == IBV_WC_SUCCESS => {}
                 Some(Work::Copy { id, .. }) => report(Report::Outcome(link, Outcome::Denied(id))),
-                _ => report(Report::Outcome(link, Outcome::Broken(failure(completion)))),
+                _ => report(Report::Outcome(link, Outcome::Broken(completion.failure()))),
             }
-        }
-        received || !sent.is_empty() || self.needs_poll && self.note_polled()
+        });
+        received || sent || self.needs_poll && self.note_polled()
     }
 
     fn tidy(&mut self) {
-        let context = &self.queues.domain.context;
-        self.retired.retain_mut(|retired| {
-            if retired.is_polled {
-                self.links.remove(&retired.pair.number());
-            }
-            retired.is_drained |= context.is_drained(retired.pair.number()) || retired.since.elapsed() >= DRAINING;
-            self.needs_poll |= retired.is_drained && !retired.is_polled;
-            !retired.is_polled
-        });
+        for Retired { pair, .. } in self.retired.extract_if(.., |retired| retired.is_polled) {
+            self.links.remove(&pair.number());
+            self.queues.destroy(pair);
+        }
+        for retired in &mut self.retired {
+            let has_had_event = self.queues.domain.context.is_drained(retired.pair.number());
+            retired.is_drained |= has_had_event || retired.since.elapsed() >= DRAINING;
+            self.needs_poll |= retired.is_drained;
+        }
     }
 
     fn arm(&mut self) -> bool {

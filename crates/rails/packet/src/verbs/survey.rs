@@ -99,17 +99,21 @@ fn ranked(ports: &[DeviceInfo]) -> impl Iterator<Item = DeviceInfo> {
 
 /// The port that the calling thread's frames would go through, if the settings allow any.
 pub fn best_device(settings: &Settings) -> Option<DeviceInfo> {
-    let path = crate::best_path(crate::usable_paths(settings)).filter(|path| !matches!(path, Path::Tcp | Path::Udp))?;
+    let path = crate::best_path(crate::usable_paths(settings)).filter(|path| path.is_rdma())?;
     ranked(&usable(settings)).find(|port| port.paths.is_ok_and(|paths| paths.contains(path)))
 }
 
 /// Opens the usable ports, in the order of their names.
 pub(crate) fn cards(wishes: &Wishes) -> Result<Vec<Arc<dyn Card>>> {
+    Ok(domains(wishes)?.into_iter().map(|domain| domain as _).collect())
+}
+
+pub(super) fn domains(wishes: &Wishes) -> Result<Vec<Arc<Domain>>> {
     let open = |Found { info, usable }| {
         let (context, port, folder) = usable?;
         let domain = Domain::open(context, port, folder, info.site, wishes);
         let domain = domain.inspect_err(|error| selvedge_base::fault!("{} cannot be used: {error}", info.name));
-        Some(Arc::new(domain.ok()?) as Arc<dyn Card>)
+        domain.ok().map(Arc::new)
     };
     Ok(survey(wishes)?.into_iter().filter_map(open).collect())
 }
@@ -141,8 +145,8 @@ fn usable(settings: &Settings) -> Arc<[DeviceInfo]> {
 pub(super) fn paths_of(context: &Context) -> Paths {
     match context.efa {
         Some(_) => Paths::from_iter([Path::Efa]),
-        None if context.attributes.max_srq > 0 => Paths::from_iter([Path::Rc, Path::Ud]),
-        None => Paths::from_iter([Path::Ud]),
+        None if context.attributes.max_srq == 0 => Paths::from_iter([Path::Ud]),
+        None => [Path::Rc, Path::Ud].into_iter().chain(context.mlx5.map(|_| Path::Mlx5)).collect(),
     }
 }
 

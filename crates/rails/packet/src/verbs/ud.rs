@@ -13,7 +13,9 @@ use super::abi::*;
 use super::domain::Domain;
 use super::ordered::SendQueue;
 use super::owned::Owned;
-use super::queues::{Intake, QueuePair, Queues, Sizes, failure};
+use super::provider::{Receives, Sends};
+use super::queues::{Queues, Sizes};
+use super::rings::CompletionRing;
 use crate::device::{Abilities, Contact, Device, Packet, Report};
 use crate::pool::Pool;
 use crate::{find, place, take};
@@ -28,7 +30,8 @@ struct Destination {
 }
 
 pub(super) struct Ud {
-    queue: SendQueue,
+    intake: Receives,
+    queue: SendQueue<Sends>,
     key: u32,
     destinations: Vec<Option<Destination>>,
     /// Addresses of closed links, each kept until `completed` has reached a count.
@@ -42,12 +45,11 @@ impl Ud {
         let (device, mtu) = (domain.context.attributes, domain.port().mtu());
         let depth = depth.min(device.max_qp_wr.min(device.max_cqe) as usize);
         let sizes = Sizes { sends: depth, receives: depth, most_receives: depth, skip: GRH_LEN, packet: mtu };
-        let mut queues = Queues::new(domain, sizes)?;
-        let pair = QueuePair::new(&queues.domain, queues.attributes(IBV_QPT_UD, depth))?;
-        let key = pair.start_datagrams(&queues.domain, None)?;
-        queues.stock(Intake::Own(&pair))?;
-        let queue = SendQueue::new(pair, depth, 0);
-        Ok(Self { queue, key, destinations: Vec::new(), retired: VecDeque::new(), completed: 0, queues })
+        let mut queues: Queues = Queues::new(domain, sizes)?;
+        let queue = queues.open_pair(depth, None)?;
+        let (key, mut intake) = (queue.pair.start_datagrams(&queues.domain, None)?, Receives::Own(queue.pair.get()));
+        queues.stock(&mut intake)?;
+        Ok(Self { intake, queue, key, destinations: Vec::new(), retired: VecDeque::new(), completed: 0, queues })
     }
 }
 
@@ -81,24 +83,23 @@ impl Device for Ud {
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
         let Some(to) = find(&mut self.destinations, link) else { return Ok(()) };
         self.queue.send(packets, pool, |_, request| {
-            request.address_or_ah = to.address.get().expose_provenance() as u64;
-            (request.rkey_or_qpn, request.remote_qkey) = (to.queue, to.key);
+            request.address = to.address.get().expose_provenance() as u64;
+            (request.key, request.queue_key) = (to.queue, to.key);
         })
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
-        let received = self.queues.receive(Intake::Own(&self.queue.pair), |_, bytes| report(Report::Packet(bytes)));
-        let sent = self.queues.sent.take();
-        for completion in sent {
+        let received = self.queues.receive(&mut self.intake, |_, bytes| report(Report::Packet(bytes)));
+        let sent = self.queues.sent.ring.poll(|completion, _| {
             if completion.status != IBV_WC_SUCCESS && completion.status != IBV_WC_WR_FLUSH_ERR {
                 // The packet is lost like any other, but the error has stopped the queue for all links.
                 let restarted = self.queue.pair.enter(IBV_QPS_RTS, 0, ibv_qp_attr::default());
-                tracing::warn!("a datagram was not sent: {}", restarted.err().unwrap_or(failure(completion)));
+                tracing::warn!("a datagram was not sent: {}", restarted.err().unwrap_or(completion.failure()));
             }
             self.queue.complete(completion, true, pool, |_| self.completed += 1);
-        }
+        });
         while self.retired.pop_front_if(|(until, _)| *until <= self.completed).is_some() {}
-        received || !sent.is_empty()
+        received || sent
     }
 
     /// Any packet may need an acknowledgement, so any packet wakes.

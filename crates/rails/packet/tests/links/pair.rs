@@ -124,7 +124,8 @@ pub struct Pair {
 
 impl Pair {
     pub fn on(path: Path, settings: &Settings) -> Self {
-        let pair = Self::meet([settings; 2], &[path]);
+        let settings = Settings { transports: [path].into_iter().collect(), ..settings.clone() };
+        let pair = Self::meet([&settings; 2], &[path.on_wire()]);
         assert_eq!((pair.a.path, pair.b.path), (Some(path), Some(path)), "{:?}", pair.a.error);
         pair
     }
@@ -254,7 +255,8 @@ impl Pair {
             if let Some((name, keys)) = self.offer(source) {
                 assert!(self.pull(&keys, source.len()).unwrap() == source);
                 self.a.adapters.conceal(LINK, name.bits);
-                assert!(self.push(source, source.len(), true).unwrap() == source);
+                let pushed = self.push(source, source.len(), true);
+                assert!(pushed.map_or(self.a.path == Some(Path::Efa), |bytes| bytes == source));
                 read += source.len();
             }
         }

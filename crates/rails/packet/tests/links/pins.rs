@@ -5,7 +5,7 @@ use selvedge_base::settings::Path::Rc;
 use selvedge_base::settings::Settings;
 use selvedge_domain::{Extent, Registration};
 
-use crate::fake::Fake;
+use crate::card::SoftCard;
 use crate::pair::{LINK, Pair};
 
 const LEN: usize = 1 << 19;
@@ -18,32 +18,32 @@ fn map(at: usize, flags: MapFlags) -> Extent {
 }
 
 /// How many registrations it takes to offer `memory`.
-fn cost(fake: &Fake, pair: &mut Pair, memory: Extent, handle: Option<&Registration>) -> usize {
-    fake.controls.registrations.take();
+fn cost(card: &SoftCard, pair: &mut Pair, memory: Extent, handle: Option<&Registration>) -> usize {
+    card.controls.registrations.take();
     // SAFETY: the offer ends at once.
     let offer = unsafe { pair.a.adapters.offer(LINK, memory, handle, false) };
     pair.a.adapters.conceal(LINK, offer.unwrap());
-    fake.controls.registrations.take()
+    card.controls.registrations.take()
 }
 
 #[test]
 fn a_handle_keeps_its_pin_with_no_monitor_and_ends_it() {
-    let Some(fake) = Fake::lock() else { return };
-    let mut pair = Pair::on(Rc, &Settings { rdma_cache: false, ..fake.settings("fake_ib") });
-    let (mut memory, regions) = (map(0, MapFlags::PRIVATE), fake.controls.regions.get());
-    assert_eq!([(); 2].map(|()| cost(&fake, &mut pair, memory, None)), [1, 1]);
+    let Some(card) = SoftCard::start() else { return };
+    let mut pair = Pair::on(Rc, &Settings { rdma_cache: false, ..card.settings("soft_ib") });
+    let (mut memory, regions) = (map(0, MapFlags::PRIVATE), card.controls.regions.get());
+    assert_eq!([(); 2].map(|()| cost(&card, &mut pair, memory, None)), [1, 1]);
     let handle = Registration::new(vec![memory]);
-    assert_eq!([(); 3].map(|()| cost(&fake, &mut pair, memory.take(LEN / 4), Some(&handle))), [1, 0, 0]);
-    assert_eq!(fake.controls.regions.get(), regions + 1);
+    assert_eq!([(); 3].map(|()| cost(&card, &mut pair, memory.take(LEN / 4), Some(&handle))), [1, 0, 0]);
+    assert_eq!(card.controls.regions.get(), regions + 1);
     drop(handle);
-    assert_eq!(fake.controls.regions.get(), regions);
+    assert_eq!(card.controls.regions.get(), regions);
 }
 
 #[test]
 #[ignore = "needs userfaultfd; `make test-rdma` runs it"]
 fn watched_memory_stays_pinned_until_its_pages_change() {
-    let Some(fake) = Fake::lock() else { return };
-    let mut pair = Pair::on(Rc, &fake.settings("fake_ib"));
+    let Some(card) = SoftCard::start() else { return };
+    let mut pair = Pair::on(Rc, &card.settings("soft_ib"));
     let memory = map(0, MapFlags::PRIVATE);
     let (start, half) = (memory.pointer().cast(), { memory }.take(LEN / 2));
     // SAFETY: each touches only this test's mappings.
@@ -63,14 +63,14 @@ fn watched_memory_stays_pinned_until_its_pages_change() {
             },
         ]
     };
-    let regions = fake.controls.regions.get();
+    let regions = card.controls.regions.get();
     for change in changes {
-        assert_eq!([(); 2].map(|()| cost(&fake, &mut pair, half, None)), [1, 0]);
+        assert_eq!([(); 2].map(|()| cost(&card, &mut pair, half, None)), [1, 0]);
         change();
-        assert_eq!(cost(&fake, &mut pair, half, None), 1);
+        assert_eq!(cost(&card, &mut pair, half, None), 1);
         change();
-        pair.until(|pair| pair.a.adapters.arm() && fake.controls.regions.get() == regions);
+        pair.until(|pair| pair.a.adapters.arm() && card.controls.regions.get() == regions);
     }
     let shared = map(0, MapFlags::SHARED);
-    assert_eq!([(); 2].map(|()| cost(&fake, &mut pair, shared, None)), [1, 1], "another process can free its pages");
+    assert_eq!([(); 2].map(|()| cost(&card, &mut pair, shared, None)), [1, 1], "another process can free its pages");
 }

@@ -1,14 +1,14 @@
 //! Reads and writes: their keys, their order, and the ports that they use.
 
-use selvedge_base::settings::Path::{Efa, Rc};
+use selvedge_base::settings::Path::{self, Efa, Mlx5, Rc};
 use selvedge_base::settings::Settings;
 use selvedge_domain::{Domain, Extent, Region, Rights};
 use selvedge_wire::{Keys, Purpose, Span};
 
-use crate::fake::{Fake, INFINIBAND, TWIN};
+use crate::card::{INFINIBAND, SoftCard, TWIN};
 use crate::pair::{ACCESS, LINK, Pair, bytes, extent};
 
-const BOTH: [(selvedge_base::settings::Path, &str); 2] = [(Rc, "fake_ib"), (Efa, "fake_efa")];
+const COPYING: [(Path, &str); 3] = [(Rc, "soft_ib"), (Mlx5, "soft_ib"), (Efa, "soft_efa")];
 const KEY: u64 = 1;
 
 /// A region of `a`, and the keys that `b` would get.
@@ -42,10 +42,10 @@ impl Published {
 
 #[test]
 fn a_key_gives_only_the_offered_range_and_rights_and_nothing_once_it_is_revoked() {
-    let Some(fake) = Fake::lock() else { return };
+    let Some(card) = SoftCard::start() else { return };
     let memory: &[u8] = &bytes(3000, 0).leak()[1000..2000];
-    for (path, device) in BOTH {
-        let settings = Settings { direct_threshold: Some(1), ..fake.settings(device) };
+    for (path, device) in COPYING {
+        let settings = Settings { direct_threshold: Some(1), ..card.settings(device) };
         for (revoked, len) in [(false, 1001), (true, 1000)] {
             let mut pair = Pair::on(path, &settings);
             let (_, keys) = pair.offer(memory).unwrap();
@@ -56,7 +56,7 @@ fn a_key_gives_only_the_offered_range_and_rights_and_nothing_once_it_is_revoked(
             assert_eq!(pair.pull(&keys, len), None);
             assert!(pair.stream() > 0, "a refusal ends nothing else");
         }
-        for (room, writable) in [(999, true), (1000, false)] {
+        for (room, writable) in [(999, true), (1000, false)].into_iter().filter(|_| path != Efa || card.efa_writes()) {
             assert_eq!(Pair::on(path, &settings).push(memory, room, writable), None);
         }
     }
@@ -64,9 +64,9 @@ fn a_key_gives_only_the_offered_range_and_rights_and_nothing_once_it_is_revoked(
 
 #[test]
 fn a_closed_region_fails_its_accesses_and_those_that_wait_for_them_and_no_others() {
-    let Some(fake) = Fake::lock() else { return };
-    for (path, device) in BOTH {
-        let mut pair = Pair::on(path, &fake.settings(device));
+    let Some(card) = SoftCard::start() else { return };
+    for (path, device) in COPYING.into_iter().filter(|&(path, _)| path != Efa || card.efa_writes()) {
+        let mut pair = Pair::on(path, &card.settings(device));
         let [closed, open] = [(); 2].map(|()| Published::new(&mut pair, 4096, Rights::READ | Rights::WRITE));
         let (source, before) = (extent(bytes(1024, 1).leak()), closed.bytes());
         assert!(pair.copy(true, &[open.span(source, 0)]));
@@ -84,28 +84,41 @@ fn a_closed_region_fails_its_accesses_and_those_that_wait_for_them_and_no_others
 }
 
 #[test]
+fn relaxed_writes_are_settled_though_a_later_one_meets_a_closed_region() {
+    let Some(card) = SoftCard::start() else { return };
+    let mut pair = Pair::on(Rc, &card.settings("soft_ib"));
+    let [closed, open] = [(); 2].map(|()| Published::new(&mut pair, 1024, Rights::READ | Rights::WRITE));
+    let source = extent(bytes(1024, 1).leak());
+    assert!(pair.copy(true, &[closed.span(source, 0)]));
+    closed.domain.deregister(KEY);
+    let transfers = [&open, &closed].map(|region| pair.start(ACCESS, true, None, &[region.span(source, 0)]));
+    assert_eq!(transfers.each_ref().map(|transfer| pair.finish(transfer)), [true, false]);
+    assert!(open.bytes() == bytes(1024, 1));
+}
+
+#[test]
 fn relaxed_writes_are_in_memory_and_in_order_when_they_end() {
-    let Some(fake) = Fake::lock() else { return };
-    let mut pair = Pair::on(Rc, &fake.settings("fake_ib"));
+    let Some(card) = SoftCard::start() else { return };
+    let mut pair = Pair::on(Rc, &card.settings("soft_ib"));
     let region = Published::new(&mut pair, 100_000, Rights::READ | Rights::WRITE);
-    fake.controls.relaxed_writes.take();
+    card.controls.relaxed_writes.take();
     let sources = [1, 2].map(|seed| extent(bytes(100_000, seed).leak()));
     let transfers =
         sources.map(|source| pair.start(Purpose::Access { waits: true }, true, None, &[region.span(source, 0)]));
     assert!(transfers.iter().all(|transfer| pair.finish(transfer)));
-    assert!(fake.controls.relaxed_writes.get() >= 2 && region.bytes() == bytes(100_000, 2));
+    assert!(card.controls.relaxed_writes.get() >= 2 && region.bytes() == bytes(100_000, 2));
 }
 
 #[test]
 fn closing_a_region_cuts_off_the_transfer_that_serves_it() {
-    let Some(fake) = Fake::lock() else { return };
-    for (path, device) in BOTH {
-        let mut pair = Pair::on(path, &fake.settings(device));
+    let Some(card) = SoftCard::start() else { return };
+    for (path, device) in COPYING {
+        let mut pair = Pair::on(path, &card.settings(device));
         let (name, keys) = pair.offer(bytes(1 << 19, 3).leak()).unwrap();
         pair.pull(&keys, 1).unwrap();
         let region = Published::new(&mut pair, 1 << 19, Rights::WRITE);
         let (local, handle) = region.domain.lend_to_card(KEY, 0, 1 << 19, Rights::WRITE).unwrap();
-        let held = fake.hold();
+        let held = card.hold();
         let transfer =
             pair.start(Purpose::Serving(name), false, Some(&handle), &[Span { local, keys: &keys, offset: 0 }]);
         pair.b.adapters.advance_transfers(LINK);
@@ -134,21 +147,21 @@ fn read_through(pair: &mut Pair, region: &Published, ports: &[&str]) {
 
 #[test]
 fn a_long_transfer_uses_both_ports_and_outlives_the_loss_of_one() {
-    let Some(fake) = Fake::lock() else { return };
-    let mut pair = Pair::on(Rc, &fake.settings("fake_ib,fake_twin"));
-    let ports = ["fake_ib:1", "fake_twin:1"];
+    let Some(card) = SoftCard::start() else { return };
+    let mut pair = Pair::on(Rc, &card.settings("soft_ib,soft_twin"));
+    let ports = ["soft_ib:1", "soft_twin:1"];
     let home = usize::from(pair.b.adapters.card_of(LINK).unwrap());
     let region = Published::new(&mut pair, 8 << 20, Rights::READ);
     read_through(&mut pair, &region, &ports);
 
     let target = vec![0; 8 << 20].leak();
-    let held = fake.hold();
+    let held = card.hold();
     let transfer = pair.start(ACCESS, false, None, &[region.span(extent(target), 0)]);
     pair.b.adapters.advance_transfers(LINK);
-    fake.take_down([TWIN, INFINIBAND][home]);
+    card.take_down([TWIN, INFINIBAND][home]);
     drop(held);
     assert!(pair.finish(&transfer) && target == region.bytes());
     read_through(&mut pair, &region, &ports[home..=home]);
-    fake.take_down(0);
+    card.take_down(0);
     read_through(&mut pair, &region, &ports);
 }

@@ -121,7 +121,7 @@ fn new_port(
     flags |= if settings.direct_copy { Header::DIRECT } else { 0 };
     Ok(LocalPort {
         settings: settings.clone(),
-        paths: selvedge_packet::usable_paths(settings),
+        paths: selvedge_packet::usable_paths(settings).iter().map(Path::on_wire).collect(),
         incarnation,
         identity: incarnation.identity(),
         address: Address::full(incarnation, port, hosts),

@@ -49,8 +49,8 @@ pub struct Standing {
 impl Standing {
     pub fn note_path(&mut self, path: Path, best: Path) {
         // Between `efa` and `rc` there is little to gain.
-        self.is_second_best = path != best && !matches!(path, Path::Efa | Path::Rc);
-        self.has_had_card |= matches!(path, Path::Efa | Path::Rc | Path::Ud);
+        self.is_second_best = path != best && !path.has_copies();
+        self.has_had_card |= path.is_rdma();
         self.demoted_at = None;
     }
 }
@@ -111,7 +111,9 @@ impl Links {
         let Some(packets) = &mut self.packets else { return };
         for _ in 0..count {
             let idleness = |&id: &LinkId| match &self.rails[id as usize] {
-                Rail::Packet(rail) if rail.path == Path::Rc && rail.looks.idle > 0 && !rail.looks.is_displaced => {
+                Rail::Packet(rail)
+                    if rail.path.on_wire() == Path::Rc && rail.looks.idle > 0 && !rail.looks.is_displaced =>
+                {
                     Some(((!packets.adapters.has_lanes(id), rail.looks.idle), id))
                 }
                 _ => None,

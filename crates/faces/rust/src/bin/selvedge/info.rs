@@ -148,7 +148,7 @@ fn transport(settings: &Settings, path: Path, direct_copy: bool) -> Transport {
         }
         Path::Tcp => Ok("for peers that no RDMA path reaches".into()),
         Path::Udp => Ok("only if the settings leave TCP out".into()),
-        Path::Rc | Path::Ud | Path::Efa => rdma_port(settings, path),
+        Path::Rc | Path::Mlx5 | Path::Ud | Path::Efa => rdma_port(settings, path),
     };
     let mut limits = match path {
         Path::Loopback | Path::Shm | Path::Tcp => limits(settings, path),
