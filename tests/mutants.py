@@ -28,8 +28,12 @@ LOOM = Check("-p selvedge-transport -p selvedge-worker --lib loom", "--cfg loom"
 REPLAY = Check("-p selvedge-wire --test properties")
 
 
-def on_fake_cards(test: str) -> Check:
-    return Check(f"-p selvedge-packet --test links -- --include-ignored {test}")
+def on_the_card(test: str) -> Check:
+    return Check(f"-p selvedge-packet --test links -- {test}")
+
+
+def on_fake_gpus(test: str) -> Check:
+    return Check(f"-p selvedge-domain --test devices {test}")
 
 
 @dataclass(frozen=True)
@@ -43,53 +47,81 @@ class Bug:
 
 BUGS = [
     Bug(
+        "a GPU's pool is taken for an allocation",
+        "domain/src/driver/ze/context.rs",
+        "slack == 0 || slack < page && size != POOL",
+        "slack < page + POOL",
+        on_fake_gpus("a_pools_dma_buf"),
+    ),
+    Bug(
+        "a GPU's default stream is not waited for",
+        "domain/src/driver/cuda/context.rs",
+        "call!(api, cuStreamSynchronize(DEFAULT_STREAM))?;",
+        "",
+        on_fake_gpus("never_missed"),
+    ),
+    Bug(
+        "a GPU's capture mode is left strict",
+        "domain/src/driver/cuda/context.rs",
+        "let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;",
+        "let mut mode = 0;",
+        on_fake_gpus("being_captured"),
+    ),
+    Bug(
+        "a GPU's streams are kept through a reset",
+        "domain/src/device/gpu.rs",
+        "gpu.context.is_alive()",
+        "true",
+        on_fake_gpus("after_a_reset"),
+    ),
+    Bug(
         "a card's relaxed writes are not settled by a read",
         "rails/packet/src/copies/job.rs",
         "key.relaxed != 0",
         "false",
-        on_fake_cards("relaxed_writes"),
+        on_the_card("relaxed_writes"),
     ),
     Bug(
         "a card's pin outlives its pages",
         "rails/packet/src/pins/mod.rs",
         "state.cache.forget(&change.range);",
         "",
-        on_fake_cards("watched_memory"),
+        on_the_card("watched_memory"),
     ),
     Bug(
         "a card joins its first partition, as a limited member",
         "rails/packet/src/verbs/port.rs",
         "key & FULL_MEMBER != 0",
         "*key != 0",
-        on_fake_cards("next_ports"),
+        on_the_card("next_ports"),
     ),
     Bug(
         "a card's sender ignores its window",
         "rails/packet/src/link.rs",
         "it.room().min(BATCH)",
         "it.room().max(BATCH).min(BATCH)",
-        on_fake_cards("without_a_buffer"),
+        on_the_card("without_a_buffer"),
     ),
     Bug(
         "a card's queue pair is destroyed before its last event",
         "rails/packet/src/verbs/rc.rs",
         "self.retired.push(Retired {",
         "drop(Retired {",
-        on_fake_cards("last_event"),
+        on_the_card("last_event"),
     ),
     Bug(
         "a card's address drops the bits that huge pages need",
         "rails/packet/src/verbs/domain.rs",
         "const KEPT_BITS: u32 = 30;",
         "const KEPT_BITS: u32 = 12;",
-        on_fake_cards("keeps_its_pin"),
+        on_the_card("keeps_its_pin"),
     ),
     Bug(
         "a card without interrupts is refused",
         "rails/packet/src/verbs/queues.rs",
         "libc::EOPNOTSUPP",
         "libc::EDOM",
-        on_fake_cards("on_every_device"),
+        on_the_card("on_every_device"),
     ),
     Bug(
         "a pending request is dropped when the link is busy",
@@ -216,8 +248,8 @@ BUGS = [
     Bug(
         "the last fragment of a send is not solicited",
         "rails/packet/src/verbs/rc.rs",
-        "if packet.wake || unsolicited",
-        "if packet.wake && packet.lent.is_none() || unsolicited",
+        "= packet.wake ||",
+        "= packet.wake && packet.lent.is_none() ||",
         Check("-p selvedge-packet --test links solicited"),
     ),
     Bug(
@@ -294,8 +326,9 @@ def main() -> int:
     bugs = [bug for bug in BUGS if all(word in bug.name for word in sys.argv[1:])]
     shutil.rmtree(COPY / "crates", ignore_errors=True)
     shutil.copytree(ROOT / "crates", COPY / "crates", copy_function=shutil.copy)
-    shutil.copytree(ROOT / "tests/rdma/fake", COPY / "tests/rdma/fake", dirs_exist_ok=True)
-    for manifest in ROOT.glob("Cargo.*"):
+    for folder in ("tests/rdma", "tests/gpu"):
+        shutil.copytree(ROOT / folder, COPY / folder, dirs_exist_ok=True)
+    for manifest in [ROOT / "Makefile", *ROOT.glob("Cargo.*")]:
         shutil.copy(manifest, COPY)
     for check in {bug.check for bug in bugs}:
         if (ran := cargo_test(check)).returncode != 0:

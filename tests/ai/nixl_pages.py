@@ -1,8 +1,9 @@
-"""One NIXL agent: `nixl_pages.py BACKEND target|initiator`. The two leave their metadata in the working folder.
+"""One NIXL agent: `nixl_pages.py BACKEND DRAM|VRAM target|initiator`. The two leave their metadata in the working folder.
 
-The initiator reads the target's even pages, and writes its own to the target's odd ones.
+The initiator reads the target's even pages, and writes its own to the target's odd ones. VRAM is the fake CUDA driver's.
 """
 
+import ctypes
 import os
 import pickle
 import sys
@@ -13,8 +14,8 @@ from typing import Any
 import nixl_cu12
 import numpy
 
-PAGES, PAGE = 128, 24 << 10
-backend, role = sys.argv[1:]
+backend, memory, role = sys.argv[1:]
+PAGES, PAGE = (128, 24 << 10) if memory == "DRAM" else (2 * 4096, 4 << 10)
 other = "target" if role == "initiator" else "initiator"
 
 
@@ -23,26 +24,33 @@ def contents(owner: str) -> Any:
 
 
 def every_second(base: int, first: int) -> Any:
-    return agent.get_xfer_descs([(base + page * PAGE, PAGE, 0) for page in range(first, PAGES, 2)], "DRAM")
+    return agent.get_xfer_descs([(base + page * PAGE, PAGE, 0) for page in range(first, PAGES, 2)], memory)
 
 
 def move(operation: str, first: int) -> None:
-    lists = every_second(pool.ctypes.data, first), every_second(far_base, first)
+    lists = every_second(base, first), every_second(far_base, first)
     handle = agent.initialize_xfer(operation, *lists, other, operation.encode())
     state = agent.transfer(handle)
     while state == "PROC":
         state = agent.check_xfer_state(handle)
     assert state == "DONE", state
-    if backend == "UCX":
+    if (backend, memory) == ("UCX", "DRAM"):  # NIXL counts whole microseconds for each page
         assert agent.estimate_xfer_cost(handle)[0] > 0
     handle.release()
 
 
 agent = nixl_cu12.nixl_agent(role, nixl_cu12.nixl_agent_config(backends=[backend]))
 pool = contents(role)
-region = agent.register_memory([(pool.ctypes.data, pool.size, 0, "")], "DRAM")
+base = pool.ctypes.data
+if memory == "VRAM":
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.fake_gpu_alloc.restype = ctypes.c_size_t
+    driver.fake_gpu_copy.argtypes = [ctypes.c_size_t] * 3
+    base = driver.fake_gpu_alloc(0, ctypes.c_size_t(pool.size))
+    driver.fake_gpu_copy(base, pool.ctypes.data, pool.size)
+region = agent.register_memory([(base, pool.size, 0, "")], memory)
 
-Path(f"{role}.new").write_bytes(pickle.dumps((agent.get_agent_metadata(), pool.ctypes.data)))
+Path(f"{role}.new").write_bytes(pickle.dumps((agent.get_agent_metadata(), base)))
 os.rename(f"{role}.new", role)
 while not Path(other).exists():
     time.sleep(0.01)
@@ -59,6 +67,8 @@ else:
         time.sleep(0.001)
     assert notices == [b"READ", b"WRITE"], notices
 
+if memory == "VRAM":
+    driver.fake_gpu_copy(pool.ctypes.data, base, pool.size)
 assert (pool[0::2] == contents("target")[0::2]).all()
 assert (pool[1::2] == contents("initiator")[1::2]).all()
 print("the pages are right", flush=True)

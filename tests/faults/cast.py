@@ -186,7 +186,9 @@ class Actor:
 
     def holdings(self) -> tuple[int, int]:
         """How many descriptors and shared mappings it has. A card's provider keeps its doorbell pages."""
-        return len(os.listdir(self.proc / "fd")), (self.proc / "maps").read_text().replace("memfd:soft-card", "").count("memfd:")
+        return len(os.listdir(self.proc / "fd")), (self.proc / "maps").read_text().replace("memfd:soft-card", "").count(
+            "memfd:"
+        )
 
     def return_to(self, holdings: tuple[int, int]) -> None:
         """Wait until it has no more of either than that."""

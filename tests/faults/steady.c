@@ -5,6 +5,8 @@
  * Prints how often it allocated in each batch. A call to getppid marks the ends of batches for strace, and the instruction
  * gauge counts inside `batch`.
  */
+#include <string.h>
+
 #include "face.h"
 
 enum { WARM_UP = 256 };
@@ -88,7 +90,7 @@ __attribute__((noipa)) void batch(uint64_t rounds)
 int main(int argc, char **argv)
 {
 	struct blob addresses[2];
-	early = argc > 3;
+	early = argc > 3 && !strcmp(argv[3], "early");
 	for (int side = 0; side < 2; side++) {
 		REQUIRE(!face_open(&faces[side], &(struct face_options){0}), "cannot open an endpoint");
 		face_address(faces[side], &addresses[side]);

@@ -1,4 +1,4 @@
-/* Large messages between the devices of two local processes: what is copied, opened and closed. */
+/* Messages, writes and reads between the devices of two local processes: what is copied, opened and closed. */
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -154,6 +154,163 @@ CASE(a_reused_address_is_opened_afresh)
         }
     }
     join();
+}
+
+static struct area area_from(const char *allocator, size_t len, unsigned seed)
+{
+    struct area area = {gpu_fill(FAKE(alloc_from)(allocator, 0, len), len, seed), len};
+
+    OK(describe(node, &area, 0));
+    return area;
+}
+
+static void expect_no_staging(void)
+{
+    EQUAL(FAKE(count)("start"), FAKE(count)("direct"));
+    EQUAL(FAKE(count)("retained"), 0);
+}
+
+CASE(every_allocator_gets_copies_between_devices)
+{
+    static const char *const allocators[] = {"pool", "managed", "virtual", "fabric", "private"};
+    bool sender = split();
+
+    for (size_t index = 0; index < (gpu_kind() == GPU_ZE ? 2 : 5); index++) {
+        struct area area = area_from(allocators[index], LARGE + 100, 0);
+        bool is_mapped = gpu_kind() == GPU_CUDA ? index == 2 || index == 3 : index <= (gpu_kind() == GPU_ROCM);
+        long copies = FAKE(count)("direct"), opens = FAKE(count)("open");
+
+        area.start += 100;
+        for (unsigned seed = 1; seed <= 3; seed++)
+            sender ? send_from(&area, seed) : receive_into(&area, seed);
+        if (sender)
+            EQUAL(FAKE(count)("direct") - copies, is_mapped ? 0 : 3);
+        else
+            CHECK(FAKE(count)("open") - opens <= 3);
+        expect_no_staging();
+    }
+    join();
+}
+
+CASE(a_replaced_piece_is_opened_afresh)
+{
+    bool sender = split();
+    struct area area = area_from(gpu_kind() == GPU_ZE ? "plain" : "virtual", LARGE, 0);
+
+    for (unsigned seed = 1; seed <= 3; seed++) {
+        if (sender)
+            FAKE(replace)(area.start + (gpu_kind() == GPU_ZE ? 0 : FAKE_PIECE));
+        sender ? send_from(&area, seed) : receive_into(&area, seed);
+    }
+    expect_no_staging();
+    CHECK(FAKE(count)("mappings") <= 2);
+    join();
+}
+
+CASE(a_handle_that_names_its_process_is_left_as_it_is)
+{
+    split();
+    FAKE(fail)("bare_handle");
+    stream(0, 2);
+    expect_no_staging();
+    join();
+}
+
+enum { PAGES = 600, PAGE = 4096 };
+
+/* The parent gets the key to the child's region. */
+static uint64_t share_key(struct area *area)
+{
+    uint64_t key = area->key;
+
+    EQUAL(write(line, &key, sizeof key), sizeof key);
+    EQUAL(read(line, &key, sizeof key), sizeof key);
+    return key;
+}
+
+static void post_page(bool writes, struct area *area, size_t page, uint64_t key)
+{
+    char *start = area->start + page * PAGE;
+
+    if (writes)
+        POST(fi_write(node->ep, start, PAGE, area->desc, node->peer, page * PAGE, key, area));
+    else
+        POST(fi_read(node->ep, start, PAGE, area->desc, node->peer, page * PAGE, key, area));
+}
+
+/* The parent writes or reads every page of the child's region, in a scattered order. */
+static void move_pages(bool writes, const char *allocator, const char *failing)
+{
+    bool initiates = child;
+    struct area area = area_from(allocator, PAGES * PAGE, initiates == writes);
+    uint64_t key = share_key(&area);
+
+    FAKE(fail)(failing);
+    for (size_t count = 0; initiates && count < PAGES; count++)
+        post_page(writes, &area, count * 7 % PAGES, key);
+    for (size_t count = 0; initiates && count < PAGES; count++)
+        DONE(node, &area);
+    meet();
+    CHECK(gpu_holds(area.start, area.len, 1));
+}
+
+CASE(pages_are_written_and_read_by_many_copies_at_once)
+{
+    split();
+    for (int writes = 0; writes < 2; writes++) {
+        move_pages(writes, "plain", "");
+        move_pages(writes, "pool", "");
+        move_pages(writes, gpu_kind() == GPU_ZE ? "managed" : "virtual", "");
+    }
+    expect_no_staging();
+    CHECK(child || FAKE(count)("in_flight") >= 100);
+    join();
+}
+
+CASE(pages_are_staged_when_a_device_cannot_copy_them)
+{
+    split();
+    for (int writes = 0; writes < 2; writes++) {
+        move_pages(writes, "plain", "export");
+        move_pages(writes, "plain", "open");
+        move_pages(writes, "plain", (bool)child == writes ? "" : "copy:1");
+    }
+    CHECK(FAKE(count)("start") > FAKE(count)("direct"));
+    join();
+}
+
+static void close_under_copies(bool writes)
+{
+    bool initiates = split();
+    struct area area = area_on(node, 0, PAGES * PAGE, initiates == writes);
+    uint64_t key = share_key(&area);
+
+    FAKE(fail)("finish");
+    if (initiates)
+        post_page(writes, &area, 0, key);
+    if (initiates != writes)
+        UNTIL(FAKE(count)("direct") == 1);
+    meet();
+    if (!initiates) {
+        FAKE(fail)("");
+        close_now(&area.region->fid);
+        FAKE(free)(area.start);
+    }
+    meet();
+    FAKE(fail)("");
+    if (initiates)
+        FAILED(node, &area, 0);
+    join();
+}
+
+CASE(a_read_fails_if_its_region_is_closed_under_its_copy)
+{
+    close_under_copies(false);
+}
+
+CASE(closing_a_region_waits_for_the_copies_of_a_write)
+{
+    close_under_copies(true);
 }
 
 CASE(a_dead_senders_mapping_is_closed)

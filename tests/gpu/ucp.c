@@ -208,20 +208,28 @@ static void memory_types(void)
     };
     ucp_request_param_t untrue = described(1, NULL, 0), plain = PLAIN;
     ucp_mem_h region;
-    char host[100];
+    char *host = malloc(LARGE); /* too large to be known as the host's without asking */
 
     OK(ucp_context_query(context, &offered));
     CHECK(offered.memory_types >> device_type() & 1);
     OK(ucp_mem_map(context, &allocate, &region));
     OK(ucp_mem_query(region, &attr));
     CHECK(attr.mem_type == device_type());
-    CHECK(finish(ucp_tag_send_nbx(to_far, host, sizeof host, 1, &untrue)) == UCS_ERR_INVALID_PARAM);
+    CHECK(finish(ucp_tag_send_nbx(to_far, host, 100, 1, &untrue)) == UCS_ERR_INVALID_PARAM);
 
     FAKE(fail)("copy:1");
     CHECK(finish(ucp_tag_send_nbx(to_far, attr.address, 100, 2, &plain)) == UCS_ERR_IO_ERROR);
     tagged(gpu_fill(attr.address, 100, 1), &plain, host, &plain, 100);
     CHECK(gpu_holds(host, 100, 1));
     OK(ucp_mem_unmap(context, region));
+}
+
+static void host_memory_wakes_no_driver(void)
+{
+    ucp_request_param_t plain = PLAIN;
+
+    tagged(gpu_memory(HOST, LARGE, 1), &plain, gpu_memory(HOST, LARGE, 0), &plain, LARGE);
+    CHECK(FAKE(count)("cuInit") + FAKE(count)("hsa_init") == 0);
 }
 
 int main(void)
@@ -237,6 +245,7 @@ int main(void)
     to_far = link_to(near, far);
     to_near = link_to(far, near);
 
+    host_memory_wakes_no_driver();
     in_every_way(tagged);
     in_every_way(streamed);
     in_every_way(active);

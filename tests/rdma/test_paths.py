@@ -9,7 +9,7 @@ from harness import LAUNCHERS, OPENMPI, ROOT, staged, wait_until
 from harness.process import PATIENCE
 from harness.sandbox import merged
 
-from .networks import CHOICE, PATHS, Network, software_card, only_on_the_card, traffic
+from .networks import CHOICE, PATHS, Network, only_on_the_card, software_card, traffic
 
 HOST, PORT = "10.77.0.1", 5000
 # Messages between the two thresholds leave in several fragments, each from the caller's buffer.
@@ -18,7 +18,9 @@ fabric_only = pytest.mark.parametrize("face", ["fabric"])
 
 
 @only_on_the_card
-@pytest.mark.parametrize("program", [["ibv_rc_pingpong", "--chk"], ["ibv_srq_pingpong", "--events"], ["ibv_ud_pingpong"]])
+@pytest.mark.parametrize(
+    "program", [["ibv_rc_pingpong", "--chk"], ["ibv_srq_pingpong", "--events"], ["ibv_ud_pingpong"]]
+)
 def test_rdma_cores_own_programs_run_on_the_card(sandbox, program):
     command = [*program, "--ib-dev=soft_roce", "--gid-idx=5", "--size=1000", "--iters=200", f"--port={PORT}"]
     server = sandbox.spawn(*command, env=software_card(sandbox))

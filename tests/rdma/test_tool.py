@@ -9,7 +9,7 @@ from gpu.drivers import on_fakes
 from harness import compile_c, staged
 from harness.process import PATIENCE
 
-from .networks import CHOICE, REAL, Network, software_card, only_on_the_card, traffic
+from .networks import CHOICE, REAL, Network, only_on_the_card, software_card, traffic
 
 SLOW = 20 * PATIENCE
 # The quick part leaves out only sizes that take no other way through the library.

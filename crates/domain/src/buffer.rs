@@ -12,6 +12,17 @@ use crate::{Extent, Registration};
 /// A [`Staged`] buffer must be able to have this many bytes fetched at once.
 pub const STAGED_WHOLE: usize = 64 << 10;
 
+/// How a caller wants staged memory to get to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passage {
+    /// By a device's copy or a network card, where that pays.
+    Best,
+    /// By a network card, however short it is.
+    Card,
+    /// Through the host.
+    Host,
+}
+
 /// Memory that the processor cannot touch. Its bytes pass through the host in copies that finish later.
 ///
 /// Dropping it waits until no copy touches the memory.
@@ -52,12 +63,12 @@ pub trait Staged: Send {
     /// A buffer for a range of the same memory.
     fn part(&self, offset: usize, len: usize) -> Box<dyn Staged>;
 
-    /// At most 256 bytes with which another process on this host may [`pull`](Self::pull) from this memory.
-    fn offer(&mut self) -> Option<Vec<u8>> {
+    /// At most `room` bytes with which another process on this host may [`pull`](Self::pull), until this is dropped.
+    fn offer(&mut self, _room: usize) -> Option<&[u8]> {
         None
     }
 
-    /// Starts one copy of `len` bytes from the memory behind a peer's offer, or returns false if it cannot.
+    /// Starts to copy `len` bytes from the memory behind a peer's offer, or returns false if it cannot.
     fn pull(&mut self, _offer: &[u8], _len: usize) -> bool {
         false
     }
@@ -67,8 +78,24 @@ pub trait Staged: Send {
         None
     }
 
-    /// Makes [`offer`](Self::offer), [`pull`](Self::pull) and [`extents`](Self::extents) decline, in later parts too.
-    fn forbid_peer_copy(&mut self) {}
+    /// With [`Passage::Host`] it has no offer, pull or extents.
+    fn passage(&self) -> Passage {
+        Passage::Best
+    }
+
+    /// Sets the [`passage`](Self::passage), of later parts too.
+    fn set_passage(&mut self, _: Passage) {}
+
+    /// Whether it only borrows its [`extents`](Self::extents), and can take more.
+    fn can_grow(&self) -> bool {
+        false
+    }
+
+    /// Lays more memory after its own.
+    ///
+    /// # Safety
+    /// It [can grow](Self::can_grow). Each extent lies where it says, is not empty, and stays valid as its own do.
+    unsafe fn grow(&mut self, _more: &[Extent]) {}
 }
 
 /// Waits for a short copy. After a while it yields the core, which a driver's thread may need.
@@ -209,18 +236,35 @@ impl Buffer {
         self.details.get_or_insert_with(Details::borrowed).registration = Some(registration.clone());
     }
 
-    /// Whether both only borrow host memory, under the same handle, so that [`append`](Self::append) may join them.
+    /// Whether both only borrow memory of one kind, under the same handle, so that [`append`](Self::append) may join them.
     pub fn can_append(&self, next: &Self) -> bool {
         let borrows = |it: &Self| matches!(it.backing(), None | Some(Backing::Borrowed | Backing::Vector(_)));
-        borrows(self) && borrows(next) && self.registration() == next.registration()
+        (borrows(self) && borrows(next) || self.is_on_device() && next.is_on_device())
+            && self.registration() == next.registration()
+    }
+
+    /// Whether it borrows device memory that a peer's device or a network card may reach.
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.backing(), Some(Backing::Staged(memory)) if memory.can_grow())
     }
 
     /// Lays the bytes of `next` after its own.
     ///
     /// # Panics
-    /// Unless it [can](Self::can_append).
+    /// Unless it [can](Self::can_append), or either is empty.
     pub fn append(&mut self, next: Self) {
+        if self.is_empty() {
+            return *self = next;
+        } else if next.is_empty() {
+            return;
+        }
         assert!(self.can_append(&next), "the buffers cannot be joined");
+        if let Some(memory) = self.as_staged() {
+            // SAFETY: `next` only borrowed them, for as long as this buffer borrows its own.
+            unsafe { memory.grow(&next.as_extents(next.len).expect("it can grow")) };
+            return self.len += next.len;
+        }
         let first = Segment { start: std::mem::take(&mut self.start), len: self.len };
         let details = self.details.get_or_insert_with(Details::borrowed);
         if let Backing::Borrowed = details.backing {
@@ -441,12 +485,23 @@ impl Buffer {
         Ok(())
     }
 
-    /// Keeps the buffer's device memory from being copied straight to or from a peer's. It is staged instead.
+    /// Says how its device memory is to get to a peer.
     #[inline]
-    pub fn forbid_peer_copy(&mut self) {
+    pub fn set_passage(&mut self, passage: Passage) {
         if let Some(memory) = self.as_staged() {
-            memory.forbid_peer_copy();
+            memory.set_passage(passage);
         }
+    }
+
+    /// Whether a network card is to move it, however short it is.
+    #[inline]
+    pub fn needs_card(&self) -> bool {
+        matches!(self.backing(), Some(Backing::Staged(memory)) if memory.passage() == Passage::Card)
+    }
+
+    /// As [`Extent::flush_card_writes`].
+    pub fn flush_card_writes(&mut self) -> Result<()> {
+        self.as_staged().and_then(|memory| memory.extents()).map_or(Ok(()), |all| Extent::flush_card_writes(&all))
     }
 
     /// A buffer for a range of the same memory.

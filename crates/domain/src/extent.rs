@@ -1,11 +1,12 @@
 //! Ranges of memory that know where they live.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::OwnedFd;
 
 use selvedge_base::error::{Error, Result};
 
 use crate::device::{Gpu, Pipeline};
-use crate::driver::{self, Allocation};
+use crate::driver::{self, Allocation, Allocator};
 use crate::{Buffer, Device, Place, Segment};
 
 /// One range of memory.
@@ -51,24 +52,44 @@ impl Extent {
     pub fn verify(self) -> Result<()> {
         match self.place {
             _ if self.len == 0 => Ok(()),
-            Place::Device(device) => self.locate(device).map(drop),
+            Place::Device(device) => self.allocations(device).map(drop),
             Place::Host if Place::of(self.pointer()).is_host() => Ok(()),
             Place::Host => Err(Error::Invalid("the memory is described as the host's, but lies on a device")),
+        }
+    }
+
+    /// Fails if a network card may not be given the range, since its pages move.
+    pub fn check_pinnable(self) -> Result<()> {
+        match self.place {
+            Place::Device(device) if self.allocations(device)?[0].allocator == Allocator::Managed => {
+                Err(Error::Device("a network card cannot be given managed memory"))
+            }
+            _ => Ok(()),
         }
     }
 
     /// Exports a range of device memory.
     pub fn dma_buf(self) -> Result<DmaBuf> {
         let Place::Device(device) = self.place else { return Err(Error::Invalid("host memory has no dma-buf")) };
-        let allocation = self.locate(device)?;
-        Gpu::of(device)?.context().dma_buf(&allocation, self.start, self.len)
+        Gpu::of(device)?.context().dma_buf(&self.allocations(device)?[0], self.start, self.len)
     }
 
-    /// The device allocation that holds the range, and a number that no allocation at its address has had before.
+    /// The device allocations that hold the range, and a number that changes when any of them is replaced.
     pub fn allocation(self) -> Result<(Self, u64)> {
         let Place::Device(device) = self.place else { return Err(Error::Invalid("host memory has no allocation")) };
-        let whole = self.locate(device)?;
-        Ok((Self { start: whole.start, len: whole.len, ..self }, Gpu::of(device)?.context().allocation_id(&whole)?))
+        let (all, gpu, mut ids) = (self.allocations(device)?, Gpu::of(device)?, DefaultHasher::new());
+        for allocation in &all {
+            gpu.context().allocation_id(allocation)?.hash(&mut ids);
+        }
+        Ok((Self { start: all[0].start, len: all[all.len() - 1].end() - all[0].start, ..self }, ids.finish()))
+    }
+
+    /// Makes what a network card has written to `extents` visible to the kernels that are running on their devices.
+    pub fn flush_card_writes(extents: &[Self]) -> Result<()> {
+        extents.chunk_by(|one, next| one.place == next.place).try_for_each(|alike| match alike[0].place {
+            Place::Host => Ok(()),
+            Place::Device(device) => Gpu::of(device)?.context().flush_card_writes(),
+        })
     }
 
     /// Whether all of `part` lies in it.
@@ -84,18 +105,27 @@ impl Extent {
         front
     }
 
-    /// Finds the allocation, which must be on `device` and hold the whole range.
-    pub(crate) fn locate(self, device: Device) -> Result<Allocation> {
-        match driver::of(device)?.locate(self.start) {
-            None => Err(Error::Invalid("the memory is described as a device's, but its driver does not know it")),
+    /// Finds what holds the range, and makes that ready for use: one allocation on `device`, or pieces of virtual memory.
+    pub(crate) fn allocations(self, device: Device) -> Result<Vec<Allocation>> {
+        let (driver, beyond) =
+            (driver::of(device)?, Error::Invalid("the range reaches past the end of its device allocation"));
+        let mut last = match driver.locate(self.start) {
+            None => {
+                return Err(Error::Invalid("the memory is described as a device's, but its driver does not know it"));
+            }
             Some(found) if found.device != device => {
-                Err(Error::Invalid("the memory lies on another device than the one that describes it"))
+                return Err(Error::Invalid("the memory lies on another device than the one that describes it"));
             }
-            Some(found) if !found.holds(self.start, self.len) => {
-                Err(Error::Invalid("the range reaches past the end of its device allocation"))
-            }
-            Some(found) => Ok(found),
+            Some(found) => found,
+        };
+        let (end, mut all) = (self.start.checked_add(self.len).ok_or(beyond)?, vec![last]);
+        let is_piece = |it: &Allocation| it.allocator == Allocator::Virtual && it.device == device;
+        while last.end() < end {
+            let follows = |next: &Allocation| is_piece(&last) && is_piece(next) && next.end() > last.end();
+            last = driver.locate(last.end()).filter(follows).ok_or(beyond)?;
+            all.push(last);
         }
+        Gpu::of(device)?.context().prepare(&all[0]).map(|()| all)
     }
 
     /// The first byte.

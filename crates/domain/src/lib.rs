@@ -6,6 +6,7 @@ mod copy;
 mod device;
 mod driver;
 mod extent;
+mod lasting;
 mod mapped;
 mod place;
 mod region;
@@ -14,10 +15,11 @@ mod watched;
 
 pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
-pub use buffer::{Buffer, STAGED_WHOLE, Segment, Staged};
+pub use buffer::{Buffer, Passage, STAGED_WHOLE, Segment, Staged};
 pub use copy::{SHORT_COPY_MAX, cache_size, copy, copy_past_cache, copy_short};
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
+pub use lasting::Lasting;
 pub use mapped::{Allocation, MappedRegion, Mapping, RegionMemory, RemoteKey, Spot};
 pub use place::{Device, DeviceInfo, Kind, Place};
 pub use region::{

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::driver;
+use crate::{Lasting, driver};
 
 /// A family of devices, with one driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,10 +36,9 @@ impl Kind {
         driver::load(self).map(|driver| driver.devices())
     }
 
-    /// Whether this machine has a device of any kind. Where it has none, later calls cost one load.
-    #[inline]
+    /// Whether this machine has a device of any kind. It initialises drivers until it finds one.
     pub fn any_available() -> bool {
-        driver::any()
+        Self::ALL.into_iter().any(|kind| kind.available().is_ok())
     }
 }
 
@@ -70,6 +69,11 @@ impl Device {
     /// Where it lies on the PCI bus, such as `0000:1b:00.0`, if its driver says.
     pub fn pci_address(self) -> Option<String> {
         driver::of(self).ok()?.pci_address(self.index)
+    }
+
+    /// Whether a network card can be given its memory.
+    pub fn admits_cards(self) -> bool {
+        driver::of(self).is_ok_and(|driver| driver.admits_cards(self.index))
     }
 }
 
@@ -105,12 +109,13 @@ impl Place {
     /// Asks the drivers. Memory that none of them claims is the host's.
     #[inline]
     pub fn of(pointer: *const u8) -> Self {
-        if driver::any() { Self::ask(pointer.addr()) } else { Self::Host }
+        let is_in_doubt = Lasting::beside_devices().is_some_and(|lasting| !lasting.holds(pointer));
+        if is_in_doubt { Self::ask(pointer.addr()) } else { Self::Host }
     }
 
     #[cold]
     fn ask(address: usize) -> Self {
-        let claim = |kind| driver::load(kind).ok()?.locate(address);
+        let claim = |kind| driver::awake(kind)?.locate(address);
         Kind::ALL.into_iter().find_map(claim).map_or(Self::Host, |allocation| Self::Device(allocation.device))
     }
 

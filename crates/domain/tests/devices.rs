@@ -1,6 +1,6 @@
 //! The three back ends and the pipeline above them, on the fake drivers of `tests/gpu/fakes`.
 
-use std::ffi::{CString, c_char, c_long};
+use std::ffi::{CStr, CString, c_char, c_int, c_long};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
@@ -29,6 +29,34 @@ impl Fake {
         let mut memory = DeviceMemory::new(self.device(position), bytes.len()).unwrap();
         memory.write(0, bytes).unwrap();
         memory
+    }
+
+    /// One of the functions of control.h.
+    ///
+    /// # Safety
+    /// `F` is its type.
+    unsafe fn control<F: Copy>(&self, name: &str) -> F {
+        // SAFETY: the caller's promise.
+        unsafe { *self.library.get::<F>(format!("fake_gpu_{name}").as_bytes()).unwrap() }
+    }
+
+    /// Memory on device 0 that is never freed, and that the library has not seen.
+    fn allocate_from(&self, allocator: &CStr, len: usize) -> Extent {
+        type Allocate = extern "C" fn(*const c_char, c_int, usize) -> *const u8;
+        // SAFETY: the type is that in control.h.
+        let start = unsafe { self.control::<Allocate>("alloc_from") }(allocator.as_ptr(), 0, len);
+        Extent::new(start, len, self.device(0).into())
+    }
+
+    fn copy(&self, function: &str, to: Extent, bytes: &[u8]) {
+        // SAFETY: the type is that in control.h.
+        let copy = unsafe { self.control::<extern "C" fn(*mut u8, *const u8, usize)>(function) };
+        copy(to.pointer(), bytes.as_ptr(), bytes.len());
+    }
+
+    fn switch(&self, function: &str, value: c_int) {
+        // SAFETY: the type is that in control.h.
+        (unsafe { self.control::<extern "C" fn(c_int)>(function) })(value);
     }
 
     fn fail(&self, steps: &str) {
@@ -62,6 +90,16 @@ fn on_each_fake(test: impl Fn(&Fake)) {
         fake.fail("");
         test(fake);
     }
+}
+
+fn on_fake(kind: Kind, test: impl Fn(&Fake)) {
+    on_each_fake(|fake| _ = (fake.kind == kind).then(|| test(fake)));
+}
+
+fn read(extent: Extent) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    buffer(&[extent]).read_now(0, extent.len, &mut bytes).unwrap();
+    bytes
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -201,7 +239,7 @@ fn a_pull_is_one_copy_and_checks_its_offer() {
     on_each_fake(|fake| {
         let (from, to) = (fake.memory(0, &pattern(MIB)), fake.memory(0, &vec![0; MIB]));
         let mut source = buffer(&[Extent { start: from.extent().start + 5, len: MIB - 5, ..from.extent() }]);
-        let offer = source.as_staged().unwrap().offer().unwrap();
+        let offer = source.as_staged().unwrap().offer(256).unwrap().to_vec();
         let mut target = buffer(&[to.extent()]);
         let staged = target.as_staged().unwrap();
         assert!(!staged.pull(&offer, MIB - 4) && !staged.pull(&offer[1..], 1));
@@ -210,9 +248,9 @@ fn a_pull_is_one_copy_and_checks_its_offer() {
         assert_eq!((target.settle_now(), fake.count("start") - before), (Ok(()), 1));
         assert!(contents(&to)[..MIB - 5] == pattern(MIB)[5..]);
 
-        source.forbid_peer_copy();
-        target.forbid_peer_copy();
-        assert!(source.as_staged().unwrap().offer().is_none() && !target.as_staged().unwrap().pull(&offer, 1));
+        source.set_passage(Passage::Host);
+        target.set_passage(Passage::Host);
+        assert!(source.as_staged().unwrap().offer(256).is_none() && !target.as_staged().unwrap().pull(&offer, 1));
     });
 }
 
@@ -253,14 +291,110 @@ fn a_dma_buf_holds_the_extent_at_its_offset() {
 }
 
 #[test]
+fn a_pools_dma_buf_is_not_taken_for_an_allocations() {
+    on_fake(Kind::Ze, |fake| {
+        for len in [64, 100_000, 2 * MIB - 4096] {
+            assert!(matches!(fake.allocate_from(c"pool", len).dma_buf(), Err(Error::Device(_))), "{len}");
+        }
+        assert!(fake.allocate_from(c"pool", 3 * MIB).dma_buf().is_ok());
+    });
+}
+
+#[test]
+fn a_card_is_not_given_managed_memory() {
+    on_each_fake(|fake| {
+        assert!(fake.allocate_from(c"plain", 100).check_pinnable().is_ok());
+        assert!(fake.kind == Kind::Rocm || fake.allocate_from(c"managed", 100).check_pinnable().is_err());
+    });
+}
+
+#[test]
+fn a_copy_of_the_programs_that_has_returned_is_never_missed() {
+    on_fake(Kind::Cuda, |fake| {
+        for (failing, waits) in [("", Some(1)), ("cuCtxSetFlags", None)] {
+            fake.switch("reset", 0);
+            fake.fail(failing);
+            let before = fake.count("default_stream");
+            for allocator in [c"plain", c"virtual", c"pool"] {
+                let memory = fake.allocate_from(allocator, 1000);
+                for byte in 1..3 {
+                    fake.copy("copy_lazily", memory, &[byte; 1000]);
+                    assert_eq!(read(memory), [byte; 1000], "{allocator:?} {failing}");
+                }
+            }
+            assert!(waits.is_none_or(|waits| fake.count("default_stream") - before == waits));
+        }
+        fake.switch("reset", 0);
+    });
+}
+
+#[test]
+fn a_buffer_may_span_pieces_of_virtual_memory_and_is_known_by_them_all() {
+    on_each_fake(|fake| {
+        if fake.kind == Kind::Ze {
+            return;
+        }
+        let whole = fake.allocate_from(c"virtual", 6 * MIB);
+        fake.copy("copy", whole, &pattern(6 * MIB));
+        let inner = Extent { start: whole.start + MIB, len: 4 * MIB, ..whole };
+        assert!(read(inner) == pattern(5 * MIB)[MIB..]);
+        assert!(Extent { len: 6 * MIB + 1, ..whole }.verify().is_err());
+        assert_eq!(fake.count("retained"), 0);
+
+        let before = inner.allocation();
+        // SAFETY: the type is that in control.h.
+        (unsafe { fake.control::<extern "C" fn(usize)>("replace") })(whole.start + 4 * MIB);
+        assert!(if fake.kind == Kind::Rocm { before.is_err() } else { before.is_ok_and(|(it, _)| it == whole) });
+        assert!(before.is_err() || inner.allocation() != before);
+    });
+}
+
+#[test]
+fn a_graph_that_is_being_captured_is_left_whole() {
+    on_fake(Kind::Cuda, |fake| {
+        fake.switch("reset", 0);
+        fake.switch("capture", 1);
+        assert!(contents(&fake.memory(0, &pattern(MIB))) == pattern(MIB));
+        fake.switch("capture", 0);
+    });
+}
+
+#[test]
+fn a_device_works_after_a_reset() {
+    on_fake(Kind::Cuda, |fake| {
+        let lost = fake.memory(0, &pattern(MIB));
+        fake.switch("reset", 0);
+        let memory = fake.memory(0, &pattern(MIB));
+        drop(lost);
+        assert!(contents(&memory) == pattern(MIB));
+    });
+}
+
+#[test]
+fn a_damaged_offer_never_reaches_outside_its_allocation() {
+    on_each_fake(|fake| {
+        let (from, to) = (fake.memory(0, &pattern(5000)), fake.memory(0, &[0; 5000]));
+        let offer = buffer(&[from.extent()]).as_staged().unwrap().offer(256).unwrap().to_vec();
+        // The fake aborts if it does. The first bytes name the owner, and a stranger's handle is refused.
+        for (at, flip) in (24..offer.len()).flat_map(|at| [(at, 1), (at, 0x80)]) {
+            let mut damaged = offer.clone();
+            damaged[at] ^= flip;
+            let mut target = buffer(&[to.extent()]);
+            let is_taken = target.as_staged().unwrap().pull(&damaged, 5000);
+            assert!(!is_taken || target.settle_now().is_ok() && contents(&to) == pattern(5000), "byte {at}");
+        }
+    });
+}
+
+#[test]
 fn closing_a_region_ends_its_region_pins_after_their_copies() {
     on_each_fake(|fake| {
         let (memory, regions) = (fake.memory(0, &vec![0; MIB]), Domain::default());
         let region = Region { memory: vec![memory.extent()], rights: Rights::WRITE, ..Region::default() };
         // SAFETY: the region is closed before the memory is freed.
         unsafe { regions.register(0, region) }.unwrap();
-        assert_eq!(regions.region_pin(0, 1, MIB, Rights::WRITE).err(), Some(Error::OutOfBounds));
-        let region_pin = regions.region_pin(0, 0, MIB, Rights::WRITE).unwrap().unwrap();
+        assert_eq!(regions.region_pin([(0, 1, MIB)], Rights::WRITE).err(), Some(Error::OutOfBounds));
+        let region_pin = regions.region_pin([(0, 0, MIB)], Rights::WRITE).unwrap().unwrap();
         region_pin.with(|target| target.write(0, &pattern(MIB))).unwrap();
         regions.deregister(0);
         assert_eq!(region_pin.with(|_| ()), Err(Error::WrongKey));

@@ -7,6 +7,8 @@
  *   export    an IPC handle is made                 finish   a copy may end (a failure holds it back)
  *   open      an IPC handle is opened               peer     one device reaches for another's memory
  *   close     an IPC handle is closed
+ *
+ * Level Zero makes the handles of drivers 26.09 to 26.14, which name their process, if the step "bare_handle" fails.
  */
 #pragma once
 
@@ -24,6 +26,28 @@ long fake_gpu_count(const char *step);
 /* Memory as the program's own runtime would allocate it. Devices count from 0 across drivers. */
 void *fake_gpu_alloc(int device, size_t len);
 void fake_gpu_free(void *memory);
+
+/* The same from another allocator:
+ *
+ *   virtual   pieces of FAKE_PIECE bytes that export descriptors, as PyTorch's expandable segments
+ *   fabric    such pieces that export fabric handles
+ *   private   such pieces that export nothing
+ *   pool      CUDA's default pool, or one that Level Zero keeps for short allocations
+ *   managed   pages that move between the device and the host
+ */
+#define FAKE_PIECE ((size_t)2 << 20)
+void *fake_gpu_alloc_from(const char *allocator, int device, size_t len);
+
+/* Puts new memory under the piece that starts at this address. */
+void fake_gpu_replace(void *piece);
+
+/* Only CUDA has these. Its device 0 is an Ampere, whose kernels see a card's writes only after a flush.
+ *
+ * The first is cudaMemcpy from pageable memory, which lands as late as it may. While a capture lasts, a call that would
+ * break it aborts. A reset frees all that a device's context has. */
+void fake_gpu_copy_lazily(void *to, const void *from, size_t len);
+void fake_gpu_capture(int lasts);
+void fake_gpu_reset(int device);
 
 /* Copies at once between any two places. */
 void fake_gpu_copy(void *to, const void *from, size_t len);

@@ -17,15 +17,19 @@
 int core_lock(void);
 void core_unlock(int *);
 
+/* A program that has allocated has initialised its driver. */
+extern bool initialized;
+
 /* Counts a step, and says whether it was told to fail. */
 bool fails(const char *step);
 
 #define REQUIRE(condition, rule) ((condition) ? (void)0 : violated(__func__, rule))
 _Noreturn void violated(const char *function, const char *rule);
 
-enum kind { ON_DEVICE, PINNED, MAPPED };
+enum kind { ON_DEVICE, PINNED, MAPPED, RESERVED };
+enum allocator { PLAIN, VIRTUAL, FABRIC, PRIVATE, POOL, MANAGED };
 
-/* What every vendor's IPC handle holds. Level Zero has the descriptor first. */
+/* What every vendor's IPC handle holds. */
 struct handle {
     int32_t fd, pid;
     uint32_t inode;
@@ -47,10 +51,18 @@ struct block {
     int opens;            /* of a mapping */
     void (*on_free)(void *, void *), *on_free_data;
     bool synchronous;
+    enum allocator allocator;
+    char *range; /* the addresses that a piece is a part of */
+    size_t range_len;
 };
+
+static inline bool is_piece(const struct block *block) {
+    return block && block->allocator >= VIRTUAL && block->allocator <= PRIVATE;
+}
 
 struct block *block_new(enum kind kind, int device, size_t len);
 void block_free(struct block *block);
+void blocks_free_all(int device);
 /* The block that holds an address, or null for ordinary host memory. */
 struct block *block_at(const void *address);
 /* The block of this kind that starts at an address, or null. */
@@ -61,6 +73,11 @@ int block_descriptor(struct block *block);
 bool handle_export(struct block *block, struct handle *handle);
 struct block *handle_open(const struct handle *handle, int fd, int device);
 struct block *handle_open_by_pid(const struct handle *handle, int device);
+/* A descriptor for the memory that the handle's own process has under its number, or -1. */
+int handle_fetch(const struct handle *handle);
+/* Maps a file at addresses that are reserved. */
+void block_map(struct block *block, int fd);
+void block_unmap(struct block *block);
 /* An open mapping of the same addresses in the same process, whichever allocation had them. */
 struct block *mapping_overlapping(const struct handle *handle, int device);
 

@@ -39,7 +39,6 @@ struct pointer_info {
     int *owner;
 };
 
-static bool initialized;
 static int agents[AGENTS] = {0, 1, CPU};
 static struct pool pools[] = {
     {0, GROUP}, {0, GLOBAL, COARSE_GRAINED}, {1, GROUP}, {1, GLOBAL, COARSE_GRAINED}, {CPU, GLOBAL, FINE_GRAINED},
@@ -115,7 +114,21 @@ EXPORT int hsa_amd_memory_pool_allocate(struct pool *pool, size_t len, uint32_t 
 }
 
 static struct block *allocation(const void *address) {
-    return block_starting(address, ON_DEVICE) ?: block_starting(address, PINNED);
+    struct block *block = block_starting(address, ON_DEVICE) ?: block_starting(address, PINNED);
+    return is_piece(block) ? NULL : block;
+}
+
+EXPORT int hsa_amd_vmem_retain_alloc_handle(struct block **handle, void *address) {
+    ENTER;
+    *handle = block_starting(address, ON_DEVICE);
+    count_change("retained", is_piece(*handle));
+    return is_piece(*handle) ? SUCCESS : INVALID_ALLOCATION;
+}
+
+EXPORT int hsa_amd_vmem_handle_release(struct block *handle) {
+    ENTER;
+    count_change("retained", -1);
+    return SUCCESS;
 }
 
 EXPORT int hsa_amd_memory_pool_free(void *address) {
@@ -206,7 +219,7 @@ EXPORT int hsa_amd_ipc_memory_create(void *address, size_t len, void *out) {
     struct block *block = block_starting(address, ON_DEVICE);
     struct handle handle;
     _Static_assert(sizeof handle == 32, "the size of hsa_amd_ipc_memory_t");
-    if (!block || len != block->len)
+    if (!block || len != block->len || is_piece(block))
         return INVALID_ARGUMENT;
     if (!handle_export(block, &handle))
         return OUT_OF_RESOURCES;
@@ -235,7 +248,7 @@ EXPORT int hsa_amd_ipc_memory_detach(void *address) {
 EXPORT int hsa_amd_portable_export_dmabuf(const char *address, size_t len, int *fd, uint64_t *offset) {
     ENTER;
     struct block *block = block_at(address);
-    if (!block || block->kind != ON_DEVICE || address + len > block->start + block->len)
+    if (!block || block->kind != ON_DEVICE || block->allocator == MANAGED || address + len > block->start + block->len)
         return INVALID_ALLOCATION;
     *fd = fcntl(block_descriptor(block), F_DUPFD_CLOEXEC, 0);
     *offset = address - block->start;

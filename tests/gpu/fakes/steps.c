@@ -17,6 +17,7 @@ struct step {
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct step steps[128];
 static size_t step_count;
+bool initialized;
 
 int core_lock(void) { return pthread_mutex_lock(&lock); }
 

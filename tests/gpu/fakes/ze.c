@@ -2,9 +2,12 @@
  *
  * As with Intel's driver, contexts of one driver share their allocations, and an IPC handle starts with a descriptor.
  */
+#define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "core.h"
 
@@ -32,7 +35,7 @@ enum {
     EXPORT_FD = 0x1a,
 };
 enum { DRIVERS = 2, GROUPS = 2, SYNCHRONOUS = 1, ASYNCHRONOUS = 2, HOST_VISIBLE = 1, SCOPE_HOST = 4, DMA_BUF = 2 };
-enum { TYPE_UNKNOWN, TYPE_HOST, TYPE_DEVICE };
+enum { TYPE_UNKNOWN, TYPE_HOST, TYPE_DEVICE, TYPE_SHARED };
 
 /* The public structs, as far as they are used. */
 #define HEAD \
@@ -46,7 +49,7 @@ struct pool_desc { HEAD; uint32_t flags, count; };
 struct event_desc { HEAD; uint32_t index, signal, wait; };
 struct allocation_properties { HEAD; uint32_t type; uint64_t id, page_size; };
 struct export_fd { HEAD; uint32_t flags; int fd; };
-typedef struct { char data[64]; } ipc_handle;
+typedef struct { uint64_t fd, pool_offset, pid; struct handle ours; char unused[8]; } ipc_handle;
 
 /* What the handles point to. A device is its number across drivers. */
 struct context { int driver; };
@@ -63,7 +66,6 @@ struct list {
     int byte;
 };
 
-static bool initialized;
 static int drivers[DRIVERS] = {0, 1}, devices[2 * DRIVERS] = {0, 1, 2, 3};
 
 #define ENTER \
@@ -314,6 +316,14 @@ EXPORT int zeMemFree(struct context *context, void *address) {
     return SUCCESS;
 }
 
+/* The pool's own dma-buf. No allocation's bytes are at the start of it. */
+static int pool_descriptor(void) {
+    static int fd = -1;
+    if (fd < 0)
+        REQUIRE(!ftruncate(fd = memfd_create("fake-pool", MFD_CLOEXEC), 2 << 20), "no room for a pool");
+    return fd;
+}
+
 EXPORT int zeMemGetAllocProperties(struct context *context, const void *address,
                                    struct allocation_properties *properties, int **device) {
     ENTER;
@@ -322,6 +332,8 @@ EXPORT int zeMemGetAllocProperties(struct context *context, const void *address,
         return INVALID_ARGUMENT;
     struct block *block = known(context, address);
     properties->type = !block ? TYPE_UNKNOWN : block->kind == PINNED ? TYPE_HOST : TYPE_DEVICE;
+    if (block && block->allocator == MANAGED)
+        properties->type = TYPE_SHARED;
     properties->id = block ? block->id : 0;
     /* The device of unknown memory is unspecified. */
     if (device)
@@ -331,7 +343,7 @@ EXPORT int zeMemGetAllocProperties(struct context *context, const void *address,
         DESCRIBED(export, EXPORT_FD);
         if (export->flags != DMA_BUF || !block || block->kind != ON_DEVICE)
             return UNSUPPORTED_FEATURE;
-        export->fd = block_descriptor(block);
+        export->fd = block->allocator == POOL && block->len <= 2 << 20 ? pool_descriptor() : block_descriptor(block);
     }
     return SUCCESS;
 }
@@ -353,16 +365,16 @@ EXPORT int zeMemGetIpcHandle(struct context *context, const void *address, ipc_h
     REQUIRE(block && known(context, address), "the pointer is not the base of a device allocation");
     if (!handle_export(block, &handle))
         return UNSUPPORTED_FEATURE;
-    memcpy(memset(out, 0, sizeof *out), &handle, sizeof handle);
+    *out = (ipc_handle){.fd = handle.fd, .pid = fails("bare_handle") ? getpid() : 0, .ours = handle};
     return SUCCESS;
 }
 
 EXPORT int zeMemOpenIpcHandle(struct context *context, int *device, ipc_handle given, uint32_t flags, void **address) {
     ENTER;
     OWNS(context, *device);
-    struct handle handle;
-    memcpy(&handle, &given, sizeof handle);
-    struct block *block = handle_open(&handle, handle.fd, *device);
+    struct handle handle = given.ours;
+    handle.fd = given.fd;
+    struct block *block = given.pid ? handle_open_by_pid(&handle, *device) : handle_open(&handle, handle.fd, *device);
     *address = block ? block->start : NULL;
     return block ? SUCCESS : INVALID_ARGUMENT;
 }

@@ -7,6 +7,7 @@ use std::task::Poll;
 use selvedge_base::error::Result;
 use selvedge_base::system::lock;
 
+use super::relay::Relays;
 use crate::Device;
 use crate::driver::{self, Context, Direction, Event};
 
@@ -21,19 +22,21 @@ pub(crate) struct Gpu {
     context: Box<dyn Context>,
     idle_events: Mutex<Vec<Event>>,
     idle_slots: [Mutex<Vec<usize>>; SLOT_SIZES.len()],
+    pub(super) relays: Mutex<Relays>,
 }
 
 impl Gpu {
-    /// The first call for a device makes its context.
+    /// The first call for a device makes its context, and so does the first after a reset.
     pub fn of(device: Device) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let mut open = lock(&OPEN);
+        open.retain(|gpu| gpu.device != device || gpu.context.is_alive());
         if let Some(gpu) = open.iter().find(|gpu| gpu.device == device) {
             return Ok(gpu);
         }
         let context = driver::of(device)?.open(device.index)?;
-        let gpu = Self { device, context, idle_events: Mutex::default(), idle_slots: Default::default() };
-        let gpu = &*Box::leak(Box::new(gpu));
+        let (idle_events, idle_slots, relays) = Default::default();
+        let gpu = &*Box::leak(Box::new(Self { device, context, idle_events, idle_slots, relays }));
         open.push(gpu);
         Ok(gpu)
     }

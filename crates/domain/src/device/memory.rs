@@ -105,7 +105,9 @@ impl std::fmt::Debug for DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // SAFETY: the address came from `allocate`, and buffers that borrow it are gone by their own contract.
-        unsafe { self.gpu.context().free(self.start) }
+        if self.gpu.context().is_alive() {
+            // SAFETY: the address came from `allocate`, and buffers that borrow it are gone by their own contract.
+            unsafe { self.gpu.context().free(self.start) }
+        }
     }
 }

@@ -1,12 +1,16 @@
 //! What is the same for every driver: staging through the host, and sharing between processes.
 
 mod gpu;
+mod mappings;
 mod memory;
+mod offer;
 mod pipeline;
-mod sharing;
+mod process;
+mod pull;
+mod relay;
 
 pub(crate) use gpu::Gpu;
+pub use mappings::release_mappings_of;
 pub use memory::DeviceMemory;
 pub(crate) use pipeline::Pipeline;
-pub(crate) use sharing::Sender;
-pub use sharing::release_mappings_of;
+pub(crate) use process::{Claim, LentDescriptor, Process};

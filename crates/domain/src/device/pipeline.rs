@@ -7,9 +7,10 @@ use std::task::{Poll, ready};
 use selvedge_base::error::{Error, Result};
 
 use super::gpu::{CHUNK, Flight, Gpu, Slot};
-use super::sharing::{self, Pull};
+use super::offer::Offered;
+use super::pull::Pull;
 use crate::driver::Direction;
-use crate::{Extent, Place, STAGED_WHOLE, Staged};
+use crate::{Extent, Passage, Place, STAGED_WHOLE, Staged};
 
 /// How many bytes of one buffer are in flight in each direction, at most.
 const WINDOW: usize = 8 * CHUNK;
@@ -49,7 +50,7 @@ pub(crate) struct Pipeline {
     extents: Vec<Extent>,
     /// The offset of each extent but the first.
     offsets: Vec<usize>,
-    peer_copy: bool,
+    passage: Passage,
     /// Consecutive pieces.
     fetched: VecDeque<Fetched>,
     /// The offset up to which `fetch` has called bytes ready.
@@ -57,6 +58,7 @@ pub(crate) struct Pipeline {
     gathering: Option<Gathering>,
     storing: VecDeque<Chunk>,
     pull: Option<Pull>,
+    offered: Option<Offered>,
     /// The first failure that `settle` has not reported.
     failure: Option<Error>,
 }
@@ -74,12 +76,13 @@ impl Pipeline {
         Self {
             extents,
             offsets,
-            peer_copy: true,
+            passage: Passage::Best,
             fetched,
             ready: 0,
             gathering: None,
             storing,
             pull: None,
+            offered: None,
             failure: None,
         }
     }
@@ -239,38 +242,61 @@ impl Staged for Pipeline {
     fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         // SAFETY: the pieces lie in our extents, which are valid for parts too.
         let mut part = unsafe { Self::new(self.slice(offset, len).collect()) };
-        part.peer_copy = self.peer_copy;
+        part.passage = self.passage;
         Box::new(part)
     }
 
-    fn offer(&mut self) -> Option<Vec<u8>> {
-        sharing::offer(self.only_extent()?).inspect_err(|error| tracing::debug!("staging a send: {error}")).ok()
+    fn offer(&mut self, room: usize) -> Option<&[u8]> {
+        if self.offered.is_none() {
+            // SAFETY: the extents lie on that device, and outlive the pipeline.
+            let offered = unsafe { Offered::new(self.only_gpu()?, &self.extents, room) };
+            self.offered = offered.inspect_err(|error| tracing::debug!("staging a source: {error}")).ok();
+        }
+        self.offered.as_ref().map(|offered| &offered.bytes[..])
     }
 
     fn pull(&mut self, offer: &[u8], len: usize) -> bool {
-        let Some(target) = self.only_extent().filter(|target| len <= target.len && self.pull.is_none()) else {
-            return false;
-        };
+        let targets: Vec<_> = self.slice(0, len).collect();
+        let fits = len > 0 && targets.iter().map(|target| target.len).sum::<usize>() == len;
+        let Some(gpu) = self.only_gpu().filter(|_| fits && self.pull.is_none()) else { return false };
         self.fetched.clear();
-        // SAFETY: the target is the start of our extent, which outlives the pipeline.
-        let pull = unsafe { Pull::start(offer, Extent { len, ..target }) };
-        self.pull = pull.inspect_err(|error| tracing::debug!("staging a receive: {error}")).ok();
+        // SAFETY: the targets lie in our extents, which outlive the pipeline.
+        let pull = unsafe { Pull::start(gpu, offer, &targets) };
+        self.pull = pull.inspect_err(|error| tracing::debug!("staging a target: {error}")).ok();
         self.pull.is_some()
     }
 
     fn extents(&self) -> Option<Vec<Extent>> {
-        self.peer_copy.then(|| self.extents.to_vec())
+        (self.passage != Passage::Host).then(|| self.extents.to_vec())
     }
 
-    fn forbid_peer_copy(&mut self) {
-        self.peer_copy = false;
+    fn passage(&self) -> Passage {
+        self.passage
+    }
+
+    fn set_passage(&mut self, passage: Passage) {
+        self.passage = passage;
+    }
+
+    fn can_grow(&self) -> bool {
+        self.passage != Passage::Host
+    }
+
+    unsafe fn grow(&mut self, more: &[Extent]) {
+        for &extent in more {
+            self.offsets.push(self.offsets.last().unwrap_or(&0) + self.extents.last().map_or(0, |last| last.len));
+            self.extents.push(extent);
+        }
+        self.offered = None;
     }
 }
 
 impl Pipeline {
-    /// Its one range, if a peer's device may copy that.
-    fn only_extent(&self) -> Option<Extent> {
-        self.extents.first().copied().filter(|_| self.peer_copy && self.extents.len() == 1)
+    /// The one device that holds it all, if it may be copied to or from a peer's.
+    fn only_gpu(&self) -> Option<&'static Gpu> {
+        let place @ Place::Device(device) = self.extents.first()?.place else { return None };
+        let is_whole = self.passage != Passage::Host && self.extents.iter().all(|extent| extent.place == place);
+        is_whole.then(|| Gpu::of(device).ok())?
     }
 }
 

@@ -42,7 +42,16 @@ macro_rules! functions {
 }
 
 /// Calls a function whose status is zero for success. An error names the function.
+/// An optional function has a `?` after its name.
 macro_rules! call {
+    ($api:expr, $name:ident?($($argument:expr),* $(,)?)) => {
+        match $api.$name {
+            Some(function) => {
+                $crate::driver::library::check(concat!(stringify!($name), " failed"), function($($argument),*))
+            }
+            None => Err(selvedge_base::error::Error::Device(concat!("the driver lacks ", stringify!($name)))),
+        }
+    };
     ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
         $crate::driver::library::check(concat!(stringify!($name), " failed"), ($api.$name)($($argument),*))
     };
@@ -50,10 +59,10 @@ macro_rules! call {
 
 /// As `call!`, and returns the value that the function writes through the argument called `$out`.
 macro_rules! query {
-    ($api:expr, |$out:ident| $name:ident($($argument:expr),* $(,)?)) => {{
+    ($api:expr, |$out:ident| $($call:tt)*) => {{
         let mut value = std::mem::zeroed();
         let $out = &raw mut value;
-        call!($api, $name($($argument),*)).map(|()| value)
+        call!($api, $($call)*).map(|()| value)
     }};
 }
 

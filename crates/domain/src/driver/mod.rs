@@ -7,13 +7,23 @@ mod rocm;
 mod ze;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 
 use selvedge_base::error::{Error, Result};
 
-use crate::device::Sender;
+use crate::device::{LentDescriptor, Process};
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
+
+/// Where an allocation came from, as far as that changes how it can be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Allocator {
+    Plain,
+    /// It is one piece in a range of addresses. A buffer may go on into the next piece.
+    Virtual,
+    Pool,
+    /// Its pages move between the device and the host.
+    Managed,
+}
 
 /// One allocation of device memory.
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +31,13 @@ pub(crate) struct Allocation {
     pub device: Device,
     pub start: usize,
     pub len: usize,
+    pub allocator: Allocator,
 }
 
 impl Allocation {
+    pub fn end(&self) -> usize {
+        self.start + self.len
+    }
     pub fn holds(&self, start: usize, len: usize) -> bool {
         start.checked_sub(self.start).and_then(|skipped| self.len.checked_sub(skipped)).is_some_and(|rest| len <= rest)
     }
@@ -43,9 +57,10 @@ fn pci_address(domain: u32, bus: u32, device: u32, function: u32) -> String {
 }
 
 /// An allocation, made ready for other processes.
-#[derive(Clone, Copy)]
 pub(crate) struct Export {
     pub handle: Handle,
+    /// What the handle names, if that is not the driver's to keep open.
+    pub descriptor: Option<LentDescriptor>,
     /// Differs from that of any allocation that had the same address before.
     pub id: u64,
 }
@@ -72,12 +87,26 @@ pub(crate) trait Driver: Send + Sync {
     /// Where a listed device lies on the PCI bus, as Linux writes that.
     fn pci_address(&self, index: u32) -> Option<String>;
 
+    /// Whether a network card can be given a listed device's memory.
+    fn admits_cards(&self, _index: u32) -> bool {
+        true
+    }
+
     /// Makes the context of a listed device.
     fn open(&'static self, index: u32) -> Result<Box<dyn Context>>;
 }
 
-/// One device, ready for use by any thread until the process ends.
+/// One device, ready for use by any thread.
 pub(crate) trait Context: Send + Sync {
+    /// It is false once the program has reset the device, which frees all that was made here.
+    fn is_alive(&self) -> bool {
+        true
+    }
+
+    /// Makes sure that the program's copies to an allocation have landed by the time that they return.
+    fn prepare(&self, _allocation: &Allocation) -> Result<()> {
+        Ok(())
+    }
     fn allocate(&self, len: usize) -> Result<usize>;
 
     /// # Safety
@@ -110,20 +139,44 @@ pub(crate) trait Context: Send + Sync {
     }
 
     /// Maps another process's allocation of `len` bytes for this device.
-    fn import(&self, handle: &Handle, len: usize, sender: Sender) -> Result<usize>;
+    fn import(&self, handle: &Handle, len: usize, sender: Process) -> Result<usize>;
 
     /// # Safety
-    /// `address` came from [`import`](Self::import), and is not used again.
-    unsafe fn close_import(&self, address: usize);
+    /// `address` came from [`import`](Self::import) with these arguments, and is not used again.
+    unsafe fn close_import(&self, handle: &Handle, len: usize, address: usize);
 
+    /// The range starts in the allocation.
     fn dma_buf(&self, allocation: &Allocation, start: usize, len: usize) -> Result<DmaBuf>;
+
+    /// Makes what network cards have written visible to the kernels that are running.
+    fn flush_card_writes(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What can be learnt of a driver without initialising it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Absent,
+    /// Nobody has initialised it, so it has no memory.
+    Dormant,
+    Awake,
+}
+
+fn presence(kind: Kind) -> Presence {
+    match kind {
+        Kind::Cuda => cuda::presence(),
+        Kind::Ze => ze::presence(),
+        Kind::Rocm => rocm::presence(),
+    }
 }
 
 /// A driver, or why it cannot be used.
 type Loaded = std::result::Result<Box<dyn Driver>, String>;
 
+static DRIVERS: [OnceLock<Loaded>; Kind::ALL.len()] = [const { OnceLock::new() }; Kind::ALL.len()];
+
 pub(crate) fn load(kind: Kind) -> std::result::Result<&'static dyn Driver, &'static str> {
-    static DRIVERS: [OnceLock<Loaded>; Kind::ALL.len()] = [const { OnceLock::new() }; Kind::ALL.len()];
     let loaded = DRIVERS[kind as usize].get_or_init(|| {
         let driver = match kind {
             Kind::Cuda => cuda::load(),
@@ -142,18 +195,12 @@ pub(crate) fn of(device: Device) -> Result<&'static dyn Driver> {
     if listed { Ok(driver) } else { Err(Error::Invalid("no device has this number")) }
 }
 
-/// Whether any driver can be used.
-#[inline]
-pub(crate) fn any() -> bool {
-    static NONE: AtomicBool = AtomicBool::new(false);
+/// The driver, if it may have memory. It is not initialised just to be asked.
+pub(crate) fn awake(kind: Kind) -> Option<&'static dyn Driver> {
+    (DRIVERS[kind as usize].get().is_some() || presence(kind) == Presence::Awake).then(|| load(kind).ok())?
+}
 
-    #[cold]
-    fn look() -> bool {
-        let found = Kind::ALL.into_iter().any(|kind| load(kind).is_ok());
-        if !found {
-            NONE.store(true, Relaxed);
-        }
-        found
-    }
-    !NONE.load(Relaxed) && look()
+/// Whether this machine has any driver that may yet have memory.
+pub(crate) fn any_installed() -> bool {
+    Kind::ALL.into_iter().any(|kind| presence(kind) == Presence::Dormant || awake(kind).is_some())
 }

@@ -17,7 +17,7 @@ pub trait NicPin: Send + Sync {
 /// Empty once the region is closed.
 type Held = Mutex<Option<Buffer>>;
 
-/// Closing the region ends the pin, after the copies that it has started.
+/// Closing any of its regions ends the pin, after the copies that it has started.
 pub struct RegionPin(Arc<Held>);
 
 impl RegionPin {
@@ -62,18 +62,26 @@ impl Drop for OwnHandle {
 }
 
 impl Domain {
-    /// Checks key, rights and bounds, and pins the range if any of it is on a device.
+    /// Checks key, rights and bounds of each range, and pins them, end to end, if each is on a device.
     /// Host memory gains nothing from a pin, and gets none.
-    pub fn region_pin(&self, key: u64, address: u64, len: usize, need: Rights) -> Result<Option<RegionPin>> {
-        let table = self.read();
-        let found = table.get(&key).ok_or(Error::WrongKey)?;
-        // SAFETY: the buffer is dropped here, or at the latest with the region's NIC pins.
-        let mut buffer = unsafe { found.lend(address, len, need) }?;
-        if buffer.as_staged().is_none() {
-            return Ok(None);
+    pub fn region_pin(
+        &self,
+        ranges: impl IntoIterator<Item = (u64, u64, usize)>,
+        need: Rights,
+    ) -> Result<Option<RegionPin>> {
+        let (table, mut whole, mut keys) = (self.read(), Buffer::default(), Vec::new());
+        for (key, address, len) in ranges {
+            // SAFETY: the buffer is dropped here, or at the latest with the region's NIC pins.
+            let buffer = unsafe { table.get(&key).ok_or(Error::WrongKey)?.lend(address, len, need) }?;
+            if !buffer.is_on_device() {
+                return Ok(None);
+            }
+            whole.append(buffer);
+            keys.push(key);
         }
-        let held = Arc::new(Mutex::new(Some(buffer)));
-        found.handle.0.keep(Arc::<Held>::downgrade(&held));
+        let held = Arc::new(Mutex::new(Some(whole)));
+        keys.dedup();
+        keys.iter().for_each(|key| _ = table[key].handle.0.keep(Arc::<Held>::downgrade(&held)));
         Ok(Some(RegionPin(held)))
     }
 

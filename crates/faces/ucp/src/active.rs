@@ -348,9 +348,9 @@ impl Worker {
 
 #[inline(always)]
 fn send_by_shortcut(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Param) -> Option<Reply> {
-    let bytes = data.short_bytes(param).filter(|_| !param.flag(UCP_AM_SEND_FLAG_RNDV))?;
+    let bytes = data.short_bytes(ep.worker(), param).filter(|_| !param.flag(UCP_AM_SEND_FLAG_RNDV))?;
     let word = ep.word.with(u64::from(id) | if param.flag(UCP_AM_SEND_FLAG_REPLY) { Word::REPLY } else { 0 });
-    let owed = ep.worker().shortcut()?.send_active(ep.channel.peer, word.0, header, bytes)?;
+    let owed = ep.worker().engine.serial_shortcut()?.send_active(ep.channel.peer, word.0, header, bytes)?;
     Some(ep.settle(owed))
 }
 
@@ -382,7 +382,7 @@ pub fn send_now(ep: &Endpoint, word: Word, header: &[u8], bytes: Option<&[u8]>) 
 
 #[inline(always)]
 fn transmit(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param, wish: Protocol) -> Result<Reply> {
-    if ep.worker().fast_path && param.may_finish() && send_now(ep, word, header, data.bytes(param)) {
+    if param.may_finish() && send_now(ep, word, header, data.host_bytes(ep.worker(), param)) {
         return Ok(Reply::DONE);
     }
     transmit_any(ep, word, header, data, param, wish)

@@ -53,11 +53,12 @@ impl Operation {
         if address & (self.size as u64 - 1) != 0 {
             return Err(invalid("the remote address of an atomic is not aligned"));
         }
-        if ep.worker().fast_path
-            && param.may_finish()
+        if param.may_finish()
+            && ep.worker().has_fast_path(self.operand, param)
+            && (self.reply.is_null() || ep.worker().has_shortcut(self.reply))
             && let Some(target) = rkey.direct(ep, address, self.size)
         {
-            // SAFETY: the element is mapped, and a worker on the fast path has only host memory.
+            // SAFETY: the element is mapped, and the buffers are the host's.
             unsafe { self.apply(target) };
             return Ok(Reply::DONE);
         }

@@ -13,6 +13,7 @@ use crate::memory::Memory;
 use crate::operation::Param;
 use crate::place::Hint;
 use crate::request::Request;
+use crate::worker::Worker;
 
 pub const BYTES: u64 = contiguous(1);
 
@@ -51,18 +52,25 @@ impl Data {
         self.plain_range(param, 0)
     }
 
-    /// The bytes, if the data is one range. The caller knows that it is host memory.
+    /// As [`range`](Self::range), if the call [has a fast path](Worker::has_fast_path).
     #[inline(always)]
-    pub fn bytes<'a>(self, param: Param<'a>) -> Option<&'a [u8]> {
-        // SAFETY: the type's contract.
-        self.range(param).map(|(start, len)| unsafe { std::slice::from_raw_parts(start, len) })
+    pub fn host_range(self, worker: &Worker, param: Param) -> Option<(*mut u8, usize)> {
+        self.range(param).filter(|&(start, _)| worker.has_fast_path(start, param))
     }
 
-    /// As [`bytes`](Self::bytes), if they may go by a shortcut, which gives the caller no request.
+    /// The bytes of the [`host_range`](Self::host_range).
     #[inline(always)]
-    pub fn short_bytes<'a>(self, param: Param<'a>) -> Option<&'a [u8]> {
+    pub fn host_bytes<'a>(self, worker: &Worker, param: Param<'a>) -> Option<&'a [u8]> {
+        // SAFETY: the type's contract.
+        self.host_range(worker, param).map(|(start, len)| unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// The bytes, if they are one range that may go by a shortcut, which gives the caller no request.
+    /// The worker then needs no lock.
+    #[inline(always)]
+    pub fn short_bytes<'a>(self, worker: &Worker, param: Param<'a>) -> Option<&'a [u8]> {
         let len = self.len(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
-        if len > SHORT_MAX || self.start.is_null() {
+        if len > SHORT_MAX || self.start.is_null() || !worker.has_shortcut(self.start) {
             std::hint::cold_path();
             return None;
         }

@@ -1,9 +1,10 @@
 //! UCX's memory types.
 
 use crate::abi::*;
-use selvedge_domain::{Buffer, DeviceMemory, Extent, Kind, Place};
+use selvedge_domain::{Buffer, DeviceMemory, Extent, Kind, Lasting, Place};
 
 use crate::fault::{Fault, Result, invalid, unsupported};
+use crate::memory::Memory;
 use crate::operation::Param;
 
 /// The types that we allocate and report, with their names. Host memory has no kind.
@@ -20,13 +21,20 @@ pub enum Hint {
     Host,
     /// A type names no device, so the driver is still asked.
     Device(Kind),
+    /// What a memory handle holds. A buffer may still lie outside it.
+    Within(Extent),
     Unknown,
 }
 
 impl Hint {
     #[inline]
     pub fn of(param: Param) -> Result<Self> {
-        Self::of_type(given!(param.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE))
+        let memh = given!(param.memh, UCP_OP_ATTR_FIELD_MEMH);
+        // SAFETY: the field is a memory handle.
+        match memh.and_then(|memh| unsafe { memh.cast::<Memory>().as_ref() }) {
+            Some(memory) if !param.has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) => Ok(Self::Within(memory.extent)),
+            _ => Self::of_type(given!(param.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE)),
+        }
     }
 
     #[inline]
@@ -50,7 +58,14 @@ impl Hint {
         } else if len > isize::MAX as usize {
             return Err(invalid("the length of a buffer is too large"));
         }
-        let extent = if let Self::Host = self { Extent::host(start, len) } else { Extent::of(start, len) };
+        let extent = match self {
+            Self::Host => Extent::host(start, len),
+            // A handle for the whole address space says nothing.
+            Self::Within(whole) if whole.start > 0 && whole.contains(Extent::new(start, len, whole.place)) => {
+                Extent::new(start, len, whole.place)
+            }
+            _ => Extent::of(start, len),
+        };
         match self {
             Self::Device(kind) if len > 0 && kind_of(extent.place) != Some(kind) => {
                 Err(invalid("the memory is not of the type that the caller gave"))
@@ -75,8 +90,15 @@ fn kind_of(place: Place) -> Option<Kind> {
     }
 }
 
+/// Whether a buffer could be on a device.
 pub fn has_devices() -> bool {
-    Kind::any_available()
+    Lasting::beside_devices().is_some()
+}
+
+/// Whether the buffer that starts here is the host's, and is not said to be anything else.
+#[cold]
+pub fn is_on_host(start: *const u8, param: Param) -> bool {
+    Hint::of(param).and_then(|hint| hint.extent(start, 1)).is_ok_and(|extent| extent.place.is_host())
 }
 
 /// One bit for each type that this machine has.

@@ -26,23 +26,22 @@ fn gathered(param: Param) -> How {
 
 #[inline(always)]
 fn put_by_shortcut(ep: &Endpoint, data: Data, address: u64, rkey: &Rkey, param: Param) -> Option<Reply> {
-    let (worker, bytes) = (ep.worker(), data.short_bytes(param).filter(|bytes| !bytes.is_empty())?);
+    let (worker, bytes) = (ep.worker(), data.short_bytes(ep.worker(), param).filter(|bytes| !bytes.is_empty())?);
     if rkey.is_mapped() {
         let target = rkey.mapped_at(address, bytes.len()).filter(|_| ep.peer.allows_direct_access(worker))?;
         // SAFETY: the range is mapped.
-        let is_stored = worker.fast_path && unsafe { selvedge_domain::put_word(bytes.as_ptr(), target, bytes.len()) };
+        let is_stored = unsafe { selvedge_domain::put_word(bytes.as_ptr(), target, bytes.len()) };
         return is_stored.then_some(Reply::DONE);
     }
-    let owed = worker.shortcut()?.write(ep.channel, rkey.remote(address, bytes.len()).ok()?, bytes)?;
+    let owed = worker.engine.serial_shortcut()?.write(ep.channel, rkey.remote(address, bytes.len()).ok()?, bytes)?;
     ep.peer.note_access(worker);
     Some(ep.settle(owed))
 }
 
 #[inline(always)]
 pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
-    if ep.worker().fast_path
-        && param.may_finish()
-        && let Some(bytes) = data.bytes(param)
+    if param.may_finish()
+        && let Some(bytes) = data.host_bytes(ep.worker(), param)
         && let Some(rkey) = rkey
         && put_now(ep, bytes, address, rkey, param)
     {
@@ -167,9 +166,8 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
 
 #[inline(always)]
 pub fn get(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
-    if ep.worker().fast_path
-        && param.may_finish()
-        && let Some((start, len)) = data.range(param)
+    if param.may_finish()
+        && let Some((start, len)) = data.host_range(ep.worker(), param)
         && let Some(source) = rkey.and_then(|rkey| rkey.direct(ep, address, len))
     {
         // SAFETY: the caller's buffer, and the range is mapped.

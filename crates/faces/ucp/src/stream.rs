@@ -219,7 +219,7 @@ impl Endpoint {
 #[inline(always)]
 pub fn send(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
     let word = ep.word.with(Word::STREAM);
-    if ep.worker().fast_path && param.may_finish() && active::send_now(ep, word, &[], data.bytes(param)) {
+    if param.may_finish() && active::send_now(ep, word, &[], data.host_bytes(ep.worker(), param)) {
         return Ok(Reply::DONE);
     }
     send_any(ep, word, data, param)

@@ -17,17 +17,16 @@ const UNUSUAL_RECEIVE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD
 
 #[inline(always)]
 fn send_by_shortcut(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Option<Reply> {
-    let bytes = data.short_bytes(param)?;
-    let owed = ep.worker().shortcut()?.send(ep.channel.peer, Envelope::tagged(tag), bytes)?;
+    let bytes = data.short_bytes(ep.worker(), param)?;
+    let owed = ep.worker().engine.serial_shortcut()?.send(ep.channel.peer, Envelope::tagged(tag), bytes)?;
     Some(ep.settle(owed))
 }
 
 #[inline(always)]
 pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let worker = ep.worker();
-    if worker.fast_path
-        && param.may_finish()
-        && let Some(bytes) = data.bytes(param)
+    if param.may_finish()
+        && let Some(bytes) = data.host_bytes(worker, param)
         && let Ok(mut session) = worker.engine.enter()
         && session.try_send(ep.channel.peer, Envelope::tagged(tag), bytes)
     {
@@ -69,7 +68,7 @@ pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Re
 #[inline(always)]
 fn receive_by_shortcut(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Option<Reply> {
     let (start, len) = data.plain_range(param, UNUSUAL_RECEIVE)?;
-    let (receive, request) = worker.shortcut()?.post(
+    let (receive, request) = worker.shortcut_for(start)?.post(
         worker.queue,
         Pattern::tagged(tag, !mask),
         // SAFETY: the caller's buffer.
@@ -85,7 +84,7 @@ fn receive_by_shortcut(worker: &Worker, data: Data, tag: u64, mask: u64, param: 
 #[inline(always)]
 fn receive_early(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Option<Reply> {
     let (start, len) = data.plain_range(param, UNUSUAL_RECEIVE).filter(|_| !ends_in_progress(worker, mask, param))?;
-    let request = worker.shortcut()?.take_early(
+    let request = worker.shortcut_for(start)?.take_early(
         worker.queue,
         Pattern::tagged(tag, !mask),
         // SAFETY: the caller's buffer.
@@ -105,9 +104,8 @@ fn receive_early(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param)
 
 #[inline(never)]
 pub fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, param: Param) -> Result<Reply> {
-    if worker.fast_path
-        && !param.has(UNUSUAL_RECEIVE)
-        && let Some((start, len)) = data.range(param)
+    if !param.has(UNUSUAL_RECEIVE)
+        && let Some((start, len)) = data.host_range(worker, param)
     {
         let request = worker.begin(param, Kind::Tag)?;
         return worker.post_receive(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::abi::*;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use selvedge_base::settings::Settings;
+use selvedge_domain::Lasting;
 use selvedge_worker::{ACTIVE_HEADER_MAX, ADDRESS_LEN, Address, Binding, PortId, PortOptions, QueueId, Shortcut};
 
 use crate::active::Handlers;
@@ -15,6 +16,7 @@ use crate::export::{Out, Record, entity_name, name_field};
 use crate::fault::{Fault, Result, Status, invalid};
 use crate::flush::Unheard;
 use crate::listener::Listeners;
+use crate::operation::Param;
 use crate::packed::{self, Form};
 use crate::peer::Peers;
 use crate::place;
@@ -37,8 +39,10 @@ const ADDRESS: Form<ADDRESS_LEN> = Form {
 pub struct Worker {
     pub listeners: Listeners,
     pub engine: Engine,
-    /// Whether calls need no lock and no buffer can be on a device. Only then do they try their shortest paths.
-    pub fast_path: bool,
+    /// Whether calls need no lock and no buffer can be on a device.
+    is_plain: bool,
+    /// The buffers that may take a shortcut all the same.
+    lasting: Lasting,
     /// Held for the whole of a call, with its callbacks, if threads share the worker.
     pub lock: Option<ReentrantMutex<()>>,
     pub port: PortId,
@@ -87,7 +91,8 @@ impl Worker {
             listeners: Listeners::default(),
             wakeup: Arc::new(Wakeup::new(&engine, context.features, params)?),
             engine,
-            fast_path: lock.is_none() && !place::has_devices(),
+            is_plain: lock.is_none() && !place::has_devices(),
+            lasting: lock.is_none().then(Lasting::beside_devices).flatten().unwrap_or(Lasting::NONE),
             lock,
             port,
             queue,
@@ -108,7 +113,25 @@ impl Worker {
 
     #[inline(always)]
     pub fn shortcut(&self) -> Option<Shortcut<'_, Outcomes>> {
-        self.fast_path.then(|| self.engine.serial_shortcut())?
+        self.lock.is_none().then(|| self.engine.serial_shortcut())?
+    }
+
+    /// As [`has_fast_path`](Self::has_fast_path), where that is known without any call. A shortcut takes no other buffer.
+    #[inline(always)]
+    pub fn has_shortcut(&self, start: *const u8) -> bool {
+        self.is_plain || self.lasting.holds(start)
+    }
+
+    /// The [`shortcut`](Self::shortcut) for a receive into the buffer that starts here.
+    #[inline(always)]
+    pub fn shortcut_for(&self, start: *const u8) -> Option<Shortcut<'_, Outcomes>> {
+        self.has_shortcut(start).then(|| self.engine.serial_shortcut())?
+    }
+
+    /// Whether a call needs no lock and its buffer is the host's. Only then does it try its short paths.
+    #[inline(always)]
+    pub fn has_fast_path(&self, start: *const u8, param: Param) -> bool {
+        self.has_shortcut(start) || self.lock.is_none() && place::is_on_host(start, param)
     }
 
     /// Keeps other threads out until the guard drops.

@@ -42,6 +42,11 @@ pub trait Face: Send + 'static {
         false
     }
 
+    /// Whether the devices of local peers may copy to and from regions through a port.
+    fn shares_devices(&mut self, _port: PortId) -> bool {
+        true
+    }
+
     /// A link to the peer has been made, by either side. This comes before anything that the peer does.
     fn peer_up(&mut self, _event: &PeerEvent) {}
 

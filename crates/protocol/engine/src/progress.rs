@@ -123,6 +123,12 @@ impl<F: Face> Engine<F> {
             self.work.keep_polling();
             more = true;
         }
+        if self.peers[link].link.serving.is_pulling() || self.peers[link].link.outgoing.is_pulling() {
+            moved |= self.finish_pulled_write(out, link) | self.finish_pulled_reads(link);
+            moved |= self.send_replies(out, link);
+            self.work.keep_polling();
+            more = true;
+        }
         if self.peers[link].link.parking() != Parking::No {
             more |= self.advance_parking(out, link);
         }

@@ -22,11 +22,12 @@ pub struct Device {
     stores: Vec<(usize, Vec<u8>)>,
     /// Whether a copy from a peer's device has begun that is to fail.
     pull_fails: bool,
+    offer: [u8; 8],
 }
 
 impl Device {
     pub fn new(block: Block, rng: Rng, piece: usize, faulty: bool) -> Self {
-        Self { block, rng, piece, faulty, fetched: 0..0, stores: Vec::new(), pull_fails: false }
+        Self { block, rng, piece, faulty, fetched: 0..0, stores: Vec::new(), pull_fails: false, offer: [0; 8] }
     }
 
     fn finish_stores(&mut self) {
@@ -81,8 +82,9 @@ impl Staged for Device {
         (!self.faulty).then(|| vec![Extent::host(self.block.start(), self.block.len)])
     }
 
-    fn offer(&mut self) -> Option<Vec<u8>> {
-        self.rng.bool().then(|| self.block.start().expose_provenance().to_le_bytes().to_vec())
+    fn offer(&mut self, _room: usize) -> Option<&[u8]> {
+        self.offer = self.block.start().expose_provenance().to_le_bytes();
+        self.rng.bool().then_some(&self.offer)
     }
 
     fn pull(&mut self, offer: &[u8], len: usize) -> bool {

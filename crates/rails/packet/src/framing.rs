@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::copies::Control;
 use crate::device::{Packet, Span};
 use crate::head::ShortHead;
-use crate::pool::Pool;
+use crate::pool::{Pool, Slot};
 
 /// The kind of a frame that holds a [`Control`].
 const CONTROL: u8 = 0;
@@ -69,8 +69,12 @@ impl Writer {
     #[inline]
     fn start(&mut self, pool: &mut Pool) {
         let slot = pool.take().expect("the slot was reserved");
-        let len = self.prefix as u32;
-        self.sender.push(Packet { slot, len, lent: None, sequence: 0, word: 0, wake: false, is_awaited: false });
+        self.sender.push(Packet { len: self.prefix as u32, ..Self::empty(slot) });
+    }
+
+    #[inline]
+    fn empty(slot: Slot) -> Packet {
+        Packet { slot, len: 0, lent: None, sequence: 0, word: 0, wake: false, is_awaited: false }
     }
 
     /// How many bytes the last packet can still take.
@@ -131,7 +135,19 @@ impl Writer {
     fn put_whole(&mut self, head: &Head, payload: &[u8], pool: &mut Pool) -> bool {
         let short = ShortHead::new(head);
         let len = short.bytes().len() + payload.len();
-        if self.space() < len && !self.admits(len.div_ceil(self.packet - self.prefix), pool) {
+        let space = self.space();
+        if space == 0 && self.prefix + len.max(ShortHead::ROOM) <= self.packet {
+            // Most frames have a packet to themselves.
+            if !self.admits(1, pool) {
+                return false;
+            }
+            let slot = pool.take().expect("the slot was reserved");
+            let bytes = &mut pool.bytes(slot)[self.prefix..];
+            short.write(bytes);
+            selvedge_domain::copy(&mut bytes[short.bytes().len()..], payload);
+            self.sender.push(Packet { len: (self.prefix + len) as u32, wake: true, ..Self::empty(slot) });
+            return true;
+        } else if space < len && !self.admits(len.div_ceil(self.packet - self.prefix), pool) {
             return false;
         }
         self.open(short.bytes(), payload.len(), pool);

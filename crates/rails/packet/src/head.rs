@@ -7,23 +7,23 @@ use selvedge_wire::Head;
 /// For the length with the context above it, the id, and the two words.
 const WIDTHS: [[usize; 4]; 4] = [[1, 2, 3, 5], [0, 1, 2, 4], [0, 2, 4, 8], [0, 2, 4, 8]];
 const LEN_BITS: u32 = 24;
-/// The longest, with room to store the last field as a whole word.
-const ROOM: usize = 32;
 
 pub(crate) struct ShortHead {
-    bytes: [u8; ROOM],
+    bytes: [u8; Self::ROOM],
     len: usize,
 }
 
 impl ShortHead {
+    /// The longest, with room to store the last field as a whole word.
+    pub const ROOM: usize = 32;
     #[inline]
     pub fn new(head: &Head) -> Self {
-        let mut short = Self { bytes: [0; ROOM], len: 3 };
+        let mut short = Self { bytes: [0; _], len: 3 };
         (short.bytes[0], short.bytes[1]) = (head.kind, head.flags);
         let sized = u64::from(head.len) | u64::from(head.context) << LEN_BITS;
         for (index, value) in [sized, head.id.into(), head.words[0], head.words[1]].into_iter().enumerate() {
-            let needed = 8 - value.leading_zeros() as usize / 8;
-            let code = WIDTHS[index][..3].iter().filter(|&&width| width < needed).count();
+            let exceeds = |code: usize| usize::from(value >> (8 * WIDTHS[index][code]) != 0);
+            let code = if exceeds(0) == 0 { 0 } else { 1 + exceeds(1) + exceeds(2) };
             short.bytes[2] |= (code as u8) << (2 * index);
             short.bytes[short.len..][..8].copy_from_slice(&value.to_le_bytes());
             short.len += WIDTHS[index][code];
@@ -34,6 +34,12 @@ impl ShortHead {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
+    }
+
+    /// Starts `bytes` with it. That overwrites all its [`ROOM`](Self::ROOM).
+    #[inline]
+    pub fn write(&self, bytes: &mut [u8]) {
+        bytes[..Self::ROOM].copy_from_slice(&self.bytes);
     }
 
     /// The head with which `bytes` start, and what follows it.

@@ -24,6 +24,7 @@ selvedge_abi_check::constants! {
         HSA_DEVICE_TYPE_GPU = 1,
         HSA_EXT_POINTER_TYPE_UNKNOWN = 0,
         HSA_EXT_POINTER_TYPE_LOCKED = 2,
+        HSA_STATUS_ERROR_NOT_INITIALIZED = 0x100b,
     }
 }
 
@@ -59,6 +60,8 @@ functions! {
     fn hsa_amd_ipc_memory_create(*mut c_void, usize, *mut hsa_amd_ipc_memory_t) -> u32;
     fn hsa_amd_ipc_memory_attach(*const hsa_amd_ipc_memory_t, usize, u32, *const Opaque, *mut *mut c_void) -> u32;
     fn hsa_amd_ipc_memory_detach(*mut c_void) -> u32;
+    optional fn hsa_amd_vmem_retain_alloc_handle(*mut Opaque, *mut c_void) -> u32;
+    optional fn hsa_amd_vmem_handle_release(Opaque) -> u32;
     optional fn hsa_amd_portable_export_dmabuf(*const c_void, usize, *mut i32, *mut u64) -> u32;
 }
 

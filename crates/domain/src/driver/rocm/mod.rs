@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{null, null_mut};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex};
 use std::task::Poll;
 
 use api::*;
@@ -15,16 +15,18 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::system::lock;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::library::{Opaque, check, pointer, reason, text};
-use super::{Allocation, Context, Direction, Driver, Event, Export, Handle, Loaded};
-use crate::device::Sender;
+use super::library::{Opaque, pointer, reason, text};
+use super::{Allocation, Allocator, Context, Direction, Driver, Event, Export, Handle, Loaded, Presence};
+use crate::device::Process;
 use crate::{Device, DeviceInfo, DmaBuf, Kind};
 
 /// Exported allocations by address. HSA gives them no identity, so we do, and hear from it when each is freed.
-static EXPORTS: Mutex<BTreeMap<usize, Export>> = Mutex::new(BTreeMap::new());
+static EXPORTS: Mutex<BTreeMap<usize, (Handle, u64)>> = Mutex::new(BTreeMap::new());
+
+static API: LazyLock<std::result::Result<Api, String>> = LazyLock::new(Api::load);
 
 struct Rocm {
-    api: Api,
+    api: &'static Api,
     cpu: Opaque,
     gpus: Vec<Opaque>,
     devices: Vec<DeviceInfo>,
@@ -42,8 +44,20 @@ fn collect(iterate: impl FnOnce(Visitor, *mut c_void) -> Result<()>) -> Result<V
     Ok(items)
 }
 
+pub(super) fn presence() -> Presence {
+    unsafe extern "C" fn ignore(_: Opaque, _: *mut c_void) -> u32 {
+        0
+    }
+    let Ok(api) = &*API else { return Presence::Absent };
+    // SAFETY: the visitor uses neither argument.
+    match unsafe { (api.hsa_iterate_agents)(ignore, null_mut()) } {
+        HSA_STATUS_ERROR_NOT_INITIALIZED => Presence::Dormant,
+        _ => Presence::Awake,
+    }
+}
+
 pub(super) fn load() -> Loaded {
-    let mut rocm = Rocm { api: Api::load()?, cpu: Opaque::default(), gpus: Vec::new(), devices: Vec::new() };
+    let mut rocm = Rocm { api: API.as_ref()?, cpu: Opaque::default(), gpus: Vec::new(), devices: Vec::new() };
     rocm.list().map_err(reason)?;
     Ok(Box::new(rocm))
 }
@@ -91,6 +105,16 @@ impl Rocm {
         Err(Error::Device("the HSA agent has no pool to allocate from"))
     }
 
+    fn allocator_of(&self, start: usize) -> Allocator {
+        // SAFETY: the pointer is to a local, and any address may be asked about.
+        let piece = unsafe { query!(self.api, |out| hsa_amd_vmem_retain_alloc_handle?(out, pointer(start))) };
+        piece.map_or(Allocator::Plain, |piece| {
+            // SAFETY: we have just retained it.
+            _ = unsafe { call!(self.api, hsa_amd_vmem_handle_release?(piece)) };
+            Allocator::Virtual
+        })
+    }
+
     /// Allocates from `pool`, for every device that can reach it.
     fn allocate(&self, pool: Opaque, len: usize) -> Result<usize> {
         let api = &self.api;
@@ -136,7 +160,8 @@ impl Driver for Rocm {
             return None;
         }
         let index = self.gpus.iter().position(|agent| agent.0 == info.agentOwner)?;
-        Some(Allocation { device: self.devices[index].device, start: info.agentBaseAddress, len: info.sizeInBytes })
+        let (device, start) = (self.devices[index].device, info.agentBaseAddress);
+        Some(Allocation { device, start, len: info.sizeInBytes, allocator: self.allocator_of(start) })
     }
 
     fn open(&'static self, index: u32) -> Result<Box<dyn Context>> {
@@ -208,8 +233,11 @@ impl Context for RocmContext {
         unsafe extern "C" fn forget(_: *mut c_void, start: *mut c_void) {
             lock(&EXPORTS).remove(&start.addr());
         }
-        if let Some(&known) = lock(&EXPORTS).get(&allocation.start) {
-            return Ok(known);
+        let export = |&(handle, id): &(Handle, u64)| Ok(Export { handle, id, descriptor: None });
+        if allocation.allocator == Allocator::Virtual {
+            return Err(Error::Device("nothing tells when a piece of virtual memory is replaced"));
+        } else if let Some(known) = lock(&EXPORTS).get(&allocation.start) {
+            return export(known);
         }
         let (api, start) = (&self.rocm.api, pointer(allocation.start));
         // The lock is not held here, since the runtime may hold its own while it calls `forget`.
@@ -219,11 +247,11 @@ impl Context for RocmContext {
             call!(api, hsa_amd_register_deallocation_callback(start, forget, start))?;
             handle
         };
-        let export = Export { handle: super::handle(&[handle.as_bytes()]), id: NEXT_ID.fetch_add(1, Relaxed) };
-        Ok(*lock(&EXPORTS).entry(allocation.start).or_insert(export))
+        let made = (super::handle(&[handle.as_bytes()]), NEXT_ID.fetch_add(1, Relaxed));
+        export(lock(&EXPORTS).entry(allocation.start).or_insert(made))
     }
 
-    fn import(&self, handle: &Handle, len: usize, _: Sender) -> Result<usize> {
+    fn import(&self, handle: &Handle, len: usize, _: Process) -> Result<usize> {
         let mut ours = hsa_amd_ipc_memory_t::new_zeroed();
         ours.handle.as_mut_bytes().copy_from_slice(&handle[..size_of::<hsa_amd_ipc_memory_t>()]);
         // SAFETY: the pointers are to locals. The runtime checks the handle, and refuses it without peer access.
@@ -231,17 +259,19 @@ impl Context for RocmContext {
             .map(<*mut c_void>::expose_provenance)
     }
 
-    unsafe fn close_import(&self, address: usize) {
+    unsafe fn close_import(&self, _: &Handle, _len: usize, address: usize) {
         // SAFETY: the caller's promise.
         let _ = unsafe { call!(self.rocm.api, hsa_amd_ipc_memory_detach(pointer(address))) };
     }
 
-    fn dma_buf(&self, _allocation: &Allocation, start: usize, len: usize) -> Result<DmaBuf> {
-        let export = self.rocm.api.hsa_amd_portable_export_dmabuf.ok_or(Error::Device("dma-buf needs ROCm 5.6"))?;
+    fn dma_buf(&self, allocation: &Allocation, start: usize, len: usize) -> Result<DmaBuf> {
+        if !allocation.holds(start, len) {
+            return Err(Error::Device("a dma-buf holds one piece of virtual memory"));
+        }
         let (mut fd, mut offset) = (-1, 0);
         // SAFETY: the pointers are to locals, and the descriptor becomes ours.
         unsafe {
-            check("hsa_amd_portable_export_dmabuf failed", export(pointer(start), len, &mut fd, &mut offset))?;
+            call!(self.rocm.api, hsa_amd_portable_export_dmabuf?(pointer(start), len, &mut fd, &mut offset))?;
             Ok(DmaBuf { fd: OwnedFd::from_raw_fd(fd), offset })
         }
     }

@@ -13,12 +13,22 @@ use zerocopy::FromZeros;
 use super::api::*;
 use super::{Ze, ZeDevice, ZeDriver, enumerate};
 use crate::DmaBuf;
-use crate::device::Sender;
+use crate::device::Process;
 use crate::driver::library::{Opaque, check, pointer};
 use crate::driver::{self, Allocation, Context, Direction, Event, Export, Handle};
 
 const EVENTS_IN_POOL: u32 = 64;
 const ALIGNMENT: usize = 64;
+/// Where a newer driver's handle has the id of the process that made it. An older one's has zero for device memory.
+const PID_AT: usize = 16;
+
+/// Whether a dma-buf of `size` bytes is an allocation's own. On Xe2 and later, short allocations share that of a pool,
+/// at offsets that the driver does not tell.
+fn is_own(size: usize, allocation: &Allocation) -> bool {
+    const POOL: usize = 2 << 20;
+    let page = if allocation.len > POOL { POOL } else { 64 << 10 };
+    size.checked_sub(allocation.len).is_some_and(|slack| slack == 0 || slack < page && size != POOL)
+}
 
 pub(super) struct ZeContext {
     ze: &'static Ze,
@@ -38,7 +48,7 @@ impl ZeContext {
         let context = ze.context(driver)?;
         let description = ze_command_queue_desc_t {
             stype: ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
-            ordinal: copy_engine(&ze.api, device)?,
+            ordinal: copy_engine(ze.api, device)?,
             mode: ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
             ..FromZeros::new_zeroed()
         };
@@ -165,28 +175,31 @@ impl Context for ZeContext {
         // SAFETY: the pointer is to a local.
         let ze_ipc_mem_handle_t { data } =
             unsafe { query!(self.ze.api, |out| zeMemGetIpcHandle(self.context, pointer(allocation.start), out)) }?;
-        Ok(Export { handle: driver::handle(&[&data, &self.device.uuid]), id: properties.id })
+        Ok(Export { handle: driver::handle(&[&data, &self.device.uuid]), id: properties.id, descriptor: None })
     }
 
     fn allocation_id(&self, allocation: &Allocation) -> Result<u64> {
         Ok(self.ze.properties(self.context, allocation.start, None)?.0.id)
     }
 
-    fn import(&self, handle: &Handle, _len: usize, sender: Sender) -> Result<usize> {
+    fn import(&self, handle: &Handle, _len: usize, sender: Process) -> Result<usize> {
         let mut ours = ze_ipc_mem_handle_t { data: std::array::from_fn(|index| handle[index]) };
         self.reach(&handle[ours.data.len()..])?;
-        // On Linux a handle starts with a descriptor, which means something only in the process that has it.
+        // On Linux a handle starts with one of the sender's descriptors. A driver that names the sender fetches it.
+        let is_fetched = handle[PID_AT..].starts_with(&sender.local_pid()?.to_ne_bytes());
         let number = ours.data.first_chunk_mut().expect("a handle is longer than a descriptor");
-        let fd = sender.descriptor(RawFd::from_ne_bytes(*number))?;
-        *number = fd.as_raw_fd().to_ne_bytes();
+        let fd = (!is_fetched).then(|| sender.descriptor(RawFd::from_ne_bytes(*number))).transpose()?;
+        if let Some(fd) = &fd {
+            *number = fd.as_raw_fd().to_ne_bytes();
+        }
         // SAFETY: the pointer is to a local, and the driver checks the handle.
         let mapped: *mut c_void =
             unsafe { query!(self.ze.api, |out| zeMemOpenIpcHandle(self.context, self.device.handle, ours, 0, out)) }?;
-        lock(&self.imports).push((mapped.addr(), fd));
+        lock(&self.imports).extend(fd.map(|fd| (mapped.addr(), fd)));
         Ok(mapped.expose_provenance())
     }
 
-    unsafe fn close_import(&self, address: usize) {
+    unsafe fn close_import(&self, _: &Handle, _len: usize, address: usize) {
         let mut imports = lock(&self.imports);
         // SAFETY: the caller's promise.
         let _ = unsafe { call!(self.ze.api, zeMemCloseIpcHandle(self.context, pointer(address))) };
@@ -205,7 +218,11 @@ impl Context for ZeContext {
             return Err(Error::Device("the allocation cannot be exported as a dma-buf"));
         }
         // SAFETY: the driver keeps this descriptor open until the allocation is freed.
-        let fd = unsafe { BorrowedFd::borrow_raw(export.fd) }.try_clone_to_owned();
-        Ok(DmaBuf { fd: fd.map_err(Error::system("copying a dma-buf"))?, offset: (start - allocation.start) as u64 })
+        let fd = unsafe { BorrowedFd::borrow_raw(export.fd) };
+        if !is_own(rustix::fs::fstat(fd).map_err(Error::system("measuring a dma-buf"))?.st_size as usize, allocation) {
+            return Err(Error::Device("the allocation shares its dma-buf with others"));
+        }
+        let fd = fd.try_clone_to_owned().map_err(Error::system("copying a dma-buf"))?;
+        Ok(DmaBuf { fd, offset: (start - allocation.start) as u64 })
     }
 }

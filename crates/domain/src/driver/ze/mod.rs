@@ -4,7 +4,7 @@ mod api;
 mod context;
 
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use api::*;
 use selvedge_base::error::Result;
@@ -12,14 +12,16 @@ use selvedge_base::system::lock;
 use zerocopy::FromZeros;
 
 use super::library::{Opaque, pointer, reason, text};
-use super::{Allocation, Context, Driver, Loaded};
+use super::{Allocation, Allocator, Context, Driver, Loaded, Presence};
 use crate::{Device, DeviceInfo, Kind};
 
 /// A device's number holds its driver's index above this many bits of its own.
 const DRIVER_SHIFT: u32 = 16;
 
+static API: LazyLock<std::result::Result<Api, String>> = LazyLock::new(Api::load);
+
 struct Ze {
-    api: Api,
+    api: &'static Api,
     drivers: Vec<ZeDriver>,
     devices: Vec<DeviceInfo>,
 }
@@ -51,15 +53,20 @@ fn enumerate<T: Clone>(blank: T, list: impl Fn(*mut u32, *mut T) -> Result<()>) 
     Ok(items)
 }
 
+/// The loader has two ways to be initialised, and no call that tells of both.
+pub(super) fn presence() -> Presence {
+    if API.is_ok() { Presence::Awake } else { Presence::Absent }
+}
+
 pub(super) fn load() -> Loaded {
-    let mut ze = Ze { api: Api::load()?, drivers: Vec::new(), devices: Vec::new() };
+    let mut ze = Ze { api: API.as_ref()?, drivers: Vec::new(), devices: Vec::new() };
     ze.list().map_err(reason)?;
     Ok(Box::new(ze))
 }
 
 impl Ze {
     fn list(&mut self) -> Result<()> {
-        let (api, blank) = (&self.api, Opaque::default());
+        let (api, blank) = (self.api, Opaque::default());
         // SAFETY: each handle comes from the call before, and each pointer is to room for what the call fills.
         unsafe {
             call!(api, zeInit(ZE_INIT_FLAG_GPU_ONLY))?;
@@ -122,14 +129,16 @@ impl Ze {
         let driver = Some(&self.drivers[driver_index]).filter(|driver| !driver.devices.is_empty())?;
         let context = self.context(driver).ok()?;
         let (properties, owner) = self.properties(context, address, None).ok()?;
-        if !matches!(properties.r#type, ZE_MEMORY_TYPE_DEVICE | ZE_MEMORY_TYPE_SHARED) {
-            return None;
-        }
+        let allocator = match properties.r#type {
+            ZE_MEMORY_TYPE_DEVICE => Allocator::Plain,
+            ZE_MEMORY_TYPE_SHARED => Allocator::Managed,
+            _ => return None,
+        };
         let index = driver.devices.iter().position(|device| device.handle == owner || device.tiles.contains(&owner))?;
         let (mut start, mut len) = (null_mut(), 0);
         // SAFETY: the pointers are to locals.
         unsafe { call!(self.api, zeMemGetAddressRange(context, pointer(address), &mut start, &mut len)) }.ok()?;
-        Some(Allocation { device: numbered(driver_index, index), start: start.addr(), len })
+        Some(Allocation { device: numbered(driver_index, index), start: start.addr(), len, allocator })
     }
 }
 

@@ -380,6 +380,10 @@ impl Face for CompletionTable {
         self.route(route).counter(kind).inspect(|counter| counter.record(true));
     }
 
+    fn shares_devices(&mut self, port: PortId) -> bool {
+        !self.port(port).stages
+    }
+
     fn counts_accesses(&mut self, port: PortId) -> bool {
         let routes = self.port(port).contexts.clone();
         let counts =

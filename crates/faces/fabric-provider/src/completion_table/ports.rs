@@ -19,6 +19,8 @@ pub struct PortState {
     pub addresses: Option<Arc<Addresses>>,
     /// The route of each receive context, once it is enabled.
     pub contexts: Vec<Option<RouteId>>,
+    /// Whether device memory must pass through the host.
+    pub stages: bool,
     pub shared_queue: Option<QueueId>,
     pub connection: Option<Connection>,
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::abi::*;
 use crate::discovery::limits;
 use selvedge_base::settings::Path;
-use selvedge_worker::{ATOMIC_MAX, Kind};
+use selvedge_worker::{ATOMIC_MAX, Kind, Passage};
 
 use super::{Endpoint, Handle};
 use crate::call::*;
@@ -100,8 +100,18 @@ unsafe fn set_option(endpoint: &Endpoint, name: c_int, from: *const c_void, len:
         },
         FI_OPT_CUDA_API_PERMITTED => match Kind::Cuda.available() {
             Err(cause) => return refuse(FI_EINVAL, cause),
-            Ok(_) if is_false()? => return refuse(FI_EOPNOTSUPP, "CUDA memory is reached only through the CUDA API"),
-            Ok(_) => {}
+            Ok(_) if !is_false()? => setup.shuns_cuda = false,
+            Ok(_) if endpoint.enabled().is_some() => return too_late(),
+            Ok(devices) => {
+                let settings = &endpoint.domain.settings;
+                let paths = selvedge_worker::best_device(settings).and_then(|port| port.paths.ok());
+                let copies = |path: Path| path.has_copies() && settings.transports.contains(path);
+                let has_card = paths.is_some_and(|paths| paths.iter().any(copies));
+                if !has_card || setup.passage() == Passage::Host || !devices.iter().all(|it| it.device.admits_cards()) {
+                    return refuse(FI_EOPNOTSUPP, "no RDMA card can reach CUDA memory, so the CUDA API is needed");
+                }
+                setup.shuns_cuda = true;
+            }
         },
         FI_OPT_SHARED_MEMORY_PERMITTED => {
             if is_false()? && endpoint.domain.settings.transports.contains(Path::Shm) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::abi::*;
-use selvedge_worker::{PortId, QueueId};
+use selvedge_worker::{Passage, PortId, QueueId};
 
 use super::{Endpoint, Handle, Role, SharedTransmit, Sizes};
 use crate::av::AddressVector;
@@ -30,12 +30,23 @@ pub struct Setup {
     shared_rx: Option<Arc<Endpoint>>,
     pub sizes: Sizes,
     pub peer_to_peer: std::ffi::c_int,
+    pub shuns_cuda: bool,
 }
 
 impl Setup {
     pub fn new(sizes: Sizes) -> Self {
         let (counters, peer_to_peer) = (Default::default(), FI_HMEM_P2P_ENABLED);
-        Self { tx: None, rx: None, counters, shared_tx: None, shared_rx: None, sizes, peer_to_peer }
+        Self { tx: None, rx: None, counters, shared_tx: None, shared_rx: None, sizes, peer_to_peer, shuns_cuda: false }
+    }
+
+    pub fn passage(&self) -> Passage {
+        let is_forbidden = std::env::var("FI_HMEM_DISABLE_P2P")
+            .is_ok_and(|it| selvedge_base::settings::parse_switch(&it) == Some(true));
+        match (is_forbidden || self.peer_to_peer == FI_HMEM_P2P_DISABLED, self.shuns_cuda) {
+            (true, _) => Passage::Host,
+            (false, true) => Passage::Card,
+            (false, false) => Passage::Best,
+        }
     }
 
     /// The worker that some bound queue or counter has already.
@@ -161,6 +172,7 @@ impl Endpoint {
 
         let mut session = open.owner.enter()?;
         let completion_table = session.face();
+        completion_table.port(open.id).stages |= setup.passage() == Passage::Host;
         if self.role != Role::Transmit {
             completion_table.port(open.id).contexts[context] = Some(channel.route);
         }
@@ -201,9 +213,6 @@ impl Endpoint {
             if is_quick { limit + 1 } else { 0 }
         };
         let receives = self.role != Role::Transmit && setup.shared_rx.is_none();
-        let forbidden = std::env::var("FI_HMEM_DISABLE_P2P")
-            .is_ok_and(|it| selvedge_base::settings::parse_switch(&it) == Some(true));
-        let peer_copy = setup.peer_to_peer != FI_HMEM_P2P_DISABLED && !forbidden;
         let channel = Channel {
             owner: owner.clone(),
             port,
@@ -223,7 +232,7 @@ impl Endpoint {
             quick_receive: receives && locator != Locator::Driver,
             transmits,
             receives,
-            memory: Memory { locator, peer_copy, descriptors: self.domain.descriptors.clone() },
+            memory: Memory { locator, passage: setup.passage(), descriptors: self.domain.descriptors.clone() },
             sizes: setup.sizes,
         };
         Ok(self.channel.get_or_init(|| channel))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::abi::*;
 use crate::discovery::{Info, limits};
-use selvedge_worker::{Buffer, Extent, Registration};
+use selvedge_worker::{Buffer, Extent, Passage, Registration};
 use smallvec::SmallVec;
 
 use crate::call::*;
@@ -36,8 +36,7 @@ impl Locator {
 #[derive(Clone)]
 pub struct Memory {
     pub locator: Locator,
-    /// Whether a local peer may copy straight from a device.
-    pub peer_copy: bool,
+    pub passage: Passage,
     pub descriptors: Arc<Descriptors>,
 }
 
@@ -119,9 +118,7 @@ impl Memory {
             [only] => buffer.carry(only),
             several => buffer.carry(&Registration::joint(several.to_vec())),
         }
-        if !self.peer_copy {
-            buffer.forbid_peer_copy();
-        }
+        buffer.set_passage(self.passage);
         Ok(buffer)
     }
 }

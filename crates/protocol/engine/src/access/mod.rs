@@ -1,5 +1,6 @@
 //! The target's side of writes, reads and atomics.
 
+mod device;
 pub mod nic;
 pub mod ranges;
 pub mod read;
@@ -48,9 +49,15 @@ impl Serving {
         self.open_write.is_some()
     }
 
+    /// Whether a device is copying the open write.
+    #[inline]
+    pub fn is_pulling(&self) -> bool {
+        self.open_write.as_ref().is_some_and(|write| write.pulling.is_some())
+    }
+
     /// The range of the open write that is still to come as frames.
     pub fn expected(&self) -> Option<Range<usize>> {
-        let write = self.open_write.as_ref().filter(|write| !write.nic.is_used())?;
+        let write = self.open_write.as_ref().filter(|write| !write.nic.is_used() && write.pulling.is_none())?;
         Some(write.ranges.done()..write.ranges.len())
     }
 

@@ -5,8 +5,6 @@
 use selvedge_domain::{Domain, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, Name, Outbox, Purpose, Span, Transfer};
 
-use crate::frame::Frame;
-use crate::ids::WireId;
 use crate::peer::Peer;
 use crate::{Engine, Face, RemoteRange};
 
@@ -46,7 +44,7 @@ impl<F: Face> Engine<F> {
                 write.ranges.advance(range.len);
                 self.end_write_if_full(link);
             }
-            Some(false) => self.reply(link, Frame::Pull { operation, receive: WireId::NONE, len: 0, window: 0 }),
+            Some(false) => self.ask_for_data(link, operation),
         }
         true
     }

@@ -23,7 +23,9 @@ pub struct Read {
     staged: Vec<u8>,
     staged_sent: usize,
     pub nic: NicCopy,
-    /// Whether a NIC has put the bytes in place.
+    /// Whether it has yet to be seen if the reader's device can copy the bytes.
+    pub may_offer: bool,
+    /// Whether a NIC or that device has put the bytes in place.
     pub placed: bool,
     /// Present if it lends the region's bytes to the link, and the last of them that it has.
     pub lending: Option<RegionLoan>,
@@ -39,13 +41,14 @@ impl Read {
             staged: Vec::new(),
             staged_sent: 0,
             nic,
+            may_offer: true,
             placed: false,
             lending: None,
             loan: None,
         }
     }
 
-    /// Notes that a NIC has put every byte in the reader's buffer.
+    /// Notes that every byte is in the reader's buffer.
     pub fn note_placed(&mut self) {
         self.ranges.advance(self.ranges.left());
         self.placed = true;
@@ -133,7 +136,7 @@ impl Read {
             if let Some(taken) = regions.access(rest.key, rest.address, len, Rights::READ, on_host)? {
                 return Ok(taken);
             }
-            self.region_pin = regions.regions().region_pin(range.key, range.address, range.len, Rights::READ)?;
+            self.region_pin = regions.regions().region_pin([(range.key, range.address, range.len)], Rights::READ)?;
         }
         if self.staged_sent == self.staged.len() {
             self.staged.clear();

@@ -6,7 +6,6 @@ use selvedge_domain::{Buffer, Rights, Room};
 use selvedge_wire::LinkId;
 
 use crate::access::nic::NicCopy;
-
 use crate::access::ranges::Ranges;
 use crate::access::read::Read;
 use crate::access::write::{OpenWrite, store};
@@ -59,9 +58,8 @@ impl<F: Face> Engine<F> {
         if write.ranges.len() > 0 || write.ranges.notice().is_none() {
             write.admit(&mut self.server.regions);
         }
-        while is_placed && write.ranges.left() > 0 {
-            write.admit(&mut self.server.regions);
-            write.ranges.advance(write.ranges.rest().len);
+        if is_placed {
+            write.note_placed(&mut self.server.regions);
         }
         write.nic = nic;
         if write.nic.is_used() {
@@ -70,6 +68,11 @@ impl<F: Face> Engine<F> {
         self.peers[link].link.serving.open_write = Some(write);
         self.end_write_if_full(link);
         Ok(())
+    }
+
+    /// Asks for the bytes of an offered write as frames.
+    pub(super) fn ask_for_data(&mut self, link: LinkId, operation: WireId<OperationId>) {
+        self.reply(link, Frame::Pull { operation, receive: WireId::NONE, len: 0, window: 0 });
     }
 
     pub(crate) fn fill_write(&mut self, link: LinkId, bytes: &[u8]) {

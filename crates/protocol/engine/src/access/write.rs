@@ -4,6 +4,7 @@ use selvedge_base::error::Result;
 use selvedge_domain::{Buffer, RegionCache, RegionPin, Rights, Room, WORD_MAX};
 
 use crate::RemoteRange;
+use crate::access::device::Pulling;
 use crate::access::nic::NicCopy;
 use crate::access::ranges::Ranges;
 use crate::frame::Origin;
@@ -18,6 +19,7 @@ pub struct OpenWrite {
     /// A range that may be one word is gathered here, and stored whole.
     word: [u8; WORD_MAX],
     pub nic: NicCopy,
+    pub pulling: Option<Pulling>,
 }
 
 #[inline]
@@ -28,7 +30,7 @@ pub fn store(target: &mut Buffer, bytes: &[u8]) -> Result<()> {
 
 impl OpenWrite {
     pub fn new(origin: Origin, ranges: Ranges) -> Self {
-        Self { origin, ranges, admitted: None, region_pin: None, word: [0; _], nic: NicCopy::Unused }
+        Self { origin, ranges, admitted: None, region_pin: None, word: [0; _], nic: NicCopy::Unused, pulling: None }
     }
 
     /// Checks the range that is next, before any of it is touched. Returns whether it may be written.
@@ -37,12 +39,27 @@ impl OpenWrite {
         if self.admitted.replace(index) != Some(index) && !self.ranges.has_failed() {
             let (RemoteRange { key, address, len }, _) = self.ranges.current();
             let pin = match regions.access(key, address, len, Rights::WRITE, |target| target.as_staged().is_some()) {
-                Ok(true) => regions.regions().region_pin(key, address, len, Rights::WRITE),
+                Ok(true) => regions.regions().region_pin([(key, address, len)], Rights::WRITE),
                 checked => checked.map(|_| None),
             };
             self.region_pin = pin.inspect_err(|&error| self.ranges.fail(index, error)).unwrap_or_default();
         }
         !self.ranges.has_failed()
+    }
+
+    /// Notes that the writer's card has put every byte in place.
+    pub fn note_placed(&mut self, regions: &mut RegionCache) {
+        while self.ranges.left() > 0 {
+            self.admit(regions);
+            // One flush serves a device, and a notice comes with the last range.
+            let is_last = self.ranges.left() == self.ranges.rest().len;
+            if let Some(Ok(Err(error))) =
+                self.region_pin.as_ref().filter(|_| is_last).map(|pin| pin.with(Buffer::flush_card_writes))
+            {
+                self.ranges.fail(self.ranges.index(), error);
+            }
+            self.ranges.advance(self.ranges.rest().len);
+        }
     }
 
     /// Stores the next bytes, which are no more than it lacks.

@@ -97,6 +97,11 @@ impl Frame {
             Self::Data { flow, offset, ends_element } => {
                 flow_head(flow, flag(ends_element, DATA_ENDS_ELEMENT), [offset, 0])
             }
+            Self::Offer { flow, name } => {
+                let flags = flag(flow != Flow::Write, OFFER_READ);
+                Head { kind: OFFER, ..flow_head(flow, flags, [name.rail, name.bits]) }
+            }
+            Self::Taken { operation, copied } => head(TAKEN, flag(copied, TAKEN_COPIED), operation.to_bits(), [0; 2]),
             Self::Abort { flow, error } => flow_head(flow, DATA_ABORTED, status_words(Err(error))),
             Self::Pull { operation, receive, len, window } => {
                 fields.push(&[window as u64]);
@@ -186,6 +191,11 @@ impl Frame {
             }
             READ_LIST => Self::ReadList { operation, context: head.context, listing: listing_of(head, &mut body)? },
             MAPPABLE => Self::Mappable { key: first, memory: RemoteKey::from_bytes(take(&mut body)?) },
+            OFFER => {
+                let flow = if has(OFFER_READ) { Flow::Read(operation) } else { Flow::Write };
+                Self::Offer { flow, name: Name { rail: first, bits: second } }
+            }
+            TAKEN => Self::Taken { operation, copied: has(TAKEN_COPIED) },
             PING => Self::Ping { operation },
             PULL => {
                 let window = take::<u64>(&mut body)? as usize;
@@ -320,7 +330,7 @@ fn message_of(head: &Head, body_len: usize) -> Result<MessageHead> {
 fn announcement_of(head: &Head, payload: &mut &[u8]) -> Result<Announcement> {
     let (len, exposed) = (take::<u64>(payload)?, take(payload)?);
     let message = message_of(head, payload.len())?;
-    if payload.len() - message.header_len() > OFFER_MAX || len > isize::MAX as u64 {
+    if payload.len() > OFFER_MAX || len > isize::MAX as u64 {
         return Err(Error::Malformed("an announcement makes no sense"));
     }
     Ok(Announcement {

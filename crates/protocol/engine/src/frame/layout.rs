@@ -23,6 +23,8 @@ pub const WRITE_LIST: u8 = 20;
 pub const READ_LIST: u8 = 21;
 pub const MAPPABLE: u8 = 22;
 pub const REACHABLE: u8 = 23;
+pub const OFFER: u8 = 24;
+pub const TAKEN: u8 = 25;
 
 // The flags of messages and announcements. Other requests use those that apply.
 pub const TAGGED: u8 = 1;
@@ -48,5 +50,7 @@ pub const REACHABLE_READ: u8 = 1;
 pub const REACHABLE_WRITE: u8 = 2;
 pub const CREDIT_SPENT: u8 = 1;
 pub const CREDIT_FULL: u8 = 2;
+pub const OFFER_READ: u8 = 1;
+pub const TAKEN_COPIED: u8 = 1;
 pub const PARK_UNUSED: u8 = 1;
 pub const PARK_ANSWER: u8 = 2;

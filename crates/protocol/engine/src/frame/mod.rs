@@ -26,8 +26,10 @@ use crate::{Class, Envelope, Remote, Work};
 
 /// Reads up to this size are answered in the body of their acknowledgement.
 pub const SHORT_READ: usize = 4096;
-/// The longest offer of device memory.
-pub const OFFER_MAX: usize = 256;
+/// The longest offer of device memory. In an announcement, the header counts too.
+pub const OFFER_MAX: usize = crate::ACTIVE_HEADER_MAX + KEYS_MAX;
+/// The most that a peer on another host may send in its place.
+pub const KEYS_MAX: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Frame {
@@ -90,6 +92,17 @@ pub(crate) enum Frame {
         ends_element: bool,
         flow: Flow,
         offset: u64,
+    },
+    /// Stands for all the data of a write or a read. The body says where that lies on the sender's device.
+    Offer {
+        flow: Flow,
+        /// For a write: tells whether the offer has been revoked.
+        name: Name,
+    },
+    /// The reader has done with an offer. Unless it has `copied` the bytes, it asks for them as data.
+    Taken {
+        operation: WireId<OperationId>,
+        copied: bool,
     },
     /// No more data comes for a flow.
     Abort {
@@ -277,7 +290,7 @@ pub(crate) struct Done {
     pub served: u64,
     /// Whether a ping in its place would have been answered at once.
     pub flushes: bool,
-    /// For a read: whether the peer's NIC has filled the buffer.
+    /// For a read: whether the peer's NIC, or our device, has filled the buffer.
     pub placed: bool,
 }
 

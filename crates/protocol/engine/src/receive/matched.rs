@@ -163,7 +163,7 @@ impl<F: Face> Engine<F> {
             Method::Settling
         } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Method::Device(offer.exposed)
-        } else if !offer.readable || len < peer.limits().direct {
+        } else if !offer.readable || len < peer.limits().direct && !buffer.needs_card() {
             Method::Stream
         } else if peer.limits().local {
             Method::Direct { from: offer.exposed, is_open: false }

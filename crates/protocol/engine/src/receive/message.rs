@@ -188,7 +188,9 @@ impl<F: Face> Engine<F> {
     pub(super) fn on_announce(&mut self, link: LinkId, announcement: Announcement, body: &[u8]) -> Result<()> {
         let Announcement { operation, message, len, exposed, readable, eager, .. } = announcement;
         let (header, device) = body.split_at(message.header_len());
-        if announcement.short_of_credit {
+        if device.len() > crate::frame::KEYS_MAX && !self.peers[link].limits().local {
+            return Err(Error::Malformed("an announcement has too many keys"));
+        } else if announcement.short_of_credit {
             self.ask_for_wider_window(link)?;
         }
         // The sender waits for an acknowledgement, unless it is asked for a stream.

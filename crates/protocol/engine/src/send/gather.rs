@@ -13,6 +13,9 @@ use crate::{Completion, Engine, Face, Gather, How, Remote};
 /// With this many bytes, an operation gains nothing from company, and the peer had better start on it.
 pub(super) const ENOUGH: usize = 256 << 10;
 
+/// A local peer copies the ranges of a list of device memory all at once, and one list at a time.
+const DEVICE_LIST_MAX: usize = 32 << 20;
+
 /// Another thread may make progress between two posts, so a list that has just grown lets this many turns pass.
 const PATIENCE: u8 = 3;
 
@@ -42,6 +45,12 @@ impl<T> Operation<T> {
         self.patience = if waits { PATIENCE } else { 0 };
     }
 
+    /// Makes a list of a lone write or read.
+    pub(super) fn make_list(&mut self, first: Remote) {
+        self.list = Some(List::new(vec![first.range(self.wanted)], first.context, Listing::Gathered));
+        self.request = if self.sends_buffer() { Request::WriteList } else { Request::ReadList };
+    }
+
     /// Where its first range starts, if it is a write or read.
     pub(super) fn place(&self) -> Option<Remote> {
         match (self.request, &self.list) {
@@ -55,9 +64,20 @@ impl<T> Operation<T> {
 }
 
 impl<F: Face> Engine<F> {
+    /// The length from which an operation has no company, and the most in a list.
+    fn gathering_limits(&self, link: LinkId, buffer: &Buffer) -> (usize, usize) {
+        let is_pulled = buffer.is_on_device() && self.peers[link].limits().local;
+        if is_pulled { (DEVICE_LIST_MAX, DEVICE_LIST_MAX) } else { (ENOUGH, FRAME_MAX) }
+    }
+
     /// A word goes alone, since it is one access.
-    pub(super) fn candidate(operation: &Operation<F::Token>, how: How) -> Option<Candidate<F::Token>> {
-        let fits = operation.wanted > WORD_MAX && operation.wanted < ENOUGH;
+    pub(super) fn candidate(
+        &self,
+        link: LinkId,
+        operation: &Operation<F::Token>,
+        how: How,
+    ) -> Option<Candidate<F::Token>> {
+        let fits = operation.wanted > WORD_MAX && operation.wanted < self.gathering_limits(link, &operation.buffer).0;
         let Completion::Token(token) = operation.completion else { return None };
         let is_plain = !how.copy && operation.buffer.can_append(&operation.buffer);
         operation.place().filter(|_| fits && is_plain).map(|remote| Candidate { remote, token })
@@ -79,8 +99,8 @@ impl<F: Face> Engine<F> {
             && last.membership.is_some_and(|it| it.channel == channel)
             && last.place().is_some_and(|it| (it.key, it.context) == (remote.key, remote.context))
             && last.buffer.can_append(&next.buffer);
-        let has_room =
-            last.list.as_ref().is_none_or(|it| it.ranges.len() < LIST_MAX) && last.wanted + next.wanted <= FRAME_MAX;
+        let has_room = last.list.as_ref().is_none_or(|it| it.ranges.len() < LIST_MAX)
+            && last.wanted + next.wanted <= self.gathering_limits(link, &next.buffer).1;
         let waits = last.stage() == Stage::Queued && last.exposed.is_none();
         (alike && has_room && waits && !sends.is_fenced_for(next.work())).then_some(sends.queued().last)
     }
@@ -97,13 +117,11 @@ impl<F: Face> Engine<F> {
         let (link, len, reads) = (operation.link, buffer.len(), !operation.sends_buffer());
         let sends = &mut self.peers[link].sends;
         if operation.list.is_none() {
-            let first = operation.place().expect("it was a candidate").range(operation.wanted);
-            operation.list = Some(List::new(vec![first], remote.context, Listing::Gathered));
-            if reads && first.len <= SHORT_READ {
+            operation.make_list(operation.place().expect("it was a candidate"));
+            if reads && operation.wanted <= SHORT_READ {
                 sends.add_long_read();
                 sends.fence_changes();
             }
-            operation.request = if reads { Request::ReadList } else { Request::WriteList };
         }
         if reads && len <= SHORT_READ {
             sends.fence_changes();

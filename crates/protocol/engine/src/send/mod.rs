@@ -3,6 +3,7 @@
 mod abort;
 mod batch;
 pub mod channel;
+mod device;
 mod flush;
 mod gather;
 pub mod group;
@@ -28,7 +29,7 @@ use std::time::Duration;
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Settings;
-use selvedge_domain::Buffer;
+use selvedge_domain::{Buffer, RegionPin};
 use selvedge_wire::{FRAME_MAX, LinkId, Name, Outbox};
 
 use crate::access::read::Read;
@@ -166,7 +167,11 @@ impl<T> Sender<T> {
 #[derive(Default)]
 pub struct Outgoing {
     replies: Replies,
-    streams: VecDeque<Stream>,
+    pub streams: VecDeque<Stream>,
+    /// The peer's reads that its device is copying, each with its bytes.
+    pub offered: Vec<(Box<Read>, RegionPin)>,
+    /// Our reads that our device is copying.
+    pulling: VecDeque<WireId<OperationId>>,
     /// The peer's reads that are all sent, and are answered when the link has let go of their bytes.
     returning: VecDeque<Box<Read>>,
     open_frame: OpenFrame,
@@ -198,7 +203,12 @@ impl Outgoing {
 
     #[inline(always)]
     pub fn stream_count(&self) -> usize {
-        self.streams.len() + self.returning.len()
+        self.streams.len() + self.returning.len() + self.offered.len()
+    }
+
+    #[inline(always)]
+    pub fn is_pulling(&self) -> bool {
+        !self.pulling.is_empty()
     }
 
     #[inline(always)]

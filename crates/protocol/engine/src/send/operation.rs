@@ -12,6 +12,7 @@ use crate::machine::{Machine, Transitions};
 use crate::peer::Peer;
 use crate::send::LENT_RUN_MIN;
 use crate::send::channel::Membership;
+use crate::send::device::Pull;
 use crate::send::list::List;
 use crate::send::one_sided::Route;
 use crate::{Completion, Protocol, Remote, Work, frame};
@@ -46,7 +47,7 @@ impl Transitions for Stage {
         match self {
             Queued => matches!(next, Started | Offered | Announced | OneSided),
             OneSided => matches!(next, Queued | Sent),
-            // The peer's NIC could not read it, so it goes as frames.
+            // The peer's NIC or device could not read it, so it goes as frames.
             Offered => matches!(next, Started),
             Announced => matches!(next, Shared | Streaming(_)),
             Shared => matches!(next, Streaming(_)),
@@ -159,6 +160,7 @@ pub struct Operation<T> {
     /// How many fences of the whole engine had come before it, with wrapping.
     pub fences: u32,
     pub route: Route,
+    pub pull: Pull,
     pub protocol: Protocol,
     pub exposed: Option<Name>,
     /// The last of its bytes that the link has borrowed.
@@ -194,6 +196,7 @@ impl<T> Operation<T> {
             fence: Fence::None,
             fences: 0,
             route: Route::Open,
+            pull: Pull::None,
             protocol: Protocol::Auto,
             exposed: None,
             loan: None,

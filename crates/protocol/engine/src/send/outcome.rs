@@ -8,6 +8,7 @@ use zerocopy::FromBytes;
 
 use crate::frame::{Done, Failed, Flow, Listing};
 use crate::ids::{MatchedId, OperationId, WireId};
+use crate::send::device::Pull;
 use crate::send::operation::{Operation, Stage};
 use crate::send::stream::{SharedCopy, Stream};
 use crate::{Engine, Face, Work};
@@ -121,8 +122,9 @@ impl<F: Face> Engine<F> {
         {
             list.failed = Failed::read_from_bytes(fetched).unwrap_or(Failed::ALL);
         }
-        let placed = done.placed && operation.exposed.is_some();
-        if result.is_ok() && !operation.sends_buffer() && !placed {
+        if done.placed && operation.exposed.is_some() {
+            result = result.and_then(|()| operation.buffer.flush_card_writes());
+        } else if result.is_ok() && !operation.sends_buffer() && !(done.placed && operation.pull == Pull::Copied) {
             if operation.moved + fetched.len() != operation.wanted {
                 return Err(Error::Malformed("a reply has the wrong length"));
             }

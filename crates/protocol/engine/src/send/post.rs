@@ -1,7 +1,7 @@
 //! Accepts sends, writes, reads and atomics.
 
 use selvedge_base::error::{Error, Result};
-use selvedge_domain::{Buffer, Rights};
+use selvedge_domain::{Buffer, Rights, WORD_MAX};
 use selvedge_wire::{FRAME_MAX, Head, LinkId, Outbox, PeerId};
 
 use crate::credit::cost;
@@ -228,7 +228,7 @@ impl<F: Face> Engine<F> {
         how: How,
     ) -> Result<Posted> {
         if (how.gather != Gather::No || self.peers[link].sends.has_queued())
-            && let Some(candidate) = Self::candidate(&operation, how)
+            && let Some(candidate) = self.candidate(link, &operation, how)
         {
             let may_join = !how.fence && (how.queue || self.peers[link].sends.backlog() < self.sender.queue_limit);
             if may_join && let Some(id) = self.company(link, channel, &operation, candidate) {
@@ -238,7 +238,31 @@ impl<F: Face> Engine<F> {
             operation.gathers = how.gather != Gather::No;
             operation.await_company(how);
         }
+        if let Request::Read { remote } = operation.request
+            && (WORD_MAX + 1..=frame::SHORT_READ).contains(&operation.wanted)
+            && operation.buffer.is_on_device()
+        {
+            return self.post_short_device_read(out, link, channel, remote, operation, how);
+        }
         self.post(out, link, channel, operation, how)
+    }
+
+    /// The answer to a short read has its bytes, which would be staged at both ends. That to a list need not.
+    #[cold]
+    fn post_short_device_read(
+        &mut self,
+        out: &mut impl Outbox,
+        link: LinkId,
+        channel: ChannelNumber,
+        remote: Remote,
+        mut operation: Operation<F::Token>,
+        how: How,
+    ) -> Result<Posted> {
+        operation.make_list(remote);
+        let posted = self.post(out, link, channel, operation, how);
+        self.peers[link].sends.fence_changes();
+        self.peers[link].update_fast_path();
+        posted
     }
 
     /// Updates elements of a peer's memory, each atomically.

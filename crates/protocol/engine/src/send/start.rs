@@ -53,7 +53,14 @@ impl<F: Face> Engine<F> {
         if operation.work() != Work::Send && operation.offer(out, &self.peers[link]) {
             return self.send_offer(out, link, id);
         }
-        match operation.request {
+        let request = operation.request;
+        if operation.buffer.as_staged().is_some()
+            && operation.work() == Work::Write
+            && let Some(step) = self.offer_write(out, link, id)
+        {
+            return step;
+        }
+        match request {
             Request::Message(message) => self.start_message(out, link, id, message),
             Request::Write { .. } => self.send_whole(out, link, id, 0),
             _ => self.send_short(out, link, id),
@@ -86,7 +93,7 @@ impl<F: Face> Engine<F> {
             |memory: &mut dyn Staged| if peer.limits().local { memory.overlaps_from() } else { STAGED_WHOLE };
         let most = operation.buffer.as_staged().map_or(FRAME_MAX, whole_max);
         let eager = match operation.protocol {
-            Protocol::Auto => len < peer.limits().rendezvous,
+            Protocol::Auto => len < peer.limits().rendezvous && !operation.buffer.needs_card(),
             wish => wish != Protocol::Rendezvous,
         };
         if !eager || len > most {
@@ -146,7 +153,9 @@ impl<F: Face> Engine<F> {
         if !operation.offer(out, peer) && operation.wanted >= peer.limits().direct.max(1) && !peer.link.is_closing() {
             operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
         }
-        let offer = operation.buffer.as_staged().filter(|_| peer.limits().local).and_then(|memory| memory.offer());
+        let room = frame::OFFER_MAX - operation.prefix.bytes().len();
+        let memory = operation.buffer.as_staged().filter(|_| peer.limits().local);
+        let offer = memory.and_then(|memory| memory.offer(room)).map(<[u8]>::to_vec);
         if offer.is_some() && operation.exposed.is_none() {
             // The name leads to no bytes. It lets the receiver ask whether the offer has been revoked.
             operation.exposed = out.expose(link, &[]);
@@ -164,7 +173,7 @@ impl<F: Face> Engine<F> {
         };
         self.sender.scratch.clear();
         self.sender.scratch.extend_from_slice(operation.prefix.bytes());
-        if let Some(offer) = offer.filter(|offer| offer.len() <= frame::OFFER_MAX) {
+        if let Some(offer) = offer {
             self.sender.scratch.extend(offer);
         } else if let Some(name) = operation.exposed.filter(|_| !peer.limits().local) {
             self.sender.scratch.extend_from_slice(out.keys(link, name).bytes());

@@ -50,6 +50,9 @@ impl<F: Face> Engine<F> {
                 return step;
             }
             Some(Stream::Read(read)) if read.nic.is_used() => return Step::Idle,
+            Some(Stream::Read(read)) if read.may_offer && !read.placed => {
+                return self.offer_read(link).unwrap_or_else(|| self.start_stream(out, link));
+            }
             Some(Stream::Read(read)) => {
                 if let Some((frame, len)) = read.next_frame(self.server.regions(), self.sender.fragment) {
                     if may_lend && len >= zero_copy && read.lending.is_none() {
@@ -72,7 +75,7 @@ impl<F: Face> Engine<F> {
     }
 
     /// Once the reader hears of it, the region's owner may change or free the bytes.
-    pub(super) fn answer_read(&mut self, link: LinkId, read: &Read) {
+    pub(crate) fn answer_read(&mut self, link: LinkId, read: &Read) {
         let done = Done { placed: read.placed, ..Done::new(read.operation, read.ranges.status()) };
         self.reply_with(link, Frame::Done(done), read.ranges.failures());
         self.served_ranges(link, &read.ranges, Rights::READ);
@@ -97,6 +100,9 @@ impl<F: Face> Engine<F> {
     pub(super) fn refuse_reads(&mut self, link: LinkId) {
         for read in std::mem::take(&mut self.peers[link].link.outgoing.returning) {
             self.answer_read(link, &read);
+        }
+        for (read, _) in std::mem::take(&mut self.peers[link].link.outgoing.offered) {
+            self.reply_done(link, read.operation, Err(Error::PeerClosed));
         }
         for stream in std::mem::take(&mut self.peers[link].link.outgoing.streams) {
             match stream {

@@ -71,6 +71,7 @@ pub struct Job {
     /// Our memory, with neighbouring spans joined. Each is pinned whole, so that a later job finds the same pin.
     runs: Vec<Extent>,
     parts: VecDeque<Part>,
+    writes: bool,
     stripes: bool,
     route: Option<(u32, Place, Route)>,
     /// For each card, the last run that was looked up and its pin.
@@ -117,6 +118,7 @@ impl Job {
             keys,
             runs,
             parts,
+            writes,
             stripes,
             route,
             pins,
@@ -285,6 +287,6 @@ impl Job {
     /// Gives the engine the outcome, and lets go of the memory.
     pub fn end(&mut self) {
         (self.handle, self.pins, self.ties) = Default::default();
-        self.carrier.end(!self.has_failed);
+        self.carrier.end(!self.has_failed && (self.writes || Extent::flush_card_writes(&self.runs).is_ok()));
     }
 }

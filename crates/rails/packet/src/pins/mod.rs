@@ -219,6 +219,7 @@ impl Pins {
 
     /// Makes room if that is needed. No lock is held meanwhile, since a registration can take seconds.
     unsafe fn register(&self, card: CardId, memory: Extent, access: Access) -> Result<Arc<Pin>> {
+        memory.check_pinnable()?;
         let excess = self.total.load(Relaxed).saturating_add(memory.len).saturating_sub(self.budget);
         if excess > 0 && memory.place.is_host() {
             self.updated().cache.evict(excess, 0);

@@ -52,7 +52,7 @@ struct Posted {
 
 impl Posted {
     /// Starts the next request. A full queue always has one that will complete.
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, work: Work, opcode: Opcode, is_awaited: bool, (ranges, count): ([Span; 2], usize)) -> Request {
         let (serial, is_signalled) = (self.next, is_awaited || self.unsignalled >= self.most_unsignalled);
         self.work.push_back(work);
@@ -101,27 +101,43 @@ impl<Ring: SendRing> SendQueue<Ring> {
         mut address: impl FnMut(&Packet, &mut Request),
     ) -> Result<()> {
         assert!(packets.len() <= self.room());
-        let (posted, inline) = (&mut self.posted, self.pair.inline);
-        let mut request = |packet: &Packet, next: Option<&Packet>| {
+        let inline = self.pair.inline;
+        match packets {
+            // Most calls have one short packet.
+            [packet @ Packet { lent: None, .. }] if (1..=inline).contains(&packet.len) => {
+                let work = Work::Send { slot: packet.slot, sequence: packet.sequence };
+                let bytes = ([pool.span(packet.slot, packet.len); 2], 1);
+                let mut request = self.posted.add(work, Opcode::Send, packet.is_awaited || pool.is_crowded(), bytes);
+                pool.hold(packet.slot);
+                request.is_inline = true;
+                address(packet, &mut request);
+                // SAFETY: there is room, and the bytes are copied.
+                unsafe { self.ring.post_one(request) }
+            }
+            _ => self.send_chain(packets, pool, address),
+        }
+    }
+
+    #[inline(never)]
+    fn send_chain(
+        &mut self,
+        packets: &[Packet],
+        pool: &mut Pool,
+        mut address: impl FnMut(&Packet, &mut Request),
+    ) -> Result<()> {
+        let request = |(index, packet): (usize, &Packet)| {
             pool.hold(packet.slot);
+            let next = packets.get(index + 1);
             let ends_loan = packet.lent.is_some() && next.is_none_or(|next| next.lent.is_none());
             let is_awaited = ends_loan || next.is_none() && (packet.is_awaited || pool.is_crowded());
             let work = Work::Send { slot: packet.slot, sequence: packet.sequence };
-            let mut request = posted.add(work, Opcode::Send, is_awaited, ranges(packet, pool));
-            request.is_inline = packet.lent.is_none() && (1..=inline).contains(&packet.len);
+            let mut request = self.posted.add(work, Opcode::Send, is_awaited, ranges(packet, pool));
+            request.is_inline = packet.lent.is_none() && (1..=self.pair.inline).contains(&packet.len);
             address(packet, &mut request);
             request
         };
         // SAFETY: there is room, the slots are held, and a loan ends its key before its memory goes.
-        unsafe {
-            match packets {
-                // Most calls have one short packet, and this lets the compiler drop all else.
-                [packet @ Packet { lent: None, .. }] if (1..=inline).contains(&packet.len) => {
-                    self.ring.post(std::iter::once(request(packet, None)))
-                }
-                _ => post_chain(&mut self.ring, packets, request),
-            }
-        }
+        unsafe { self.ring.post(packets.iter().enumerate().map(request)) }
     }
 
     /// Posts reads and writes with one doorbell.
@@ -145,7 +161,7 @@ impl<Ring: SendRing> SendQueue<Ring> {
         assert!(self.room() > 0);
         let request = self.posted.add(Work::Probe, Opcode::Write, true, ([Span::default(); 2], 0));
         // SAFETY: there is room, and it names no memory.
-        unsafe { self.ring.post(std::iter::once(request)) }
+        unsafe { self.ring.post_one(request) }
     }
 
     #[inline]
@@ -183,16 +199,4 @@ impl<Ring: SendRing> SendQueue<Ring> {
         }
         self.posted.unsignalled = self.posted.unsignalled.min(self.len());
     }
-}
-
-/// # Safety
-/// As [`SendRing::post`].
-#[inline(never)]
-unsafe fn post_chain(
-    ring: &mut impl SendRing,
-    packets: &[Packet],
-    mut request: impl FnMut(&Packet, Option<&Packet>) -> Request,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { ring.post(packets.iter().enumerate().map(|(index, packet)| request(packet, packets.get(index + 1)))) }
 }

@@ -77,6 +77,14 @@ pub(super) trait SendRing: Send {
     /// The queue must have room, and what the requests name must stay valid or end its key until they complete.
     unsafe fn post(&mut self, requests: impl ExactSizeIterator<Item = Request>) -> Result<()>;
 
+    /// # Safety
+    /// As [`post`](Self::post).
+    #[inline(always)]
+    unsafe fn post_one(&mut self, request: Request) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post(std::iter::once(request)) }
+    }
+
     /// The serial number of the request that has completed.
     fn serial_of(&self, completion: &Completion) -> u32;
 }

@@ -172,6 +172,14 @@ impl SendRing for Sends {
         Ok(())
     }
 
+    #[inline(always)]
+    unsafe fn post_one(&mut self, request: Request) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (start, len) = unsafe { self.write(&request) };
+        self.ring_doorbell(start, len, true);
+        Ok(())
+    }
+
     #[inline]
     fn serial_of(&self, completion: &Completion) -> u32 {
         self.serials[completion.id as usize & (self.serials.len() - 1)]
