@@ -38,12 +38,18 @@ help: ## List these verbs
 
 install: build $(addprefix install-,$(PARTS)) ## Install under PREFIX
 
+VERSION   := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+pkg-config = mkdir -p $(ROOT)/lib/pkgconfig && sed 's/@FACE@/$1/g; s/@VERSION@/$(VERSION)/' packaging/selvedge.pc.in \
+               >$(ROOT)/lib/pkgconfig/selvedge-$1.pc
+
 install-fabric:
+	$(call pkg-config,fabric)
 	install -D $(BUILT)/libfabric.so $(ROOT)/lib/libfabric.so.1
 	ln -sf libfabric.so.1 $(ROOT)/lib/libfabric.so
 install-plugin:
 	install -D $(BUILT)/libselvedge_fi.so $(ROOT)/lib/libfabric/libselvedge-fi.so
 install-ucp:
+	$(call pkg-config,ucp)
 	install -D $(BUILT)/libucp.so $(ROOT)/lib/libucp.so.0
 	ln -sf libucp.so.0 $(ROOT)/lib/libucp.so
 install-tool:
@@ -88,6 +94,7 @@ bench: stage $(TOOLS) $(PEERS) $(WHEELS) ## Race UCX, libfabric and Open MPI's o
 	PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
 
 include packaging/package.mk
+include tests/arm/arm.mk
 include tests/gpu/gpu.mk
 include tests/rdma/rdma.mk
 

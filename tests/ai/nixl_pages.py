@@ -1,6 +1,7 @@
-"""One NIXL agent: `nixl_pages.py BACKEND DRAM|VRAM target|initiator`. The two leave their metadata in the working folder.
+"""One NIXL agent: `nixl_pages.py BACKEND DRAM|VRAM target|initiator`.
 
-The initiator reads the target's even pages, and writes its own to the target's odd ones. VRAM is the fake CUDA driver's.
+The initiator reads the target's even pages, and writes its own to the target's odd ones. The two leave their metadata
+in the working folder. VRAM is the fake CUDA driver's.
 """
 
 import ctypes

@@ -1,4 +1,5 @@
 /* Every UCP operation on device memory, between two workers of one process. */
+#include <sys/mman.h>
 #include <ucp/api/ucp.h>
 
 #include "gpu.h"
@@ -208,7 +209,8 @@ static void memory_types(void)
     };
     ucp_request_param_t untrue = described(1, NULL, 0), plain = PLAIN;
     ucp_mem_h region;
-    char *host = malloc(LARGE); /* too large to be known as the host's without asking */
+    /* The heap and the stack are known to be the host's, whatever a caller says. */
+    char *host = mmap(NULL, 100, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
     OK(ucp_context_query(context, &offered));
     CHECK(offered.memory_types >> device_type() & 1);

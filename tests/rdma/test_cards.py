@@ -106,7 +106,7 @@ def test_warm_transfers_cost_no_more_than_with_ucx(sandbox, cast, soak):
 @on_rc
 @pytest.mark.parametrize("watched", [True, False])
 def test_memory_that_changes_its_pages_never_delivers_stale_bytes(sandbox, network, face, watched, soak):
-    """Only a real driver pins pages. The software card shows that nothing hangs, and that the program's own calls work."""
+    """Only a real driver pins pages. The software card shows that nothing hangs or fails."""
     program = compile_on_face(face, HERE / "remapping.c", flags=["-D_GNU_SOURCE", "-pthread"])
     env = network.env | {"SELVEDGE_DIRECT_THRESHOLD": "32k", "SELVEDGE_STATS_DIR": sandbox.folder}
     deny = [] if watched else [compile_c(HERE.parent / "faults/deny.c"), "userfaultfd"]

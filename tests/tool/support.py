@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from harness import Process, Result, wait_until
+from harness import Process, Result, Sandbox, wait_until
 
 RING = Path(__file__).with_name("ring.c")
 PATIENT = ["--timeout", "60s"]
@@ -32,3 +32,19 @@ def has_ended(pid: int) -> bool:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
     except OSError:
         return True
+
+
+# The harness would put our libraries on the search path, which must be the tool's work.
+BARE = {"LD_LIBRARY_PATH": ""}
+
+
+def login(sandbox: Sandbox) -> Path:
+    """A stand-in for ssh to the sandbox's other host. Like ssh, it passes no variable on."""
+    agent = sandbox.folder / "ssh"
+    enter = f"nsenter --target={sandbox.remote.holder.inner_pid} --net --uts"
+    skip_host = 'while [ "${1#-}" != "$1" ]; do shift; done; shift'
+    bare = 'env -i PATH="$PATH" HOME="$HOME" TMPDIR=$TMPDIR'
+    agent.write_text(f'#!/bin/sh\n{skip_host}\nexec {enter} {bare} sh -c "$*"\n')
+    agent.chmod(0o755)
+    sandbox.remote.shell("hostname remote")
+    return agent

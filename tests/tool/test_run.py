@@ -8,10 +8,8 @@ import pytest
 
 from harness import LAUNCHERS, PREFIX, staged, upstream, wait_until
 
-from .support import RING, document
+from .support import BARE, RING, document, login
 
-# The harness would put our libraries on the search path, which must be the tool's work.
-BARE = {"LD_LIBRARY_PATH": ""}
 JOBS = {
     "openmpi": ("openmpi-ucp", [], "libucp.so.0"),
     "openmpi-fabric": ("openmpi-fabric", ["--face", "fabric"], "libfabric.so.1"),
@@ -27,15 +25,7 @@ def statistics(result):
 def test_a_job_on_two_hosts_runs_on_selvedge(sandbox, tool, job):
     name, face, library = JOBS[job]
     mpi = LAUNCHERS[name]
-    # Like ssh, this passes no variable on.
-    agent = sandbox.folder / "ssh"
-    enter = f"nsenter --target={sandbox.remote.holder.inner_pid} --net --uts"
-    skip_host = 'while [ "${1#-}" != "$1" ]; do shift; done; shift'
-    agent.write_text(
-        f'#!/bin/sh\n{skip_host}\nexec {enter} env -i PATH="$PATH" HOME="$HOME" TMPDIR=$TMPDIR sh -c "$*"\n'
-    )
-    agent.chmod(0o755)
-    sandbox.remote.shell("hostname remote")
+    agent = login(sandbox)
     hosts = f"{sandbox.address}:2,{sandbox.remote.address}:2"
     if job == "mpich":
         placing = ["-launcher", "ssh", "-launcher-exec", agent, "-iface", "eth0", "-hosts", hosts]
@@ -66,6 +56,11 @@ def test_inspect_shows_why_a_job_is_stuck(sandbox, tool, job):
 
     assert "shm" in wait_until(stuck, "both tags to show")
     assert document(sandbox.run(tool, "inspect", pid, "--json"))["workers"]
+
+    wait_until(lambda: "Cycle: " in sandbox.run(tool, "inspect").stdout, "the cycle to show")
+    whole = document(sandbox.run(tool, "inspect", "--json"))
+    [cycle] = whole["cycles"]
+    assert int(pid) in cycle and {wait["rank"] for wait in whole["waits"] if wait["waits_for"] in cycle} == {0, 1}
 
 
 def test_a_program_that_never_uses_selvedge_is_pointed_out(sandbox, tool):

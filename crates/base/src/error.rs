@@ -81,6 +81,30 @@ pub enum Error {
     TimedOut,
 }
 
+impl From<Error> for std::io::Error {
+    /// The result has the nearest kind, and the error itself inside.
+    fn from(error: Error) -> Self {
+        use std::io::ErrorKind as Kind;
+        let kind = match error {
+            Error::Busy => Kind::WouldBlock,
+            Error::TimedOut | Error::NetworkSilent | Error::NoAnswer(_) => Kind::TimedOut,
+            Error::PeerDied | Error::PeerReplaced => Kind::ConnectionReset,
+            Error::PeerClosed => Kind::ConnectionAborted,
+            Error::NobodyListens | Error::Rejected => Kind::ConnectionRefused,
+            Error::Unreachable(_) => Kind::HostUnreachable,
+            Error::Truncated | Error::Malformed(_) => Kind::InvalidData,
+            Error::WrongKey => Kind::NotFound,
+            Error::NotAllowed => Kind::PermissionDenied,
+            Error::KeyInUse => Kind::AlreadyExists,
+            Error::OutOfBounds | Error::Invalid(_) | Error::TooLarge(_) => Kind::InvalidInput,
+            Error::OutOfMemory => Kind::OutOfMemory,
+            Error::System(_, errno) => Self::from_raw_os_error(errno).kind(),
+            Error::Cancelled | Error::Refused(_) | Error::Device(_) | Error::Forked => Kind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 impl Error {
     /// Whether the error tells of a peer that is gone, rather than of one operation.
     pub fn is_peer_failure(self) -> bool {

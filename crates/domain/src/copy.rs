@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 /// From this size up, a loop of our own may beat the C library's copy.
 const LONG: usize = 2048;
 
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 has several ways to copy"))]
 struct Processor {
     has_vectors: bool,
     /// The C library makes long copies with `rep movsb`, which AMD's processors before Zen 5 run at half the speed of a
@@ -113,7 +114,37 @@ pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
         // SAFETY: the processor has the feature.
         return unsafe { by_vectors::<true>(&mut to[..from.len()], from) };
     }
+    #[cfg(target_arch = "aarch64")]
+    if from.len() >= 64 {
+        return by_pairs(&mut to[..from.len()], from);
+    }
     copy(to, from);
+}
+
+/// Copies whole lines of the target with non-temporal stores. The slices are equally long, and at least a line.
+#[cfg(target_arch = "aarch64")]
+fn by_pairs(to: &mut [u8], from: &[u8]) {
+    let skipped = to.as_ptr().addr().wrapping_neg() % 64;
+    let ((head, to), (first, from)) = (to.split_at_mut(skipped), from.split_at(skipped));
+    let ((lines, tail), (sources, last)) = (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
+    head.copy_from_slice(first);
+    for (line, source) in lines.iter_mut().zip(sources) {
+        // SAFETY: it copies one array to the other. Unlike x86's, these stores are ordered by a later release.
+        unsafe {
+            std::arch::asm!(
+                "prfm pldl1strm, [{from}, #1024]",
+                "ldp {a:q}, {b:q}, [{from}]",
+                "ldp {c:q}, {d:q}, [{from}, #32]",
+                "stnp {a:q}, {b:q}, [{to}]",
+                "stnp {c:q}, {d:q}, [{to}, #32]",
+                from = in(reg) source.as_ptr(),
+                to = in(reg) line.as_mut_ptr(),
+                a = out(vreg) _, b = out(vreg) _, c = out(vreg) _, d = out(vreg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+    tail.copy_from_slice(last);
 }
 
 /// Copies one piece of a transfer of `whole` bytes.

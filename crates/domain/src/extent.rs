@@ -135,7 +135,7 @@ impl Extent {
     }
 
     /// The pieces of `extents`, laid end to end, that hold `len` bytes from `offset`.
-    pub(crate) fn slice(extents: &[Self], mut offset: usize, mut len: usize) -> impl Iterator<Item = Self> {
+    pub fn slice(extents: &[Self], mut offset: usize, mut len: usize) -> impl Iterator<Item = Self> {
         extents.iter().filter_map(move |&(mut piece)| {
             let skipped = offset.min(piece.len);
             (piece.start, piece.len) = (piece.start + skipped, (piece.len - skipped).min(len));

@@ -1,5 +1,6 @@
-//! Lets a process of the same user ask what this one's workers hold and wait for.
+//! Lets root, or a process of the same user, ask what this one's workers hold and wait for.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -24,8 +25,27 @@ const LIBRARIES_MAX: usize = 4;
 const LISTED_MAX: usize = 1000;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-fn name(pid: u32, library: usize) -> LocalName {
-    LocalName::new(format_args!("inspect/{pid}/{library}"))
+fn name(user: u32, pid: u32, library: usize) -> LocalName {
+    LocalName::of_user(user, format_args!("inspect/{pid}/{library}"))
+}
+
+fn own_user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// The user and the id of each process that listens, as far as we may ask them.
+fn listeners() -> BTreeSet<(u32, u32)> {
+    let sockets = String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned();
+    let listener = |line: &str| {
+        let (user, rest) = line.split_once("@selvedge/")?.1.split_once("/inspect/")?;
+        Some((user.parse().ok()?, rest.split_once('/')?.0.parse().ok()?))
+    };
+    sockets.lines().filter_map(listener).filter(|&(user, _)| [0, user].contains(&own_user())).collect()
+}
+
+/// The processes that [`inspect`] can ask.
+pub fn inspectable() -> Vec<u32> {
+    listeners().into_iter().map(|(_, pid)| pid).collect()
 }
 
 /// Answers until the last worker drops the result. A process that cannot be inspected still works.
@@ -35,12 +55,12 @@ pub fn serve(service: &Service) -> Option<Arc<Task>> {
 }
 
 fn start_server(service: &Service) -> Option<Task> {
-    let listen = |library| Socket::listen_local(&name(std::process::id(), library)).ok();
+    let listen = |library| Socket::listen_local(&name(own_user(), std::process::id(), library)).ok();
     let listener = (0..LIBRARIES_MAX).find_map(listen)?;
     Some(service.spawn(async move {
         loop {
             match listener.accept() {
-                Ok(asker) if asker.local_peer().is_ok() => {
+                Ok(asker) if [0, own_user()].contains(&asker.local_user()) => {
                     let workers: Vec<_> = process::members().iter().map(|member| member.describe()).collect();
                     let answer = format!("[{}]", workers.join(","));
                     within(PATIENCE, asker.send_all(answer.as_bytes(), &[])).await;
@@ -52,12 +72,14 @@ fn start_server(service: &Service) -> Option<Task> {
     }))
 }
 
-/// Asks a live process of the same user, in the same network namespace, about its workers. The answer is JSON:
+/// Asks a live process of the same user, or as root of any, in the same network namespace, about its workers. The answer is JSON:
 /// `{"pid", "workers": [{"ports", "peers", "operations", "messages", "operation_count", "message_count", "stats"}]}`.
 pub fn inspect(pid: u32) -> Result<String> {
     let mut workers = Vec::new();
-    let sockets: Vec<_> =
-        (0..LIBRARIES_MAX).filter_map(|library| Socket::connect_local(&name(pid, library)).ok()).collect();
+    let users = listeners().into_iter().filter(|&(_, listener)| listener == pid).map(|(user, _)| user);
+    let connect =
+        |user| (0..LIBRARIES_MAX).filter_map(move |it| Socket::connect_to_user(user, &name(user, pid, it)).ok());
+    let sockets: Vec<_> = users.flat_map(connect).collect();
     if sockets.is_empty() {
         return Err(Error::Unreachable("no process of this user with this id has opened a Selvedge endpoint here"));
     }
@@ -108,6 +130,7 @@ pub fn describe<F: Face>(state: &mut State<F>) -> String {
     };
     let list = |items: &[Item]| items.iter().take(LISTED_MAX).map(describe).collect::<Vec<_>>();
     json!({
+        "interface": F::NAME,
         "ports": ports.collect::<Vec<_>>(),
         "peers": peers.collect::<Vec<_>>(),
         "operations": list(&operations),

@@ -20,7 +20,7 @@ mod sync;
 mod wait;
 mod worker;
 
-pub use inspect::inspect;
+pub use inspect::{inspect, inspectable};
 pub use pace::{has_spun_enough, note_armed};
 pub use selvedge_base::error::{Error, Result};
 pub use selvedge_base::settings::{Path, Paths, Settings};
@@ -39,6 +39,6 @@ pub use selvedge_transport::{
 pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
 pub use session::Session;
 pub use shortcut::Shortcut;
-pub use stats::Stats;
+pub use stats::{PASSING_STATS, Stats};
 pub use wait::WaitSet;
 pub use worker::Worker;

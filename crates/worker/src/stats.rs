@@ -36,6 +36,9 @@ pub(crate) fn describe_rail(rail: &Tally) -> Value {
     })
 }
 
+/// Starts the name of a directory for the statistics of one run. Other hosts are not expected to have it.
+pub const PASSING_STATS: &str = ".selvedge-run-";
+
 impl Stats {
     pub(crate) fn of<F: Face>(State { links, engine, .. }: &State<F>) -> Self {
         Self { paths: links.traffic(), rails: links.ways(), busy: engine.usage().refusals }
@@ -94,7 +97,8 @@ impl Stats {
             .map(create)
             .find(|file| !taken(file))
             .map(|file| files::without_signals(|| file?.write_all(self.to_json().to_string().as_bytes())));
-        if let Some(Err(error)) = written {
+        let is_passing = directory.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PASSING_STATS));
+        if let Some(Err(error)) = written.filter(|_| !is_passing || directory.exists()) {
             selvedge_base::fault!("cannot write statistics in {}: {error}", directory.display());
         }
     }

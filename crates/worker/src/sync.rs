@@ -25,7 +25,12 @@ pub fn this_thread() -> usize {
     unsafe {
         std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the ABI keeps the thread pointer in this register.
+    unsafe {
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     {
         thread_local!(static MARK: u64 = const { 0 });
         pointer = MARK.with(|mark| std::ptr::from_ref(mark).addr());

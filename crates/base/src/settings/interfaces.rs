@@ -33,6 +33,16 @@ fn matches(item: &str, name: &str, ip: IpAddr) -> bool {
 }
 
 impl Settings {
+    /// Names each interface that is asked for, and is not among those that are up and have an address.
+    pub fn warn_of_absent_interfaces<'a>(&self, present: impl Iterator<Item = (&'a str, IpAddr)> + Clone) {
+        let wanted = self.interfaces.iter().take_while(|item| !item.starts_with(EXCLUDE));
+        let absent: Vec<_> =
+            wanted.filter(|item| !present.clone().any(|(name, ip)| matches(item, name, ip))).cloned().collect();
+        if !absent.is_empty() {
+            let setting = self.alias_of("INTERFACES").unwrap_or("SELVEDGE_INTERFACES");
+            crate::fault!("{setting} names {}, which is not up with an address on this host", absent.join(" and "));
+        }
+    }
     /// The place of an interface's address in the order of preference, unless it may not be used.
     pub fn rank_of(&self, name: &str, ip: IpAddr) -> Option<usize> {
         let first_excluded = self.interfaces.iter().position(|item| item.starts_with(EXCLUDE));

@@ -2,6 +2,7 @@
 
 mod environment;
 mod fault;
+mod file;
 mod interfaces;
 mod log;
 mod path;
@@ -143,6 +144,8 @@ impl Default for Settings {
 pub enum Origin {
     /// It is built in.
     Default,
+    /// The `selvedge.toml` at this path.
+    File(&'static str),
     /// The named variable of libfabric or UCX.
     Alias(&'static str),
     /// The setting's own `SELVEDGE_*` variable.
@@ -155,7 +158,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(match self {
             Self::Default => "default",
-            Self::Alias(name) => name,
+            Self::File(name) | Self::Alias(name) => name,
             Self::Environment => "environment",
             Self::Program => "program",
         })
@@ -181,6 +184,14 @@ pub enum SettingError {
         /// The value as it was given.
         value: String,
         /// What was expected.
+        reason: String,
+    },
+    /// A file of settings cannot be read, or something in it is wrong.
+    #[error("{}: {reason}", .path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
         reason: String,
     },
 }
@@ -220,8 +231,18 @@ impl Settings {
         let index = find(name)?;
         match self.origins[index] {
             Origin::Environment | Origin::Program => Ok(()),
-            Origin::Default | Origin::Alias(_) => self.apply(index, alias, value, Origin::Alias(alias)),
+            _ => self.apply(index, alias, value, Origin::Alias(alias)),
         }
+    }
+
+    /// The variable of another library that has set `name`, if one has.
+    pub fn alias_of(&self, name: &str) -> Option<&'static str> {
+        if let Origin::Alias(alias) = self.origins[find(name).ok()?] { Some(alias) } else { None }
+    }
+
+    /// Whether anybody has set `name`.
+    pub fn is_given(&self, name: &str) -> bool {
+        find(name).is_ok_and(|index| self.origins[index] != Origin::Default)
     }
 
     /// Every setting, with its value and origin.

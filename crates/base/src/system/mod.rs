@@ -4,11 +4,13 @@ pub mod barrier;
 pub mod clock;
 pub mod files;
 pub mod foreign;
+pub mod installation;
 pub mod pages;
 mod per_process;
 pub mod process;
 mod segment;
 mod singleton;
+pub mod strict;
 
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};

@@ -56,6 +56,14 @@ impl RegionMemory {
         unsafe { open_word(self.extent().pointer(), self.len) }
     }
 
+    /// Makes local peers stop using their mappings of it.
+    pub fn close(&self) {
+        // The child of a `fork` shares the word.
+        if self.owner == std::process::id() {
+            self.open_word().store(0, SeqCst);
+        }
+    }
+
     /// Where the region's bytes lie.
     pub fn extent(&self) -> Extent {
         Extent { len: self.len, ..self.allocation.extent() }
@@ -71,10 +79,7 @@ impl RegionMemory {
 
 impl Drop for RegionMemory {
     fn drop(&mut self) {
-        // The child of a `fork` shares the word.
-        if self.owner == std::process::id() {
-            self.open_word().store(0, SeqCst);
-        }
+        self.close();
     }
 }
 

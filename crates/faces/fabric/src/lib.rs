@@ -21,3 +21,7 @@ unsafe fn text<'a>(at: *const c_char) -> Option<Cow<'a, str>> {
     // SAFETY: the caller's promise.
     (!at.is_null()).then(|| unsafe { CStr::from_ptr(at) }.to_string_lossy())
 }
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = selvedge_base::system::strict::check_at_exit;

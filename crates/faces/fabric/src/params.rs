@@ -11,7 +11,7 @@ use crate::{guard, text};
 
 /// The variables of libfabric's own that we read.
 const BORROWED: [(&str, u32, &str); 6] = [
-    ("FI_PROVIDER", FI_PARAM_STRING, "The providers to offer, among selvedge, tcp and shm, or after ^ those not to."),
+    ("FI_PROVIDER", FI_PARAM_STRING, "The providers to offer, such as selvedge or tcp, or after ^ those not to."),
     ("FI_LOG_LEVEL", FI_PARAM_STRING, "Stands in for SELVEDGE_LOG_LEVEL."),
     ("FI_HMEM_DISABLE_P2P", FI_PARAM_BOOL, "Move device memory only through the host."),
     ("FI_TCP_IFACE", FI_PARAM_STRING, "Stands in for SELVEDGE_INTERFACES."),

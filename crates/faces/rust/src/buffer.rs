@@ -3,19 +3,23 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::{Bytes, BytesMut};
+use memmap2::{Mmap, MmapMut};
 use selvedge_domain::{Buffer, Extent};
 
 use crate::{Error, Result};
 
 /// A buffer that an operation can read.
 ///
-/// It is one of `Vec<u8>`, `String`, a `&'static` string or byte slice, `Arc<[u8]>`, [`Memory`](crate::Memory), a
-/// [`Part`] of a buffer, a pair of buffers laid end to end, and `()`, which is empty.
+/// It is any [`Sink`], a `String`, a `&'static` string or byte slice, `Arc<[u8]>`, `bytes::Bytes`, `memmap2::Mmap`, or a
+/// [`Part`] or a pair of sources.
 pub trait Source: Lend {}
 
-/// A buffer that an operation can fill: `Vec<u8>`, [`Memory`](crate::Memory), a [`Part`] or a pair of those, or `()`.
+/// A buffer that an operation can fill.
 ///
-/// The room in a `Vec` is its length, which an operation never changes.
+/// It is one of `Vec<u8>`, `Box<[u8]>`, `bytes::BytesMut`, `memmap2::MmapMut`, [`Elements`](crate::Elements),
+/// [`Memory`](crate::Memory), a [`Shard`](crate::Shard), a [`RegionPart`](crate::RegionPart), a [`Part`] of a sink, a pair
+/// of sinks laid end to end, and `()`, which is empty. The room in it is its length, which an operation never changes.
 pub trait Sink: Source + LendMut {}
 
 /// Only this crate implements this. The bytes of each type stay valid and in place for as long as the value lives,
@@ -37,6 +41,9 @@ pub trait Lend: Send + Unpin + 'static {
 
 /// As [`Lend`], and nothing else reads the bytes either.
 pub trait LendMut: Lend {
+    /// A region's bytes are the exception, and so nobody may have a reference to them.
+    #[doc(hidden)]
+    const IS_EXCLUSIVE: bool = true;
     #[doc(hidden)]
     fn host_mut(&mut self) -> Option<&mut [u8]>;
 
@@ -98,14 +105,22 @@ macro_rules! host_source {
 
 host_source!([] Vec<u8>, [] String, [] Arc<[u8]>, [] &'static str, [] &'static [u8], [const N: usize] &'static [u8; N]);
 
-impl Sink for Vec<u8> {}
+host_source!([] Box<[u8]>, [] Bytes, [] BytesMut, [] Mmap, [] MmapMut);
 
-impl LendMut for Vec<u8> {
-    #[inline]
-    fn host_mut(&mut self) -> Option<&mut [u8]> {
-        Some(self)
-    }
+macro_rules! host_sink {
+    ($($type:ty),*) => {$(
+        impl Sink for $type {}
+
+        impl LendMut for $type {
+            #[inline]
+            fn host_mut(&mut self) -> Option<&mut [u8]> {
+                Some(self)
+            }
+        }
+    )*};
 }
+
+host_sink!(Vec<u8>, Box<[u8]>, BytesMut, MmapMut);
 
 impl Source for () {}
 impl Sink for () {}
@@ -149,6 +164,7 @@ impl<A: Source, B: Source> Lend for (A, B) {
 }
 
 impl<A: Sink, B: Sink> LendMut for (A, B) {
+    const IS_EXCLUSIVE: bool = A::IS_EXCLUSIVE && B::IS_EXCLUSIVE;
     fn host_mut(&mut self) -> Option<&mut [u8]> {
         None
     }
@@ -223,6 +239,7 @@ impl<B: Source> Lend for Part<B> {
 }
 
 impl<B: Sink> LendMut for Part<B> {
+    const IS_EXCLUSIVE: bool = B::IS_EXCLUSIVE;
     #[inline]
     fn host_mut(&mut self) -> Option<&mut [u8]> {
         Some(&mut self.whole.host_mut()?[self.range.clone()])

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use selvedge_domain::Domain;
@@ -28,6 +28,9 @@ pub(crate) struct Shared {
     pub worker: Worker<CompletionTable>,
     pub regions: Arc<Domain>,
     pub queue: QueueId,
+    pub replies: QueueId,
+    /// The number of the next call.
+    pub calls: AtomicU64,
     pub sleepers: Sleepers,
     pub timeout: Option<Duration>,
     pub allows_shm: bool,
@@ -80,8 +83,8 @@ impl Endpoint {
         let regions = Arc::new(Domain::default());
         let worker = Worker::new(settings, regions.clone(), CompletionTable::new(number))?;
         let mut session = worker.enter()?;
-        let queue = session.open_queue();
-        let port = session.open_port(binding, &[queue])?;
+        let (queue, replies) = (session.open_queue(), session.open_queue());
+        let port = session.open_port(binding, &[queue, replies])?;
         drop(session);
         let (sleepers, close_timeout) = (Sleepers::default(), settings.close_timeout);
         let allows_shm = settings.transports.contains(Path::Shm);
@@ -90,6 +93,8 @@ impl Endpoint {
                 worker,
                 regions,
                 queue,
+                replies,
+                calls: AtomicU64::new(0),
                 sleepers,
                 timeout,
                 allows_shm,
@@ -136,11 +141,22 @@ impl Endpoint {
         }
     }
 
+    /// Cuts a peer off, whatever it is doing. Its unfinished operations end at once with [`Error::Cancelled`], and give
+    /// their buffers back. What has ended still leaves.
+    ///
+    /// The peer sees [`Error::PeerClosed`]. It may connect again, so drop the regions that it is not to reach.
+    pub fn disconnect(&self, peer: Peer) {
+        if let Ok((mut session, id)) = self.enter_for(peer) {
+            session.disconnect(id);
+            session.fail_receives_from(id);
+        }
+    }
+
     /// Closes the endpoint. Success means that all its operations have ended, dropped ones too, that all it sent has
     /// arrived, and that no failure went unreported.
     ///
     /// It blocks, and gives up with [`Error::TimedOut`] if none of them ends for `SELVEDGE_CLOSE_TIMEOUT`. It fails
-    /// without closing if a clone or a [`Region`](crate::Region) is left.
+    /// without closing if a clone, a [`Region`](crate::Region), a stream or an owned operation is left.
     pub fn close(mut self) -> Result<()> {
         if Arc::get_mut(&mut self.shared).is_none() {
             return Err(Error::Invalid("a clone or a region keeps the endpoint open"));

@@ -9,8 +9,8 @@ use crate::{Error, Header};
 pub struct Failure<B> {
     /// The cause.
     pub error: Error,
-    /// The buffer. It is missing only if the wait ended while the operation was still using it; the endpoint then
-    /// frees it later.
+    /// The buffer. It is missing only if a [`timeout`](crate::Operation::timeout) ended the wait while the operation was
+    /// still using it; the endpoint then frees it later. [`abort_after`](crate::Operation::abort_after) always gives it.
     pub buffer: Option<B>,
     /// The message that a receive had matched. After [`Error::Truncated`], the buffer holds its start.
     pub header: Option<Header>,
@@ -20,6 +20,12 @@ impl<B> From<Failure<B>> for Error {
     #[inline]
     fn from(failure: Failure<B>) -> Self {
         failure.error
+    }
+}
+
+impl<B> From<Failure<B>> for std::io::Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error.into()
     }
 }
 

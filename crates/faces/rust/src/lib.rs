@@ -35,6 +35,11 @@
 //! | Name a peer | [`Endpoint::connect`], [`Address`], [`Header::from`] |
 //! | Send and receive | [`Endpoint::send`], [`Endpoint::recv`], their `_tagged` and `_with` forms |
 //! | Receive a message of unknown length | [`Endpoint::claim`] |
+//! | Send a request and get its reply | [`Endpoint::call`], [`Endpoint::reply`] |
+//! | Have a stream | [`Endpoint::messages`], [`Endpoint::events`], [`Endpoint::notices`] |
+//! | Give an operation to another task | [`Operation::into_owned`] |
+//! | Use slices | [`Endpoint::blocking`] |
+//! | Use memory that you have | [`Source`], [`Elements`], [`Shard`], [`Region::parts`], [`Memory::from_raw_parts`] |
 //! | Send a request with a header | [`Endpoint::send_active`], [`Endpoint::next_active`] |
 //! | Read and write a peer's memory | [`Endpoint::expose`], [`Endpoint::read`], [`Endpoint::write`] |
 //! | Move many ranges of it at once | [`Endpoint::read_batch`], [`Endpoint::write_batch`] |
@@ -44,15 +49,20 @@
 //! | Hear of a peer's death | [`Error::is_peer_failure`], [`Endpoint::next_event`] |
 //! | Know that all has arrived | [`Endpoint::flush`], [`Endpoint::close`] |
 //! | Limit a wait | [`Operation::timeout`], [`Builder::timeout`] |
+//! | Give up | [`Operation::abort`], [`Operation::abort_after`], [`Endpoint::disconnect`] |
 
 #![warn(missing_docs)]
 
 mod address;
+mod arrivals;
 mod atomic;
+mod blocking;
 mod buffer;
 mod builder;
+mod call;
 mod claim;
 mod completion_table;
+mod elements;
 mod endpoint;
 mod failure;
 mod key;
@@ -61,17 +71,24 @@ mod message;
 mod next;
 mod operation;
 mod options;
+mod owned;
 mod region;
+mod region_part;
 mod rma;
+mod shard;
 mod slots;
 mod unheard;
 mod waiter;
 
 pub use address::{Address, ToAddress};
+pub use arrivals::Arrivals;
 pub use atomic::Element;
+pub use blocking::Blocking;
 pub use buffer::{Part, Sink, Source};
 pub use builder::Builder;
+pub use call::Call;
 pub use claim::{Active, Claimed};
+pub use elements::Elements;
 pub use endpoint::{Endpoint, Event, Peer};
 pub use failure::Failure;
 pub use key::{Key, KeyRange};
@@ -80,11 +97,14 @@ pub use message::{Header, Message};
 pub use next::Next;
 pub use operation::{Operation, Outcome};
 pub use options::{Filter, Options};
+pub use owned::OwnedOperation;
 pub use region::Region;
+pub use region_part::RegionPart;
 pub use rma::Notice;
 pub use selvedge_base::settings::{Path, SettingError, Settings};
 pub use selvedge_domain::{Atomic, AtomicOp, Datatype, Device, Kind, Place, Rights};
 pub use selvedge_worker::{ACTIVE_HEADER_MAX, ATOMIC_MAX, BATCH_MAX, Error, Level, Limits, Protocol, Result};
+pub use shard::Shard;
 
 /// Implements serde's traits through `Display` and `FromStr`.
 macro_rules! serde_as_text {

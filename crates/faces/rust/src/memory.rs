@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use selvedge_domain::{DeviceMemory, Extent};
 
-use crate::buffer::{Lend, LendMut};
+use crate::buffer::{Lend, LendMut, lend, lend_mut};
 use crate::{Error, Place, Result, Sink, Source};
 
 /// Bytes on the host or on a device. Every operation takes either.
@@ -24,6 +25,8 @@ pub struct Memory(Storage);
 enum Storage {
     Host(Vec<u8>),
     Device(DeviceMemory),
+    /// With what keeps it.
+    Foreign(Extent, #[expect(dead_code, reason = "held for its drop")] Box<dyn Send + Sync>),
 }
 
 impl Memory {
@@ -43,11 +46,28 @@ impl Memory {
         Ok(Self(Storage::Device(memory)))
     }
 
+    /// Takes over `len` bytes that something else has allocated, such as a tensor on the host or on a GPU.
+    ///
+    /// `owner` is dropped with the result. If an operation was dropped first, that happens inside the endpoint, so the
+    /// owner's drop must not call it. This fails if a device's driver does not know the whole range.
+    ///
+    /// # Safety
+    /// Until `owner` is dropped, the bytes must stay allocated and initialised. Nothing else may use them while an
+    /// operation or a region has the result, or during a call of its own.
+    pub unsafe fn from_raw_parts(start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<Self> {
+        if start.is_null() && len > 0 || len > isize::MAX as usize {
+            return Err(Error::Invalid("the memory is null, or longer than any can be"));
+        }
+        let extent = Extent::of(if len == 0 { std::ptr::dangling() } else { start }, len);
+        extent.verify().map(|()| Self(Storage::Foreign(extent, Box::new(owner))))
+    }
+
     /// Where the bytes are.
     pub fn place(&self) -> Place {
         match &self.0 {
             Storage::Host(_) => Place::Host,
             Storage::Device(memory) => memory.device().into(),
+            Storage::Foreign(extent, _) => extent.place,
         }
     }
 
@@ -57,6 +77,7 @@ impl Memory {
         match &self.0 {
             Storage::Host(bytes) => bytes.len(),
             Storage::Device(memory) => memory.len(),
+            Storage::Foreign(extent, _) => extent.len,
         }
     }
 
@@ -70,30 +91,26 @@ impl Memory {
         match &mut self.0 {
             Storage::Host(bytes) => bytes.as_mut_ptr(),
             Storage::Device(memory) => memory.as_ptr(),
+            Storage::Foreign(extent, _) => extent.pointer(),
         }
     }
 
     /// Copies `bytes` in, at `offset`.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        match &mut self.0 {
-            Storage::Host(own) => {
-                let range = own.get_mut(offset..offset.saturating_add(bytes.len()));
-                range.ok_or(Error::Invalid("the range lies outside the buffer"))?.copy_from_slice(bytes);
-                Ok(())
-            }
-            Storage::Device(memory) => memory.write(offset, bytes),
+        if self.len().checked_sub(offset).is_none_or(|room| bytes.len() > room) {
+            return Err(Error::Invalid("the range lies outside the buffer"));
         }
+        // SAFETY: what is lent is dropped here.
+        let mut lent = unsafe { lend_mut(self) }?;
+        lent.write(offset, bytes);
+        lent.settle_now()
     }
 
     /// Copies all the bytes to the host.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        match &self.0 {
-            Storage::Host(bytes) => Ok(bytes.clone()),
-            Storage::Device(memory) => {
-                let mut bytes = vec![0; memory.len()];
-                memory.read(0, &mut bytes).map(|()| bytes)
-            }
-        }
+        let mut bytes = Vec::new();
+        // SAFETY: what is lent is dropped here.
+        unsafe { lend(self) }?.read_now(0, self.len(), &mut bytes).map(|()| bytes)
     }
 }
 
@@ -114,29 +131,39 @@ impl Lend for Memory {
 
     #[inline]
     fn host(&self) -> Option<&[u8]> {
-        if let Storage::Host(bytes) = &self.0 { Some(bytes) } else { None }
+        match &self.0 {
+            Storage::Host(bytes) => Some(bytes),
+            // SAFETY: the promise of `from_raw_parts`.
+            Storage::Foreign(it, _) if it.place.is_host() => Some(unsafe { from_raw_parts(it.pointer(), it.len) }),
+            _ => None,
+        }
     }
 
     fn extents(&self, range: Range<usize>, out: &mut Vec<Extent>) {
-        match &self.0 {
-            Storage::Host(bytes) => bytes.extents(range, out),
-            Storage::Device(memory) => {
-                out.push(Extent::new(memory.as_ptr().wrapping_add(range.start), range.len(), self.place()));
-            }
-        }
+        let whole = match &self.0 {
+            Storage::Host(bytes) => return bytes.extents(range, out),
+            Storage::Device(memory) => memory.extent(),
+            Storage::Foreign(extent, _) => *extent,
+        };
+        out.push(Extent { start: whole.start + range.start, len: range.len(), ..whole });
     }
 }
 
 impl LendMut for Memory {
     #[inline]
     fn host_mut(&mut self) -> Option<&mut [u8]> {
-        if let Storage::Host(bytes) = &mut self.0 { Some(bytes) } else { None }
+        match &mut self.0 {
+            Storage::Host(bytes) => Some(bytes),
+            // SAFETY: the promise of `from_raw_parts`.
+            Storage::Foreign(it, _) if it.place.is_host() => Some(unsafe { from_raw_parts_mut(it.pointer(), it.len) }),
+            _ => None,
+        }
     }
 
     fn extents_mut(&mut self, range: Range<usize>, out: &mut Vec<Extent>) {
         match &mut self.0 {
             Storage::Host(bytes) => bytes.extents_mut(range, out),
-            Storage::Device(_) => self.extents(range, out),
+            _ => self.extents(range, out),
         }
     }
 }

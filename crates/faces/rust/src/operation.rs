@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use selvedge_worker::{Face, Posted, ReceiveId, Receiving, Taken, Worker};
 
+use crate::buffer::Lend;
 use crate::completion_table::{CompletionTable, Session};
 use crate::slots::{Ended, Party, Stage, Watcher};
-use crate::waiter::{Interest, Waiter};
+use crate::waiter::{Interest, Wait, Waiter};
 use crate::{Endpoint, Error, Failure, Result, Source};
 
 /// What an [`Operation`] gives when it succeeds: its buffer, a [`Message`](crate::Message) or a fetched number.
@@ -41,6 +42,13 @@ impl<B: Source> Outcome for B {
 pub struct Operation<'a, T: Outcome> {
     waiter: Waiter<'a>,
     /// The engine may use its bytes while the state is pending.
+    buffer: Option<T::Buffer>,
+    state: State,
+}
+
+/// An operation without its endpoint. It must be attached to that again, even to be dropped.
+pub(crate) struct Detached<T: Outcome> {
+    wait: Wait,
     buffer: Option<T::Buffer>,
     state: State,
 }
@@ -183,11 +191,56 @@ impl<'a, T: Outcome> Operation<'a, T> {
         Self::new(endpoint, buffer, state)
     }
 
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        self.waiter.endpoint
+    }
+
+    /// Leaves one that has ended.
+    pub(crate) fn detach(&mut self) -> Detached<T> {
+        let (wait, state) = (std::mem::take(&mut self.waiter.wait), std::mem::replace(&mut self.state, State::Done));
+        Detached { wait, buffer: self.buffer.take(), state }
+    }
+
+    /// Leaves one that has ended.
+    pub(crate) fn attach(endpoint: &'a Endpoint, detached: &mut Detached<T>) -> Self {
+        let (wait, state) = (std::mem::take(&mut detached.wait), std::mem::replace(&mut detached.state, State::Done));
+        Self { waiter: Waiter { endpoint, wait }, buffer: detached.buffer.take(), state }
+    }
+
+    pub(crate) fn limit(&mut self, limit: Duration) {
+        self.waiter.limit(limit);
+    }
+
+    /// Makes any timeout abort it, that of the endpoint too.
+    pub(crate) fn aborting(mut self) -> Self {
+        self.waiter.wait.aborts = true;
+        self
+    }
+
     /// Ends the wait with [`Error::TimedOut`] once `limit` has passed from now, and then acts as dropping does.
     /// [`Duration::MAX`] waits for ever.
     pub fn timeout(mut self, limit: Duration) -> Self {
-        self.waiter.limit(limit);
+        self.limit(limit);
         self
+    }
+
+    /// As [`timeout`](Self::timeout), but it then acts as [`abort`](Self::abort) does, so the buffer always comes back.
+    pub fn abort_after(self, limit: Duration) -> Self {
+        self.timeout(limit).aborting()
+    }
+
+    /// Ends it now, whatever the peer does, with [`Error::Cancelled`] and its buffer unless it has ended already.
+    ///
+    /// A write may have landed in part, and a send may yet arrive. A message that a receive had matched is lost.
+    pub fn abort(mut self) -> std::result::Result<T, Failure<T::Buffer>> {
+        let waited = match self.state {
+            State::Done => Ok(Ok(()).into()),
+            State::Failed(error) => Ok(Err(error).into()),
+            State::Pending(_) => Err(Error::Cancelled),
+        };
+        self.waiter.wait.aborts = true;
+        let (ended, buffer) = self.finish(waited);
+        Self::outcome(ended, buffer)
     }
 
     /// Blocks this thread until the operation ends.
@@ -276,7 +329,16 @@ impl<'a, T: Outcome> Operation<'a, T> {
             std::mem::forget(self.buffer.take());
             return Err(error).into();
         };
-        self.let_go(&mut session, pending, error).unwrap_or(Err(error).into())
+        if let Some(ended) = pending.collect(&mut session).or_else(|| pending.cancel(&mut session, error)) {
+            return ended;
+        } else if self.waiter.wait.aborts {
+            session.abort(|&token| token == pending.token);
+        }
+        // A flush goes on, and has no bytes to keep.
+        let empty = self.buffer.take_if(|buffer| self.waiter.wait.aborts && buffer.size() == 0);
+        let ended = self.let_go(&mut session, pending, error).unwrap_or(Err(error).into());
+        self.buffer = self.buffer.take().or(empty);
+        Ended { result: ended.result.or(Err(error)), ..ended }
     }
 
     /// The outcome, if there is one or cancelling gives one. Otherwise the slot takes the buffer over.

@@ -1,10 +1,12 @@
 //! Memory that peers may reach.
 
 use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use selvedge_domain::{Buffer, OpenRegion, RegionMemory};
+use selvedge_domain::{Buffer, Extent, OpenRegion, RegionMemory};
 
-use crate::{Endpoint, Key, Result, Rights, Sink};
+use crate::{Endpoint, Error, Key, RegionPart, Result, Rights, Sink};
 
 /// A buffer that peers may read or write, given its [`key`](Self::key). Dropping it takes their access away.
 ///
@@ -12,14 +14,48 @@ use crate::{Endpoint, Key, Result, Rights, Sink};
 pub struct Region<B> {
     // It comes first, so that peers lose access before the buffer is freed.
     exposure: Exposure,
-    buffer: B,
+    /// Nothing locks it. It lets threads share a buffer that they never look at.
+    buffer: Arc<Mutex<B>>,
 }
 
 struct Exposure {
     _region: OpenRegion,
-    _allocated: Option<RegionMemory>,
+    allocated: Option<Allocated>,
+    memory: Vec<Extent>,
     endpoint: Endpoint,
     key: Key,
+}
+
+/// The memory that a region owns. It is empty only while it is dropped.
+struct Allocated(Option<Arc<Keeper>>);
+
+/// Keeps that memory for the parts that outlive their region.
+struct Keeper(Option<RegionMemory>);
+
+impl Allocated {
+    fn new(memory: RegionMemory) -> Self {
+        Self(Some(Arc::new(Keeper(Some(memory)))))
+    }
+
+    fn keeper(&self) -> Arc<dyn Send + Sync> {
+        self.0.clone().expect("it is not being dropped")
+    }
+}
+
+impl Drop for Allocated {
+    fn drop(&mut self) {
+        let keeper = self.0.take().inspect(|keeper| keeper.0.iter().for_each(RegionMemory::close));
+        drop(keeper.and_then(Arc::into_inner).and_then(|mut keeper| keeper.0.take()));
+    }
+}
+
+impl Drop for Keeper {
+    /// A dropped operation's buffer goes inside its endpoint, and to free this memory enters that.
+    fn drop(&mut self) {
+        if let Some(memory) = self.0.take() {
+            _ = std::thread::Builder::new().name("selvedge-free".into()).spawn(move || drop(memory));
+        }
+    }
 }
 
 impl Endpoint {
@@ -40,10 +76,11 @@ impl Endpoint {
         let key = Key::random(buffer.size());
         let mut memory = Vec::new();
         buffer.extents_mut(0..key.size(), &mut memory);
-        let region = selvedge_domain::Region { memory, rights, ..Default::default() };
+        let region = selvedge_domain::Region { memory: memory.clone(), rights, ..Default::default() };
         // SAFETY: the region keeps the buffer, and lets nobody look at it, until the key is deregistered.
         let region = unsafe { OpenRegion::new(&self.shared.regions, key.secret, region) }?;
-        Ok(Region { exposure: Exposure { _region: region, _allocated: None, endpoint: self.clone(), key }, buffer })
+        let exposure = Exposure { _region: region, allocated: None, memory, endpoint: self.clone(), key };
+        Ok(Region { exposure, buffer: Arc::new(Mutex::new(buffer)) })
     }
 
     /// As [`expose`](Self::expose), for `len` zero bytes that the region owns.
@@ -55,8 +92,9 @@ impl Endpoint {
         let memory = RegionMemory::new(regions, len, rights, self.shared.allows_shm)?;
         // SAFETY: the exposure closes the region before it frees the memory.
         let region = unsafe { OpenRegion::new(regions, key.secret, memory.region(0)) }?;
-        let exposure = Exposure { _region: region, _allocated: Some(memory), endpoint: self.clone(), key };
-        Ok(Region { exposure, buffer: () })
+        let (memory, allocated) = (vec![memory.extent()], Some(Allocated::new(memory)));
+        let exposure = Exposure { _region: region, allocated, memory, endpoint: self.clone(), key };
+        Ok(Region { exposure, buffer: Arc::default() })
     }
 }
 
@@ -81,10 +119,37 @@ impl<B> Region<B> {
         })
     }
 
+    /// One range, as the buffer of an operation.
+    pub fn part(&self, range: Range<usize>) -> Result<RegionPart>
+    where
+        B: Send + 'static,
+    {
+        self.parts([range])
+    }
+
+    /// Many ranges, laid end to end, as the buffer of one operation. With a batch, pages are scattered at both ends.
+    pub fn parts(&self, ranges: impl IntoIterator<Item = Range<usize>>) -> Result<RegionPart>
+    where
+        B: Send + 'static,
+    {
+        let (Exposure { memory, key, allocated, .. }, mut extents) = (&self.exposure, Vec::new());
+        for range in ranges {
+            if range.start > range.end || range.end > key.size() {
+                return Err(Error::Invalid("the range lies outside the region"));
+            }
+            extents.extend(Extent::slice(memory, range.start, range.len()));
+        }
+        Ok(RegionPart::new(extents, allocated.as_ref().map_or_else(|| self.buffer.clone() as _, Allocated::keeper)))
+    }
+
     /// Takes the peers' access away, and gives the buffer back.
+    ///
+    /// # Panics
+    /// If a [`RegionPart`] of it is left.
     pub fn into_inner(self) -> B {
         drop(self.exposure);
-        self.buffer
+        let buffer = Arc::into_inner(self.buffer).expect("a part of the region is still in use");
+        buffer.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn access(&self, offset: usize, len: usize, with: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {

@@ -67,13 +67,22 @@ impl Wake for Bell {
 /// The limit and the sleep of one wait.
 pub(crate) struct Waiter<'a> {
     pub endpoint: &'a Endpoint,
+    pub wait: Wait,
+}
+
+/// How far a wait has come.
+#[derive(Default)]
+pub(crate) struct Wait {
+    /// Whether its operation ends with it, where that would go on unobserved.
+    pub aborts: bool,
     deadline: Deadline,
     first_poll: Option<Instant>,
     asleep: Option<Box<Asleep>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum Deadline {
+    #[default]
     OfEndpoint,
     Never,
     At(Instant),
@@ -88,12 +97,12 @@ struct Asleep {
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn new(endpoint: &'a Endpoint) -> Self {
-        Self { endpoint, deadline: Deadline::OfEndpoint, first_poll: None, asleep: None }
+        Self { endpoint, wait: Wait::default() }
     }
 
     pub fn limit(&mut self, limit: Duration) {
-        self.deadline = Instant::now().checked_add(limit).map_or(Deadline::Never, Deadline::At);
-        if let Some(asleep) = &mut self.asleep {
+        self.wait.deadline = Instant::now().checked_add(limit).map_or(Deadline::Never, Deadline::At);
+        if let Some(asleep) = &mut self.wait.asleep {
             asleep.timer = None;
         }
     }
@@ -101,10 +110,10 @@ impl<'a> Waiter<'a> {
     /// The endpoint's own limit counts from the first wait.
     #[inline]
     fn deadline(&mut self) -> Option<Instant> {
-        if let (Deadline::OfEndpoint, Some(limit)) = (self.deadline, self.endpoint.shared.timeout) {
+        if let (Deadline::OfEndpoint, Some(limit)) = (self.wait.deadline, self.endpoint.shared.timeout) {
             self.limit(limit);
         }
-        if let Deadline::At(instant) = self.deadline { Some(instant) } else { None }
+        if let Deadline::At(instant) = self.wait.deadline { Some(instant) } else { None }
     }
 
     /// Blocks until `ready` gives a value.
@@ -133,7 +142,7 @@ impl<'a> Waiter<'a> {
                 return Poll::Ready(Ok(value));
             }
             let now = Instant::now();
-            let waited = now - *self.first_poll.get_or_insert(now);
+            let waited = now - *self.wait.first_poll.get_or_insert(now);
             if self.is_asleep() || waited >= SPIN {
                 break (session, now);
             }
@@ -147,7 +156,7 @@ impl<'a> Waiter<'a> {
 
         let (Sleepers { bell, ring }, deadline) = (&self.endpoint.shared.sleepers, self.deadline());
         let new = || Box::new(Asleep { ticket: (interest, bell.tickets.fetch_add(1, Relaxed)), timer: None });
-        let asleep = self.asleep.get_or_insert_with(new);
+        let asleep = self.wait.asleep.get_or_insert_with(new);
         let replaced = bell.tasks().insert(asleep.ticket, context.waker().clone());
         session.hand_over(ring);
         drop(replaced);
@@ -166,7 +175,7 @@ impl<'a> Waiter<'a> {
 
     #[inline(always)]
     pub fn is_asleep(&self) -> bool {
-        self.asleep.is_some()
+        self.wait.asleep.is_some()
     }
 
     /// Ends the task's sleep, if it has one.
@@ -180,7 +189,7 @@ impl<'a> Waiter<'a> {
     /// The bell may have woken this task on behalf of all, so it hands the endpoint over for those that still sleep.
     #[cold]
     fn leave_the_bell(&mut self) {
-        let Some(asleep) = self.asleep.take() else { return };
+        let Some(asleep) = self.wait.asleep.take() else { return };
         if self.endpoint.shared.worker.is_inherited() {
             return std::mem::forget(asleep);
         }

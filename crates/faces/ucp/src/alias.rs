@@ -2,6 +2,8 @@
 
 use selvedge_base::settings::{Origin, Path, Paths, SettingError, Settings, parse_size};
 
+use crate::net_devices::NetDevices;
+
 pub struct Alias {
     pub name: &'static str,
     /// The setting that it stands for, without its prefix.
@@ -9,9 +11,11 @@ pub struct Alias {
     translate: fn(&str) -> String,
 }
 
-pub const ALIASES: [Alias; 9] = [
+pub const ALIASES: [Alias; 11] = [
     Alias { name: TLS, ours: "TRANSPORTS", translate: |list| transports(list).to_string() },
-    Alias { name: NET_DEVICES, ours: "INTERFACES", translate: interfaces },
+    Alias { name: NET_DEVICES, ours: "INTERFACES", translate: str::to_owned },
+    Alias { name: "UCX_TCP_PORT_RANGE", ours: "PORT_RANGE", translate: |it| if it == "0" { "any" } else { it }.into() },
+    Alias { name: "UCX_RCACHE_ENABLE", ours: "RDMA_CACHE", translate: switch },
     Alias { name: "UCX_LOG_LEVEL", ours: "LOG_LEVEL", translate: str::to_owned },
     Alias { name: "UCX_ZCOPY_THRESH", ours: "ZERO_COPY_THRESHOLD", translate: threshold },
     Alias { name: "UCX_RNDV_THRESH", ours: "RENDEZVOUS_THRESHOLD", translate: threshold },
@@ -50,11 +54,9 @@ impl Alias {
 
     pub fn apply(&self, settings: &mut Settings, value: &str) -> Result<(), SettingError> {
         if self.name == NET_DEVICES {
-            let (excludes, names) = selection(value);
-            let ports = names.filter(|name| name.contains(':')).collect::<Vec<_>>().join(",");
-            if !ports.is_empty() {
-                settings.set_alias("RDMA_DEVICE", self.name, &format!("{}{ports}", if excludes { "^" } else { "" }))?;
-            }
+            let NetDevices { ports, interfaces } = NetDevices::parse(value);
+            let named = [("RDMA_DEVICE", ports), (self.ours, interfaces)].into_iter().filter(|(_, it)| !it.is_empty());
+            return named.into_iter().try_for_each(|(ours, list)| settings.set_alias(ours, self.name, &list));
         }
         settings.set_alias(self.ours, self.name, &(self.translate)(value))
     }
@@ -66,7 +68,7 @@ impl Alias {
             .find(|entry| entry.name.strip_prefix(selvedge_base::settings::PREFIX) == Some(self.ours));
         let entry = entry.expect("an alias stands for a setting");
         match given {
-            Some(given) if entry.origin == Origin::Alias(self.name) => given.to_owned(),
+            Some(given) if !matches!(entry.origin, Origin::Environment | Origin::Program) => given.to_owned(),
             // Callers look for their kind of GPU in a list, and every path carries them all.
             _ if self.name == TLS && settings.transports != Paths::ALL => {
                 let names = settings.transports.iter().map(|path| if path == Path::Efa { "srd" } else { path.name() });
@@ -96,8 +98,17 @@ fn threshold(value: &str) -> String {
         .to_owned()
 }
 
+/// UCX has a third position, which takes what it can get.
+fn switch(value: &str) -> String {
+    match &*value.to_ascii_lowercase() {
+        "try" | "auto" | "y" => "on".to_owned(),
+        "n" => "off".to_owned(),
+        other => other.to_owned(),
+    }
+}
+
 /// Splits a list into whether it starts with `^`, which excludes, and its names.
-fn selection(list: &str) -> (bool, impl Iterator<Item = &str>) {
+pub fn selection(list: &str) -> (bool, impl Iterator<Item = &str>) {
     (list.starts_with('^'), list.trim_start_matches('^').split(',').map(str::trim))
 }
 
@@ -110,19 +121,6 @@ fn transports(list: &str) -> Paths {
     let named: Paths = rows.flat_map(|(_, paths)| paths.iter().copied()).collect();
     let allowed = if excludes { Paths::ALL.iter().filter(|&path| !named.contains(path)).collect() } else { named };
     allowed.iter().chain([Path::Loopback]).collect()
-}
-
-/// The interfaces that `UCX_NET_DEVICES` allows. An RDMA port such as `mlx5_0:1` restricts only RDMA, since peers meet
-/// over IP and the port may have no address.
-fn interfaces(list: &str) -> String {
-    let (excludes, names) = selection(list);
-    let named: Vec<_> = names.filter(|name| !name.contains(':')).map(str::to_owned).collect();
-    if !excludes || named.is_empty() {
-        return named.join(",");
-    }
-    let all = selvedge_worker::interfaces(&Settings::default());
-    let others: Vec<_> = all.into_iter().map(|interface| interface.name).filter(|name| !named.contains(name)).collect();
-    others.join(",")
 }
 
 #[cfg(test)]

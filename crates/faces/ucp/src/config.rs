@@ -25,19 +25,18 @@ pub struct Line<'a> {
 }
 
 impl Config {
-    /// Reads `file`, then `UCX_*`, then `PREFIX_UCX_*`. A later value wins, and `SELVEDGE_*` wins over all.
+    /// Reads each `ucx.conf`, then `file`, then `UCX_*`, then `PREFIX_UCX_*`. A later value wins, and `SELVEDGE_*` wins over all.
     pub fn read(prefix: Option<&str>, file: Option<&str>) -> Self {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
-        let environment: Vec<_> = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-        let lines = file.and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
-        let listed = lines.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.trim(), value));
-        let variables = environment.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let mut given = crate::config_file::read_all(file);
+        given.extend(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
+        let variables = given.iter().map(|(name, value)| (&**name, &**value)).filter(|(_, it)| !it.trim().is_empty());
         let prefixed =
             variables.clone().filter_map(|(name, value)| Some((name.strip_prefix(prefix?)?.strip_prefix('_')?, value)));
 
         let mut config = Self { settings: Settings::process().clone(), given: BTreeMap::new() };
         let mut unused = Vec::new();
-        for (name, value) in listed.chain(variables.clone()).chain(prefixed) {
+        for (name, value) in variables.chain(prefixed).collect::<BTreeMap<_, _>>() {
             match name.starts_with("UCX_").then(|| config.set(name, value)) {
                 Some(Ok(false)) => unused.push(name),
                 Some(Err(error)) => selvedge_base::system::files::say(&format!("selvedge: {error}; it is ignored\n")),

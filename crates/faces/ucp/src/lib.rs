@@ -17,6 +17,7 @@ mod alias;
 mod atomic;
 mod compat;
 mod config;
+mod config_file;
 mod connect;
 mod context;
 mod datatype;
@@ -28,6 +29,7 @@ mod flush;
 mod generic;
 mod listener;
 mod memory;
+mod net_devices;
 mod operation;
 mod packed;
 mod peer;
@@ -42,3 +44,7 @@ mod tag;
 mod ucs;
 mod wakeup;
 mod worker;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = selvedge_base::system::strict::check_at_exit;

@@ -49,6 +49,7 @@ impl Outcomes {
 
 impl Face for Outcomes {
     type Token = Request;
+    const NAME: &str = "ucp";
 
     #[inline(always)]
     fn sent(&mut self, request: Request, result: selvedge_base::error::Result<()>) {

@@ -14,6 +14,8 @@ pub trait Face: Send + 'static {
     /// What the face attaches to an operation.
     type Token: Copy + Send;
 
+    /// What inspection calls the interface.
+    const NAME: &str = "";
     /// Whether a peer's goodbye fails the receives that are directed at it, as its death does.
     const GOODBYE_FAILS_RECEIVES: bool = false;
     /// Whether its callers can act on any peer's failure, so that none need be [watched](crate::Engine::watch).

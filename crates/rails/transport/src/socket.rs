@@ -30,7 +30,12 @@ pub struct LocalName(SocketAddrUnix);
 impl LocalName {
     /// The name for a short `purpose`.
     pub fn new(purpose: std::fmt::Arguments) -> Self {
-        let name = format!("selvedge/{}/{purpose}", rustix::process::geteuid().as_raw());
+        Self::of_user(rustix::process::geteuid().as_raw(), purpose)
+    }
+
+    /// The name that a process of `user` has for it.
+    pub fn of_user(user: u32, purpose: std::fmt::Arguments) -> Self {
+        let name = format!("selvedge/{user}/{purpose}");
         Self(SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short"))
     }
 
@@ -112,6 +117,13 @@ impl Socket {
         socket.connect_to_name(name).map(|()| socket)
     }
 
+    /// As [`connect_local`](Self::connect_local), for a process of `user`.
+    pub fn connect_to_user(user: u32, name: &LocalName) -> io::Result<Self> {
+        let socket = Self::open_local()?;
+        io::retry_on_intr(|| net::connect(&socket, &name.0))?;
+        if socket.local_user() == user { Ok(socket) } else { Err(Errno::ACCESS) }
+    }
+
     pub(crate) fn connect_to_name(&self, name: &LocalName) -> io::Result<()> {
         io::retry_on_intr(|| net::connect(self, &name.0))?;
         self.local_peer().map(drop)
@@ -130,12 +142,22 @@ impl Socket {
         if ours == theirs { Err(Errno::CONNREFUSED) } else { Ok(()) }
     }
 
-    /// The process at the other end, if we can see it. It is an error if that is another user's.
-    pub fn local_peer(&self) -> io::Result<Option<u32>> {
+    fn credentials(&self) -> libc::ucred {
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
         let (at, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
         // SAFETY: the kernel writes at most `len` bytes.
         unsafe { libc::getsockopt(self.as_fd().as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, at, &mut len) };
+        peer
+    }
+
+    /// The user at the other end.
+    pub fn local_user(&self) -> u32 {
+        self.credentials().uid
+    }
+
+    /// The process at the other end, if we can see it. It is an error if that is another user's.
+    pub fn local_peer(&self) -> io::Result<Option<u32>> {
+        let peer = self.credentials();
         let ours = peer.uid == rustix::process::geteuid().as_raw();
         if ours { Ok((peer.pid > 0).then_some(peer.pid as u32)) } else { Err(Errno::ACCESS) }
     }

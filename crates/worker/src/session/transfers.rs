@@ -194,6 +194,18 @@ impl<F: Face> Session<'_, F> {
         self.entry.engine.cancel(id)
     }
 
+    /// As [`Engine::abort_tokens`](selvedge_engine::Engine::abort_tokens).
+    pub fn abort(&mut self, picks: impl Fn(&F::Token) -> bool) {
+        let crate::state::State { engine, links, .. } = &mut *self.entry;
+        engine.abort_tokens(links, picks);
+        self.shared.mailbox.hurry();
+    }
+
+    /// Cancels the receives that only `peer` could match.
+    pub fn fail_receives_from(&mut self, peer: PeerId) {
+        self.entry.engine.cancel_directed(peer);
+    }
+
     /// Withdraws the oldest unmatched receive of a queue that [`Face::name_of`] gives this name.
     pub fn cancel_named(&mut self, queue: QueueId, name: u64) -> bool {
         self.entry.engine.cancel_named(queue, name)

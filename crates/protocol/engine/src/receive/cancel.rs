@@ -78,6 +78,13 @@ impl<F: Face> Engine<F> {
         }
     }
 
+    /// Withdraws the receives that only `peer` could match.
+    pub fn cancel_directed(&mut self, peer: selvedge_wire::PeerId) {
+        if let Ok(link) = self.peers.link_of(peer) {
+            self.fail_directed_receives(link, Error::Cancelled);
+        }
+    }
+
     /// Fails the receives that only a peer which has gone could match, oldest first.
     pub(crate) fn fail_directed_receives(&mut self, link: LinkId, error: Error) {
         let mut directed = self.receiver.receives.select(|receive| receive.filter.from == link);
@@ -109,7 +116,12 @@ impl<F: Face> Engine<F> {
         {
             self.cancel_receive(index);
         }
-        for id in self.receiver.matched.select(|it| it.receive().is_some_and(&picks)) {
+        self.abort_matched_receives(out, |_, buffer| picks(buffer));
+    }
+
+    /// Cancels the receives that have matched a message, and that `picks` accepts.
+    pub(crate) fn abort_matched_receives(&mut self, out: &mut impl Outbox, picks: impl Fn(&F::Token, &Buffer) -> bool) {
+        for id in self.receiver.matched.select(|it| it.receive().is_some_and(|(token, buffer)| picks(token, buffer))) {
             self.abort_matched(out, id);
         }
     }

@@ -73,12 +73,12 @@ pub struct MatchedReceive<T> {
 }
 
 impl<T> MatchedReceive<T> {
-    /// The buffer of the receive that waits for it, if one does.
-    pub fn receive(&self) -> Option<&Buffer> {
+    /// The token and the buffer of the receive that waits for it, if one does.
+    pub fn receive(&self) -> Option<(&T, &Buffer)> {
         match &self.target.token {
-            Sink::Receive(_) => Some(&self.target.buffer),
+            Sink::Receive(token) => Some((token, &self.target.buffer)),
             Sink::Fetch(fetch) => match &fetch.next {
-                Next::Deliver(target) => Some(&target.buffer),
+                Next::Deliver(target) => Some((&target.token, &target.buffer)),
                 Next::Keep(_) | Next::Drop => None,
             },
             Sink::Nobody => None,

@@ -8,9 +8,9 @@ use selvedge_wire::{LinkId, Outbox};
 
 use crate::frame::Frame;
 use crate::ids::{ChannelNumber, OperationId};
-use crate::send::operation::Stage;
+use crate::send::operation::{Operation, Stage};
 use crate::send::pump::OpenFrame;
-use crate::{ChannelId, Engine, Face};
+use crate::{ChannelId, Completion, Engine, Face, Work};
 
 impl<F: Face> Engine<F> {
     /// Cancels a channel's operations and flushes, and closes it. Other channels to the peer go on.
@@ -32,6 +32,19 @@ impl<F: Face> Engine<F> {
         self.recall_regions(out);
         self.abort_operations(out, self.sender.operations.select(|it| picks(&it.buffer)), Error::Cancelled);
         self.abort_receives(out, picks);
+    }
+
+    /// Cancels the operations and the matched receives whose tokens `picks` accepts, but no flush. It takes linear time.
+    /// An operation that others have joined is picked by its own token, and takes them with it.
+    pub fn abort_tokens(&mut self, out: &mut impl Outbox, picks: impl Fn(&F::Token) -> bool) {
+        let is_picked = |it: &Operation<F::Token>| match &it.completion {
+            _ if it.aborted || it.work() == Work::Flush => false,
+            Completion::Token(token) => picks(token),
+            Completion::Part(group) => picks(&self.sender.groups[*group].token),
+            Completion::Nobody => false,
+        };
+        self.abort_operations(out, self.sender.operations.select(is_picked), Error::Cancelled);
+        self.abort_matched_receives(out, |token, _| picks(token));
     }
 
     fn abort_operations(&mut self, out: &mut impl Outbox, mut ids: Vec<OperationId>, error: Error) {

@@ -24,7 +24,7 @@ impl<T> From<T> for Completion<T> {
 }
 
 pub struct Group<T> {
-    token: T,
+    pub(super) token: T,
     /// Its opener counts as one, so that the first part cannot end it.
     unfinished: usize,
     /// The first failure among its parts.

@@ -61,6 +61,8 @@ impl Binding {
     pub fn open(settings: &Settings, options: &PortOptions) -> Result<Self> {
         let all = interfaces::all();
         let mut usable = interfaces::advertised(&all, settings);
+        settings.warn_of_absent_interfaces(all.iter().map(|it| (&*it.name, it.ip)));
+        selvedge_base::system::strict::note_use();
         if options.listen.is_none() && !options.admit_anyone {
             // A plain address has room for one, which must be the one that strangers can reach.
             interfaces::demote_slow(&mut usable, settings);
@@ -69,7 +71,8 @@ impl Binding {
         let mut hosts: Vec<_> = usable.iter().map(|interface| interface.ip).collect();
         if !wish.ip().is_unspecified() {
             hosts = vec![wish.ip().to_canonical()];
-        } else if hosts.is_empty() && !settings.interfaces.is_empty() {
+        } else if hosts.is_empty() && !settings.interfaces.is_empty() && settings.alias_of("INTERFACES").is_none() {
+            // UCX and libfabric still serve local peers, so their variables are no reason to fail.
             return Err(Error::Invalid("no interface that SELVEDGE_INTERFACES allows is up and has an address"));
         }
         let (sockets, bound) = bind(settings, with_scope(wish, &all)).map_err(Error::system("listening"))?;

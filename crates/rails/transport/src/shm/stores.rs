@@ -98,6 +98,11 @@ pub fn prefetch(line: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast())
     };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+    };
     _ = line;
 }
 
@@ -109,6 +114,13 @@ pub fn claim(start: *const u8, len: usize) {
         // SAFETY: it is a hint, which touches nothing and never faults.
         unsafe {
             std::arch::asm!("prefetchw [{}]", in(reg) start.wrapping_add(line), options(nostack, readonly, preserves_flags))
+        };
+    }
+    #[cfg(target_arch = "aarch64")]
+    for line in (0..len).step_by(64) {
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) start.wrapping_add(line), options(nostack, readonly, preserves_flags))
         };
     }
     _ = (start, len);

@@ -60,6 +60,9 @@ enum Command {
     Stress(stress::Args),
     Info(info::Args),
     Run(run::Args),
+    Env(run::env::Args),
+    #[command(hide = true)]
+    Rank(run::rank::Args),
     Inspect(inspect::Args),
     Completions(manual::Completions),
     /// Print the manual page, in roff
@@ -99,6 +102,8 @@ fn execute(command: Command, given: &[String]) -> anyhow::Result<ExitCode> {
         Command::Stress(args) => stress::main(args, given).map(ExitCode::from),
         Command::Info(_) => Ok(info::main().into()),
         Command::Run(args) => run::main(args),
+        Command::Env(args) => run::env::main(args).map(ExitCode::from),
+        Command::Rank(args) => Ok(run::rank::main(args)),
         Command::Inspect(args) => inspect::main(args).map(ExitCode::from),
         Command::Completions(args) => Ok(manual::completions(args, Cli::command()).into()),
         Command::Man => Ok(manual::page(Cli::command()).into()),

@@ -41,32 +41,35 @@ struct Totals {
 
 impl Reports {
     /// Inside the user's `SELVEDGE_STATS_DIR` the directory is kept. Anywhere else it is removed afterwards.
-    pub fn new() -> Result<Self> {
-        let chosen = Settings::from_environment().0.stats_dir;
+    /// If it `must_count` ranks on other hosts, it tries the working directory, which they usually share.
+    /// A job can do without one.
+    pub fn new(must_count: bool) -> Result<Option<Self>> {
         let mut builder = tempfile::Builder::new();
-        builder.prefix("selvedge-").disable_cleanup(chosen.is_some());
-        let made = builder.tempdir_in(chosen.unwrap_or_else(std::env::temp_dir));
-        Ok(Self(made.map_err(|error| Status::Usage.because(format!("no directory for statistics: {error}")))?))
+        if let Some(chosen) = Settings::from_environment().0.stats_dir {
+            let made = builder.prefix("selvedge-").disable_cleanup(true).tempdir_in(chosen);
+            let refuse = |error| Status::Usage.because(format!("no directory for statistics: {error}"));
+            return Ok(Some(Self(made.map_err(refuse)?)));
+        }
+        let shared = std::env::current_dir().ok().filter(|_| must_count);
+        let places = shared.into_iter().chain([std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()]);
+        let made =
+            places.into_iter().find_map(|place| builder.prefix(selvedge_worker::PASSING_STATS).tempdir_in(place).ok());
+        Ok(made.map(Self))
     }
 
     pub fn directory(&self) -> &Path {
         self.0.path()
     }
 
-    /// Warns if the program went past us, and prints the totals if they are wanted.
-    /// Both go to standard error, since standard output is the program's.
-    pub fn conclude(self, wanted: bool, succeeded: bool) {
+    /// Says whether any process has reported, and prints the totals if they are wanted.
+    /// They go to standard error, since standard output is the program's.
+    pub fn conclude(self, wanted: bool) -> bool {
         let totals = self.sum();
-        if succeeded && totals.processes == 0 {
-            console::remark(
-                "warning: the program never used Selvedge on this host. It may have libfabric or UCX linked in, \
-                 or have chosen another transport; SELVEDGE_LOG_LEVEL=info may tell why",
-            );
-        }
         if wanted {
             let text = if console::wants_json() { serde_json::json!(totals).to_string() } else { totals.table() };
             let _ = writeln!(std::io::stderr(), "{text}");
         }
+        totals.processes > 0
     }
 
     fn sum(&self) -> Totals {

@@ -1,4 +1,6 @@
-//! `selvedge inspect`: what a live process waits for.
+//! `selvedge inspect`: what live processes wait for.
+
+mod waits;
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -10,19 +12,19 @@ use crate::status::Status;
 
 const EXAMPLES: &str = "\
 A job is usually stuck because a waiting receive and an unmatched message differ in tag or sender.
-The process must be yours, and in this network namespace. It goes on undisturbed.
+Processes must be in this network namespace, and yours unless you are root. They go on undisturbed.
 
 Examples:
-  selvedge inspect 4242
-  selvedge inspect $(pgrep -x app)             Every rank on this host
+  selvedge inspect                             Who waits for whom on this host, and any cycle
+  selvedge inspect 4242                        All that one process holds
   selvedge inspect 4242 --json | jq .workers[].messages";
 
-/// Show a live process's peers, rails, waiting operations and unmatched messages
+/// Show who waits for whom, or a live process's peers, rails, waiting operations and unmatched messages
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The process
-    #[arg(required = true, value_name = "PID")]
+    /// The processes to show in full [default: only the waits, of all on this host]
+    #[arg(value_name = "PID")]
     pids: Vec<u32>,
     /// The most rows of each table, oldest first. JSON has up to 1000
     #[arg(long, value_name = "N", default_value = "20")]
@@ -31,6 +33,7 @@ pub struct Args {
 
 #[derive(Deserialize)]
 struct Process {
+    pid: u32,
     workers: Vec<Worker>,
 }
 
@@ -39,6 +42,7 @@ struct Process {
 struct Worker {
     /// A thread was inside it, and did not leave.
     busy: bool,
+    interface: String,
     ports: Vec<Port>,
     peers: Vec<Peer>,
     operations: Vec<Item>,
@@ -74,8 +78,12 @@ struct Item {
 }
 
 pub fn main(Args { pids, rows }: Args) -> Result<Status> {
-    let mut status = Status::Success;
-    for pid in pids {
+    let (mut status, mut processes, in_full) = (Status::Success, Vec::new(), !pids.is_empty());
+    let pids = if in_full { pids } else { selvedge_worker::inspectable() };
+    if pids.is_empty() {
+        return Err(Status::Lost.because("no process that you may inspect has a Selvedge endpoint open here"));
+    }
+    for &pid in &pids {
         let answer = match selvedge_worker::inspect(pid) {
             Ok(answer) => answer,
             Err(error) => {
@@ -86,14 +94,27 @@ pub fn main(Args { pids, rows }: Args) -> Result<Status> {
                 continue;
             }
         };
-        console::json(&serde_json::from_str::<Value>(&answer)?);
-        let Process { workers } = serde_json::from_str(&answer)?;
-        if workers.is_empty() {
-            console::text(format_args!("Process {pid} has closed all its endpoints"));
+        let Process { workers, .. } = processes.push_mut(serde_json::from_str(&answer)?);
+        if in_full {
+            console::json(&serde_json::from_str::<Value>(&answer)?);
+            if workers.is_empty() {
+                console::text(format_args!("Process {pid} has closed all its endpoints"));
+            }
+            workers.iter().for_each(|worker| worker.print(pid, rows));
         }
-        workers.iter().for_each(|worker| worker.print(pid, rows));
+    }
+    let waits = waits::Waits::among(&processes);
+    if !in_full {
+        console::json(&serde_json::to_value(&waits)?);
+    }
+    if !in_full || pids.len() > 1 {
+        waits.print();
     }
     Ok(status)
+}
+
+fn age(milliseconds: u64) -> String {
+    format!("{:.1} s", milliseconds as f64 / 1000.0)
 }
 
 impl Worker {
@@ -168,7 +189,7 @@ impl Item {
             or(self.tag.map(hex), "-"),
             or(self.tag.filter(|_| self.ignore != 0).map(|_| hex(self.ignore)), "-"),
             self.len.to_string(),
-            format!("{:.1} s", self.age_ms as f64 / 1000.0),
+            age(self.age_ms),
             self.waits_for.clone(),
         ]
     }

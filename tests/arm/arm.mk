@@ -1,0 +1,20 @@
+# Builds for aarch64, and tests under emulation. The top Makefile includes this file.
+
+# conda-forge has that target's standard library only for Rust 1.94.
+conda.arm := rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0 gcc_impl_linux-aarch64=14 sysroot_linux-aarch64=2.28
+ARM       := aarch64-unknown-linux-gnu
+ARM_CC    := $(CACHE)/arm/bin/aarch64-conda-linux-gnu-gcc
+ARM_FLAGS := --target $(ARM) --ignore-rust-version --workspace
+EMULATE   := $(CURDIR)/tests/arm/emulate
+
+.PHONY: test-arm
+
+test-arm: export PATH := $(CACHE)/arm/bin:$(PATH)
+test-arm: export CARGO_TARGET_DIR := $(TARGET)/arm
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := $(ARM_CC)
+test-arm: export CC_aarch64_unknown_linux_gnu := $(ARM_CC)
+test-arm: export RUSTC_WORKSPACE_WRAPPER := $(CURDIR)/tests/arm/rustc
+test-arm: export QEMU_LD_PREFIX := $(CACHE)/arm/aarch64-conda-linux-gnu/sysroot
+test-arm: $(CACHE)/arm/.ready ## Build everything for aarch64, and run the Rust tests and two processes under qemu-user
+	cargo build $(ARM_FLAGS)
+	cargo test $(ARM_FLAGS) --tests --no-run
