@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 FILES = ["bin/selvedge", "lib/libfabric.so.1", "lib/libucp.so.0", "lib/libfabric/libselvedge-fi.so"]
 
 
-class Hook(BuildHookInterface):  # type: ignore[misc]
+class Hook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         prefix = Path(os.environ.get("WHEEL_FROM") or Path(self.root) / "target/wheel")
         if "WHEEL_FROM" not in os.environ:

@@ -67,7 +67,8 @@ def test_a_fault_in_it_is_named(sandbox, tool, text, kept, complaint):
 @pytest.mark.parametrize("saved", SAVED)
 def test_ucx_conf_is_read_in_ucxs_order(sandbox, saved):
     (sandbox.folder / "site").mkdir()
-    site = "# Défauts\nUCX_TLS=tcp\nUCX_TCP_PORT_RANGE=40000-40009\nUCX_RNDV_THRESH=1k\n[Grace]\nCPU model=Grace\nUCX_IB_SL=3\n"
+    site = "# Défauts\nUCX_TLS=tcp\nUCX_TCP_PORT_RANGE=40000-40009\nUCX_RNDV_THRESH=1k\n"
+    site += "[Grace]\nCPU model=Grace\nUCX_IB_SL=3\n"
     (sandbox.folder / "site/ucx.conf").write_bytes(SAVED[saved](site))
     (sandbox.folder / "ucx.conf").write_bytes(SAVED[saved]("UCX_TLS = sm,self\n"))
     env = {"UCX_CONFIG_DIR": "site", "UCX_RNDV_THRESH": "2k"}

@@ -160,7 +160,8 @@ impl Check {
 
     fn compile(&self, language: &str, source: &str) {
         let mut compiler = Command::new(std::env::var_os("CC").unwrap_or_else(|| "cc".into()))
-            .args(["-fsyntax-only", "-w", "-x", language, "-"])
+            // A cross compiler does not look there by itself.
+            .args(["-fsyntax-only", "-w", "-idirafter", "/usr/include", "-x", language, "-"])
             .args(self.folders.iter().map(|folder| format!("-I{}", folder.display())))
             .stdin(Stdio::piped())
             .stderr(Stdio::piped())

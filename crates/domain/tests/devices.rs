@@ -77,10 +77,12 @@ impl Fake {
 fn on_each_fake(test: impl Fn(&Fake)) {
     static FAKES: LazyLock<Mutex<[Fake; 3]>> = LazyLock::new(|| {
         let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-        assert!(Command::new("make").args(["-s", "-C", root, "fakes"]).status().unwrap().success());
+        let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/fakes");
+        let built = Command::new("make").args(["-s", "-C", root, "fakes", &format!("FAKES={folder}")]).status();
+        assert!(built.unwrap().success());
         let files = ["libcuda.so.1", "libze_loader.so.1", "libhsa-runtime64.so.1"];
         Mutex::new(Kind::ALL.map(|kind| {
-            let path = format!("{root}/target/fakes/{}", files[kind as usize]);
+            let path = format!("{folder}/{}", files[kind as usize]);
             // SAFETY: it is our own library.
             Fake { kind, library: unsafe { Library::new(path) }.unwrap() }
         }))

@@ -16,4 +16,4 @@ def main() -> NoReturn:
     # Python ignores these, and the programs that the tool starts would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(TOOL, [TOOL, *sys.argv[1:]])
+    os.execv(TOOL, [str(TOOL), *sys.argv[1:]])

@@ -140,6 +140,12 @@ impl SoftCard {
 /// Its folder is named for its sources, since it keeps its sysfs there.
 fn build() -> Option<PathBuf> {
     selvedge_abi_check::Check::against(&["infiniband/mlx5dv.h"])?;
+    // SAFETY: rdma-core's library may be loaded into any process.
+    if let Err(error) = unsafe { Library::new("libibverbs.so.1") } {
+        let _ =
+            std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: no libibverbs: {error}\n").as_bytes());
+        return None;
+    }
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../tests/rdma/card");
     let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
