@@ -11,6 +11,7 @@
 use std::io::{Error, Result};
 use std::time::{Duration, Instant};
 
+use memmap2::{Advice, MmapMut};
 use selvedge::{Elements, Endpoint, Filter, Key, Peer, Rights};
 
 /// A sequence has this many pages, and the store has twice as many.
@@ -36,11 +37,15 @@ fn place_of(sequence: u64, index: usize) -> usize {
     (sequence as usize + 2741 * index) % (2 * PAGES)
 }
 
+/// Scattered copies are faster in huge pages, where the kernel has them.
+fn memory(len: usize) -> Result<MmapMut> {
+    MmapMut::map_anon(len).inspect(|memory| _ = memory.advise(Advice::HugePage))
+}
+
 async fn serve(store: Endpoint, page: usize) -> Result<()> {
-    let pages = store.allocate(2 * PAGES * page, Rights::READ | Rights::WRITE)?;
-    for place in 0..2 * PAGES {
-        pages.write(place * page, &vec![place as u8; page])?;
-    }
+    let mut pages = memory(2 * PAGES * page)?;
+    pages.chunks_mut(page).enumerate().for_each(|(place, bytes)| bytes.fill(place as u8));
+    let pages = store.expose(pages, Rights::READ)?;
     println!("serving at {}", store.socket_addr());
 
     let mut requests = store.messages(Filter::tagged(LOOK_UP), size_of::<u64>());
@@ -55,7 +60,7 @@ async fn serve(store: Endpoint, page: usize) -> Result<()> {
 }
 
 /// Fills `cache` with the pages of a sequence. They go straight from the store's memory into it.
-async fn fetch(client: &Endpoint, store: Peer, sequence: u64, cache: Vec<u8>) -> Result<Vec<u8>> {
+async fn fetch(client: &Endpoint, store: Peer, sequence: u64, cache: MmapMut) -> Result<MmapMut> {
     let room = (vec![0; Key::LEN], Elements(vec![0u64; PAGES]));
     let (_, reply) = client.call(store, LOOK_UP, Elements(vec![sequence]), room).await?;
     let (key, Elements(offsets)) = reply.buffer;
@@ -65,7 +70,7 @@ async fn fetch(client: &Endpoint, store: Peer, sequence: u64, cache: Vec<u8>) ->
 
 async fn measure(at: &str, page: usize, milliseconds: u64) -> Result<()> {
     let client = Endpoint::builder().timeout(Duration::from_secs(60)).open()?;
-    let (store, mut cache, mut times) = (client.connect(at)?, vec![0; PAGES * page], Vec::new());
+    let (store, mut cache, mut times) = (client.connect(at)?, memory(PAGES * page)?, Vec::new());
     while times.len() < 3 || times.iter().sum::<Duration>() < Duration::from_millis(milliseconds) {
         let (sequence, began) = (times.len() as u64, Instant::now());
         cache = fetch(&client, store, sequence, cache).await?;
