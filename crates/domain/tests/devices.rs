@@ -250,6 +250,7 @@ fn a_pull_is_one_copy_and_checks_its_offer() {
         assert_eq!((target.settle_now(), fake.count("start") - before), (Ok(()), 1));
         assert!(contents(&to)[..MIB - 5] == pattern(MIB)[5..]);
 
+        let mut source = buffer(&[from.extent()]);
         source.set_passage(Passage::Host);
         target.set_passage(Passage::Host);
         assert!(source.as_staged().unwrap().offer(256).is_none() && !target.as_staged().unwrap().pull(&offer, 1));
