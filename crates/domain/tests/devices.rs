@@ -376,15 +376,17 @@ fn a_device_works_after_a_reset() {
 #[test]
 fn a_damaged_offer_never_reaches_outside_its_allocation() {
     on_each_fake(|fake| {
-        let (from, to) = (fake.memory(0, &pattern(5000)), fake.memory(0, &[0; 5000]));
+        // Within one process an address is checked with the driver alone, so no other allocation may be able to hold it.
+        let bytes = pattern(MIB + 5000);
+        let (from, to) = (fake.memory(0, &bytes), fake.memory(0, &vec![0; bytes.len()]));
         let offer = buffer(&[from.extent()]).as_staged().unwrap().offer(256).unwrap().to_vec();
         // The fake aborts if it does. The first bytes name the owner, and a stranger's handle is refused.
         for (at, flip) in (24..offer.len()).flat_map(|at| [(at, 1), (at, 0x80)]) {
             let mut damaged = offer.clone();
             damaged[at] ^= flip;
             let mut target = buffer(&[to.extent()]);
-            let is_taken = target.as_staged().unwrap().pull(&damaged, 5000);
-            assert!(!is_taken || target.settle_now().is_ok() && contents(&to) == pattern(5000), "byte {at}");
+            let is_taken = target.as_staged().unwrap().pull(&damaged, bytes.len());
+            assert!(!is_taken || target.settle_now().is_ok() && contents(&to) == bytes, "byte {at}");
         }
     });
 }
