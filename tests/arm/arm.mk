@@ -8,7 +8,7 @@ ARM_FLAGS := --target $(ARM) --ignore-rust-version --workspace
 ARM_ROOT  := $(CACHE)/arm/aarch64-conda-linux-gnu/sysroot
 EMULATE   := tests/arm/emulate
 # These use the udp path, which asks for a route's MTU. qemu 7 does not pass that call on.
-ARM_SKIP  := --skip udp --skip a_frame_that_breaks_the_rules --skip a_link_is_not_up_while_its_path
+ARM_SKIP  := $(addprefix --skip ,udp a_frame_that_breaks a_link_is_not_up_while only_the_full_address only_the_key_opens junk_is)
 EXCHANGE  := $(TARGET)/arm/$(ARM)/debug/selvedge test --only default --max-size 300K
 
 .PHONY: test-arm
