@@ -69,7 +69,7 @@ impl Data {
     /// The worker then needs no lock.
     #[inline(always)]
     pub fn short_bytes<'a>(self, worker: &Worker, param: Param<'a>) -> Option<&'a [u8]> {
-        let len = self.len(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let len = self.len(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)?;
         if len > SHORT_MAX || self.start.is_null() || !worker.has_shortcut(self.start) {
             std::hint::cold_path();
             return None;

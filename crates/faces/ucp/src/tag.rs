@@ -13,7 +13,7 @@ use crate::progress::Session;
 use crate::request::{self, Kind, Request};
 use crate::worker::Worker;
 
-const UNUSUAL_RECEIVE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH;
+const UNUSUAL_RECEIVE: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH;
 
 #[inline(always)]
 fn send_by_shortcut(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Option<Reply> {

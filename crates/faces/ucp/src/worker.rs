@@ -116,7 +116,8 @@ impl Worker {
         self.lock.is_none().then(|| self.engine.serial_shortcut())?
     }
 
-    /// As [`has_fast_path`](Self::has_fast_path), where that is known without any call. A shortcut takes no other buffer.
+    /// As [`has_fast_path`](Self::has_fast_path), where that is known without any call. A shortcut takes no other buffer,
+    /// and no stated memory type, which may be wrong.
     #[inline(always)]
     pub fn has_shortcut(&self, start: *const u8) -> bool {
         self.is_plain || self.lasting.holds(start)
@@ -131,7 +132,9 @@ impl Worker {
     /// Whether a call needs no lock and its buffer is the host's. Only then does it try its short paths.
     #[inline(always)]
     pub fn has_fast_path(&self, start: *const u8, param: Param) -> bool {
-        self.has_shortcut(start) || self.lock.is_none() && place::is_on_host(start, param)
+        self.is_plain
+            || self.lasting.holds(start) && !param.has(UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+            || self.lock.is_none() && place::is_on_host(start, param)
     }
 
     /// Keeps other threads out until the guard drops.
