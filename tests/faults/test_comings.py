@@ -92,6 +92,8 @@ def test_both_sides_connect_at_once(cast, soak):
 
 
 def test_peers_come_and_go_without_a_trace(cast, soak, record_property):
+    # Left to itself, glibc raises this and then keeps megabytes of freed blocks, which would count as growth.
+    cast.env["MALLOC_MMAP_THRESHOLD_"] = 128 * KIB
     server, visitors = cast.actor(), cast.actor()
     greet(server, visitors)
     # A device's ring of receive buffers is of a fixed size, but becomes resident only as packets pass through it.
