@@ -159,7 +159,8 @@ def test_a_link_that_one_socket_fills_keeps_one(cast, hosts):
     several_links(cast.sandbox, [RATE])
     jobs = start_bulk(*map(cast.actor, hosts))
     wait_until(lambda: connections(hosts[0]) > 1, "a trial of more sockets")
-    wait_until(lambda: connections(hosts[0]) == 1, "the end of the trial")
+    # A trial of fewer sockets lasts for some milliseconds, so one look proves nothing.
+    wait_until(lambda: all(connections(hosts[0]) == 1 and not time.sleep(0.05) for _ in range(10)), "one socket")
     go_on(jobs)
 
 

@@ -1,7 +1,7 @@
 //! A peer's write whose bytes are still coming.
 
 use selvedge_base::error::Result;
-use selvedge_domain::{Buffer, RegionCache, RegionPin, Rights, Room, WORD_MAX};
+use selvedge_domain::{Buffer, Extent, RegionCache, RegionPin, Rights, Room, WORD_MAX};
 
 use crate::RemoteRange;
 use crate::access::device::Pulling;
@@ -49,12 +49,16 @@ impl OpenWrite {
 
     /// Notes that the writer's card has put every byte in place.
     pub fn note_placed(&mut self, regions: &mut RegionCache) {
+        let mut flushed = Vec::new();
+        // One flush serves a device.
+        let mut flush = |target: &mut Buffer| {
+            let mut fresh = target.as_extents(target.len()).unwrap_or_default();
+            fresh.retain(|it| !flushed.contains(&it.place));
+            Extent::flush_card_writes(&fresh).map(|()| flushed.extend(fresh.iter().map(|it| it.place)))
+        };
         while self.ranges.left() > 0 {
-            self.admit(regions);
-            // One flush serves a device, and a notice comes with the last range.
-            let is_last = self.ranges.left() == self.ranges.rest().len;
-            if let Some(Ok(Err(error))) =
-                self.region_pin.as_ref().filter(|_| is_last).map(|pin| pin.with(Buffer::flush_card_writes))
+            if self.admit(regions)
+                && let Some(Ok(Err(error))) = self.region_pin.as_ref().map(|pin| pin.with(&mut flush))
             {
                 self.ranges.fail(self.ranges.index(), error);
             }

@@ -1,5 +1,5 @@
 //! Finds how many sockets each pair of addresses should have, by trying more and keeping them if the rate rises.
-//! It does no I/O and reads no clock.
+//! One sample can mislead on a busy host, so each later round first tries fewer. It does no I/O and reads no clock.
 
 use std::time::{Duration, Instant};
 
@@ -32,6 +32,8 @@ pub struct Growth {
     sockets: usize,
     /// During a trial: the number before it, and the rate that those had.
     before: Option<(usize, f64)>,
+    /// The rate for whose sake the sockets were kept.
+    earned: f64,
     /// What the rail had carried when it last changed, and when it had settled.
     changed: Option<Sample>,
     settled: Option<Sample>,
@@ -41,7 +43,7 @@ pub struct Growth {
 
 impl Default for Growth {
     fn default() -> Self {
-        Self { sockets: 1, before: None, changed: None, settled: None, paused_until: None, pause: PAUSES.0 }
+        Self { sockets: 1, before: None, earned: 0.0, changed: None, settled: None, paused_until: None, pause: PAUSES.0 }
     }
 }
 
@@ -82,15 +84,35 @@ impl Growth {
     }
 
     fn conclude(&mut self, rate: f64, Conditions { most, stated, .. }: Conditions, now: Instant) {
-        let is_promising = match self.before.take() {
-            Some((sockets, before)) if rate < WORTHWHILE * before => {
-                self.sockets = sockets;
-                false
+        // The rate that more sockets would have to beat, if they are worth a trial.
+        let to_beat = match self.before.take() {
+            None if self.sockets > 1 => {
+                self.before = Some((self.sockets, rate));
+                self.sockets = self.sockets.div_ceil(FACTOR);
+                return;
             }
-            Some((sockets, before)) => rate / before >= PROMISING * self.sockets as f64 / sockets as f64,
-            None => true,
+            None => Some(rate),
+            Some((more, before)) if more > self.sockets && before.max(self.earned) >= WORTHWHILE * rate => {
+                self.sockets = more;
+                Some(before)
+            }
+            Some((more, _)) if more > self.sockets => {
+                (self.earned, self.pause) = (rate, PAUSES.0);
+                None
+            }
+            Some((fewer, before)) if rate < WORTHWHILE * before => {
+                self.sockets = fewer;
+                None
+            }
+            Some((fewer, before)) => {
+                (self.earned, self.pause) = (rate, PAUSES.0);
+                (rate / before >= PROMISING * self.sockets as f64 / fewer as f64).then_some(rate)
+            }
         };
-        if is_promising && self.sockets < most && stated.is_none_or(|stated| rate < FULL * stated) {
+        if let Some(rate) = to_beat
+            && self.sockets < most
+            && stated.is_none_or(|stated| rate < FULL * stated)
+        {
             self.before = Some((self.sockets, rate));
             self.sockets = most.min(FACTOR * self.sockets);
         } else {
@@ -106,15 +128,20 @@ mod tests {
 
     /// The numbers of sockets that a second of traffic goes through, if each flow and the whole have these limits.
     fn numbers(flow: u64, whole: u64, stated: Option<f64>) -> Vec<usize> {
+        numbers_in(1000, stated, |sockets, _| whole.min(flow * sockets))
+    }
+
+    /// The same for `milliseconds`, in each of which so many sockets carry `bytes`.
+    fn numbers_in(milliseconds: u64, stated: Option<f64>, bytes: impl Fn(u64, u64) -> u64) -> Vec<usize> {
         let (mut growth, mut carried, start) = (Growth::default(), Sample::default(), Instant::now());
         let conditions = Conditions { most: 32, stated, round_trip: Duration::from_micros(100) };
         let step = |at| {
             let sockets = growth.sockets();
-            carried.add(whole.min(flow * sockets as u64), Duration::from_millis(1));
+            carried.add(bytes(sockets as u64, at), Duration::from_millis(1));
             growth.observe(carried, conditions, start + Duration::from_millis(at));
             sockets
         };
-        let mut numbers: Vec<_> = (0..1000).map(step).collect();
+        let mut numbers: Vec<_> = (0..milliseconds).map(step).collect();
         numbers.dedup();
         numbers
     }
@@ -125,6 +152,18 @@ mod tests {
         assert_eq!(numbers(100, 100_000, None), [1, 4, 16, 32]);
         assert_eq!(numbers(100, 400, None), [1, 4, 16, 4]);
         assert_eq!(numbers(100, 110, None), [1, 4, 1]);
+    }
+
+    #[test]
+    fn sockets_that_a_slow_start_made_look_good_go_again() {
+        assert_eq!(numbers_in(3000, None, |_, at| if at < 11 { 60 } else { 100 }), [1, 4, 1]);
+    }
+
+    #[test]
+    fn sockets_that_help_outlast_a_slow_moment() {
+        let bytes = |sockets: u64, at| if sockets == 16 && at > 2000 && at < 2045 { 100 } else { 800.min(100 * sockets) };
+        assert_eq!(numbers_in(20_000, None, bytes).last(), Some(&16));
+        assert_eq!(numbers_in(3000, None, |sockets, _| 800.min(100 * sockets)), [1, 4, 16, 4, 32, 16]);
     }
 
     #[test]
