@@ -26,7 +26,11 @@ pub enum Passage {
 /// Memory that the processor cannot touch. Its bytes pass through the host in copies that finish later.
 ///
 /// Dropping it waits until no copy touches the memory.
-pub trait Staged: Send {
+///
+/// # Safety
+/// Its [`extents`](Self::extents) must lie where they say, and be valid while it lives. If it
+/// [can grow](Self::can_grow), it only borrows them, so they outlast it.
+pub unsafe trait Staged: Send {
     /// Says how many of the `want` bytes at `offset` are on the host, perhaps none yet, and starts copies for more.
     /// Bytes before `offset` are not needed again. If `want` is at most [`STAGED_WHOLE`], all become ready in time.
     fn fetch(&mut self, offset: usize, want: usize) -> Result<usize>;
@@ -61,7 +65,10 @@ pub trait Staged: Send {
     }
 
     /// A buffer for a range of the same memory.
-    fn part(&self, offset: usize, len: usize) -> Box<dyn Staged>;
+    ///
+    /// # Safety
+    /// As [`Buffer::part`], and the range must lie within it.
+    unsafe fn part(&self, offset: usize, len: usize) -> Box<dyn Staged>;
 
     /// At most `room` bytes with which another process on this host may [`pull`](Self::pull), until this is dropped.
     fn offer(&mut self, _room: usize) -> Option<&[u8]> {
@@ -83,7 +90,7 @@ pub trait Staged: Send {
         Passage::Best
     }
 
-    /// Sets the [`passage`](Self::passage), of later parts too.
+    /// Sets the [`passage`](Self::passage), of later parts too. It comes before any other use.
     fn set_passage(&mut self, _: Passage) {}
 
     /// Whether it only borrows its [`extents`](Self::extents), and can take more.
@@ -522,7 +529,8 @@ impl Buffer {
     unsafe fn bare_part(&self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len, "part past the end of a buffer");
         if let Some(Backing::Staged(memory)) = self.backing() {
-            return Self::staged(memory.part(offset, len), len);
+            // SAFETY: the caller's promise.
+            return Self::staged(unsafe { memory.part(offset, len) }, len);
         }
         if !self.start.is_null() {
             // SAFETY: the range lies in this buffer, which outlives the part.

@@ -32,7 +32,8 @@ impl Target {
     /// What the elements at `at` become. Checks that their old value is fetched and that nothing else changes.
     fn run(&self, at: usize, atomic: Atomic, old: &[u8], operand: &[u8], compare: &[u8]) -> Vec<u8> {
         self.words.iter().for_each(|word| word.store(0, Relaxed));
-        self.regions.access(0, at as u64, old.len(), Rights::WRITE, |buffer| buffer.write(0, old)).unwrap();
+        // SAFETY: it asks for the right to write.
+        unsafe { self.regions.access(0, at as u64, old.len(), Rights::WRITE, |buffer| buffer.write(0, old)) }.unwrap();
         let operand = if atomic.has_operand() { operand } else { &[] };
         let compare = if atomic.has_compare() { compare } else { &[] };
         let (count, mut fetched) = (old.len() / atomic.size(), vec![9]);

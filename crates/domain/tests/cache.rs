@@ -31,9 +31,9 @@ fn hot_regions_keep_their_own_memory_bounds_and_rights() {
     for _ in 0..OFTEN {
         for key in 0..20 {
             add_one(&mut cache, key).unwrap();
-            assert_eq!(cache.access(key, 101, 8, Rights::WRITE, |_| ()), Err(Error::OutOfBounds));
-            assert_eq!(cache.access(key, 99, 1, Rights::WRITE, |_| ()), Err(Error::OutOfBounds));
-            assert_eq!(cache.access(key, 100, 8, Rights::READ, |_| ()), Err(Error::NotAllowed));
+            assert_eq!(cache.check(key, 101, 8, Rights::WRITE), Err(Error::OutOfBounds));
+            assert_eq!(cache.check(key, 99, 1, Rights::WRITE), Err(Error::OutOfBounds));
+            assert_eq!(cache.check(key, 100, 8, Rights::READ), Err(Error::NotAllowed));
         }
     }
     assert!(cells.iter().all(|cell| cell.load(SeqCst) == OFTEN));
@@ -61,7 +61,7 @@ fn closing_waits_for_a_cached_access() {
     (0..OFTEN).for_each(|_| add_one(&mut cache, 7).unwrap());
     let closed = AtomicBool::new(false);
     thread::scope(|scope| {
-        let closed_meanwhile = cache.access(7, 100, 8, Rights::WRITE, |_| {
+        let close_meanwhile = |_: &mut _| {
             scope.spawn(|| {
                 regions.deregister(7);
                 closed.store(true, SeqCst);
@@ -69,8 +69,9 @@ fn closing_waits_for_a_cached_access() {
             // A slow machine can only hide a failure here, never cause one.
             thread::sleep(std::time::Duration::from_millis(50));
             closed.load(SeqCst)
-        });
-        assert_eq!(closed_meanwhile, Ok(false));
+        };
+        // SAFETY: it does not use the buffer.
+        assert_eq!(unsafe { cache.access(7, 100, 8, Rights::WRITE, close_meanwhile) }, Ok(false));
     });
     assert_eq!(add_one(&mut cache, 7), Err(Error::WrongKey));
 }

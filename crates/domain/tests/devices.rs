@@ -400,9 +400,10 @@ fn closing_a_region_ends_its_region_pins_after_their_copies() {
         unsafe { regions.register(0, region) }.unwrap();
         assert_eq!(regions.region_pin([(0, 1, MIB)], Rights::WRITE).err(), Some(Error::OutOfBounds));
         let region_pin = regions.region_pin([(0, 0, MIB)], Rights::WRITE).unwrap().unwrap();
-        region_pin.with(|target| target.write(0, &pattern(MIB))).unwrap();
+        // SAFETY: it was pinned for writing.
+        unsafe { region_pin.with(|target| target.write(0, &pattern(MIB))) }.unwrap();
         regions.deregister(0);
-        assert_eq!(region_pin.with(|_| ()), Err(Error::WrongKey));
+        assert!(!region_pin.is_open());
         assert!(contents(&memory) == pattern(MIB));
     });
 }

@@ -23,7 +23,8 @@ fn table(memory: &[Extent], base: u64, rights: Rights) -> Domain {
 
 fn read(regions: &Domain, key: u64, address: u64, len: usize) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
-    regions.access(key, address, len, Rights::READ, |buffer| buffer.read_now(0, len, &mut bytes))??;
+    // SAFETY: it only reads.
+    unsafe { regions.access(key, address, len, Rights::READ, |buffer| buffer.read_now(0, len, &mut bytes)) }??;
     Ok(bytes)
 }
 
@@ -36,7 +37,8 @@ fn key_bounds_and_rights_are_checked() {
     for (address, len) in [(999, 1), (1014, 3), (1017, 0), (u64::MAX, 2), (1001, usize::MAX)] {
         assert_eq!(read(&regions, KEY, address, len), Err(Error::OutOfBounds), "{len} at {address}");
     }
-    assert_eq!(regions.access(KEY, 1000, 1, Rights::WRITE, |_| ()), Err(Error::NotAllowed));
+    // SAFETY: it does nothing.
+    assert_eq!(unsafe { regions.access(KEY, 1000, 1, Rights::WRITE, |_| ()) }, Err(Error::NotAllowed));
     // SAFETY: there is no memory.
     assert_eq!(unsafe { regions.register(KEY, Region::default()) }, Err(Error::KeyInUse));
     regions.deregister(KEY);
@@ -108,7 +110,8 @@ fn deregistering_waits_for_an_access() {
         done.store(true, SeqCst);
     };
     std::thread::scope(|scope| {
-        scope.spawn(|| regions.access(KEY, 0, 4, Rights::READ, dawdle).unwrap());
+        // SAFETY: it does not use the buffer.
+        scope.spawn(|| unsafe { regions.access(KEY, 0, 4, Rights::READ, dawdle) }.unwrap());
         inside.wait();
         regions.deregister(KEY);
         assert!(done.load(SeqCst));

@@ -79,7 +79,9 @@ impl<F: Face> Worker<F> {
     /// As [`Gate::new`].
     unsafe fn open(settings: &Settings, regions: Arc<Domain>, face: F, serial: bool) -> Result<Self> {
         let (service, links) = (Service::get()?, Links::new(settings)?);
-        let (mailbox, engine) = (links.mailbox().clone(), Engine::new(settings, regions.clone(), face, random()?));
+        // SAFETY: the state keeps the two together, and drops the links first. The worker becomes a holder below.
+        let engine = unsafe { Engine::new(settings, regions.clone(), face, random()?) };
+        let mailbox = links.mailbox().clone();
         let state = State {
             pace: Default::default(),
             is_calm: false,

@@ -71,8 +71,7 @@ impl Spot {
 
 /// Readable and writable pages, unmapped on drop.
 pub struct Pages {
-    /// The first byte.
-    pub start: NonNull<u8>,
+    start: NonNull<u8>,
     len: usize,
 }
 
@@ -115,6 +114,12 @@ impl Pages {
             }
         };
         Self::at(start?, len)
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
     }
 
     fn at(start: *mut std::ffi::c_void, len: usize) -> io::Result<Self> {

@@ -205,7 +205,8 @@ impl Pipeline {
     }
 }
 
-impl Staged for Pipeline {
+// SAFETY: it borrows its extents, which its constructor and `grow` are promised.
+unsafe impl Staged for Pipeline {
     fn fetch(&mut self, offset: usize, want: usize) -> Result<usize> {
         if self.drain().is_pending() {
             return Ok(0);
@@ -239,7 +240,7 @@ impl Staged for Pipeline {
         self.drain().map(|()| self.failure.take().map_or(Ok(()), Err))
     }
 
-    fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
+    unsafe fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         // SAFETY: the pieces lie in our extents, which are valid for parts too.
         let mut part = unsafe { Self::new(self.slice(offset, len).collect()) };
         part.passage = self.passage;

@@ -167,8 +167,8 @@ mod tests {
         let imported = import(exporter, 7, 100).unwrap();
         // SAFETY: both map the same 100 bytes.
         unsafe {
-            own.start.add(99).write_volatile(42);
-            assert_eq!(imported.start.add(99).read_volatile(), 42);
+            own.start().add(99).write_volatile(42);
+            assert_eq!(imported.start().add(99).read_volatile(), 42);
         }
         assert_eq!(rustix::fs::ftruncate(&export.range.file.descriptor, 1), Err(Errno::PERM));
         assert_eq!(refusal(exporter, 8, 100), Some(Errno::NOKEY));
@@ -186,13 +186,13 @@ mod tests {
         let blocks = || rustix::fs::fstat(&file.descriptor).unwrap().st_blocks;
         // SAFETY: each range is mapped.
         unsafe {
-            own.start.write_bytes(1, 1 << 20);
+            own.start().write_bytes(1, 1 << 20);
             let before = blocks();
             drop((export, own));
             assert!(before - blocks() >= 2000);
             let (next, pages) = offer(201, 1 << 20);
-            stale.start.write_volatile(1);
-            assert!(Arc::ptr_eq(&next.range.file, &file) && pages.start.read_volatile() == 0);
+            stale.start().write_volatile(1);
+            assert!(Arc::ptr_eq(&next.range.file, &file) && pages.start().read_volatile() == 0);
         }
     }
 }

@@ -53,7 +53,7 @@ impl Allocation {
                 (None, pages)
             }
         };
-        let extent = Extent::host(pages.start.as_ptr(), len);
+        let extent = Extent::host(pages.start().as_ptr(), len);
         Ok(Self { domain: domain.clone(), extent, export, _backing: Backing::Host(pages) })
     }
 
@@ -139,6 +139,6 @@ impl Mapping {
     /// The address here of the byte at an [offset](RemoteKey::offset).
     #[inline(always)]
     pub fn at(&self, offset: usize) -> *mut u8 {
-        self.0.start.as_ptr().wrapping_add(offset)
+        self.0.start().as_ptr().wrapping_add(offset)
     }
 }

@@ -87,9 +87,30 @@ impl RegionCache {
         &self.regions
     }
 
-    /// As [`Domain::access`].
+    /// Checks key, rights and bounds. Says whether the range is on a device.
+    #[inline]
+    pub fn check(&mut self, key: u64, address: u64, len: usize, need: Rights) -> Result<bool> {
+        // SAFETY: it only looks.
+        unsafe { self.access(key, address, len, need, |range| range.as_staged().is_some()) }
+    }
+
+    /// Checks as much, then stores `bytes` as [`Buffer::put`] does, and waits until they are in place.
     #[inline(always)]
-    pub fn access<R>(
+    pub fn store(&mut self, key: u64, address: u64, bytes: &[u8]) -> Result<()> {
+        let store = |target: &mut Buffer| {
+            target.put(bytes);
+            target.settle_now()
+        };
+        // SAFETY: it asks for the right to write.
+        unsafe { self.access(key, address, bytes.len(), Rights::WRITE, store) }?
+    }
+
+    /// Does what [`Domain::access`] does.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub unsafe fn access<R>(
         &mut self,
         key: u64,
         address: u64,
@@ -105,7 +126,8 @@ impl RegionCache {
             let mut buffer = unsafe { Buffer::host(entry.memory.pointer().wrapping_add(offset), len) };
             return Ok(with(&mut buffer));
         }
-        self.access_table(key, address, len, need, with)
+        // SAFETY: the caller's promise.
+        unsafe { self.access_table(key, address, len, need, with) }
     }
 
     /// Applies `atomic` to `count` elements, and appends the values that they had to `fetched`.
@@ -123,11 +145,14 @@ impl RegionCache {
     ) -> Result<()> {
         let len = atomic.check(count, operand, compare)?;
         let need = atomic.rights(fetched.is_some());
-        self.access(key, address, len, need, |target| atomic.apply(target, operand, compare, fetched))?
+        // SAFETY: an atomic that writes asks for that right.
+        unsafe { self.access(key, address, len, need, |target| atomic.apply(target, operand, compare, fetched)) }?
     }
 
+    /// # Safety
+    /// As [`access`](Self::access).
     #[inline(never)]
-    fn access_table<R>(
+    unsafe fn access_table<R>(
         &mut self,
         key: u64,
         address: u64,

@@ -237,9 +237,13 @@ impl Domain {
         Ok(())
     }
 
-    /// Checks key, rights and bounds, then lends the range to `with`, which must neither keep it nor call this table.
+    /// Checks key, rights and bounds, then lends the range to `with`, which must not call this table.
+    ///
+    /// # Safety
+    /// `with` must not move the buffer out, replace or lengthen it, and may write only memory that is writable. Any
+    /// is for which [`Rights::WRITE`] was asked.
     #[inline]
-    pub fn access<R>(
+    pub unsafe fn access<R>(
         &self,
         key: u64,
         address: u64,

@@ -21,8 +21,16 @@ type Held = Mutex<Option<Buffer>>;
 pub struct RegionPin(Arc<Held>);
 
 impl RegionPin {
-    /// Lends the range to `with`, which must neither keep it nor call the table.
-    pub fn with<R>(&self, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
+    /// Whether all its regions are.
+    pub fn is_open(&self) -> bool {
+        lock(&self.0).is_some()
+    }
+
+    /// Lends the range to `with`, which must not call the table.
+    ///
+    /// # Safety
+    /// As [`Domain::access`].
+    pub unsafe fn with<R>(&self, with: impl FnOnce(&mut Buffer) -> R) -> Result<R> {
         lock(&self.0).as_mut().map(with).ok_or(Error::WrongKey)
     }
 }

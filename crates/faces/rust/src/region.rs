@@ -107,16 +107,19 @@ impl<B> Region<B> {
     /// Copies `len` bytes out, from `offset`. A large write by a peer may be seen half done.
     pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.access(offset, len, |range| range.read_now(0, len, &mut bytes))?;
+        // SAFETY: it leaves the buffer where it is.
+        unsafe { self.access(offset, len, |range| range.read_now(0, len, &mut bytes)) }?;
         Ok(bytes)
     }
 
     /// Copies `bytes` in, at `offset`. A large read by a peer may see it half done.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.access(offset, bytes.len(), |range| {
+        let write = |range: &mut Buffer| {
             range.write(0, bytes);
             range.settle_now()
-        })
+        };
+        // SAFETY: as in `read`.
+        unsafe { self.access(offset, bytes.len(), write) }
     }
 
     /// One range, as the buffer of an operation.
@@ -152,11 +155,14 @@ impl<B> Region<B> {
         buffer.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn access(&self, offset: usize, len: usize, with: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {
+    /// # Safety
+    /// `with` must not move the buffer out, replace or lengthen it.
+    unsafe fn access(&self, offset: usize, len: usize, with: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {
         let Exposure { endpoint, key, .. } = &self.exposure;
         // The session keeps out other threads, and the engine as it serves peers.
         let _session = endpoint.enter()?;
-        endpoint.shared.regions.access(key.secret, offset as u64, len, Rights::NONE, with)?
+        // SAFETY: the caller's promise. The memory of every region here is writable, whatever peers may do.
+        unsafe { endpoint.shared.regions.access(key.secret, offset as u64, len, Rights::NONE, with) }?
     }
 }
 

@@ -216,7 +216,8 @@ impl Pieces {
     }
 }
 
-impl Staged for Pieces {
+// SAFETY: it has no extents.
+unsafe impl Staged for Pieces {
     fn fetch(&mut self, offset: usize, _want: usize) -> selvedge_base::error::Result<usize> {
         self.make_ready(offset, PIECE)
     }
@@ -273,7 +274,7 @@ impl Staged for Pieces {
         WINDOW
     }
 
-    fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
+    unsafe fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         Box::new(Self::new(&self.of, self.start + offset, len))
     }
 }

@@ -71,7 +71,12 @@ pub struct Engine<F: Face> {
 
 impl<F: Face> Engine<F> {
     /// An engine without ports. `seed` keeps peers from choosing tags that collide in its hash tables.
-    pub fn new(settings: &Settings, regions: Arc<Domain>, face: F, seed: u64) -> Self {
+    ///
+    /// # Safety
+    /// It lends its operations' memory to links, and takes it back by their word. So every call must get the same
+    /// outbox, which is not used once the engine has gone, and a link must have let go of all memory when it is
+    /// reported down. Before a region of `regions` closes, its [`Holder`](selvedge_domain::Holder) must pass that on.
+    pub unsafe fn new(settings: &Settings, regions: Arc<Domain>, face: F, seed: u64) -> Self {
         Self {
             face,
             peers: Default::default(),

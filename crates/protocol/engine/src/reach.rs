@@ -118,7 +118,8 @@ impl<F: Face> Engine<F> {
         let Some(reach) = &mut self.peers[link].link.reach else { return true };
         while let Some(&key) = reach.untold.last() {
             if let Some(region) = self.server.regions().regions().pinnable(key).filter(|_| !is_closing)
-                && let Some(keys) = out.pin(link, region.memory, &region.handle, region.rights)
+                // SAFETY: a region's memory is valid for its rights until its handle ends.
+                && let Some(keys) = unsafe { out.pin(link, region.memory, &region.handle, region.rights) }
             {
                 let bounds = Bounds { base: region.base, len: region.memory.len as u64, rights: region.rights };
                 if !(Frame::Reachable { key, bounds }).put(out, link, keys.bytes()) {

@@ -37,7 +37,8 @@ impl Device {
     }
 }
 
-impl Staged for Device {
+// SAFETY: its one extent is a block, which the world frees only after the operation has ended.
+unsafe impl Staged for Device {
     fn fetch(&mut self, offset: usize, want: usize) -> Result<usize> {
         assert!(offset >= self.fetched.start, "bytes were fetched again after they were given up");
         if self.faulty && self.rng.percent(30) {
@@ -74,7 +75,7 @@ impl Staged for Device {
         self.rng.pick(&[0, self.piece, usize::MAX])
     }
 
-    fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
+    unsafe fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
         Box::new(Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty))
     }
 

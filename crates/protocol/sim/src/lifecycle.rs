@@ -35,7 +35,9 @@ impl World {
 
     fn start_worker(&mut self) -> usize {
         let regions = Arc::<Domain>::default();
-        let mut engine = Engine::new(&self.scenario.settings(), regions.clone(), Recorder::default(), self.rng.u64(..));
+        let (settings, seed) = (self.scenario.settings(), self.rng.u64(..));
+        // SAFETY: the world ends a worker's links with its engine, and tells it of each region that closes.
+        let mut engine = unsafe { Engine::new(&settings, regions.clone(), Recorder::default(), seed) };
         let queues = std::array::from_fn(|_| Some(engine.open_queue()));
         let (stopped, was_called, mail, matching) = Default::default();
         self.workers.push(Worker {

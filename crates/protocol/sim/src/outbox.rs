@@ -123,7 +123,7 @@ impl Outbox for Out<'_> {
         taken
     }
 
-    fn lend(&mut self, link: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
+    unsafe fn lend(&mut self, link: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
         if self.ring(link).is_some() {
             return (self.extend(link, part), None);
         }
@@ -183,7 +183,7 @@ impl Outbox for Out<'_> {
         Some(Name { rail: number, bits: rail.near().direct.expose(bytes) })
     }
 
-    fn offer(&mut self, link: LinkId, memory: Extent, _: Option<&Registration>, writable: bool) -> Option<Name> {
+    unsafe fn offer(&mut self, link: LinkId, memory: Extent, _: Option<&Registration>, writable: bool) -> Option<Name> {
         let (rail, number, luck) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
         let bits = luck.rng.u64(..);
         rail.near().card.open(bits, memory, if writable { Rights::WRITE } else { Rights::READ }, None);
@@ -194,14 +194,14 @@ impl Outbox for Out<'_> {
         crate::card::keys(name.bits)
     }
 
-    fn pin(&mut self, link: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
+    unsafe fn pin(&mut self, link: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
         let (rail, _, luck) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
         let name = luck.rng.u64(..);
         rail.near().card.open(name, memory, rights, Some(handle));
         luck.rng.percent(70).then(|| crate::card::keys(name))
     }
 
-    fn start_transfer(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
+    unsafe fn start_transfer(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
         let (rail, number, luck) = self.card(link)?;
         if matches!(copying.purpose, Purpose::Message(name) | Purpose::Serving(name) if name.rail != number) {
             luck.coverage.note(Seen::StaleName);
@@ -225,7 +225,7 @@ impl Outbox for Out<'_> {
         }
     }
 
-    fn grant(&mut self, link: LinkId, len: usize, _: bool) -> Option<u64> {
+    unsafe fn grant(&mut self, link: LinkId, len: usize, _: bool) -> Option<u64> {
         let (rail, number, luck) = self.ring(link)?;
         (!luck.fails_copy()).then(|| rail.near().direct.grant(len) | number << TICKET_BITS)
     }
@@ -250,7 +250,7 @@ impl Outbox for Out<'_> {
         Pulled::Some
     }
 
-    fn push(&mut self, link: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
+    unsafe fn push(&mut self, link: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
         let Some((rail, number, luck)) = self.ring(link).filter(|(rail, ..)| rail.may_copy()) else { return false };
         let target = &mut rail.far().direct;
         if target.ticket().map(|open| open | number << TICKET_BITS) != Some(ticket) {

@@ -137,7 +137,8 @@ fn run(seed: u64) -> (usize, usize) {
     let region = Region { memory: vec![extent], rights: Rights::READ | Rights::WRITE, ..Region::default() };
     // SAFETY: the memory outlives the engine.
     unsafe { regions.register(KEY, region) }.unwrap();
-    let mut engine = Engine::new(&Settings::default(), regions, Tally::default(), seed);
+    // SAFETY: its outbox borrows nothing.
+    let mut engine = unsafe { Engine::new(&Settings::default(), regions, Tally::default(), seed) };
     let queue = engine.open_queue();
     let port = engine.open_port(&[queue]).unwrap();
     let peer = engine.resolve(port, &info_of(0).address).unwrap();

@@ -55,7 +55,8 @@ impl Ring {
     fn new(endpoints: usize, peers: usize) -> Self {
         let (settings, mut names) = (Settings::default(), Vec::new());
         let engines = (0..endpoints).map(|endpoint| {
-            let mut engine = Engine::new(&settings, Default::default(), Tally::default(), endpoint as u64);
+            // SAFETY: its outbox borrows nothing.
+            let mut engine = unsafe { Engine::new(&settings, Default::default(), Tally::default(), endpoint as u64) };
             let queue = engine.open_queue();
             let port = engine.open_port(&[queue]).unwrap();
             names.clear();

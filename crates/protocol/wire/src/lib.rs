@@ -5,6 +5,7 @@
 mod address;
 mod card;
 mod head;
+#[expect(unsafe_code, reason = "links go on using memory after the calls that name it")]
 mod link;
 mod peer;
 #[expect(unsafe_code, reason = "its log borrows its callers' bytes")]

@@ -81,9 +81,8 @@ pub struct Arrival<'a> {
 
 /// The links, as the engine sends on them.
 ///
-/// A link may let a device or a peer use memory after the call that names it. So the engine, their only caller, keeps
-/// lent bytes valid until they are returned, exposed or offered memory until it is concealed, and the memory of
-/// a copy or transfer until that is over. Revoking the link, or hearing that it is down, ends all of these.
+/// The unsafe calls let a device or a peer use memory after they return. Whatever else ends that use, so does
+/// [revoking](Self::revoke) the link, or hearing that it is down.
 pub trait Outbox {
     /// Sends a frame that arrives in one piece, or returns false and sends nothing.
     /// The payload is `first` and then `second`: `head.len` bytes, at most [`WHOLE_MAX`](crate::WHOLE_MAX).
@@ -103,7 +102,10 @@ pub trait Outbox {
     fn extend(&mut self, link: LinkId, part: &[u8]) -> usize;
 
     /// As [`extend`](Self::extend), for bytes that the link may go on using until it returns the loan.
-    fn lend(&mut self, link: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
+    ///
+    /// # Safety
+    /// The bytes must stay readable until then.
+    unsafe fn lend(&mut self, link: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
         (self.extend(link, part), None)
     }
 
@@ -140,7 +142,16 @@ pub trait Outbox {
     }
 
     /// Lets the peer's cards read `memory`, or write it, if that pays. Returns the name for its transfer.
-    fn offer(&mut self, _link: LinkId, _memory: Extent, _: Option<&Registration>, _writable: bool) -> Option<Name> {
+    ///
+    /// # Safety
+    /// The memory must stay valid for that until it is [concealed](Self::conceal).
+    unsafe fn offer(
+        &mut self,
+        _link: LinkId,
+        _memory: Extent,
+        _: Option<&Registration>,
+        _writable: bool,
+    ) -> Option<Name> {
         None
     }
 
@@ -150,15 +161,21 @@ pub trait Outbox {
     }
 
     /// Lets the peer's cards reach a region until its handle ends.
-    fn pin(&mut self, _link: LinkId, _memory: Extent, _: &Registration, _: Rights) -> Option<Keys> {
+    ///
+    /// # Safety
+    /// The memory must stay valid until then, for what the rights allow.
+    unsafe fn pin(&mut self, _link: LinkId, _memory: Extent, _: &Registration, _: Rights) -> Option<Keys> {
         None
     }
 
     /// Says that transfers may follow, so that the first needs nothing of the peer.
     fn prepare_transfers(&mut self, _link: LinkId) {}
 
-    /// Takes a transfer, if the link has cards that may make it. They use our memory until it has an outcome.
-    fn start_transfer(&mut self, _link: LinkId, _: Copying) -> Option<Transfer> {
+    /// Takes a transfer, if the link has cards that may make it.
+    ///
+    /// # Safety
+    /// Our memory must stay valid until the transfer has an outcome, or the handle of a serving one ends.
+    unsafe fn start_transfer(&mut self, _link: LinkId, _: Copying) -> Option<Transfer> {
         None
     }
 
@@ -173,7 +190,10 @@ pub trait Outbox {
     /// Opens a direct copy of `len` bytes from the peer, and returns the ticket with which the peer may help.
     /// A link has one such copy at a time, which ends when [`pull`](Self::pull) says so.
     /// In an exchange, a long message is on its way to the peer too.
-    fn grant(&mut self, _link: LinkId, _len: usize, _is_exchange: bool) -> Option<u64> {
+    ///
+    /// # Safety
+    /// The target whose address the peer is told must stay writable until the copy ends.
+    unsafe fn grant(&mut self, _link: LinkId, _len: usize, _is_exchange: bool) -> Option<u64> {
         None
     }
 
@@ -183,7 +203,10 @@ pub trait Outbox {
     }
 
     /// Copies one chunk of a direct copy that the peer granted, to its address `to`. False means that none is left.
-    fn push(&mut self, _link: LinkId, _ticket: u64, _from: &[u8], _to: u64) -> bool {
+    ///
+    /// # Safety
+    /// The ticket and the address must be those that the peer sent, since it may be this very process.
+    unsafe fn push(&mut self, _link: LinkId, _ticket: u64, _from: &[u8], _to: u64) -> bool {
         false
     }
 

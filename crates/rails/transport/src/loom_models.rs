@@ -244,7 +244,8 @@ fn check_copy(model: fn(Side, Side, u64, &'static mut [u8], &'static mut [u8])) 
         let mut memory = [vec![SENT; COPY_LEN], vec![0; COPY_LEN]];
         // SAFETY: the model has joined its threads when it returns.
         let [source, target] = memory.each_mut().map(|bytes| unsafe { &mut *std::ptr::from_mut(&mut bytes[..]) });
-        let ticket = receiver.links.grant(LINK, COPY_LEN, false).unwrap();
+        // SAFETY: so the target outlasts the copy.
+        let ticket = unsafe { receiver.links.grant(LINK, COPY_LEN, false) }.unwrap();
         model(sender, receiver, ticket, source, target);
     });
 }
@@ -255,7 +256,8 @@ fn address_of(bytes: &mut [u8]) -> u64 {
 
 fn help(mut sender: Side, ticket: u64, source: &'static [u8], to: u64) -> JoinHandle<Side> {
     spawn(move || {
-        while sender.links.push(LINK, ticket, source, to) {}
+        // SAFETY: the models pass what the receiver has granted.
+        while unsafe { sender.links.push(LINK, ticket, source, to) } {}
         sender
     })
 }
@@ -279,7 +281,8 @@ fn a_direct_copy_is_whole_when_it_ends_and_lands_nothing_later() {
         assert!(*target == [SENT; COPY_LEN]);
         target.fill(REUSED);
         // The sender's ticket is stale for this one, which is refused while the sender has a chunk of the last.
-        receiver.links.grant(LINK, COPY_LEN, false);
+        // SAFETY: no address is told for it.
+        unsafe { receiver.links.grant(LINK, COPY_LEN, false) };
         let _sender = helping.join().unwrap();
         assert!(*target == [REUSED; COPY_LEN]);
     });

@@ -33,12 +33,14 @@ impl Links {
             }
             Rail::Packet(rail) => {
                 let packets = self.packets.as_mut()?;
+                // SAFETY: it is the link's own log.
+                let mut feed = |replay: &mut Replay| unsafe { packets.feed(id, replay) };
                 if !replay.has_room() {
-                    packets.feed(id, replay);
+                    feed(replay);
                 }
                 replay.acknowledge_in_passing();
                 let added = add(replay).inspect(|added| rail.traffic.sent(added.begins, added.len));
-                packets.feed(id, replay);
+                feed(replay);
                 added
             }
             _ => return None,
@@ -165,12 +167,12 @@ impl Outbox for Links {
         }
     }
 
-    fn lend(&mut self, id: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
+    unsafe fn lend(&mut self, id: LinkId, part: &[u8]) -> (usize, Option<Loan>) {
         if matches!(self.rails.get(id as usize), Some(Rail::Shm(_) | Rail::Loopback(_))) {
             return (self.extend(id, part), None);
         }
         let add = |replay: &mut Replay| {
-            // SAFETY: the engine keeps the bytes until the loan is returned, it revokes, or the link is down.
+            // SAFETY: the caller's promise.
             let (len, loan) = unsafe { replay.lend(part) };
             Some(Added { result: (len, loan), begins: false, len, is_lent: loan.is_some() })
         };
@@ -227,8 +229,14 @@ impl Outbox for Links {
         MappedRegion::new(key)
     }
 
-    fn offer(&mut self, id: LinkId, memory: Extent, handle: Option<&Registration>, writable: bool) -> Option<Name> {
-        // SAFETY: the engine keeps the memory until the peer has done with it, or it revokes.
+    unsafe fn offer(
+        &mut self,
+        id: LinkId,
+        memory: Extent,
+        handle: Option<&Registration>,
+        writable: bool,
+    ) -> Option<Name> {
+        // SAFETY: the caller's promise.
         let bits = self.on_card(id, |adapters| unsafe { adapters.offer(id, memory, handle, writable) })?;
         self.name(id, bits?)
     }
@@ -237,8 +245,8 @@ impl Outbox for Links {
         self.bits(id, name).and_then(|bits| self.on_card(id, |adapters| adapters.keys(id, bits))).unwrap_or_default()
     }
 
-    fn pin(&mut self, id: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
-        // SAFETY: a region's memory stays valid until its handle ends.
+    unsafe fn pin(&mut self, id: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
+        // SAFETY: the caller's promise.
         self.on_card(id, |adapters| unsafe { adapters.pin(id, memory, handle, rights) })?
     }
 
@@ -246,8 +254,8 @@ impl Outbox for Links {
         self.on_card(id, |adapters| adapters.prepare_transfers(id));
     }
 
-    fn start_transfer(&mut self, id: LinkId, copying: Copying) -> Option<Transfer> {
-        // SAFETY: the engine keeps the memory until the transfer has an outcome, or it revokes.
+    unsafe fn start_transfer(&mut self, id: LinkId, copying: Copying) -> Option<Transfer> {
+        // SAFETY: the caller's promise.
         unsafe { self.start_on_card(id, copying) }
     }
 
@@ -261,7 +269,7 @@ impl Outbox for Links {
         }
     }
 
-    fn grant(&mut self, id: LinkId, len: usize, is_exchange: bool) -> Option<u64> {
+    unsafe fn grant(&mut self, id: LinkId, len: usize, is_exchange: bool) -> Option<u64> {
         let number = self.rail_number(id)?;
         let Rail::Shm(rail) = &mut self.rails[id as usize] else { return None };
         Some(rail.grant(len, is_exchange, self.settings.direct_threshold.is_none())? | number << TICKET_BITS)
@@ -276,7 +284,7 @@ impl Outbox for Links {
         })
     }
 
-    fn push(&mut self, id: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
+    unsafe fn push(&mut self, id: LinkId, ticket: u64, from: &[u8], to: u64) -> bool {
         let is_current = self.rail_number(id) == Some(ticket >> TICKET_BITS);
         let Some(Rail::Shm(rail)) = self.rails.get_mut(id as usize) else { return false };
         is_current && rail.push(ticket & ((1 << TICKET_BITS) - 1), from, to)

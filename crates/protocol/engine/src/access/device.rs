@@ -44,7 +44,9 @@ impl<F: Face> Engine<F> {
         let write = write.ok_or(Error::Malformed("an offer came that nothing waits for"))?;
         let start = |buffer: &mut Buffer| buffer.as_staged().is_some_and(|it| it.pull(offer, write.ranges.len()));
         let target = may_pull.then(|| pin(&mut self.server, &write.ranges, Rights::WRITE)).flatten();
-        write.pulling = target.filter(|pin| pin.with(start) == Ok(true)).map(|target| Pulling { target, source });
+        // SAFETY: it was pinned for writing.
+        let target = target.filter(|pin| unsafe { pin.with(start) } == Ok(true));
+        write.pulling = target.map(|target| Pulling { target, source });
         match (&write.pulling, write.origin.waiter()) {
             (Some(_), _) => self.work.mark_dirty(link),
             (None, (operation, _)) => self.ask_for_data(link, operation),
@@ -57,7 +59,8 @@ impl<F: Face> Engine<F> {
     pub(crate) fn finish_pulled_write(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let Some(write) = &mut self.peers[link].link.serving.open_write else { return false };
         let Some(Pulling { target, source }) = &write.pulling else { return false };
-        let settled = target.with(Buffer::settle);
+        // SAFETY: it only waits for the buffer's own copies.
+        let settled = unsafe { target.with(Buffer::settle) };
         if settled.is_ok_and(|it| it.is_pending()) {
             return false;
         }
@@ -84,7 +87,9 @@ impl<F: Face> Engine<F> {
         }
         read.may_offer = false;
         let source = source?;
-        let offer = source.with(|buffer| buffer.as_staged()?.offer(OFFER_MAX).map(<[u8]>::to_vec)).ok()??;
+        // SAFETY: an offer only lets the peer read, and ends with the buffer.
+        let offer =
+            unsafe { source.with(|buffer| buffer.as_staged()?.offer(OFFER_MAX).map(<[u8]>::to_vec)) }.ok()??;
         let Some(Stream::Read(read)) = outgoing.streams.pop_front() else { unreachable!("a read is first") };
         let frame = Frame::Offer { flow: Flow::Read(read.operation), name: Name::default() };
         outgoing.offered.push((read, source));
@@ -99,7 +104,7 @@ impl<F: Face> Engine<F> {
             return if is_closing { Ok(()) } else { Err(Error::Malformed("a reply names no offer")) };
         };
         let (mut read, source) = outgoing.offered.remove(at);
-        if copied && source.with(|_| ()).is_ok() {
+        if copied && source.is_open() {
             read.note_placed();
             self.answer_read(link, &read);
         } else {

@@ -85,7 +85,8 @@ impl NicCopy {
             let started = regions.and_then(|regions| {
                 let (local, handle) = regions.lend_to_card(key, address, len, need)?;
                 let spans = &[Span { local, keys, offset: 0 }];
-                out.start_transfer(link, Copying { purpose, writes, handle: Some(&handle), spans })
+                // SAFETY: a region's memory is valid until its handle ends.
+                unsafe { out.start_transfer(link, Copying { purpose, writes, handle: Some(&handle), spans }) }
             });
             *self = started.map_or(Self::Unused, Self::Copying);
         }

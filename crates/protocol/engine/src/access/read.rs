@@ -58,7 +58,7 @@ impl Read {
     pub fn next_frame(&mut self, regions: &mut RegionCache, most: usize) -> Option<(Frame, usize)> {
         while self.ranges.left() > 0 {
             let RemoteRange { key, address, len } = self.ranges.rest();
-            match regions.access(key, address, len, Rights::READ, |source| source.as_staged().is_some()) {
+            match regions.check(key, address, len, Rights::READ) {
                 _ if self.ranges.has_failed() => self.advance(len),
                 Ok(on_device) => {
                     // A device's copies are waited for, so its frames are short.
@@ -117,7 +117,8 @@ impl Read {
                 return Some(out.extend(link, part));
             }
             let taken;
-            (taken, newest) = out.lend(link, part);
+            // SAFETY: the read has a loan on its regions, whose closing takes the bytes back from the link.
+            (taken, newest) = unsafe { out.lend(link, part) };
             Some(taken)
         });
         self.loan = newest.or(self.loan);
@@ -133,7 +134,8 @@ impl Read {
         let ((range, within), rest) = (self.ranges.current(), self.ranges.rest());
         if self.region_pin.is_none() {
             let on_host = |source: &mut Buffer| source.as_staged().is_none().then(|| send(source.run(0, len), true));
-            if let Some(taken) = regions.access(rest.key, rest.address, len, Rights::READ, on_host)? {
+            // SAFETY: it only reads.
+            if let Some(taken) = unsafe { regions.access(rest.key, rest.address, len, Rights::READ, on_host) }? {
                 return Ok(taken);
             }
             self.region_pin = regions.regions().region_pin([(range.key, range.address, range.len)], Rights::READ)?;
@@ -142,7 +144,8 @@ impl Read {
             self.staged.clear();
             self.staged_sent = 0;
             let region_pin = self.region_pin.as_ref().ok_or(Error::WrongKey)?;
-            region_pin.with(|source| source.read_now(within, len.min(4 * STAGED_WHOLE), &mut self.staged))??;
+            // SAFETY: it only reads.
+            unsafe { region_pin.with(|source| source.read_now(within, len.min(4 * STAGED_WHOLE), &mut self.staged)) }??;
         }
         let staged = &self.staged[self.staged_sent..];
         Ok(send(&staged[..staged.len().min(len)], false).inspect(|taken| self.staged_sent += taken))

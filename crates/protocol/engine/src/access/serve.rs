@@ -8,7 +8,7 @@ use selvedge_wire::LinkId;
 use crate::access::nic::NicCopy;
 use crate::access::ranges::Ranges;
 use crate::access::read::Read;
-use crate::access::write::{OpenWrite, store};
+use crate::access::write::OpenWrite;
 use crate::frame::{Ack, Done, Frame, Origin, Update};
 use crate::ids::{OperationId, WireId};
 use crate::{AtomicRequest, Engine, Face, Remote, RemoteRange, Work, frame};
@@ -28,11 +28,7 @@ impl<F: Face> Engine<F> {
     /// Serves a write whose bytes are all here.
     #[inline]
     pub(crate) fn on_whole_write(&mut self, link: LinkId, origin: Origin, remote: Remote, bytes: &[u8]) {
-        let status = self.check_open(link).and_then(|()| {
-            self.server
-                .regions
-                .access(remote.key, remote.address, bytes.len(), Rights::WRITE, |target| store(target, bytes))?
-        });
+        let status = self.check_open(link).and_then(|()| self.server.regions.store(remote.key, remote.address, bytes));
         if status.is_ok() {
             self.served(link, remote, bytes.len(), Rights::WRITE, false, None);
         }
@@ -114,7 +110,7 @@ impl<F: Face> Engine<F> {
         }
         for index in 0..ranges.all().len() {
             let RemoteRange { key, address, len } = ranges.all()[index];
-            if let Err(error) = self.server.regions.access(key, address, len, Rights::READ, |_| ()) {
+            if let Err(error) = self.server.regions.check(key, address, len, Rights::READ) {
                 ranges.fail(index, error);
             }
         }
@@ -134,7 +130,8 @@ impl<F: Face> Engine<F> {
         let mut fetched = self.take_scratch();
         let status = self.check_open(link).and_then(|()| {
             let fetch = |source: &mut Buffer| if short { source.read_now(0, len, &mut fetched) } else { Ok(()) };
-            self.server.regions.access(remote.key, remote.address, len, Rights::READ, fetch)?
+            // SAFETY: it only reads.
+            unsafe { self.server.regions.access(remote.key, remote.address, len, Rights::READ, fetch) }?
         });
         if status.is_ok() && !short {
             self.peers[link].link.outgoing.add_read(Read::new(operation, Ranges::one(remote, len, None), nic));

@@ -22,12 +22,6 @@ pub struct OpenWrite {
     pub pulling: Option<Pulling>,
 }
 
-#[inline]
-pub fn store(target: &mut Buffer, bytes: &[u8]) -> Result<()> {
-    target.put(bytes);
-    target.settle_now()
-}
-
 impl OpenWrite {
     pub fn new(origin: Origin, ranges: Ranges) -> Self {
         Self { origin, ranges, admitted: None, region_pin: None, word: [0; _], nic: NicCopy::Unused, pulling: None }
@@ -38,7 +32,7 @@ impl OpenWrite {
         let index = self.ranges.index();
         if self.admitted.replace(index) != Some(index) && !self.ranges.has_failed() {
             let (RemoteRange { key, address, len }, _) = self.ranges.current();
-            let pin = match regions.access(key, address, len, Rights::WRITE, |target| target.as_staged().is_some()) {
+            let pin = match regions.check(key, address, len, Rights::WRITE) {
                 Ok(true) => regions.regions().region_pin([(key, address, len)], Rights::WRITE),
                 checked => checked.map(|_| None),
             };
@@ -58,7 +52,8 @@ impl OpenWrite {
         };
         while self.ranges.left() > 0 {
             if self.admit(regions)
-                && let Some(Ok(Err(error))) = self.region_pin.as_ref().map(|pin| pin.with(&mut flush))
+                // SAFETY: it leaves the buffer as it is.
+                && let Some(Ok(Err(error))) = self.region_pin.as_ref().map(|pin| unsafe { pin.with(&mut flush) })
             {
                 self.ranges.fail(self.ranges.index(), error);
             }
@@ -86,17 +81,17 @@ impl OpenWrite {
         let is_last = bytes.len() == rest.len;
         if range.len <= WORD_MAX {
             self.word[within..][..bytes.len()].copy_from_slice(bytes);
-            let whole = |target: &mut Buffer| if is_last { store(target, &self.word[..range.len]) } else { Ok(()) };
-            return regions.access(range.key, range.address, range.len, Rights::WRITE, whole)?;
+            return if is_last { regions.store(range.key, range.address, &self.word[..range.len]) } else { Ok(()) };
         }
         let Some(region_pin) = &self.region_pin else {
-            return regions
-                .access(rest.key, rest.address, bytes.len(), Rights::WRITE, |target| store(target, bytes))?;
+            return regions.store(rest.key, rest.address, bytes);
         };
-        region_pin.with(|target| {
+        let write = |target: &mut Buffer| {
             target.write(within, bytes);
             if is_last { target.settle_now() } else { Ok(()) }
-        })?
+        };
+        // SAFETY: it was pinned for writing.
+        unsafe { region_pin.with(write) }?
     }
 
     /// Lets `fill` place up to `most` of the next bytes, unless their target is not host memory.
@@ -142,5 +137,6 @@ fn land_in(
         room.add(span, parts);
         (!room.is_empty()).then(|| fill(&mut room))
     };
-    regions.access(key, start, (end - start) as usize, Rights::WRITE, place).ok().flatten()
+    // SAFETY: the room is gone when `place` returns.
+    unsafe { regions.access(key, start, (end - start) as usize, Rights::WRITE, place) }.ok().flatten()
 }

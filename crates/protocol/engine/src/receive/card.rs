@@ -21,7 +21,8 @@ impl<F: Face> Engine<F> {
             };
             let started = extents.map(|extents| extents.into_iter().map(span).collect::<Vec<_>>()).and_then(|spans| {
                 let (purpose, handle) = (Purpose::Message(name), target.buffer.registration());
-                out.start_transfer(link, Copying { purpose, writes: false, handle, spans: &spans })
+                // SAFETY: the receive keeps its buffer until the transfer has an outcome, or it revokes the link.
+                unsafe { out.start_transfer(link, Copying { purpose, writes: false, handle, spans: &spans }) }
             });
             let method = if started.is_some() { Method::Card } else { Method::Stream };
             *nic = started.map_or(NicCopy::Unused, NicCopy::Copying);

@@ -45,7 +45,8 @@ impl<F: Face> Engine<F> {
             let Some(matched) = self.receiver.matched.get_mut(id) else { break };
             let Method::Direct { from, is_open: false } = matched.method else { break };
             let (len, buffer) = (matched.len, &matched.target.buffer);
-            let Some(ticket) = buffer.contiguous().and_then(|_| out.grant(link, len, is_exchange)) else {
+            // SAFETY: the receive keeps its buffer until the copy is over, or it revokes the link.
+            let Some(ticket) = buffer.contiguous().and_then(|_| unsafe { out.grant(link, len, is_exchange) }) else {
                 self.change_method(id, Method::Stream);
                 continue;
             };

@@ -22,7 +22,8 @@ impl<T> Operation<T> {
         if long && may_wait && self.list.is_none() && self.exposed.is_none() && !peer.link.is_closing() {
             let memory = self.buffer.as_extent(self.wanted);
             let (handle, writable) = (self.buffer.registration(), !self.sends_buffer());
-            self.exposed = memory.and_then(|memory| out.offer(self.link, memory, handle, writable));
+            // SAFETY: an operation conceals what it has exposed before it ends.
+            self.exposed = memory.and_then(|memory| unsafe { out.offer(self.link, memory, handle, writable) });
         }
         self.exposed.is_some()
     }

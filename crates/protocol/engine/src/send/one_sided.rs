@@ -192,7 +192,8 @@ impl<F: Face> Engine<F> {
         let transfer = spans.filter(|_| !(writes && ranges.windows(2).any(needs_order))).and_then(|spans| {
             let waits = operations.walk(under_way).any(|(_, earlier)| operation.must_follow(&ranges, earlier));
             let (purpose, handle) = (Purpose::Access { waits }, operation.buffer.registration());
-            out.start_transfer(link, Copying { purpose, writes, handle, spans: &spans })
+            // SAFETY: the operation keeps its buffer until the transfer has an outcome, or it revokes the link.
+            unsafe { out.start_transfer(link, Copying { purpose, writes, handle, spans: &spans }) }
         });
         let operation = &mut self.sender.operations[id];
         (operation.gathers, operation.patience) = (false, 0);

@@ -329,7 +329,8 @@ impl<T> Operation<T> {
         if !self.lends(left, zero_copy) {
             return out.extend(self.link, self.next_bytes(left));
         }
-        let (taken, loan) = out.lend(self.link, self.next_bytes(left));
+        // SAFETY: an operation does not end while it has a loan.
+        let (taken, loan) = unsafe { out.lend(self.link, self.next_bytes(left)) };
         self.loan = loan.or(self.loan);
         taken
     }

@@ -120,7 +120,8 @@ impl<F: Face> Engine<F> {
     /// Copies one chunk of a direct copy for the receiver.
     pub(crate) fn copy_share(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let Some(SharedCopy { id, ticket, to, len }) = self.peers[link].link.outgoing.shared_copy else { return false };
-        let copied = out.push(link, ticket, self.sender.operations[id].buffer.run(0, len), to);
+        // SAFETY: the ticket and the address are from the peer's invitation.
+        let copied = unsafe { out.push(link, ticket, self.sender.operations[id].buffer.run(0, len), to) };
         if !copied {
             self.peers[link].link.outgoing.shared_copy = None;
         }

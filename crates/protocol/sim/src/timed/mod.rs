@@ -99,7 +99,8 @@ impl Host {
         };
         // SAFETY: the memory is dropped after the engine.
         unsafe { regions.register(KEY, region) }.expect("the key is free");
-        let mut engine = Engine::new(&settings, regions, Ended::default(), host as u64);
+        // SAFETY: a host keeps its engine and its rail together, and closes no region.
+        let mut engine = unsafe { Engine::new(&settings, regions, Ended::default(), host as u64) };
         let queue = engine.open_queue();
         let port = engine.open_port(&[queue]).expect("there is room");
 

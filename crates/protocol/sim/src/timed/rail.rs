@@ -36,7 +36,8 @@ impl Rail {
 
     pub fn feed(&mut self, link: LinkId) {
         self.replay.acknowledge_if_due();
-        self.adapters.feed(link, &mut self.replay);
+        // SAFETY: the link has this log alone, which makes no loan.
+        unsafe { self.adapters.feed(link, &mut self.replay) };
     }
 }
 
@@ -63,9 +64,15 @@ impl Outbox for Rail {
 
     fn hang_up(&mut self, _: LinkId) {}
 
-    fn offer(&mut self, link: LinkId, memory: Extent, handle: Option<&Registration>, writable: bool) -> Option<Name> {
+    unsafe fn offer(
+        &mut self,
+        link: LinkId,
+        memory: Extent,
+        handle: Option<&Registration>,
+        writable: bool,
+    ) -> Option<Name> {
         self.charge(LOOK_UP);
-        // SAFETY: the engine keeps the memory until the peer has done with it.
+        // SAFETY: the caller's promise.
         Some(Name { rail: 0, bits: unsafe { self.adapters.offer(link, memory, handle, writable) }? })
     }
 
@@ -73,8 +80,8 @@ impl Outbox for Rail {
         self.adapters.keys(link, name.bits)
     }
 
-    fn pin(&mut self, link: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
-        // SAFETY: a region's memory stays valid until its handle ends.
+    unsafe fn pin(&mut self, link: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
+        // SAFETY: the caller's promise.
         unsafe { self.adapters.pin(link, memory, handle, rights) }
     }
 
@@ -82,9 +89,9 @@ impl Outbox for Rail {
         self.adapters.prepare_transfers(link);
     }
 
-    fn start_transfer(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
+    unsafe fn start_transfer(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
         self.charge(LOOK_UP + RANGE * copying.spans.len() as Time);
-        // SAFETY: the engine keeps the memory until the transfer has an outcome.
+        // SAFETY: the caller's promise.
         unsafe { self.adapters.start_transfer(link, copying) }
     }
 

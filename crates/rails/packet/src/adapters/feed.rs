@@ -7,9 +7,12 @@ use super::Adapters;
 
 impl Adapters {
     /// Sends what the link takes of `replay`, so that frames which go together share a packet. Says whether it took any.
-    /// The link must be revoked or removed before the log's loans are returned early.
+    ///
+    /// # Safety
+    /// The link always gets the same log, and nothing else feeds from that. It must be revoked or removed before the
+    /// log returns its loans early, changes rails or is dropped.
     #[inline]
-    pub fn feed(&mut self, link: LinkId, replay: &mut Replay) -> bool {
+    pub unsafe fn feed(&mut self, link: LinkId, replay: &mut Replay) -> bool {
         let has_unsent = replay.has_unsent();
         let took = replay.feed(&mut Feeder(self, link));
         if has_unsent {
@@ -19,6 +22,7 @@ impl Adapters {
     }
 }
 
+/// It exists only under the contract of [`Adapters::feed`].
 struct Feeder<'a>(&'a mut Adapters, LinkId);
 
 impl FrameRail for Feeder<'_> {

@@ -78,10 +78,14 @@ impl Packets {
     }
 
     /// Gives a link's adapter what it takes of the log.
+    ///
+    /// # Safety
+    /// It is the link's own log, which [`Links`] changes only after it has revoked or removed the adapter.
     #[inline]
-    pub fn feed(&mut self, id: LinkId, replay: &mut Replay) {
+    pub unsafe fn feed(&mut self, id: LinkId, replay: &mut Replay) {
         replay.acknowledge_if_due();
-        self.adapters.feed(id, replay);
+        // SAFETY: the caller's promise.
+        unsafe { self.adapters.feed(id, replay) };
         if replay.has_unsent() {
             self.unfed.push(id);
         }
@@ -276,7 +280,8 @@ impl Links {
         if !unfed.is_empty() {
             unfed.retain(|id| {
                 let Some(link) = link::open(&mut self.table, id) else { return false };
-                any |= adapters.feed(id, &mut link.replay);
+                // SAFETY: as in `Packets::feed`.
+                any |= unsafe { adapters.feed(id, &mut link.replay) };
                 link.replay.has_unsent()
             });
         }

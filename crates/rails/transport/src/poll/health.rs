@@ -20,7 +20,8 @@ impl Links {
         if let (Some(link), Rail::Packet(_), Some(packets)) =
             (link::open(&mut self.table, id), &self.rails[id as usize], &mut self.packets)
         {
-            packets.feed(id, &mut link.replay);
+            // SAFETY: it is the link's own log.
+            unsafe { packets.feed(id, &mut link.replay) };
         }
         self.sent_on(id);
     }

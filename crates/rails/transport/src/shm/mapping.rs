@@ -39,13 +39,13 @@ impl Mapping {
             _ => Error::system("mapping shared memory")(error),
         })?;
         // SAFETY: a child of `fork` never touches it.
-        _ = unsafe { mm::madvise(pages.start.as_ptr().cast(), len, mm::Advice::LinuxDontFork) };
+        _ = unsafe { mm::madvise(pages.start().as_ptr().cast(), len, mm::Advice::LinuxDontFork) };
         Ok(Self { pages: ManuallyDrop::new(pages), life: process::life() })
     }
 
     #[inline(always)]
     pub fn start(&self) -> NonNull<u8> {
-        self.pages.start
+        self.pages.start()
     }
 }
 

@@ -43,7 +43,15 @@ pub struct Growth {
 
 impl Default for Growth {
     fn default() -> Self {
-        Self { sockets: 1, before: None, earned: 0.0, changed: None, settled: None, paused_until: None, pause: PAUSES.0 }
+        Self {
+            sockets: 1,
+            before: None,
+            earned: 0.0,
+            changed: None,
+            settled: None,
+            paused_until: None,
+            pause: PAUSES.0,
+        }
     }
 }
 
@@ -161,7 +169,8 @@ mod tests {
 
     #[test]
     fn sockets_that_help_outlast_a_slow_moment() {
-        let bytes = |sockets: u64, at| if sockets == 16 && at > 2000 && at < 2045 { 100 } else { 800.min(100 * sockets) };
+        let bytes =
+            |sockets: u64, at| if sockets == 16 && at > 2000 && at < 2045 { 100 } else { 800.min(100 * sockets) };
         assert_eq!(numbers_in(20_000, None, bytes).last(), Some(&16));
         assert_eq!(numbers_in(3000, None, |sockets, _| 800.min(100 * sockets)), [1, 4, 16, 4, 32, 16]);
     }
