@@ -12,7 +12,7 @@ use selvedge_worker::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub c_int);
 
-pub type Outcome<T = ()> = Result<T, Errno>;
+pub type Result<T = (), E = Errno> = std::result::Result<T, E>;
 
 impl From<Error> for Errno {
     #[cold]
@@ -26,7 +26,7 @@ impl From<Error> for Errno {
 
 /// Fails with `number`, and logs the cause that a number cannot tell.
 #[cold]
-pub fn refuse<T>(number: c_int, cause: &str) -> Outcome<T> {
+pub fn refuse<T>(number: c_int, cause: &str) -> Result<T> {
     tracing::warn!("{cause}");
     Err(Errno(number))
 }
@@ -35,14 +35,14 @@ pub fn refuse<T>(number: c_int, cause: &str) -> Outcome<T> {
 ///
 /// On the fast path, `body` must be written in the entry point itself. A closure that several share is not inlined.
 #[inline(always)]
-pub fn counted(body: impl FnOnce() -> Outcome<usize>) -> isize {
+pub fn counted(body: impl FnOnce() -> Result<usize>) -> isize {
     let numbered = || body().map_or_else(|Errno(number)| -number as isize, |count| count as isize);
     catch_unwind(AssertUnwindSafe(numbered)).unwrap_or(-FI_EOTHER as isize)
 }
 
 /// Runs a data transfer call, which returns zero or a negative error.
 #[inline(always)]
-pub fn posted(body: impl FnOnce() -> Outcome) -> isize {
+pub fn posted(body: impl FnOnce() -> Result) -> isize {
     counted(|| body().map(|()| 0))
 }
 
@@ -53,27 +53,27 @@ pub fn shortcut(body: impl FnOnce() -> Option<isize>) -> Option<isize> {
 }
 
 /// Runs a control call, which returns zero or a negative error.
-pub fn status(body: impl FnOnce() -> Outcome) -> c_int {
+pub fn status(body: impl FnOnce() -> Result) -> c_int {
     posted(body) as c_int
 }
 
 #[inline]
-pub unsafe fn required<'a, T>(argument: *const T) -> Outcome<&'a T> {
+pub unsafe fn required<'a, T>(argument: *const T) -> Result<&'a T> {
     present(argument.as_ref())
 }
 
 #[inline]
-pub fn present<T>(argument: Option<T>) -> Outcome<T> {
+pub fn present<T>(argument: Option<T>) -> Result<T> {
     argument.map_or_else(|| refuse(FI_EINVAL, "a required argument is null"), Ok)
 }
 
-pub unsafe fn required_mut<'a, T>(argument: *mut T) -> Outcome<&'a mut T> {
+pub unsafe fn required_mut<'a, T>(argument: *mut T) -> Result<&'a mut T> {
     present(argument.as_mut())
 }
 
 /// An array of at most `limit` items, which may be null if it is empty.
 #[inline]
-pub unsafe fn array<'a, T>(first: *const T, count: usize, limit: usize) -> Outcome<&'a [T]> {
+pub unsafe fn array<'a, T>(first: *const T, count: usize, limit: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
         _ if count > limit => refuse(FI_EINVAL, "an array is longer than its limit"),
@@ -82,13 +82,13 @@ pub unsafe fn array<'a, T>(first: *const T, count: usize, limit: usize) -> Outco
     }
 }
 
-pub unsafe fn text<'a>(argument: *const c_char) -> Outcome<Option<&'a str>> {
+pub unsafe fn text<'a>(argument: *const c_char) -> Result<Option<&'a str>> {
     let text = (!argument.is_null()).then(|| CStr::from_ptr(argument).to_str()).transpose();
     text.or_else(|_| refuse(FI_EINVAL, "a name is not UTF-8"))
 }
 
 /// Copies as much of `bytes` as fits in `*len`, sets `*len` to their length, and fails if some did not fit.
-pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Outcome {
+pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result {
     let room = std::mem::replace(required_mut(len)?, bytes.len());
     if room > 0 {
         ptr::copy(bytes.as_ptr(), required_mut(to.cast())?, room.min(bytes.len()));

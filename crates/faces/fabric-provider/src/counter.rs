@@ -94,7 +94,7 @@ impl Counter {
     }
 
     /// Whether `test` holds for each worker that may count here.
-    fn all_owners(&self, mut test: impl FnMut(&Owner) -> Outcome<bool>) -> Outcome<bool> {
+    fn all_owners(&self, mut test: impl FnMut(&Owner) -> Result<bool>) -> Result<bool> {
         let step = |all, owner: &Owner| Ok(test(owner)? && all);
         match self.domain_wide.load(SeqCst) {
             true => self.domain.active_owners().iter().try_fold(true, step),
@@ -102,7 +102,7 @@ impl Counter {
         }
     }
 
-    fn progress(&self) -> Outcome {
+    fn progress(&self) -> Result {
         self.all_owners(|owner| {
             let mut session = owner.enter()?;
             if !session.progress() {
@@ -113,7 +113,7 @@ impl Counter {
         Ok(())
     }
 
-    fn watch(&self, sleeper: &Sleeper) -> Outcome<bool> {
+    fn watch(&self, sleeper: &Sleeper) -> Result<bool> {
         self.tally.bell.listen(sleeper.waker());
         self.all_owners(|owner| sleeper.watch(owner, |_| false))
     }
@@ -129,11 +129,11 @@ impl Waitable for Counter {
         &self.waiting
     }
 
-    fn has_news(&self) -> Outcome<bool> {
+    fn has_news(&self) -> Result<bool> {
         self.progress().map(|()| self.take_change())
     }
 
-    fn arm(&self, sleeper: &Sleeper) -> Outcome<bool> {
+    fn arm(&self, sleeper: &Sleeper) -> Result<bool> {
         Ok(self.watch(sleeper)? && !self.take_change())
     }
 }
@@ -142,14 +142,14 @@ impl Object for Counter {
     type Head = fid_cntr;
     const CLASSES: &[usize] = &[FI_CLASS_CNTR];
 
-    fn may_close(self: &Arc<Self>) -> Outcome {
+    fn may_close(self: &Arc<Self>) -> Result {
         if self.domain.scheduler.awaits(&self.tally) {
             return refuse(FI_EBUSY, "a triggered operation waits for the counter");
         }
         wait::may_close(self).map(|()| self.domain.scheduler.forget_counter(&self.tally))
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         self.waiting.control(command, argument)
     }
 }

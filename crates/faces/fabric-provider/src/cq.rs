@@ -84,7 +84,7 @@ impl Feed {
 
     /// Moves completions out, as entries of type `E`. It polls only if none is waiting.
     #[inline(always)]
-    unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
+    unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         let mut session = self.owner.enter()?;
         if count == 0 || session.face().lane(self.lane).is_empty() {
             let progressed = session.progress();
@@ -131,7 +131,7 @@ impl CompletionQueue {
     }
 
     /// The lane through which the endpoints of `owner` report here.
-    pub fn attach(&self, owner: &Owner) -> Outcome<LaneId> {
+    pub fn attach(&self, owner: &Owner) -> Result<LaneId> {
         if let Some(feed) = self.feeds.iter().find(|feed| feed.owner.id == owner.id) {
             return Ok(feed.lane);
         }
@@ -152,7 +152,7 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
+    unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         match self.feeds.only() {
             Some(feed) if !entries.is_null() => feed.read(entries, count, sources),
             _ => self.read_any(entries, count, sources),
@@ -160,7 +160,7 @@ impl CompletionQueue {
     }
 
     #[cold]
-    unsafe fn read_any<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
+    unsafe fn read_any<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         if entries.is_null() && count > 0 {
             return refuse(FI_EINVAL, "the buffer for completions is null");
         }
@@ -177,7 +177,7 @@ impl CompletionQueue {
         outcome
     }
 
-    fn pop_failure(&self) -> Outcome<Failure> {
+    fn pop_failure(&self) -> Result<Failure> {
         for feed in self.feeds.iter() {
             if let Some(failure) = feed.owner.enter()?.face().lane(feed.lane).pop_failure() {
                 return Ok(failure);
@@ -187,7 +187,7 @@ impl CompletionQueue {
     }
 
     /// Makes progress, and says whether `wanted` completions or a failure wait to be read.
-    fn holds(&self, wanted: usize) -> Outcome<bool> {
+    fn holds(&self, wanted: usize) -> Result<bool> {
         let (mut held, mut failed) = (0, false);
         for feed in self.feeds.iter() {
             let mut session = feed.owner.enter()?;
@@ -202,7 +202,7 @@ impl CompletionQueue {
     }
 
     /// Arranges to wake on news. False means that there are `wanted` completions or a failure, or may be.
-    fn watch(&self, sleeper: &Sleeper, wanted: usize) -> Outcome<bool> {
+    fn watch(&self, sleeper: &Sleeper, wanted: usize) -> Result<bool> {
         self.bell.listen(sleeper.waker());
         let mut held = 0;
         self.feeds.iter().try_fold(true, |armed, feed| {
@@ -215,7 +215,7 @@ impl CompletionQueue {
     }
 
     /// Reads once there are `wanted` completions, a signal has come, or the time is up.
-    fn wait_then<R>(&self, wanted: usize, timeout: c_int, mut read: impl FnMut() -> Outcome<R>) -> Outcome<R> {
+    fn wait_then<R>(&self, wanted: usize, timeout: c_int, mut read: impl FnMut() -> Result<R>) -> Result<R> {
         self.waiting.check_blocking()?;
         let signals = self.signals.load(SeqCst);
         let is_signalled = || self.signalled.load(SeqCst) || self.signals.load(SeqCst) != signals;
@@ -240,11 +240,11 @@ impl Waitable for CompletionQueue {
         &self.waiting
     }
 
-    fn has_news(&self) -> Outcome<bool> {
+    fn has_news(&self) -> Result<bool> {
         Ok(self.holds(1)? || self.signalled.swap(false, SeqCst))
     }
 
-    fn arm(&self, sleeper: &Sleeper) -> Outcome<bool> {
+    fn arm(&self, sleeper: &Sleeper) -> Result<bool> {
         Ok(self.watch(sleeper, 1)? && !self.signalled.swap(false, SeqCst))
     }
 }
@@ -253,11 +253,11 @@ impl Object for CompletionQueue {
     type Head = fid_cq;
     const CLASSES: &[usize] = &[FI_CLASS_CQ];
 
-    fn may_close(self: &Arc<Self>) -> Outcome {
+    fn may_close(self: &Arc<Self>) -> Result {
         wait::may_close(self)
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         self.waiting.control(command, argument)
     }
 }

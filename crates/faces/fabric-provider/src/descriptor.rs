@@ -63,7 +63,7 @@ pub struct Descriptors {
 }
 
 impl Descriptors {
-    pub fn open(&self, described: Described) -> Outcome<Descriptor> {
+    pub fn open(&self, described: Described) -> Result<Descriptor> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let mut open = lock(self.open.get());
         if open.vacant_key() >> INDEX_BITS != 0 {

@@ -56,7 +56,7 @@ pub struct Domain {
 }
 
 impl Domain {
-    pub fn new_owner(&self) -> Outcome<Owner> {
+    pub fn new_owner(&self) -> Result<Owner> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let (regions, completion_table) = (self.regions.clone(), CompletionTable::default());
         let worker = if self.is_serial() {
@@ -93,7 +93,7 @@ impl Domain {
         lock(&self.active).values().map(|(owner, _)| owner.clone()).collect()
     }
 
-    pub fn check_same(self: &Arc<Self>, other: &Arc<Self>) -> Outcome {
+    pub fn check_same(self: &Arc<Self>, other: &Arc<Self>) -> Result {
         if Arc::ptr_eq(self, other) { Ok(()) } else { refuse(FI_EDOMAIN, "the objects belong to different domains") }
     }
 }
@@ -102,7 +102,7 @@ impl Object for Domain {
     type Head = fid_domain;
     const CLASSES: &[usize] = &[FI_CLASS_DOMAIN];
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Outcome {
+    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Result {
         let eq = expect::<EventQueue>(other.cast())?;
         if flags != 0 {
             return refuse(FI_EOPNOTSUPP, "memory is registered at once, not through an event queue");
@@ -110,7 +110,7 @@ impl Object for Domain {
         self.eq.set(eq.clone()).or_else(|_| refuse(FI_EINVAL, "the domain has an event queue already"))
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         match command {
             FI_QUEUE_WORK => deferred::queue_work(self, argument.cast()),
             FI_CANCEL_WORK => deferred::cancel_work(self, argument.cast()),

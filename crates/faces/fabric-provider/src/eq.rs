@@ -36,7 +36,7 @@ impl EventQueue {
         let _dropped = lock(&self.events).take_all_about(object);
     }
 
-    unsafe fn read(&self, kind: *mut u32, buffer: *mut c_void, room: usize, flags: u64) -> Outcome<usize> {
+    unsafe fn read(&self, kind: *mut u32, buffer: *mut c_void, room: usize, flags: u64) -> Result<usize> {
         let mut events = lock(&self.events);
         let (about, event) = events.first().ok_or(Errno(FI_EAGAIN))?;
         let least = match event {
@@ -70,11 +70,11 @@ impl Waitable for EventQueue {
         &self.waiting
     }
 
-    fn has_news(&self) -> Outcome<bool> {
+    fn has_news(&self) -> Result<bool> {
         Ok(!lock(&self.events).is_empty())
     }
 
-    fn arm(&self, sleeper: &Sleeper) -> Outcome<bool> {
+    fn arm(&self, sleeper: &Sleeper) -> Result<bool> {
         self.bell.listen(sleeper.waker());
         Ok(!self.has_news()?)
     }
@@ -84,11 +84,11 @@ impl Object for EventQueue {
     type Head = fid_eq;
     const CLASSES: &[usize] = &[FI_CLASS_EQ];
 
-    fn may_close(self: &Arc<Self>) -> Outcome {
+    fn may_close(self: &Arc<Self>) -> Result {
         wait::may_close(self)
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         self.waiting.control(command, argument)
     }
 }

@@ -17,7 +17,7 @@ pub struct Fabric {
 
 impl Fabric {
     /// Copies a caller's `fi_info`, if it asks for nothing that we lack.
-    pub unsafe fn read_info(&self, info: *const fi_info) -> Outcome<Info> {
+    pub unsafe fn read_info(&self, info: *const fi_info) -> Result<Info> {
         required(info.cast::<u8>())?;
         let info = Info::read(info, Abi::of_api(self.api_version));
         crate::discovery::check(&info, self.api_version)?;

@@ -17,22 +17,22 @@ pub trait Object: Sized + Send + Sync {
     const CLASSES: &[usize];
 
     /// Says whether `fi_close` may let go of the object.
-    fn may_close(self: &Arc<Self>) -> Outcome {
+    fn may_close(self: &Arc<Self>) -> Result {
         unshared(self)
     }
 
     /// `fi_*_bind`. `other` is not null.
-    unsafe fn bind(self: &Arc<Self>, _other: fid_t, _flags: u64) -> Outcome {
+    unsafe fn bind(self: &Arc<Self>, _other: fid_t, _flags: u64) -> Result {
         Err(Errno(FI_ENOSYS))
     }
 
     /// `fi_control`.
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, _command: c_int, _argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, _command: c_int, _argument: *mut c_void) -> Result {
         Err(Errno(FI_ENOSYS))
     }
 }
 
-pub fn unshared<T>(object: &Arc<T>) -> Outcome {
+pub fn unshared<T>(object: &Arc<T>) -> Result {
     if Arc::strong_count(object) == 1 { Ok(()) } else { refuse(FI_EBUSY, "other objects still use this one") }
 }
 
@@ -77,7 +77,7 @@ unsafe fn is_inherited<T: Object>(head: *mut T::Head) -> bool {
 }
 
 /// As [`this`], for a call that takes a lock outside any worker. It fails if the object is inherited.
-pub unsafe fn own<'a, T: Object>(head: *mut T::Head) -> Outcome<&'a Arc<T>> {
+pub unsafe fn own<'a, T: Object>(head: *mut T::Head) -> Result<&'a Arc<T>> {
     if is_inherited::<T>(head) { Err(Error::Forked.into()) } else { Ok(this(head)) }
 }
 
@@ -87,7 +87,7 @@ pub unsafe fn downcast<'a, T: Object>(object: fid_t) -> Option<&'a Arc<T>> {
 }
 
 /// The object behind an argument, which must be of this type.
-pub unsafe fn expect<'a, T: Object>(object: *mut T::Head) -> Outcome<&'a Arc<T>> {
+pub unsafe fn expect<'a, T: Object>(object: *mut T::Head) -> Result<&'a Arc<T>> {
     if downcast::<T>(object.cast()).is_none() {
         return refuse(FI_EINVAL, "an object is null or of the wrong class");
     }

@@ -35,7 +35,7 @@ struct MemoryRegion {
 }
 
 impl MemoryRegion {
-    fn count_on(&self, counter: &Counter, rights: Rights) -> Outcome {
+    fn count_on(&self, counter: &Counter, rights: Rights) -> Result {
         self.domain.check_same(&counter.domain)?;
         let mut counters = lock(&self.counters);
         counters.push((counter.attach_all(), rights));
@@ -66,7 +66,7 @@ impl Object for MemoryRegion {
     type Head = fid_mr;
     const CLASSES: &[usize] = &[FI_CLASS_MR];
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Outcome {
+    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Result {
         // Every endpoint of the domain serves every region.
         if let Some(handle) = downcast::<Handle>(other) {
             return self.domain.check_same(&handle.endpoint.domain);
@@ -77,7 +77,7 @@ impl Object for MemoryRegion {
         self.count_on(expect::<Counter>(other.cast())?, rights(flags))
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         match command {
             // Nothing is pinned, so a region is live from the start and follows its pages.
             FI_ENABLE | FI_REFRESH => Ok(()),
@@ -100,7 +100,7 @@ impl Object for MemoryRegion {
     }
 }
 
-pub unsafe fn map_raw_key(map: &fi_mr_map_raw) -> Outcome {
+pub unsafe fn map_raw_key(map: &fi_mr_map_raw) -> Result {
     let Ok(bytes) = array(map.raw_key, map.key_size, limits::MR_KEY_SIZE)?.try_into() else {
         return refuse(FI_EINVAL, "a raw key has 8 bytes");
     };
@@ -114,7 +114,7 @@ fn rights(access: u64) -> Rights {
 }
 
 /// The ranges of a region, as if they were on the host.
-unsafe fn extents(attr: &fi_mr_attr, flags: u64) -> Outcome<Vec<Extent>> {
+unsafe fn extents(attr: &fi_mr_attr, flags: u64) -> Result<Vec<Extent>> {
     Ok(if flags & FI_MR_DMABUF != 0 {
         let parts = array(attr.mr_iov.cast::<fi_mr_dmabuf>(), attr.iov_count, limits::MR_IOV_LIMIT)?.iter();
         parts
@@ -126,7 +126,7 @@ unsafe fn extents(attr: &fi_mr_attr, flags: u64) -> Outcome<Vec<Extent>> {
     })
 }
 
-fn place_of(locator: Locator, attr: &fi_mr_attr, first: Option<&Extent>) -> Outcome<Place> {
+fn place_of(locator: Locator, attr: &fi_mr_attr, first: Option<&Extent>) -> Result<Place> {
     let kind = match (attr.iface, first) {
         // `fi_mr_reg` has no way to name a device.
         (FI_HMEM_SYSTEM, Some(first)) if locator == Locator::Driver => {
@@ -145,7 +145,7 @@ fn place_of(locator: Locator, attr: &fi_mr_attr, first: Option<&Extent>) -> Outc
     }
 }
 
-fn allocate(domain: &Domain, wished: &[Extent], place: Place, rights: Rights) -> Outcome<RegionMemory> {
+fn allocate(domain: &Domain, wished: &[Extent], place: Place, rights: Rights) -> Result<RegionMemory> {
     let (&[Extent { start: 0, len, .. }], Place::Host) = (wished, place) else {
         return refuse(FI_EINVAL, "SELVEDGE_MR_ALLOCATE takes one range of host memory, whose address is null");
     };
@@ -153,7 +153,7 @@ fn allocate(domain: &Domain, wished: &[Extent], place: Place, rights: Rights) ->
 }
 
 /// Puts a region in the domain's table.
-unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> Outcome<OpenRegion> {
+unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> Result<OpenRegion> {
     if domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0 {
         if requested_key == FI_KEY_NOTAVAIL {
             return refuse(FI_EKEYREJECTED, "this key stands for no key");
@@ -169,7 +169,7 @@ unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> 
     }
 }
 
-unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Outcome {
+unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Result {
     const HINTS: u64 = FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE;
     let (domain, out) = (expect::<Domain>(domain.cast())?, required_mut(out)?);
     if flags & !(HINTS | FI_MR_DMABUF | SELVEDGE_MR_ALLOCATE) != 0 {

@@ -31,7 +31,7 @@ impl SharedWait {
         self.bell.ring();
     }
 
-    pub fn remove_if_unshared<T>(&self, member: &Arc<T>) -> Outcome {
+    pub fn remove_if_unshared<T>(&self, member: &Arc<T>) -> Result {
         let mut members = lock(&self.members);
         unshared(member)?;
         members.retain(|other| !ptr::addr_eq(other.as_ptr(), Arc::as_ptr(member)));
@@ -44,12 +44,12 @@ impl Waitable for SharedWait {
         &self.waiting
     }
 
-    fn has_news(&self) -> Outcome<bool> {
+    fn has_news(&self) -> Result<bool> {
         let members = lock(&self.members);
         members.iter().filter_map(Weak::upgrade).try_fold(false, |news, member| Ok(member.has_news()? || news))
     }
 
-    fn arm(&self, sleeper: &Sleeper) -> Outcome<bool> {
+    fn arm(&self, sleeper: &Sleeper) -> Result<bool> {
         self.bell.listen(sleeper.waker());
         let members = lock(&self.members);
         members.iter().filter_map(Weak::upgrade).try_fold(true, |armed, member| Ok(armed && member.arm(sleeper)?))
@@ -60,7 +60,7 @@ impl Object for SharedWait {
     type Head = fid_wait;
     const CLASSES: &[usize] = &[FI_CLASS_WAIT];
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         self.waiting.control(command, argument)
     }
 }

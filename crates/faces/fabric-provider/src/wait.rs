@@ -50,7 +50,7 @@ pub struct Sleeper {
 }
 
 impl Sleeper {
-    fn new() -> Outcome<Self> {
+    fn new() -> Result<Self> {
         Ok(Self { set: WaitSet::new()?, added: Mutex::default() })
     }
 
@@ -59,7 +59,7 @@ impl Sleeper {
     }
 
     /// Arranges to wake on a worker's news. False means that it has some, or that `is_ready` found some.
-    pub fn watch(&self, owner: &Owner, is_ready: impl FnOnce(&mut CompletionTable) -> bool) -> Outcome<bool> {
+    pub fn watch(&self, owner: &Owner, is_ready: impl FnOnce(&mut CompletionTable) -> bool) -> Result<bool> {
         let mut added = lock(&self.added);
         if !added.contains(&owner.id) {
             self.set.add(owner)?;
@@ -81,10 +81,10 @@ pub trait Waitable: Send + Sync {
     fn waiting(&self) -> &Waiting;
 
     /// Makes progress, and says whether there is something to read.
-    fn has_news(&self) -> Outcome<bool>;
+    fn has_news(&self) -> Result<bool>;
 
     /// Arranges for news to wake `sleeper`. False means that there may be some already, and counts as telling of it.
-    fn arm(&self, sleeper: &Sleeper) -> Outcome<bool>;
+    fn arm(&self, sleeper: &Sleeper) -> Result<bool>;
 }
 
 /// How the caller chose to wait for one object.
@@ -98,7 +98,7 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub unsafe fn new(kind: u32, set: *mut fid_wait) -> Outcome<Self> {
+    pub unsafe fn new(kind: u32, set: *mut fid_wait) -> Result<Self> {
         let (exposed, set) = match kind {
             FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD => (None, None),
             FI_WAIT_FD | FI_WAIT_POLLFD => (Some(Sleeper::new()?), None),
@@ -113,9 +113,9 @@ impl Waiting {
     pub fn block<R>(
         &self,
         timeout: c_int,
-        mut attempt: impl FnMut() -> Outcome<Option<R>>,
-        mut arm: impl FnMut(&Sleeper) -> Outcome<bool>,
-    ) -> Outcome<Option<R>> {
+        mut attempt: impl FnMut() -> Result<Option<R>>,
+        mut arm: impl FnMut(&Sleeper) -> Result<bool>,
+    ) -> Result<Option<R>> {
         let mut awake_since = Instant::now();
         let deadline = u64::try_from(timeout).ok().map(|millis| awake_since + Duration::from_millis(millis));
         loop {
@@ -137,7 +137,7 @@ impl Waiting {
     }
 
     /// Fails unless the caller asked for a wait object of the object's own.
-    pub fn check_blocking(&self) -> Outcome {
+    pub fn check_blocking(&self) -> Result {
         match self.kind {
             FI_WAIT_NONE | FI_WAIT_SET => refuse(FI_EINVAL, "the object was opened without a wait object of its own"),
             _ => Ok(()),
@@ -145,7 +145,7 @@ impl Waiting {
     }
 
     /// `FI_GETWAIT` and `FI_GETWAITOBJ`.
-    pub unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
+    pub unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         match (command, self.exposed.as_ref().map(|sleeper| sleeper.set.as_fd().as_raw_fd())) {
             (FI_GETWAITOBJ, _) => *required_mut(argument.cast())? = self.kind,
             (FI_GETWAIT, Some(fd)) if self.kind == FI_WAIT_FD => *required_mut(argument.cast())? = fd,
@@ -174,7 +174,7 @@ pub fn share<T: Waitable + 'static>(object: T) -> Arc<T> {
 }
 
 /// Whether an object may close. Its wait set holds it only for moments, which do not count.
-pub fn may_close<T: Waitable>(object: &Arc<T>) -> Outcome {
+pub fn may_close<T: Waitable>(object: &Arc<T>) -> Result {
     match &object.waiting().set {
         Some(set) => set.remove_if_unshared(object),
         None => unshared(object),
@@ -182,7 +182,7 @@ pub fn may_close<T: Waitable>(object: &Arc<T>) -> Outcome {
 }
 
 /// Whether the caller may now sleep on the object's descriptor.
-pub fn try_wait(object: &dyn Waitable) -> Outcome<bool> {
+pub fn try_wait(object: &dyn Waitable) -> Result<bool> {
     match (&object.waiting().exposed, &object.waiting().set) {
         (Some(sleeper), _) => {
             sleeper.set.clear();

@@ -51,7 +51,7 @@ impl AddressVector {
     }
 
     /// Makes every port forget what it has made of an entry.
-    fn forget(&self, index: usize) -> Outcome {
+    fn forget(&self, index: usize) -> Result {
         for (owner, port) in lock(&self.users).values() {
             let mut session = owner.enter()?;
             if let Some(peer) = session.face().port(*port).peers.get_mut(index).and_then(Option::take) {
@@ -62,7 +62,7 @@ impl AddressVector {
         Ok(())
     }
 
-    fn insert_one(&self, address: Address, label: Option<fi_addr_t>) -> Outcome<usize> {
+    fn insert_one(&self, address: Address, label: Option<fi_addr_t>) -> Result<usize> {
         if address.is_plain() && (address.port() == 0 || address.socket_addr().ip().is_unspecified()) {
             return refuse(FI_EADDRNOTAVAIL, "a peer's address needs a host and a port");
         }
@@ -77,11 +77,11 @@ impl AddressVector {
     /// Inserts each address that is good, and returns their number.
     unsafe fn insert(
         &self,
-        addresses: impl Iterator<Item = Outcome<Address>>,
+        addresses: impl Iterator<Item = Result<Address>>,
         out: *mut fi_addr_t,
         flags: u64,
         context: *mut c_void,
-    ) -> Outcome<usize> {
+    ) -> Result<usize> {
         if flags & !(FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID) != 0 {
             return refuse(FI_EBADFLAGS, "the insertion has a flag that is not supported");
         }
@@ -104,7 +104,7 @@ impl AddressVector {
     }
 
     /// The first address of a node and a service that suits the domain.
-    fn resolve(&self, node: Option<&str>, service: Option<&str>) -> Outcome<Address> {
+    fn resolve(&self, node: Option<&str>, service: Option<&str>) -> Result<Address> {
         let found = address::resolve(node, service, 0)?;
         let wants_v6 = self.domain.info.addr_format == FI_SOCKADDR_IN6;
         Ok(*found.iter().find(|address| address.socket_addr().is_ipv6() == wants_v6).unwrap_or(&found[0]))
@@ -228,7 +228,7 @@ fn later_node(first: &str, steps: usize) -> Option<String> {
 }
 
 /// The address that comes `steps` ports after `first`.
-fn later_service(first: Address, steps: usize) -> Outcome<Address> {
+fn later_service(first: Address, steps: usize) -> Result<Address> {
     let mut socket = first.socket_addr();
     match u16::try_from(usize::from(socket.port()) + steps) {
         _ if steps == 0 => return Ok(first),

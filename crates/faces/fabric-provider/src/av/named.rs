@@ -41,7 +41,7 @@ impl Drop for Exclusive<'_> {
 }
 
 impl Exclusive<'_> {
-    pub fn store(self, index: usize, address: Option<Address>) -> Outcome {
+    pub fn store(self, index: usize, address: Option<Address>) -> Result {
         let NamedFile { file, contents, seen, .. } = self.0;
         let bytes = address.map_or([0; ADDRESS_LEN], |address| address.to_bytes());
         let changes = seen.load(Relaxed) + 1;
@@ -56,7 +56,7 @@ impl Exclusive<'_> {
 }
 
 impl NamedFile {
-    pub fn open(name: &str, read_only: bool) -> Outcome<Self> {
+    pub fn open(name: &str, read_only: bool) -> Result<Self> {
         if name.is_empty() || name.contains('/') {
             return refuse(FI_EINVAL, "the name of an address vector is empty or has a slash");
         }
@@ -111,7 +111,7 @@ impl NamedFile {
     }
 
     /// Brings `table` up to date, and keeps it so for one change.
-    pub fn writer(&self, table: &mut Table) -> Outcome<Exclusive<'_>> {
+    pub fn writer(&self, table: &mut Table) -> Result<Exclusive<'_>> {
         if self.read_only {
             return refuse(FI_EPERM, "the address vector was opened only for reading");
         }

@@ -122,22 +122,22 @@ impl Addresses {
         table.find(names).map(|index| self.label(&table, index))
     }
 
-    pub fn set_label(&self, index: usize, label: fi_addr_t) -> Outcome {
+    pub fn set_label(&self, index: usize, label: fi_addr_t) -> Result {
         let mut table = self.current();
         table.get(index).map_or_else(unknown_address, Ok)?;
         table.labels.insert(index, label);
         Ok(())
     }
 
-    pub fn insert(&self, address: Address) -> Outcome<usize> {
+    pub fn insert(&self, address: Address) -> Result<usize> {
         self.change(Some(address), |table| Ok(table.next_index()))
     }
 
-    pub fn remove(&self, index: usize) -> Outcome {
+    pub fn remove(&self, index: usize) -> Result {
         self.change(None, |table| table.get(index).map_or_else(unknown_address, |_| Ok(index))).map(drop)
     }
 
-    fn change(&self, address: Option<Address>, choose: impl FnOnce(&Table) -> Outcome<usize>) -> Outcome<usize> {
+    fn change(&self, address: Option<Address>, choose: impl FnOnce(&Table) -> Result<usize>) -> Result<usize> {
         let mut table = lock(&self.table);
         let writer = self.named.as_ref().map(|named| named.writer(&mut table)).transpose()?;
         let index = choose(&table)?;
@@ -149,7 +149,7 @@ impl Addresses {
     }
 }
 
-pub fn unknown_address<T>() -> Outcome<T> {
+pub fn unknown_address<T>() -> Result<T> {
     refuse(FI_EINVAL, "the address vector has no such entry")
 }
 

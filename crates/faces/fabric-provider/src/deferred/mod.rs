@@ -21,12 +21,12 @@ use crate::object::*;
 use crate::transfer::{self, Channel, Operation};
 use agenda::{Task, Work};
 
-unsafe fn counter_in<'a>(domain: &Arc<Domain>, counter: *mut fid_cntr) -> Outcome<&'a Counter> {
+unsafe fn counter_in<'a>(domain: &Arc<Domain>, counter: *mut fid_cntr) -> Result<&'a Counter> {
     let counter = expect::<Counter>(counter)?;
     domain.check_same(&counter.domain).map(|()| counter.as_ref())
 }
 
-unsafe fn queue(domain: &Arc<Domain>, counter: *mut fid_cntr, threshold: u64, work: Work) -> Outcome {
+unsafe fn queue(domain: &Arc<Domain>, counter: *mut fid_cntr, threshold: u64, work: Work) -> Result {
     if domain.is_serial() {
         return refuse(FI_ENOSYS, "triggers need a domain that was opened with FI_TRIGGER");
     }
@@ -34,7 +34,7 @@ unsafe fn queue(domain: &Arc<Domain>, counter: *mut fid_cntr, threshold: u64, wo
 }
 
 /// Queues an operation that has `FI_TRIGGER`. Its context says what it waits for.
-pub unsafe fn queue_triggered(domain: &Arc<Domain>, channel: &Channel, mut operation: Operation) -> Outcome {
+pub unsafe fn queue_triggered(domain: &Arc<Domain>, channel: &Channel, mut operation: Operation) -> Result {
     let context = required(ptr::with_exposed_provenance::<fi_triggered_context>(operation.context()))?;
     if context.event_type != FI_TRIGGER_THRESHOLD {
         return refuse(FI_ENOSYS, "only thresholds trigger operations");
@@ -46,7 +46,7 @@ pub unsafe fn queue_triggered(domain: &Arc<Domain>, channel: &Channel, mut opera
     queue(domain, context.threshold.cntr, context.threshold.threshold as u64, work)
 }
 
-unsafe fn decode_transfer(domain: &Arc<Domain>, kind: u32, op: *mut c_void) -> Outcome<(Channel, Operation)> {
+unsafe fn decode_transfer(domain: &Arc<Domain>, kind: u32, op: *mut c_void) -> Result<(Channel, Operation)> {
     // Each description of a transfer starts with its endpoint.
     let endpoint = &expect::<Handle>(*required(op.cast())?)?.endpoint;
     domain.check_same(&endpoint.domain)?;
@@ -92,7 +92,7 @@ unsafe fn decode_transfer(domain: &Arc<Domain>, kind: u32, op: *mut c_void) -> O
 }
 
 /// `FI_QUEUE_WORK`.
-pub unsafe fn queue_work(domain: &Arc<Domain>, request: *const fi_deferred_work) -> Outcome {
+pub unsafe fn queue_work(domain: &Arc<Domain>, request: *const fi_deferred_work) -> Result {
     let fi_deferred_work { threshold, triggering_cntr, completion_cntr, op_type, op, .. } = *required(request)?;
     let counted = (!completion_cntr.is_null()).then(|| counter_in(domain, completion_cntr)).transpose()?;
     let task = match op_type {
@@ -111,12 +111,12 @@ pub unsafe fn queue_work(domain: &Arc<Domain>, request: *const fi_deferred_work)
 }
 
 /// `FI_CANCEL_WORK`.
-pub fn cancel_work(domain: &Domain, request: *const fi_deferred_work) -> Outcome {
+pub fn cancel_work(domain: &Domain, request: *const fi_deferred_work) -> Result {
     if domain.scheduler.cancel_request(request.addr()) { Ok(()) } else { Err(Errno(FI_ENOENT)) }
 }
 
 /// `FI_FLUSH_WORK`. The argument is null, or a request whose triggering counter picks the work.
-pub unsafe fn flush_work(domain: &Arc<Domain>, request: *const fi_deferred_work) -> Outcome {
+pub unsafe fn flush_work(domain: &Arc<Domain>, request: *const fi_deferred_work) -> Result {
     let counter = request.as_ref().map(|request| request.triggering_cntr).filter(|counter| !counter.is_null());
     let counter = counter.map(|counter| counter_in(domain, counter)).transpose()?;
     domain.scheduler.flush(counter.map(|counter| &counter.tally));

@@ -85,7 +85,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn queue(&self, tally: &Arc<Tally>, threshold: u64, work: Work) -> Outcome {
+    pub fn queue(&self, tally: &Arc<Tally>, threshold: u64, work: Work) -> Result {
         let (thread, counter) = (self.thread()?, key_of(tally));
         let mut state = lock(&self.state);
         let alarm = || Arc::new(Alarm { counter, moved: self.moved.clone(), thread }).into();
@@ -141,7 +141,7 @@ impl Scheduler {
         while state.take_named(Name::transfer(channel, None), Name::transfer(channel, Some(usize::MAX))).is_some() {}
     }
 
-    fn thread(&self) -> Outcome<Thread> {
+    fn thread(&self) -> Result<Thread> {
         let mut starter = lock(&self.starter);
         if let Some(starter) = &*starter {
             return Ok(starter.thread.thread().clone());

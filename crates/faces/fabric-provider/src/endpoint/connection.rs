@@ -38,13 +38,13 @@ declined! {
 }
 
 impl Endpoint {
-    fn connected_port(&self) -> Outcome<&Port> {
+    fn connected_port(&self) -> Result<&Port> {
         let port = self.port()?;
         if port.is_connected() { Ok(port) } else { refuse(FI_ENOSYS, "only FI_EP_MSG endpoints have connections") }
     }
 
     /// What `look` finds in the connection, if there is one.
-    fn about_connection<R>(&self, look: impl FnOnce(&Connection) -> Option<R>) -> Outcome<Option<R>> {
+    fn about_connection<R>(&self, look: impl FnOnce(&Connection) -> Option<R>) -> Result<Option<R>> {
         let Some(channel) = self.enabled() else { return Ok(None) };
         Ok(channel.owner.enter()?.face().port(channel.port).connection.as_ref().and_then(look))
     }
@@ -53,8 +53,8 @@ impl Endpoint {
 /// Gives an endpoint its one connection, which `start` makes and describes by its far end.
 unsafe fn begin(
     object: *mut fid_ep,
-    start: impl FnOnce(&mut Session<CompletionTable>, PortId) -> Outcome<(PeerId, SocketAddr)>,
-) -> Outcome {
+    start: impl FnOnce(&mut Session<CompletionTable>, PortId) -> Result<(PeerId, SocketAddr)>,
+) -> Result {
     let handle = expect::<Handle>(object)?;
     let port = handle.endpoint.connected_port()?;
     handle.endpoint.enable()?;
@@ -94,7 +94,7 @@ fn await_link(channel: &Channel) {
     _ = channel.owner.block_on(Some(Instant::now() + PATIENCE), is_settled);
 }
 
-unsafe fn connection_data<'a>(data: *const c_void, len: usize) -> Outcome<&'a [u8]> {
+unsafe fn connection_data<'a>(data: *const c_void, len: usize) -> Result<&'a [u8]> {
     array(data.cast(), len, CM_DATA_SIZE)
 }
 
@@ -164,7 +164,7 @@ unsafe extern "C" fn shutdown(object: *mut fid_ep, _flags: u64) -> c_int {
 }
 
 unsafe extern "C" fn setname(object: fid_t, name: *mut c_void, len: usize) -> c_int {
-    let decode = |format: Format| -> Outcome<SocketAddr> {
+    let decode = |format: Format| -> Result<SocketAddr> {
         Ok(format.decode(array(name.cast::<u8>(), len, isize::MAX as usize)?)?.socket_addr())
     };
     status(|| match downcast::<PassiveEndpoint>(object) {

@@ -68,7 +68,7 @@ impl Endpoint {
         self.channel.get()
     }
 
-    pub fn channel(&self) -> Outcome<&Channel> {
+    pub fn channel(&self) -> Result<&Channel> {
         // Callers post to a shared receive context without enabling it.
         if self.role == Role::SharedReceive && self.enabled().is_none() {
             self.enable()?;
@@ -86,7 +86,7 @@ impl Endpoint {
         self.port.as_ref().map_or(&self.domain.info, |port| &port.info).ep.r#type
     }
 
-    fn port(&self) -> Outcome<&Arc<Port>> {
+    fn port(&self) -> Result<&Arc<Port>> {
         self.port.as_ref().map_or_else(|| refuse(FI_EINVAL, "a shared receive context is not an endpoint"), Ok)
     }
 }
@@ -129,7 +129,7 @@ impl Handle {
     }
 
     /// The defaults that `flags` selects, and the rest of `flags`.
-    fn defaults(&self, flags: u64) -> Outcome<(&AtomicU64, u64)> {
+    fn defaults(&self, flags: u64) -> Result<(&AtomicU64, u64)> {
         match flags & (FI_TRANSMIT | FI_RECV) {
             FI_TRANSMIT => Ok((&self.tx_flags, flags & !FI_TRANSMIT)),
             FI_RECV => Ok((&self.rx_flags, flags & !FI_RECV)),
@@ -137,7 +137,7 @@ impl Handle {
         }
     }
 
-    fn set_defaults(&self, flags: u64) -> Outcome {
+    fn set_defaults(&self, flags: u64) -> Result {
         self.defaults(flags).map(|(defaults, flags)| defaults.store(flags & DEFAULTS, Relaxed))
     }
 
@@ -175,7 +175,7 @@ impl Object for Handle {
     type Head = fid_ep;
     const CLASSES: &[usize] = &[FI_CLASS_EP, FI_CLASS_SEP, FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_SRX_CTX];
 
-    fn may_close(self: &Arc<Self>) -> Outcome {
+    fn may_close(self: &Arc<Self>) -> Result {
         match (self.endpoint.role, &self.endpoint.port) {
             (Role::Scalable, Some(port)) => unshared(port),
             (Role::SharedReceive, _) => unshared(&self.endpoint),
@@ -185,11 +185,11 @@ impl Object for Handle {
         }
     }
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Outcome {
+    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Result {
         self.endpoint.bind(other, flags)
     }
 
-    unsafe fn control(self: &Arc<Self>, own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         match command {
             FI_ENABLE => self.endpoint.enable(),
             FI_SETOPSFLAG => self.set_defaults(*required(argument.cast())?),
@@ -243,7 +243,7 @@ unsafe fn open_as(
     info: *mut fi_info,
     out: *mut *mut fid_ep,
     context: *mut c_void,
-) -> Outcome {
+) -> Result {
     let (domain, out) = (own::<Domain>(domain)?, required_mut(out)?);
     let info = domain.fabric.read_info(info)?;
     let Info { caps, tx, rx, ep, .. } = info;
@@ -327,7 +327,7 @@ unsafe fn open_context(
     flags: Option<u64>,
     out: *mut *mut fid_ep,
     context: *mut c_void,
-) -> Outcome {
+) -> Result {
     let (parent, out) = (expect::<Handle>(parent)?, required_mut(out)?);
     let Endpoint { domain, caps, role: Role::Scalable, port: Some(port), .. } = &*parent.endpoint else {
         return refuse(FI_ENOSYS, "only a scalable endpoint has contexts");

@@ -48,7 +48,7 @@ impl Sizes {
     }
 }
 
-unsafe fn value<T: Copy>(value: *const c_void, len: usize) -> Outcome<T> {
+unsafe fn value<T: Copy>(value: *const c_void, len: usize) -> Result<T> {
     if value.is_null() || len != size_of::<T>() {
         return refuse(FI_EINVAL, "the option's value is null or of the wrong size");
     }
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn set(object: fid_t, level: c_int, name: c_int, from: *co
     })
 }
 
-unsafe fn set_option(endpoint: &Endpoint, name: c_int, from: *const c_void, len: usize) -> Outcome {
+unsafe fn set_option(endpoint: &Endpoint, name: c_int, from: *const c_void, len: usize) -> Result {
     let mut setup = lock(&endpoint.setup);
     let too_late = || refuse(FI_EOPBADSTATE, "this option is set before the endpoint is enabled");
     let is_false = || value::<u8>(from, len).map(|permitted| permitted == 0);

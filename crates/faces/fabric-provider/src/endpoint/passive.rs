@@ -26,13 +26,13 @@ pub struct Request {
 
 impl Request {
     /// Ties the request behind a handle to a new endpoint.
-    pub unsafe fn adopt(handle: fid_t) -> Outcome<Arc<Self>> {
+    pub unsafe fn adopt(handle: fid_t) -> Result<Arc<Self>> {
         let request = expect::<Self>(handle)?;
         unshared(request).or_else(|_| refuse(FI_EINVAL, "the connection request has an endpoint already"))?;
         Ok(request.clone())
     }
 
-    pub fn take(&self) -> Outcome<ConnectRequest> {
+    pub fn take(&self) -> Result<ConnectRequest> {
         lock(&self.pending).take().map_or_else(|| refuse(FI_EOPBADSTATE, "the request has been answered already"), Ok)
     }
 
@@ -50,7 +50,7 @@ impl Object for Request {
     type Head = fid;
     const CLASSES: &[usize] = &[FI_CLASS_CONNREQ];
 
-    fn may_close(self: &Arc<Self>) -> Outcome {
+    fn may_close(self: &Arc<Self>) -> Result {
         self.handle.store(0, SeqCst);
         Ok(())
     }
@@ -83,7 +83,7 @@ impl Offer {
     }
 
     /// The address of the `fi_info` that the caller gets, and frees.
-    pub fn publish(&mut self) -> Outcome<usize> {
+    pub fn publish(&mut self) -> Result<usize> {
         if let Some(info) = self.published {
             return Ok(info);
         }
@@ -116,7 +116,7 @@ pub struct PassiveEndpoint {
 
 impl PassiveEndpoint {
     /// Opens the socket if it is not open. That waits until a name is needed, since an early client would be rejected.
-    pub fn name(&self) -> Outcome<SocketAddr> {
+    pub fn name(&self) -> Result<SocketAddr> {
         let mut state = lock(&self.state);
         if let Some(listener) = &state.listener {
             return Ok(listener.socket_addr());
@@ -133,7 +133,7 @@ impl PassiveEndpoint {
     }
 
     /// Its name, for an endpoint that connects from it. Unless it listens, it lets go of the port.
-    pub fn hand_over_name(&self) -> Outcome<SocketAddr> {
+    pub fn hand_over_name(&self) -> Result<SocketAddr> {
         let name = self.name()?;
         if lock(&self.destination).is_none() {
             let mut state = lock(&self.state);
@@ -142,7 +142,7 @@ impl PassiveEndpoint {
         Ok(name)
     }
 
-    pub fn set_name(&self, name: SocketAddr) -> Outcome {
+    pub fn set_name(&self, name: SocketAddr) -> Result {
         if lock(&self.destination).is_some() {
             return refuse(FI_EOPBADSTATE, "a passive endpoint's name is fixed once it listens");
         }
@@ -152,7 +152,7 @@ impl PassiveEndpoint {
         self.name().map(drop)
     }
 
-    pub fn listen(&self, own: usize) -> Outcome {
+    pub fn listen(&self, own: usize) -> Result {
         let Some(eq) = lock(&self.state).eq.clone() else {
             return refuse(FI_ENOEQ, "a passive endpoint needs an event queue");
         };
@@ -172,12 +172,12 @@ impl Object for PassiveEndpoint {
     type Head = fid_pep;
     const CLASSES: &[usize] = &[FI_CLASS_PEP];
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, _flags: u64) -> Outcome {
+    unsafe fn bind(self: &Arc<Self>, other: fid_t, _flags: u64) -> Result {
         let eq = expect::<EventQueue>(other.cast())?;
         super::setup::fill(&mut lock(&self.state).eq, eq.clone())
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Outcome {
+    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
         match command {
             // Requests wait in the event queue, and beyond our share of descriptors in the longest backlog there is.
             FI_BACKLOG => required(argument.cast::<c_int>()).map(drop),

@@ -48,7 +48,7 @@ pub struct Open {
 }
 
 impl Port {
-    pub unsafe fn new(domain: &Arc<Domain>, info: Info, contexts: usize) -> Outcome<Arc<Self>> {
+    pub unsafe fn new(domain: &Arc<Domain>, info: Info, contexts: usize) -> Result<Arc<Self>> {
         let port = Self { domain: domain.clone(), info, contexts, state: Mutex::default() };
         let source = port.info.source()?.map(|source| source.socket_addr());
         if !port.is_connected() {
@@ -79,7 +79,7 @@ impl Port {
     }
 
     /// Takes a name and its sockets, in place of any that the port had.
-    pub fn bind_to(&self, at: Option<SocketAddr>) -> Outcome {
+    pub fn bind_to(&self, at: Option<SocketAddr>) -> Result {
         let mut state = self.state();
         if self.is_connected() {
             state.name = at.map(Address::plain);
@@ -101,7 +101,7 @@ impl Port {
     }
 
     /// Starts serving peers on `owner`. `shared_queue` takes the place of our own, and must outlast the port.
-    pub fn open(&self, state: &mut State, owner: &Owner, shared_queue: Option<QueueId>) -> Outcome {
+    pub fn open(&self, state: &mut State, owner: &Owner, shared_queue: Option<QueueId>) -> Result {
         let binding = if self.is_connected() {
             state.eq = state.eq.take().or_else(|| self.domain.eq.get().cloned());
             if state.eq.is_none() {
@@ -135,7 +135,7 @@ impl Port {
         Ok(())
     }
 
-    fn close(&self, state: &State, open: &Open) -> Outcome {
+    fn close(&self, state: &State, open: &Open) -> Result {
         let Open { owner, id, .. } = open;
         state.av.as_ref().inspect(|av| av.remove_user(owner, *id));
         self.domain.port_closed(owner);

@@ -60,7 +60,7 @@ impl Setup {
     }
 }
 
-pub(super) fn fill<T>(slot: &mut Option<T>, value: T) -> Outcome {
+pub(super) fn fill<T>(slot: &mut Option<T>, value: T) -> Result {
     if slot.is_some() {
         return refuse(FI_EINVAL, "the endpoint has such an object bound already");
     }
@@ -69,7 +69,7 @@ pub(super) fn fill<T>(slot: &mut Option<T>, value: T) -> Outcome {
 }
 
 impl Endpoint {
-    pub(super) unsafe fn bind(&self, other: fid_t, flags: u64) -> Outcome {
+    pub(super) unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
         if let Some(eq) = downcast::<EventQueue>(other) {
             return fill(&mut self.port()?.state().eq, eq.clone());
         }
@@ -117,7 +117,7 @@ impl Endpoint {
         }
     }
 
-    fn bind_vector(&self, av: &Arc<AddressVector>) -> Outcome {
+    fn bind_vector(&self, av: &Arc<AddressVector>) -> Result {
         self.domain.check_same(&av.domain)?;
         let port = self.port()?;
         let mut state = port.state();
@@ -129,13 +129,13 @@ impl Endpoint {
         }
     }
 
-    pub fn enable(&self) -> Outcome {
+    pub fn enable(&self) -> Result {
         let _enabling = lock(&self.domain.enabling);
         self.enable_near(None)
     }
 
     /// `suggested` is the worker to use if nothing bound to this endpoint has one.
-    fn enable_near(&self, suggested: Option<Owner>) -> Outcome {
+    fn enable_near(&self, suggested: Option<Owner>) -> Result {
         let setup = lock(&self.setup);
         if self.channel.get().is_some() {
             return Ok(());
@@ -190,7 +190,7 @@ impl Endpoint {
         owner: &Owner,
         place: Option<(PortId, u32)>,
         queue: QueueId,
-    ) -> Outcome<&Channel> {
+    ) -> Result<&Channel> {
         let lane = |bound: &Option<BoundQueue>| bound.as_ref().map_or(Ok(LaneId::NONE), |it| it.queue.attach(owner));
         let reports = |bound: &Option<BoundQueue>| flag(bound.as_ref().is_some_and(|it| !it.selective), FI_COMPLETION);
         let counters = setup.counters.each_ref().map(|counter| counter.as_ref().map(|it| it.attach(owner)));

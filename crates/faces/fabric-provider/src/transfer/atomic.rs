@@ -16,7 +16,7 @@ use crate::object::this;
 
 /// The atomic that a call may do, if it has a buffer for results and one to compare as stated.
 /// The engine numbers operations and datatypes as libfabric does.
-fn atomic_for(datatype: u32, op: u32, fetches: bool, compares: bool) -> Outcome<Atomic> {
+fn atomic_for(datatype: u32, op: u32, fetches: bool, compares: bool) -> Result<Atomic> {
     let named = Datatype::ALL.get(datatype as usize).zip(AtomicOp::ALL.get(op as usize));
     let suits = |atomic: &Atomic| atomic.has_compare() == compares && (fetches || atomic.has_operand());
     let atomic = named.map(|(&datatype, &op)| Atomic { op, datatype });
@@ -29,7 +29,7 @@ pub unsafe fn decode(
     fetch: Option<fi_msg_fetch>,
     compare: Option<fi_msg_compare>,
     flags: u64,
-) -> Outcome<Transmit> {
+) -> Result<Transmit> {
     if flags & (FI_TAGGED | FI_REMOTE_CQ_DATA) != 0 {
         return refuse(FI_EBADFLAGS, "an atomic takes neither a tag nor remote CQ data");
     }

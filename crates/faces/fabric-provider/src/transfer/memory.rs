@@ -62,7 +62,7 @@ impl Memory {
 
     /// A buffer for an `iovec` array.
     #[inline]
-    pub unsafe fn vector(&self, parts: *const iovec, count: usize, descriptors: *mut *mut c_void) -> Outcome<Buffer> {
+    pub unsafe fn vector(&self, parts: *const iovec, count: usize, descriptors: *mut *mut c_void) -> Result<Buffer> {
         let parts = array(parts, count, limits::IOV_LIMIT)?;
         self.gather(parts.iter().map(|part| (part.iov_base, part.iov_len)), descriptors)
     }
@@ -74,7 +74,7 @@ impl Memory {
         count: usize,
         descriptors: *mut *mut c_void,
         size: usize,
-    ) -> Outcome<Buffer> {
+    ) -> Result<Buffer> {
         let parts = array(parts, count, limits::IOV_LIMIT)?;
         self.gather(parts.iter().map(|part| (part.addr, part.count.saturating_mul(size))), descriptors)
     }
@@ -84,7 +84,7 @@ impl Memory {
         &self,
         mut parts: impl ExactSizeIterator<Item = (*mut c_void, usize)>,
         descriptors: *mut *mut c_void,
-    ) -> Outcome<Buffer> {
+    ) -> Result<Buffer> {
         let mut named = SmallVec::<[Registration; limits::IOV_LIMIT]>::new();
         let mut extent = |at: usize, (start, len): (*mut c_void, usize)| {
             if start.is_null() && len > 0 {
@@ -110,7 +110,7 @@ impl Memory {
             (1, Some(only)) => Buffer::extent(extent(0, only)?)?,
             (_, Some(first)) => {
                 let extents = std::iter::once(first).chain(parts).enumerate().map(|(at, part)| extent(at, part));
-                Buffer::extents(&extents.collect::<Outcome<SmallVec<[_; limits::IOV_LIMIT]>>>()?)?
+                Buffer::extents(&extents.collect::<Result<SmallVec<[_; limits::IOV_LIMIT]>>>()?)?
             }
         };
         match &named[..] {

@@ -28,7 +28,7 @@ fn envelope(class: Class, tag: u64, data: Option<u64>) -> Envelope {
     Envelope { class, data, ..Envelope::tagged(tag) }
 }
 
-pub unsafe fn decode_send(channel: &Channel, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome<Transmit> {
+pub unsafe fn decode_send(channel: &Channel, class: Class, message: &fi_msg_tagged, flags: u64) -> Result<Transmit> {
     let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
     let action = Action::Send(envelope(class, message.tag, (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data)));
     Transmit::new(channel, action, buffer, message.addr, message.context.expose_provenance(), flags)
@@ -39,7 +39,7 @@ pub unsafe fn decode_receive(
     class: Class,
     message: &fi_msg_tagged,
     flags: u64,
-) -> Outcome<Receive> {
+) -> Result<Receive> {
     let (channel, has) = (endpoint.channel()?, |flag| flags & flag != 0);
     if !channel.receives {
         return refuse(FI_EOPNOTSUPP, "receives go to the endpoint's receive context");
@@ -73,7 +73,7 @@ pub unsafe fn decode_receive(
 
 /// Sends anything.
 #[inline(never)]
-unsafe fn send_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: Flags, with_data: bool) -> Outcome {
+unsafe fn send_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: Flags, with_data: bool) -> Result {
     let handle = this::<Handle>(ep);
     let channel = handle.endpoint.channel()?;
     let flags = flags.to_transmit(handle, channel) | if with_data { FI_REMOTE_CQ_DATA } else { 0 };
@@ -82,7 +82,7 @@ unsafe fn send_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags
 
 /// Posts any receive.
 #[inline(never)]
-unsafe fn receive_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Outcome {
+unsafe fn receive_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Result {
     let endpoint = &this::<Handle>(ep).endpoint;
     let (receive, channel) = (decode_receive(endpoint, class, message, flags)?, endpoint.channel()?);
     if flags & FI_TRIGGER != 0 {
@@ -173,7 +173,7 @@ impl Transfer for OneSend {
     }
 
     #[inline(always)]
-    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+    unsafe fn post(self, ep: *mut fid_ep) -> Result {
         if self.write_now(ep).is_some() {
             return Ok(());
         }
@@ -208,7 +208,7 @@ impl Transfer for AnySend {
     }
 
     #[inline(always)]
-    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+    unsafe fn post(self, ep: *mut fid_ep) -> Result {
         match self.as_one(ep) {
             Some(send) => send.post(ep),
             None => send_any(ep, self.0, &present(self.1)?, Flags::Given(self.2), false),
@@ -252,7 +252,7 @@ impl Transfer for OneReceive {
     }
 
     #[inline(always)]
-    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+    unsafe fn post(self, ep: *mut fid_ep) -> Result {
         if let Some((channel, token, mut buffer)) = self.as_plain(ep) {
             if channel.receive_early(self.pattern, self.addr, &mut buffer, token).is_some() {
                 return Ok(());
@@ -296,7 +296,7 @@ impl Transfer for AnyReceive {
     }
 
     #[inline(always)]
-    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+    unsafe fn post(self, ep: *mut fid_ep) -> Result {
         match self.as_one(ep) {
             Some(receive) => receive.post(ep),
             None => receive_any(ep, self.0, &present(self.1)?, self.2),

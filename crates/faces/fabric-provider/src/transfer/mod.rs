@@ -89,7 +89,7 @@ trait Transfer: Copy {
     /// no stack. If it gives nothing, it has done nothing.
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize>;
 
-    unsafe fn post(self, ep: *mut fid_ep) -> Outcome;
+    unsafe fn post(self, ep: *mut fid_ep) -> Result;
 }
 
 impl Channel {
@@ -122,13 +122,13 @@ impl Channel {
 
 /// The peer at an index of a port's address vector.
 #[inline]
-fn peer_at(session: &mut Session<CompletionTable>, port: PortId, index: usize) -> Outcome<PeerId> {
+fn peer_at(session: &mut Session<CompletionTable>, port: PortId, index: usize) -> Result<PeerId> {
     session.face().peer(port, index).map_or_else(|| meet(session, port, index), Ok)
 }
 
 /// Turns an entry of the address vector into a peer, on its first use.
 #[cold]
-fn meet(session: &mut Session<CompletionTable>, port: PortId, index: usize) -> Outcome<PeerId> {
+fn meet(session: &mut Session<CompletionTable>, port: PortId, index: usize) -> Result<PeerId> {
     let Some(addresses) = &session.face().port(port).addresses else {
         return refuse(FI_ENOTCONN, "the endpoint has no connection");
     };
@@ -184,7 +184,7 @@ impl Operation {
 
 /// Starts a transmit for a caller, or hands it to its trigger.
 #[inline]
-unsafe fn transmit(handle: &Handle, channel: &Channel, transmit: Transmit) -> Outcome {
+unsafe fn transmit(handle: &Handle, channel: &Channel, transmit: Transmit) -> Result {
     if transmit.flags & FI_TRIGGER != 0 {
         return deferred::queue_triggered(&handle.endpoint.domain, channel, Operation::Transmit(transmit));
     }

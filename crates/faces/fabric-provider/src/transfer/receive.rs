@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::abi::*;
-use selvedge_worker::{Buffer, Face, MessageId, Pattern, PeerId, Received, Receiving, Result, Session};
+use selvedge_worker::{Buffer, Error, Face, MessageId, Pattern, PeerId, Received, Receiving, Session};
 
 use super::transmit::class_flag;
 use super::{Channel, peer_at};
@@ -46,7 +46,7 @@ impl Channel {
     }
 
     #[cold]
-    fn meet_sender(&self, session: &mut Session<CompletionTable>, address: fi_addr_t) -> Outcome<Option<PeerId>> {
+    fn meet_sender(&self, session: &mut Session<CompletionTable>, address: fi_addr_t) -> Result<Option<PeerId>> {
         let port = match self.rx_flags & mark::SHARED {
             0 => self.port,
             _ => match session.face().only_port_of(self.queue) {
@@ -60,7 +60,7 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn direct(&self, session: &mut Session<CompletionTable>, pattern: Pattern, address: fi_addr_t) -> Outcome<Pattern> {
+    fn direct(&self, session: &mut Session<CompletionTable>, pattern: Pattern, address: fi_addr_t) -> Result<Pattern> {
         let from = self.known_sender(session.face(), pattern, address);
         Ok(Pattern { from: from.map_or_else(|| self.meet_sender(session, address), Ok)?, ..pattern })
     }
@@ -87,13 +87,7 @@ impl Channel {
 
     /// Posts a plain receive.
     #[inline(never)]
-    pub(super) fn receive_plainly(
-        &self,
-        pattern: Pattern,
-        address: fi_addr_t,
-        buffer: Buffer,
-        token: Token,
-    ) -> Outcome {
+    pub(super) fn receive_plainly(&self, pattern: Pattern, address: fi_addr_t, buffer: Buffer, token: Token) -> Result {
         let mut session = self.owner.enter()?;
         let pattern = self.direct(&mut session, pattern, address)?;
         let receiving = session.receive(self.queue, pattern, buffer, token);
@@ -103,7 +97,7 @@ impl Channel {
 
 /// Reports a receive that the engine will not. The outcome is large, so it is not moved.
 #[inline(always)]
-fn settle(session: &mut Session<CompletionTable>, token: Token, receiving: &Result<Receiving>) -> Outcome {
+fn settle(session: &mut Session<CompletionTable>, token: Token, receiving: &Result<Receiving, Error>) -> Result {
     match receiving {
         Ok(Receiving::Pending(_)) => {}
         Ok(Receiving::Done(message)) => session.face().received(token, message),
@@ -136,7 +130,7 @@ impl Receive {
     }
 
     /// Starts it for a caller.
-    pub fn start(self, channel: &Channel) -> Outcome {
+    pub fn start(self, channel: &Channel) -> Result {
         let mut session = channel.owner.enter()?;
         let token = self.open_token(session.face(), channel, None);
         let outcome = self.post(&mut session, channel, token);
@@ -154,7 +148,7 @@ impl Receive {
         }
     }
 
-    fn post(self, session: &mut Session<CompletionTable>, channel: &Channel, token: Token) -> Outcome {
+    fn post(self, session: &mut Session<CompletionTable>, channel: &Channel, token: Token) -> Result {
         if self.flags & (FI_PEEK | FI_CLAIM) == FI_CLAIM {
             return self.take_claimed(session, token);
         }
@@ -192,7 +186,7 @@ impl Receive {
         session.face().received(token.with(mark::REPORT | mark::UNCOUNTED), &message);
     }
 
-    fn take_claimed(self, session: &mut Session<CompletionTable>, token: Token) -> Outcome {
+    fn take_claimed(self, session: &mut Session<CompletionTable>, token: Token) -> Result {
         // SAFETY: a claim's context is an `fi_context`, and was checked for null.
         let id = MessageId::from_bits(unsafe { self.claim_slot().read() });
         if self.flags & FI_DISCARD == 0 {

@@ -15,7 +15,7 @@ use crate::endpoint::Handle;
 use crate::object::this;
 
 /// The first `len` bytes of some ranges at a target. Ranges that touch become one.
-pub fn targets(ranges: impl Iterator<Item = RemoteRange>, len: usize) -> Outcome<Targets> {
+pub fn targets(ranges: impl Iterator<Item = RemoteRange>, len: usize) -> Result<Targets> {
     let (mut targets, mut left) = (Targets::new(), len);
     for range in ranges {
         let range = RemoteRange { len: range.len.min(left), ..range };
@@ -36,7 +36,7 @@ pub fn targets(ranges: impl Iterator<Item = RemoteRange>, len: usize) -> Outcome
 }
 
 /// `kind` is `FI_READ` or `FI_WRITE`.
-pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: u64) -> Outcome<Transmit> {
+pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: u64) -> Result<Transmit> {
     let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
     let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
     let targets = targets(ranges.map(|it| RemoteRange { key: it.key, address: it.addr, len: it.len }), buffer.len())?;
@@ -176,7 +176,7 @@ impl Transfer for Inject {
         Some(channel.settle(peer, owed))
     }
 
-    unsafe fn post(self, ep: *mut fid_ep) -> Outcome {
+    unsafe fn post(self, ep: *mut fid_ep) -> Result {
         let (Self((first, len), target), null) = (self, ptr::null_mut());
         match start_one(ep, FI_WRITE, (first, len, null), target, None, null, Flags::Inject) {
             0 => Ok(()),
@@ -222,7 +222,7 @@ unsafe extern "C" fn injectdata(
 mod tests {
     use super::*;
 
-    fn cut(ranges: &[(u64, u64, usize)], len: usize) -> Outcome<Vec<(u64, u64, usize)>> {
+    fn cut(ranges: &[(u64, u64, usize)], len: usize) -> Result<Vec<(u64, u64, usize)>> {
         let found = targets(ranges.iter().map(|&(key, address, len)| RemoteRange { key, address, len }), len)?;
         Ok(found.iter().map(|range| (range.key, range.address, range.len)).collect())
     }

@@ -6,7 +6,7 @@ use crate::abi::*;
 use selvedge_worker::{
     Atomic, AtomicRequest, Batch, Buffer, Class, Completion, Envelope, Error, Face, Gather, How, Level,
 };
-use selvedge_worker::{PeerId, Posted, RemoteRange, Result, Session};
+use selvedge_worker::{PeerId, Posted, RemoteRange, Session};
 use smallvec::SmallVec;
 
 use super::{Channel, peer_at};
@@ -51,7 +51,7 @@ impl Transmit {
         address: fi_addr_t,
         context: usize,
         mut flags: u64,
-    ) -> Outcome<Self> {
+    ) -> Result<Self> {
         let (family, len) = match &action {
             Action::Send(Envelope { class: Class::Plain, .. }) => (Family::Message, buffer.len()),
             Action::Send(_) => (Family::Tagged, buffer.len()),
@@ -86,7 +86,7 @@ impl Transmit {
     }
 
     /// Copies the bytes of an inject that will not start before its call returns.
-    pub fn keep_injected(&mut self) -> Result<()> {
+    pub fn keep_injected(&mut self) -> Result<(), Error> {
         let compare = if let Action::Atomic { compare, .. } = &mut self.action { Some(compare) } else { None };
         for buffer in std::iter::once(&mut self.buffer).chain(compare).filter(|_| self.flags & FI_INJECT != 0) {
             let mut copy = Vec::new();
@@ -134,7 +134,7 @@ impl Transmit {
 
     /// Starts it for a caller, who hears at once if it cannot be accepted.
     #[inline]
-    pub fn start(self, channel: &Channel) -> Outcome {
+    pub fn start(self, channel: &Channel) -> Result {
         let token = self.token(channel);
         let how = self.how(token);
         let mut session = channel.owner.enter()?;
@@ -175,7 +175,7 @@ impl Transmit {
         peer: PeerId,
         how: How,
         token: Token,
-    ) -> Result<Posted> {
+    ) -> Result<Posted, Error> {
         let Self { action, mut buffer, address, .. } = self;
         let (_, context) = channel.split(address);
         let unheard = how.level == Level::Inject && !how.fence;
@@ -218,14 +218,14 @@ pub fn class_flag(class: Class) -> u64 {
 }
 
 /// Reports an operation that the engine will not.
-fn settle(session: &mut Session<CompletionTable>, token: Token, posted: Result<Posted>) {
+fn settle(session: &mut Session<CompletionTable>, token: Token, posted: Result<Posted, Error>) {
     if !matches!(posted, Ok(Posted::Pending)) {
         session.face().sent(token, posted.map(drop));
     }
 }
 
 /// A buffer's bytes in one range of host memory, which is `copy` if need be.
-fn on_host<'a>(buffer: &'a mut Buffer, copy: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+fn on_host<'a>(buffer: &'a mut Buffer, copy: &'a mut Vec<u8>) -> Result<&'a [u8], Error> {
     if buffer.contiguous().is_none() {
         buffer.read_now(0, buffer.len(), copy)?;
     }
@@ -250,8 +250,8 @@ fn spread(
     whole: Buffer,
     mut how: How,
     token: Token,
-    mut post: impl FnMut(&mut Session<CompletionTable>, Part) -> Result<Posted>,
-) -> Result<Posted> {
+    mut post: impl FnMut(&mut Session<CompletionTable>, Part) -> Result<Posted, Error>,
+) -> Result<Posted, Error> {
     if let &[target] = targets {
         return post(session, Part { target, range: 0..target.len, buffer: whole, how, completion: token.into() });
     }
