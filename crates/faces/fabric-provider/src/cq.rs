@@ -12,7 +12,7 @@ use selvedge_worker::{Received, Taken};
 
 use crate::call::*;
 use crate::chain::Chain;
-use crate::completion_table::{Completion, CompletionTable, Failure, LaneId, Token};
+use crate::completion_table::{Completion, CompletionTable, CqId, Failure, Token};
 use crate::domain::{Domain, Owner};
 use crate::object::*;
 use crate::report::{self, ErrorBuffer};
@@ -21,7 +21,7 @@ use crate::wait::{self, Bell, Sleeper, Waitable, Waiting};
 /// The part of a queue that one worker fills.
 struct Feed {
     owner: Owner,
-    lane: LaneId,
+    cq: CqId,
 }
 
 /// Writes a completion as the entry at an index.
@@ -40,7 +40,7 @@ impl Feed {
     #[inline(always)]
     unsafe fn read_one<const EXPECTED: bool, E>(&self, entries: *mut E, sources: *mut fi_addr_t) -> Option<isize> {
         let mut shortcut = self.owner.shortcut()?;
-        shortcut.face().try_lane(self.lane).filter(|lane| lane.is_empty())?;
+        shortcut.face().try_cq(self.cq).filter(|cq| cq.is_empty())?;
         if EXPECTED {
             let polled = shortcut.poll_expected(
                 #[inline(always)]
@@ -67,7 +67,7 @@ impl Feed {
         }
     }
 
-    /// Writes the completion of a receive as the only entry, if it is a plain one for this lane.
+    /// Writes the completion of a receive as the only entry, if it is a plain one for this queue.
     #[inline(always)]
     unsafe fn put_plain<E>(
         &self,
@@ -77,7 +77,7 @@ impl Feed {
         entries: *mut E,
         sources: *mut fi_addr_t,
     ) -> Option<isize> {
-        let (_, completion) = table.plain_completion(token, message).filter(|(lane, _)| *lane == self.lane)?;
+        let (_, completion) = table.plain_completion(token, message).filter(|(cq, _)| *cq == self.cq)?;
         put_entry(entries, sources, 0, &completion);
         Some(1)
     }
@@ -86,25 +86,25 @@ impl Feed {
     #[inline(always)]
     unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         let mut session = self.owner.enter()?;
-        if count == 0 || session.face().lane(self.lane).is_empty() {
+        if count == 0 || session.face().cq(self.cq).is_empty() {
             let progressed = session.progress();
-            if session.face().lane(self.lane).is_empty() {
+            if session.face().cq(self.cq).is_empty() {
                 if !progressed {
                     session.leave_idle();
                 }
                 return Err(Errno(FI_EAGAIN));
             }
         }
-        let lane = session.face().lane(self.lane);
-        let done = lane.pop_successes(count, |at, completion| put_entry(entries, sources, at, completion));
-        if done == 0 && lane.starts_with_failure() { Err(Errno(FI_EAVAIL)) } else { Ok(done) }
+        let cq = session.face().cq(self.cq);
+        let done = cq.pop_successes(count, |at, completion| put_entry(entries, sources, at, completion));
+        if done == 0 && cq.starts_with_failure() { Err(Errno(FI_EAVAIL)) } else { Ok(done) }
     }
 }
 
 impl Drop for Feed {
     fn drop(&mut self) {
         if let Ok(mut session) = self.owner.enter() {
-            session.face().close_lane(self.lane);
+            session.face().close_cq(self.cq);
         }
     }
 }
@@ -130,15 +130,15 @@ impl CompletionQueue {
         self.feeds.iter().next().map(|feed| &feed.owner)
     }
 
-    /// The lane through which the endpoints of `owner` report here.
-    pub fn attach(&self, owner: &Owner) -> Result<LaneId> {
+    /// The buffer through which the endpoints of `owner` report here.
+    pub fn attach(&self, owner: &Owner) -> Result<CqId> {
         if let Some(feed) = self.feeds.iter().find(|feed| feed.owner.id == owner.id) {
-            return Ok(feed.lane);
+            return Ok(feed.cq);
         }
-        let lane = owner.enter()?.face().open_lane();
-        self.feeds.push(Feed { owner: owner.clone(), lane });
+        let cq = owner.enter()?.face().open_cq();
+        self.feeds.push(Feed { owner: owner.clone(), cq });
         self.bell.ring();
-        Ok(lane)
+        Ok(cq)
     }
 
     #[inline(always)]
@@ -179,7 +179,7 @@ impl CompletionQueue {
 
     fn pop_failure(&self) -> Result<Failure> {
         for feed in self.feeds.iter() {
-            if let Some(failure) = feed.owner.enter()?.face().lane(feed.lane).pop_failure() {
+            if let Some(failure) = feed.owner.enter()?.face().cq(feed.cq).pop_failure() {
                 return Ok(failure);
             }
         }
@@ -192,8 +192,8 @@ impl CompletionQueue {
         for feed in self.feeds.iter() {
             let mut session = feed.owner.enter()?;
             let progressed = session.progress();
-            let lane = session.face().lane(feed.lane);
-            (held, failed) = (held + lane.len(), failed || lane.has_failure());
+            let cq = session.face().cq(feed.cq);
+            (held, failed) = (held + cq.len(), failed || cq.has_failure());
             if !progressed {
                 session.leave_idle();
             }
@@ -207,8 +207,8 @@ impl CompletionQueue {
         let mut held = 0;
         self.feeds.iter().try_fold(true, |armed, feed| {
             let is_ready = |completion_table: &mut CompletionTable| {
-                held += completion_table.lane(feed.lane).len();
-                held >= wanted || completion_table.lane(feed.lane).has_failure()
+                held += completion_table.cq(feed.cq).len();
+                held >= wanted || completion_table.cq(feed.cq).has_failure()
             };
             Ok(armed && sleeper.watch(&feed.owner, is_ready)?)
         })

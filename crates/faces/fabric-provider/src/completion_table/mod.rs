@@ -1,6 +1,6 @@
 //! A worker's face: it turns the engine's outcomes into completions, counts and events.
 
-mod lane;
+mod cq_buffer;
 mod ports;
 mod route;
 
@@ -13,9 +13,9 @@ use selvedge_worker::{Access, Error, Face, Loss, NO_LABEL, PeerEvent, PeerId, Po
 use selvedge_worker::{Received, Result, Rights, Source};
 use slab::Slab;
 
-pub use lane::{Completion, Failure, Lane};
+pub use cq_buffer::{Completion, CqBuffer, Failure};
 pub use ports::{Connection, Phase, PortState};
-pub use route::{COUNTED, LaneId, Route, RouteId, Token, mark};
+pub use route::{COUNTED, CqId, Route, RouteId, Token, mark};
 
 use crate::call::Errno;
 use crate::counter::Tally;
@@ -33,55 +33,55 @@ struct Extension {
 
 #[derive(Default)]
 pub struct CompletionTable {
-    lanes: Vec<Lane>,
-    free_lanes: Vec<LaneId>,
+    cqs: Vec<CqBuffer>,
+    free_cqs: Vec<CqId>,
     routes: Slab<Route>,
     ports: Vec<PortState>,
     extensions: Slab<Extension>,
     senders: Senders,
-    /// The lanes that shared receive contexts have borrowed from endpoints.
-    loans: BTreeSet<(LaneId, RouteId)>,
+    /// The queues that shared receive contexts have borrowed from endpoints.
+    loans: BTreeSet<(CqId, RouteId)>,
     /// Each shared queue with each port that receives from it.
     sharers: BTreeSet<(u32, u32)>,
-    /// At least the lanes that hold completions which peers caused by themselves, and how many did at the last look.
-    unsolicited_lanes: BTreeSet<LaneId>,
+    /// At least the queues that hold completions which peers caused by themselves, and how many did at the last look.
+    unsolicited_cqs: BTreeSet<CqId>,
     unsolicited_before: usize,
 }
 
 impl CompletionTable {
-    pub fn open_lane(&mut self) -> LaneId {
-        self.free_lanes.pop().unwrap_or_else(|| {
-            self.lanes.push(Lane::default());
-            LaneId(self.lanes.len() as u32 - 1)
+    pub fn open_cq(&mut self) -> CqId {
+        self.free_cqs.pop().unwrap_or_else(|| {
+            self.cqs.push(CqBuffer::default());
+            CqId(self.cqs.len() as u32 - 1)
         })
     }
 
-    pub fn close_lane(&mut self, lane: LaneId) {
-        *self.lane(lane) = Lane::default();
-        self.free_lanes.push(lane);
-        for (_, route) in self.loans.extract_if((lane, RouteId(0))..=(lane, RouteId(u32::MAX)), |_| true) {
-            if let Some(route) = self.routes.get_mut(route.0 as usize).filter(|route| route.rx_lane == lane) {
-                route.rx_lane = LaneId::NONE;
+    pub fn close_cq(&mut self, cq: CqId) {
+        *self.cq(cq) = CqBuffer::default();
+        self.free_cqs.push(cq);
+        for (_, route) in self.loans.extract_if((cq, RouteId(0))..=(cq, RouteId(u32::MAX)), |_| true) {
+            if let Some(route) = self.routes.get_mut(route.0 as usize).filter(|route| route.rx_cq == cq) {
+                route.rx_cq = CqId::NONE;
             }
         }
     }
 
-    /// Lets a shared receive context report to an endpoint's lane, unless it has one.
-    pub fn lend_lane(&mut self, lane: LaneId, shared: RouteId) {
-        if self.route(shared).rx_lane == LaneId::NONE {
-            self.route(shared).rx_lane = lane;
-            self.loans.insert((lane, shared));
+    /// Lets a shared receive context report to an endpoint's queue, unless it has one.
+    pub fn lend_cq(&mut self, cq: CqId, shared: RouteId) {
+        if self.route(shared).rx_cq == CqId::NONE {
+            self.route(shared).rx_cq = cq;
+            self.loans.insert((cq, shared));
         }
     }
 
     #[inline(always)]
-    pub fn lane(&mut self, lane: LaneId) -> &mut Lane {
-        &mut self.lanes[lane.0 as usize]
+    pub fn cq(&mut self, cq: CqId) -> &mut CqBuffer {
+        &mut self.cqs[cq.0 as usize]
     }
 
     #[inline(always)]
-    pub fn try_lane(&self, lane: LaneId) -> Option<&Lane> {
-        self.lanes.get(lane.0 as usize)
+    pub fn try_cq(&self, cq: CqId) -> Option<&CqBuffer> {
+        self.cqs.get(cq.0 as usize)
     }
 
     pub fn open_route(&mut self, route: Route) -> RouteId {
@@ -143,34 +143,34 @@ impl CompletionTable {
     }
 
     #[inline(always)]
-    pub fn complete(&mut self, lane: LaneId, completion: Completion) {
-        if let Some(lane) = self.lanes.get_mut(lane.0 as usize) {
-            lane.push(completion);
+    pub fn complete(&mut self, cq: CqId, completion: Completion) {
+        if let Some(cq) = self.cqs.get_mut(cq.0 as usize) {
+            cq.push(completion);
         }
     }
 
     #[inline(always)]
-    pub fn has_room(&self, lane: LaneId) -> bool {
-        self.try_lane(lane).is_some_and(Lane::has_room)
+    pub fn has_room(&self, cq: CqId) -> bool {
+        self.try_cq(cq).is_some_and(CqBuffer::has_room)
     }
 
-    /// As [`complete`](Self::complete), for a lane that [has room](Self::has_room).
+    /// As [`complete`](Self::complete), for a queue that [has room](Self::has_room).
     #[inline(always)]
-    pub fn complete_in_room(&mut self, lane: LaneId, completion: Completion) {
-        if let Some(lane) = self.lanes.get_mut(lane.0 as usize) {
-            lane.push_in_room(completion);
+    pub fn complete_in_room(&mut self, cq: CqId, completion: Completion) {
+        if let Some(cq) = self.cqs.get_mut(cq.0 as usize) {
+            cq.push_in_room(completion);
         }
     }
 
-    /// The lane and the completion of a receive, if there is no more to do than to report its success.
+    /// The queue and the completion of a receive, if there is no more to do than to report its success.
     #[inline(always)]
-    pub fn plain_completion(&mut self, token: Token, message: &Received) -> Option<(LaneId, Completion)> {
+    pub fn plain_completion(&mut self, token: Token, message: &Received) -> Option<(CqId, Completion)> {
         const PLAIN: u64 = mark::REPORT | mark::UNCOUNTED;
         let completion = completion_of(token, message);
         let is_plain = token.flags() & (mark::SHARED | mark::EXTENDED | PLAIN) == PLAIN
             && message.result.is_ok()
             && (completion.source != NO_LABEL || !token.has(mark::SOURCE));
-        Some((self.routes.get(token.route().0 as usize).filter(|_| is_plain)?.rx_lane, completion))
+        Some((self.routes.get(token.route().0 as usize).filter(|_| is_plain)?.rx_cq, completion))
     }
 
     /// Ends an operation that the engine never had.
@@ -181,11 +181,11 @@ impl CompletionTable {
             counter.inspect(|counter| counter.record(false));
             return;
         }
-        let Route { tx_lane, rx_lane, .. } = *self.route(token.route());
-        let lane = if token.has(FI_RECV) { rx_lane } else { tx_lane };
+        let Route { tx_cq, rx_cq, .. } = *self.route(token.route());
+        let cq = if token.has(FI_RECV) { rx_cq } else { tx_cq };
         let completion =
             Completion::bare(token.context, token.kind() | if token.has(mark::MANY) { FI_MULTI_RECV } else { 0 });
-        self.fail(lane, completion, 0, Report::with_data(number, Vec::new()));
+        self.fail(cq, completion, 0, Report::with_data(number, Vec::new()));
         if !token.has(mark::UNCOUNTED) {
             self.route(token.route()).counter(token.flags()).inspect(|counter| counter.record(false));
         }
@@ -193,15 +193,15 @@ impl CompletionTable {
 
     /// Ends a peek that found no message.
     pub fn found_nothing(&mut self, token: Token, tag: u64) {
-        let (lane, flags) = (self.route(token.route()).rx_lane, token.kind());
+        let (cq, flags) = (self.route(token.route()).rx_cq, token.kind());
         let completion = Completion { tag, ..Completion::bare(token.context, flags) };
-        self.fail(lane, completion, 0, Report::with_data(FI_ENOMSG, Vec::new()));
+        self.fail(cq, completion, 0, Report::with_data(FI_ENOMSG, Vec::new()));
     }
 
     #[cold]
-    fn fail(&mut self, lane: LaneId, completion: Completion, olen: usize, report: Report) {
-        if let Some(lane) = self.lanes.get_mut(lane.0 as usize) {
-            lane.push_failure(Failure { completion, olen, report });
+    fn fail(&mut self, cq: CqId, completion: Completion, olen: usize, report: Report) {
+        if let Some(cq) = self.cqs.get_mut(cq.0 as usize) {
+            cq.push_failure(Failure { completion, olen, report });
         }
     }
 
@@ -214,10 +214,10 @@ impl CompletionTable {
 
     #[cold]
     fn transmit_failed(&mut self, token: Token, error: Error) {
-        let Route { port, tx_lane, .. } = *self.route(token.route());
-        if tx_lane != LaneId::NONE {
+        let Route { port, tx_cq, .. } = *self.route(token.route());
+        if tx_cq != CqId::NONE {
             let report = Report::new(error, self.port(port).name(token.number()));
-            self.fail(tx_lane, Completion::bare(token.context, token.kind()), 0, report);
+            self.fail(tx_cq, Completion::bare(token.context, token.kind()), 0, report);
         }
     }
 
@@ -238,24 +238,24 @@ impl CompletionTable {
         let route = arrived_at.and_then(|source| self.port(source.port).route(0));
         let flags = token.flags() | route.map_or(0, |route| self.route(route).rx_flags);
         let route = route.unwrap_or(token.route());
-        let lane = self.route(route).rx_lane;
+        let cq = self.route(route).rx_cq;
 
         let mut completion = completion_of(token, message);
         let released = token.has(mark::MANY) && message.last;
         if token.has(mark::MANY) {
             completion.buffer = start + message.offset;
             completion.flags |= if released { FI_MULTI_RECV } else { 0 };
-            self.expect_unsolicited(lane);
+            self.expect_unsolicited(cq);
         }
         match message.result {
             Ok(()) if flags & mark::REPORT == 0 && !released => {}
-            Ok(()) => self.complete_from(lane, completion, message.source, flags),
-            Err(_) if lane == LaneId::NONE => {}
+            Ok(()) => self.complete_from(cq, completion, message.source, flags),
+            Err(_) if cq == CqId::NONE => {}
             Err(error) => {
                 completion.source = message.source.and_then(|source| self.look_up(source, flags)).unwrap_or(NO_LABEL);
                 let olen = if error == Error::Truncated { message.full_len - message.len } else { 0 };
                 let peer = message.source.and_then(|source| self.senders.name(source.peer));
-                self.fail(lane, completion, olen, Report::new(error, peer));
+                self.fail(cq, completion, olen, Report::new(error, peer));
             }
         }
         if !token.has(mark::UNCOUNTED) {
@@ -275,8 +275,8 @@ impl CompletionTable {
     }
 
     /// Reports a success, as an error if the caller asked to hear so of a sender that is not in the address vector.
-    fn complete_from(&mut self, lane: LaneId, mut completion: Completion, source: Option<Source>, flags: u64) {
-        let Some(source) = source else { return self.complete(lane, completion) };
+    fn complete_from(&mut self, cq: CqId, mut completion: Completion, source: Option<Source>, flags: u64) {
+        let Some(source) = source else { return self.complete(cq, completion) };
         let label = self.look_up(source, flags);
         completion.source = label.unwrap_or(FI_ADDR_NOTAVAIL);
         if label.is_none()
@@ -284,17 +284,17 @@ impl CompletionTable {
             && let Some(format) = self.port(source.port).addresses.as_ref().map(|addresses| addresses.format)
             && let Some(address) = self.senders.address(source.peer, format != Format::Full)
         {
-            return self.fail(lane, completion, 0, Report::with_data(FI_EADDRNOTAVAIL, format.encode(&address)));
+            return self.fail(cq, completion, 0, Report::with_data(FI_EADDRNOTAVAIL, format.encode(&address)));
         }
-        self.complete(lane, completion);
+        self.complete(cq, completion);
     }
 
-    fn expect_unsolicited(&mut self, lane: LaneId) {
-        if lane != LaneId::NONE {
-            self.lane(lane).expect_unsolicited();
-            if self.unsolicited_lanes.insert(lane) && self.unsolicited_lanes.len() > 2 * self.unsolicited_before + 8 {
-                self.unsolicited_lanes.retain(|other| *other == lane || self.lanes[other.0 as usize].unsolicited() > 0);
-                self.unsolicited_before = self.unsolicited_lanes.len();
+    fn expect_unsolicited(&mut self, cq: CqId) {
+        if cq != CqId::NONE {
+            self.cq(cq).expect_unsolicited();
+            if self.unsolicited_cqs.insert(cq) && self.unsolicited_cqs.len() > 2 * self.unsolicited_before + 8 {
+                self.unsolicited_cqs.retain(|other| *other == cq || self.cqs[other.0 as usize].unsolicited() > 0);
+                self.unsolicited_before = self.unsolicited_cqs.len();
             }
         }
     }
@@ -323,8 +323,8 @@ impl Face for CompletionTable {
         }
         match result {
             Ok(()) if token.has(mark::REPORT) => {
-                let lane = self.route(token.route()).tx_lane;
-                self.complete(lane, Completion::bare(token.context, token.kind()));
+                let cq = self.route(token.route()).tx_cq;
+                self.complete(cq, Completion::bare(token.context, token.kind()));
             }
             Ok(()) => {}
             Err(error) => self.transmit_failed(token, error),
@@ -337,7 +337,7 @@ impl Face for CompletionTable {
     #[inline(always)]
     fn received(&mut self, token: Token, message: &Received) {
         match self.plain_completion(token, message) {
-            Some((lane, completion)) => self.complete(lane, completion),
+            Some((cq, completion)) => self.complete(cq, completion),
             // A copy, so that the common case need not keep the message in memory.
             None => self.received_unusually(token, &{ *message }),
         }
@@ -345,7 +345,7 @@ impl Face for CompletionTable {
 
     /// An inject has no context, and has been counted as a success. It gets an error entry, and counts as an error too.
     fn lost(&mut self, loss: &Loss) {
-        let (port, transmits) = (loss.source.port, |route: &Route| route.tx_lane != LaneId::NONE);
+        let (port, transmits) = (loss.source.port, |route: &Route| route.tx_cq != CqId::NONE);
         let own =
             self.port(port).route(0).map(|route| route.0 as usize).filter(|&route| transmits(&self.routes[route]));
         let other = || self.routes.iter().find(|(_, route)| route.port == port && transmits(route)).map(|(at, _)| at);
@@ -358,7 +358,7 @@ impl Face for CompletionTable {
             Work::Atomic => FI_ATOMIC | FI_WRITE,
         };
         let name = self.senders.name(loss.source.peer).or_else(|| self.port(port).name(loss.source.label as usize));
-        self.fail(self.routes[route].tx_lane, Completion::bare(0, kind), 0, Report::new(loss.error, name));
+        self.fail(self.routes[route].tx_cq, Completion::bare(0, kind), 0, Report::new(loss.error, name));
         self.routes[route].counter(kind).inspect(|counter| counter.record(false));
     }
 
@@ -369,11 +369,11 @@ impl Face for CompletionTable {
     fn accessed(&mut self, access: &Access) {
         let Some(route) = self.port(access.source.port).route(access.context) else { return };
         if let Some(data) = access.notice {
-            let Route { rx_lane, rx_flags, .. } = *self.route(route);
+            let Route { rx_cq, rx_flags, .. } = *self.route(route);
             let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
             let completion = Completion { len: access.len, data, ..Completion::bare(0, flags) };
-            self.expect_unsolicited(rx_lane);
-            self.complete_from(rx_lane, completion, Some(access.source), rx_flags);
+            self.expect_unsolicited(rx_cq);
+            self.complete_from(rx_cq, completion, Some(access.source), rx_flags);
         }
         // `fi_endpoint(3)` counts an atomic that fetches as a read.
         let kind = if access.rights.contains(Rights::READ) { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
@@ -408,6 +408,6 @@ impl Face for CompletionTable {
 
     #[inline]
     fn unread(&self) -> usize {
-        self.unsolicited_lanes.iter().map(|lane| self.lanes[lane.0 as usize].unsolicited()).sum()
+        self.unsolicited_cqs.iter().map(|cq| self.cqs[cq.0 as usize].unsolicited()).sum()
     }
 }

@@ -7,15 +7,16 @@ use selvedge_worker::PortId;
 
 use crate::counter::Tally;
 
+/// A completion queue, by the index of its buffer in one worker's table.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LaneId(pub(super) u32);
+pub struct CqId(pub(super) u32);
 
-impl LaneId {
+impl CqId {
     /// What is sent here is dropped.
     pub const NONE: Self = Self(u32::MAX);
 }
 
-impl Default for LaneId {
+impl Default for CqId {
     fn default() -> Self {
         Self::NONE
     }
@@ -31,8 +32,8 @@ pub const COUNTED: [u64; 6] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE, FI_REMOTE_RE
 #[derive(Default)]
 pub struct Route {
     pub port: PortId,
-    pub tx_lane: LaneId,
-    pub rx_lane: LaneId,
+    pub tx_cq: CqId,
+    pub rx_cq: CqId,
     /// What each receive's token gets: the marks about reporting and about sources.
     pub rx_flags: u64,
     pub counters: [Option<Arc<Tally>>; COUNTED.len()],

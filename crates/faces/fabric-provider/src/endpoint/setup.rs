@@ -8,7 +8,7 @@ use selvedge_worker::{Passage, PortId, QueueId};
 use super::{Endpoint, Handle, Role, SharedTransmit, Sizes};
 use crate::av::AddressVector;
 use crate::call::*;
-use crate::completion_table::{COUNTED, LaneId, Route, mark};
+use crate::completion_table::{COUNTED, CqId, Route, mark};
 use crate::counter::Counter;
 use crate::cq::CompletionQueue;
 use crate::domain::Owner;
@@ -178,7 +178,7 @@ impl Endpoint {
         }
         // A receive that no endpoint matched, such as a cancelled one, must still be reported somewhere.
         if let Some(shared) = &setup.shared_rx {
-            completion_table.lend_lane(channel.rx_lane, shared.channel()?.route);
+            completion_table.lend_cq(channel.rx_cq, shared.channel()?.route);
         }
         Ok(())
     }
@@ -191,7 +191,7 @@ impl Endpoint {
         place: Option<(PortId, u32)>,
         queue: QueueId,
     ) -> Result<&Channel> {
-        let lane = |bound: &Option<BoundQueue>| bound.as_ref().map_or(Ok(LaneId::NONE), |it| it.queue.attach(owner));
+        let cq = |bound: &Option<BoundQueue>| bound.as_ref().map_or(Ok(CqId::NONE), |it| it.queue.attach(owner));
         let reports = |bound: &Option<BoundQueue>| flag(bound.as_ref().is_some_and(|it| !it.selective), FI_COMPLETION);
         let counters = setup.counters.each_ref().map(|counter| counter.as_ref().map(|it| it.attach(owner)));
         let counted = COUNTED.iter().zip(&counters).fold(0, |all, (&kind, it)| all | flag(it.is_some(), kind));
@@ -202,14 +202,14 @@ impl Endpoint {
             | flag(self.has(FI_SOURCE_ERR), mark::SOURCE_ERR)
             | flag(shared, mark::SHARED);
         let port = place.map_or(PortId(u32::MAX), |(id, _)| id);
-        let (tx_lane, rx_lane) = (lane(&setup.tx)?, lane(&setup.rx)?);
-        let route = owner.enter()?.face().open_route(Route { port, tx_lane, rx_lane, rx_flags, counters });
+        let (tx_cq, rx_cq) = (cq(&setup.tx)?, cq(&setup.rx)?);
+        let route = owner.enter()?.face().open_route(Route { port, tx_cq, rx_cq, rx_flags, counters });
 
         let connected = self.kind() == FI_EP_MSG;
         let locator = self.domain.locator;
         let transmits = !shared && !matches!(self.role, Role::Receive(_));
         let quick_below = |kind, limit: usize| {
-            let is_quick = transmits && tx_lane != LaneId::NONE && counted & kind == 0 && locator != Locator::Driver;
+            let is_quick = transmits && tx_cq != CqId::NONE && counted & kind == 0 && locator != Locator::Driver;
             if is_quick { limit + 1 } else { 0 }
         };
         let receives = self.role != Role::Transmit && setup.shared_rx.is_none();
@@ -218,8 +218,8 @@ impl Endpoint {
             port,
             queue,
             route,
-            tx_lane,
-            rx_lane,
+            tx_cq,
+            rx_cq,
             tx_flags: reports(&setup.tx),
             rx_flags: rx_flags | flag(!shared && counted & FI_RECV == 0, mark::UNCOUNTED),
             counted,

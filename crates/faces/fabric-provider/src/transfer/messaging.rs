@@ -150,7 +150,7 @@ impl OneSend {
         let mut session = channel.owner.enter().ok()?;
         let peer = channel.known_peer(session.face(), self.addr)?;
         session.try_send(peer, self.envelope, bytes).then(|| {
-            completion.into_iter().for_each(|completion| session.face().complete(channel.tx_lane, completion));
+            completion.into_iter().for_each(|completion| session.face().complete(channel.tx_cq, completion));
         })
     }
 }
@@ -161,12 +161,12 @@ impl Transfer for OneSend {
         let (channel, bytes, completion) = (self.range.1 <= SHORT_MAX).then(|| self.as_plain(ep))??;
         let mut shortcut = channel.owner.shortcut()?;
         let peer = channel.known_peer(shortcut.face(), self.addr)?;
-        if completion.is_some() && !shortcut.face().has_room(channel.tx_lane) {
+        if completion.is_some() && !shortcut.face().has_room(channel.tx_cq) {
             return None;
         }
         let owed = shortcut.send(peer, self.envelope, bytes)?;
         if let Some(completion) = completion {
-            shortcut.face().complete_in_room(channel.tx_lane, completion);
+            shortcut.face().complete_in_room(channel.tx_cq, completion);
         }
         drop(shortcut);
         Some(channel.settle(peer, owed))

@@ -46,7 +46,7 @@ pub use transmit::Transmit;
 
 use crate::av;
 use crate::call::*;
-use crate::completion_table::{CompletionTable, LaneId, RouteId};
+use crate::completion_table::{CompletionTable, CqId, RouteId};
 use crate::counter::Tally;
 use crate::deferred;
 use crate::domain::Owner;
@@ -59,8 +59,8 @@ pub struct Channel {
     pub port: PortId,
     pub queue: QueueId,
     pub route: RouteId,
-    pub tx_lane: LaneId,
-    pub rx_lane: LaneId,
+    pub tx_cq: CqId,
+    pub rx_cq: CqId,
     /// `FI_COMPLETION`, unless completion is selective.
     pub tx_flags: u64,
     /// The marks that each receive's token gets.

@@ -81,7 +81,7 @@ impl Channel {
             Pattern { from, ..pattern },
             buffer.contiguous_mut()?,
             #[inline(always)]
-            |table, message| table.plain_completion(token, message).map(|(lane, it)| table.complete(lane, it)),
+            |table, message| table.plain_completion(token, message).map(|(cq, it)| table.complete(cq, it)),
         )
     }
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{Channel, peer_at};
 use crate::call::*;
-use crate::completion_table::{CompletionTable, LaneId, Token, mark};
+use crate::completion_table::{CompletionTable, CqId, Token, mark};
 use crate::counter::Tally;
 use crate::endpoint::Family;
 
@@ -71,7 +71,7 @@ impl Transmit {
             return refuse(FI_EMSGSIZE, "the operation is larger than the endpoint's limit for it");
         }
         let transmit = Self { action, buffer, address, context, flags, counted: true };
-        if channel.tx_lane == LaneId::NONE && channel.counted & transmit.kind() == 0 && flags & FI_INJECT == 0 {
+        if channel.tx_cq == CqId::NONE && channel.counted & transmit.kind() == 0 && flags & FI_INJECT == 0 {
             return refuse(FI_ENOCQ, "no completion queue or counter would tell when the operation ends");
         }
         Ok(transmit)

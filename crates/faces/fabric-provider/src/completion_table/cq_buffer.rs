@@ -47,7 +47,7 @@ pub struct Failure {
 /// What one worker has for one completion queue. Failures keep their place, so that a multi-receive buffer is never
 /// released ahead of its messages.
 #[derive(Default)]
-pub struct Lane {
+pub struct CqBuffer {
     /// It is emptied whenever all have been read, so the same few cache lines serve again and again.
     completions: Vec<Completion>,
     /// How many have been read.
@@ -59,7 +59,7 @@ pub struct Lane {
     unsolicited: usize,
 }
 
-impl Lane {
+impl CqBuffer {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.completions.is_empty()
@@ -172,52 +172,52 @@ impl Lane {
 mod tests {
     use super::*;
 
-    fn contexts(lane: &mut Lane, limit: usize) -> Vec<usize> {
+    fn contexts(cq: &mut CqBuffer, limit: usize) -> Vec<usize> {
         let mut found = Vec::new();
-        lane.pop_successes(limit, |_, completion| found.push(completion.context));
+        cq.pop_successes(limit, |_, completion| found.push(completion.context));
         found
     }
 
     #[test]
-    fn a_lane_that_is_never_empty_keeps_its_order_and_its_size() {
-        let mut lane = Lane::default();
-        lane.push(Completion::bare(0, FI_SEND));
+    fn a_cq_that_is_never_empty_keeps_its_order_and_its_size() {
+        let mut cq = CqBuffer::default();
+        cq.push(Completion::bare(0, FI_SEND));
         for context in 1..10_000 {
-            lane.push(Completion::bare(context, FI_SEND));
-            assert_eq!(contexts(&mut lane, 1), [context - 1]);
+            cq.push(Completion::bare(context, FI_SEND));
+            assert_eq!(contexts(&mut cq, 1), [context - 1]);
         }
-        assert!(lane.completions.capacity() <= 256);
+        assert!(cq.completions.capacity() <= 256);
     }
 
     #[test]
     fn failures_taken_from_behind_an_unread_completion_leave_nothing() {
-        let mut lane = Lane::default();
-        lane.push(Completion::bare(1, FI_SEND));
+        let mut cq = CqBuffer::default();
+        cq.push(Completion::bare(1, FI_SEND));
         for context in 0..10_000 {
             let (completion, report) = (Completion::bare(context, FI_RECV), Report::with_data(FI_ENOMSG, Vec::new()));
-            lane.push_failure(Failure { completion, olen: 0, report });
-            assert_eq!(lane.pop_failure().map(|it| it.completion.context), Some(context));
+            cq.push_failure(Failure { completion, olen: 0, report });
+            assert_eq!(cq.pop_failure().map(|it| it.completion.context), Some(context));
         }
-        assert!(lane.len() == 1 && lane.completions.capacity() <= 256);
-        assert_eq!(contexts(&mut lane, 9), [1]);
-        assert!(lane.is_empty());
+        assert!(cq.len() == 1 && cq.completions.capacity() <= 256);
+        assert_eq!(contexts(&mut cq, 9), [1]);
+        assert!(cq.is_empty());
     }
 
     #[test]
     fn a_failure_stops_reads_until_it_is_taken() {
-        let mut lane = Lane::default();
-        let fail = |lane: &mut Lane, context| {
+        let mut cq = CqBuffer::default();
+        let fail = |cq: &mut CqBuffer, context| {
             let (completion, report) = (Completion::bare(context, FI_RECV), Report::with_data(FI_ETRUNC, Vec::new()));
-            lane.push_failure(Failure { completion, olen: 0, report });
+            cq.push_failure(Failure { completion, olen: 0, report });
         };
-        lane.push(Completion::bare(1, FI_RECV));
-        fail(&mut lane, 2);
-        lane.push(Completion::bare(3, FI_RECV));
-        fail(&mut lane, 4);
-        assert_eq!(contexts(&mut lane, 9), [1]);
-        assert!(lane.starts_with_failure());
-        assert_eq!([(); 3].map(|()| lane.pop_failure().map(|it| it.completion.context)), [Some(2), Some(4), None]);
-        assert_eq!(contexts(&mut lane, 9), [3]);
-        assert!(lane.is_empty());
+        cq.push(Completion::bare(1, FI_RECV));
+        fail(&mut cq, 2);
+        cq.push(Completion::bare(3, FI_RECV));
+        fail(&mut cq, 4);
+        assert_eq!(contexts(&mut cq, 9), [1]);
+        assert!(cq.starts_with_failure());
+        assert_eq!([(); 3].map(|()| cq.pop_failure().map(|it| it.completion.context)), [Some(2), Some(4), None]);
+        assert_eq!(contexts(&mut cq, 9), [3]);
+        assert!(cq.is_empty());
     }
 }
