@@ -1,4 +1,5 @@
-//! What `fi_mr_desc` gives. A descriptor is a number and not a pointer, since callers need pass none and so pass anything.
+//! What `fi_mr_desc` gives. A descriptor is a number and not a pointer, since callers need pass none and so pass
+//! anything.
 
 use std::ffi::c_void;
 use std::ptr;

@@ -1,7 +1,8 @@
 //! Every libfabric object behind `fi_fabric`. Each call converts its arguments and calls the endpoint layer.
 //!
-//! Endpoints that share a completion queue or a counter share one worker. The worker's face is a `CompletionTable`, which turns
-//! outcomes into completions and counts. Completions wait in the completion table, so the session that polls also reads them.
+//! Endpoints that share a completion queue or a counter share one worker. The worker's face is a `CompletionTable`,
+//! which turns outcomes into completions and counts. Completions wait in the completion table, so the session that
+//! polls also reads them.
 //!
 //! Locks are taken in this order: a domain's deferred work or its set-up, an endpoint, a port, a worker's session, and
 //! last an address vector, an event queue or a bell.

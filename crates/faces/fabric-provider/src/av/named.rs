@@ -1,8 +1,8 @@
 //! The file through which processes share a named address vector.
 //!
-//! It holds a count of changes and one of entries, then one address for each entry, with zeros for a hole. It is read and
-//! written, never mapped, so a full `/dev/shm` is an error and not a signal. Each user holds a shared `flock`: the last removes the
-//! file, and one that nobody holds was left by a killed process and counts as empty.
+//! It holds a count of changes and one of entries, then one address for each entry, with zeros for a hole. It is read
+//! and written, never mapped, so a full `/dev/shm` is an error and not a signal. Each user holds a shared `flock`: the
+//! last removes the file, and one that nobody holds was left by a killed process and counts as empty.
 
 use std::fs::{self, File};
 use std::io;

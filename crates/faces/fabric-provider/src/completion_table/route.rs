@@ -86,7 +86,8 @@ impl Token {
     /// Routes and numbers are below this.
     pub const LIMIT: usize = 1 << 24;
 
-    /// `flags` holds the kind and [`mark`]s. `number` is that of an extension, or the index of a transmit's destination.
+    /// `flags` holds the kind and [`mark`]s. `number` is that of an extension, or the index of a transmit's
+    /// destination.
     #[inline(always)]
     pub fn new(context: usize, number: usize, route: RouteId, flags: u64) -> Self {
         Self { context, packed: (number.min(Self::LIMIT - 1) as u64) << 40 | u64::from(route.0) << 16 | flags }

@@ -124,7 +124,8 @@ impl OneSend {
         Self { flags: Flags::Inject, ..Self::new(class, (bytes.0, bytes.1, null), addr, tag, data, null) }
     }
 
-    /// Its channel, its bytes and its completion if it has one, unless there is more to do than to write it to its link.
+    /// Its channel, its bytes and its completion if it has one, unless there is more to do than to write it to its
+    /// link.
     #[inline(always)]
     unsafe fn as_plain<'a>(self, ep: *mut fid_ep) -> Option<(&'a Channel, &'a [u8], Option<Completion>)> {
         let (handle, (start, len, desc)) = (this::<Handle>(ep), self.range);

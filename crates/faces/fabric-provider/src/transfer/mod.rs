@@ -85,8 +85,8 @@ pub struct Channel {
 
 /// A call whose arguments have not been looked at.
 trait Transfer: Copy {
-    /// Does it if it is the usual kind, and gives what the call returns. It makes no call, so that its entry point needs
-    /// no stack. If it gives nothing, it has done nothing.
+    /// Does it if it is the usual kind, and gives what the call returns. It makes no call, so that its entry point
+    /// needs no stack. If it gives nothing, it has done nothing.
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize>;
 
     unsafe fn post(self, ep: *mut fid_ep) -> Result;
