@@ -1,8 +1,11 @@
 //! What every entry point does: check pointers, stop panics, and return an error number.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{ptr, slice};
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use crate::abi::*;
 pub use selvedge_base::system::lock;
@@ -57,9 +60,12 @@ pub fn status(body: impl FnOnce() -> Result) -> c_int {
     posted(body) as c_int
 }
 
+/// # Safety
+/// `argument` is null, or readable and unchanged for `'a`.
 #[inline]
 pub unsafe fn required<'a, T>(argument: *const T) -> Result<&'a T> {
-    present(argument.as_ref())
+    // SAFETY: the caller's promise.
+    present(unsafe { argument.as_ref() })
 }
 
 #[inline]
@@ -67,40 +73,91 @@ pub fn present<T>(argument: Option<T>) -> Result<T> {
     argument.map_or_else(|| refuse(FI_EINVAL, "a required argument is null"), Ok)
 }
 
+/// # Safety
+/// `argument` is null, or writable and otherwise unused for `'a`.
 pub unsafe fn required_mut<'a, T>(argument: *mut T) -> Result<&'a mut T> {
-    present(argument.as_mut())
+    // SAFETY: the caller's promise.
+    present(unsafe { argument.as_mut() })
+}
+
+/// For an argument that no reference may cover, since its size varies.
+pub fn non_null<T>(argument: *const T) -> Result<NonNull<T>> {
+    present(NonNull::new(argument.cast_mut()))
 }
 
 /// An array of at most `limit` items, which may be null if it is empty.
+///
+/// # Safety
+/// Unless `count` is zero or above `limit`, `first` is null or has that many items, unchanged for `'a`.
 #[inline]
 pub unsafe fn array<'a, T>(first: *const T, count: usize, limit: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
         _ if count > limit => refuse(FI_EINVAL, "an array is longer than its limit"),
         _ if first.is_null() => refuse(FI_EINVAL, "an array is null"),
-        _ => Ok(slice::from_raw_parts(first, count)),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts(first, count) }),
     }
 }
 
+/// As [`array`], for one that the call fills.
+///
+/// # Safety
+/// Unless `count` is zero or above `limit`, `first` is null or has room for that many items, otherwise unused for `'a`.
+pub unsafe fn array_out<'a, T>(first: *mut T, count: usize, limit: usize) -> Result<&'a mut [MaybeUninit<T>]> {
+    let first = first.cast::<MaybeUninit<T>>();
+    // SAFETY: the caller's promise, and `array` refuses null unless there are no items.
+    unsafe {
+        Ok(if array(first, count, limit)?.is_empty() { &mut [] } else { slice::from_raw_parts_mut(first, count) })
+    }
+}
+
+/// # Safety
+/// `argument` is null, or a C string that is unchanged for `'a`.
 pub unsafe fn text<'a>(argument: *const c_char) -> Result<Option<&'a str>> {
-    let text = (!argument.is_null()).then(|| CStr::from_ptr(argument).to_str()).transpose();
+    // SAFETY: the caller's promise.
+    let text = (!argument.is_null()).then(|| unsafe { CStr::from_ptr(argument) }.to_str()).transpose();
     text.or_else(|_| refuse(FI_EINVAL, "a name is not UTF-8"))
 }
 
-/// Copies as much of `bytes` as fits in `*len`, sets `*len` to their length, and fails if some did not fit.
-pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result {
-    let room = std::mem::replace(required_mut(len)?, bytes.len());
-    if room > 0 {
-        ptr::copy(bytes.as_ptr(), required_mut(to.cast())?, room.min(bytes.len()));
-    }
-    if room < bytes.len() { Err(Errno(FI_ETOOSMALL)) } else { Ok(()) }
+/// A caller's buffer for a result, with a length that goes in as the room and comes out as the need.
+pub struct OutBuffer<'a> {
+    to: *mut c_void,
+    len: *mut usize,
+    call: PhantomData<&'a mut [u8]>,
 }
 
-/// Copies as much of `text` as fits before a terminating zero. `to` is not null, and `room` is not zero.
+impl OutBuffer<'_> {
+    /// # Safety
+    /// While the result lasts, `len` is null or valid, and `to` is null or has room for `*len` bytes.
+    pub unsafe fn new(to: *mut c_void, len: *mut usize) -> Self {
+        Self { to, len, call: PhantomData }
+    }
+
+    /// Copies as much of `bytes` as fits, gives their length, and fails if some did not fit.
+    pub fn fill(self, bytes: &[u8]) -> Result {
+        // SAFETY: the promise of `new`, for `len`.
+        let room = std::mem::replace(unsafe { required_mut(self.len) }?, bytes.len());
+        if room > 0 {
+            let to = non_null(self.to)?.cast().as_ptr();
+            // SAFETY: the promise of `new`, for `to`.
+            unsafe { ptr::copy(bytes.as_ptr(), to, room.min(bytes.len())) };
+        }
+        if room < bytes.len() { Err(Errno(FI_ETOOSMALL)) } else { Ok(()) }
+    }
+}
+
+/// Copies as much of `text` as fits before a terminating zero.
+///
+/// # Safety
+/// `to` has `room` writable bytes, at least one, apart from `text`.
 pub unsafe fn copy_text(text: &[u8], to: *mut c_char, room: usize) {
     let len = text.len().min(room - 1);
-    ptr::copy(text.as_ptr(), to.cast(), len);
-    to.add(len).write(0);
+    // SAFETY: `len` is below `room`.
+    unsafe {
+        ptr::copy(text.as_ptr(), to.cast(), len);
+        to.add(len).write(0);
+    }
 }
 
 /// Defines entry points for the calls that we do not offer.

@@ -149,8 +149,9 @@ impl Object for Counter {
         wait::may_close(self).map(|()| self.domain.scheduler.forget_counter(&self.tally))
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
-        self.waiting.control(command, argument)
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the argument suits the command.
+        unsafe { self.waiting.control(command, argument) }
     }
 }
 
@@ -163,7 +164,8 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (attr, out) = (required(attr)?, required_mut(out)?);
+        // SAFETY: the domain's table led here, and `attr` and `out` are null or valid.
+        let (attr, out, domain) = unsafe { (required(attr)?, required_mut(out)?, own::<Domain>(domain)) };
         if attr.events != FI_CNTR_EVENTS_COMP {
             return refuse(FI_ENOSYS, "counters count only completions");
         }
@@ -171,13 +173,14 @@ pub unsafe extern "C" fn open(
             return refuse(FI_EINVAL, "a counter takes no flags");
         }
         let counter = Counter {
-            domain: own::<Domain>(domain)?.clone(),
+            domain: domain?.clone(),
             tally: Arc::default(),
             owners: Chain::default(),
             domain_wide: AtomicBool::new(false),
             announced: AtomicU64::new(0),
             known_errors: AtomicU64::new(0),
-            waiting: Waiting::new(attr.wait_obj, attr.wait_set)?,
+            // SAFETY: with `FI_WAIT_SET`, the attributes name an open wait set.
+            waiting: unsafe { Waiting::new(attr.wait_obj, attr.wait_set) }?,
         };
         *out = publish(fid_cntr { fid: fid_for::<Counter>(FI_CLASS_CNTR, context), ops: &OPS }, wait::share(counter));
         Ok(())
@@ -185,14 +188,16 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read(counter: *mut fid_cntr) -> u64 {
-    let counter = this::<Counter>(counter);
+    // SAFETY: the counter's table led here.
+    let counter = unsafe { this::<Counter>(counter) };
     // This call has no way to tell of a failure.
     status(|| counter.progress());
     counter.tally.successes()
 }
 
 unsafe extern "C" fn readerr(counter: *mut fid_cntr) -> u64 {
-    let counter = this::<Counter>(counter);
+    // SAFETY: the counter's table led here.
+    let counter = unsafe { this::<Counter>(counter) };
     status(|| counter.progress());
     let errors = counter.tally.errors();
     counter.known_errors.store(errors, SeqCst);
@@ -201,7 +206,8 @@ unsafe extern "C" fn readerr(counter: *mut fid_cntr) -> u64 {
 
 unsafe fn change(counter: *mut fid_cntr, how: fn(&Tally, u64), value: u64) -> c_int {
     status(|| {
-        let counter = own::<Counter>(counter)?;
+        // SAFETY: the counter's table led here.
+        let counter = unsafe { own::<Counter>(counter) }?;
         how(&counter.tally, value);
         counter.take_change();
         Ok(())
@@ -209,25 +215,32 @@ unsafe fn change(counter: *mut fid_cntr, how: fn(&Tally, u64), value: u64) -> c_
 }
 
 unsafe extern "C" fn add(counter: *mut fid_cntr, value: u64) -> c_int {
-    change(counter, Tally::add, value)
+    // SAFETY: the counter's table led here.
+    unsafe { change(counter, Tally::add, value) }
 }
 
 unsafe extern "C" fn set(counter: *mut fid_cntr, value: u64) -> c_int {
-    change(counter, Tally::set, value)
+    // SAFETY: the counter's table led here.
+    unsafe { change(counter, Tally::set, value) }
 }
 
 unsafe extern "C" fn adderr(counter: *mut fid_cntr, value: u64) -> c_int {
-    this::<Counter>(counter).known_errors.fetch_add(value, SeqCst);
-    change(counter, Tally::add_errors, value)
+    // SAFETY: the counter's table led here.
+    unsafe { this::<Counter>(counter) }.known_errors.fetch_add(value, SeqCst);
+    // SAFETY: as above.
+    unsafe { change(counter, Tally::add_errors, value) }
 }
 
 unsafe extern "C" fn seterr(counter: *mut fid_cntr, value: u64) -> c_int {
-    this::<Counter>(counter).known_errors.store(value, SeqCst);
-    change(counter, Tally::set_errors, value)
+    // SAFETY: the counter's table led here.
+    unsafe { this::<Counter>(counter) }.known_errors.store(value, SeqCst);
+    // SAFETY: as above.
+    unsafe { change(counter, Tally::set_errors, value) }
 }
 
 unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    let counter = this::<Counter>(counter);
+    // SAFETY: the counter's table led here.
+    let counter = unsafe { this::<Counter>(counter) };
     let known_errors = counter.known_errors.load(SeqCst);
     let verdict = || match counter.tally.errors() {
         _ if counter.tally.successes() >= threshold => Some(Ok(())),

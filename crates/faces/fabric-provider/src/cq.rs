@@ -25,18 +25,25 @@ struct Feed {
 }
 
 /// Writes a completion as the entry at an index.
+///
+/// # Safety
+/// `E` is one of the formats of `fi_cq(3)`. `entries` has room at the index, and so has `sources` unless it is null.
 #[inline(always)]
 unsafe fn put_entry<E>(entries: *mut E, sources: *mut fi_addr_t, at: usize, completion: &Completion) {
-    // Each format is the start of the largest.
-    entries.add(at).write(ptr::from_ref(&completion.entry()).cast::<E>().read());
+    // SAFETY: there is room, and each format is the start of the largest.
+    unsafe { entries.add(at).write(ptr::from_ref(&completion.entry()).cast::<E>().read()) };
     if !sources.is_null() {
-        sources.add(at).write(completion.source);
+        // SAFETY: there is room.
+        unsafe { sources.add(at).write(completion.source) };
     }
 }
 
 impl Feed {
     /// As [`read`](Self::read) with room for an entry, if at most one message has come and nothing else waits.
     /// With `EXPECTED`, that must be a short one for the oldest receive.
+    ///
+    /// # Safety
+    /// As [`put_entry`], at index 0.
     #[inline(always)]
     unsafe fn read_one<const EXPECTED: bool, E>(&self, entries: *mut E, sources: *mut fi_addr_t) -> Option<isize> {
         let mut shortcut = self.owner.shortcut()?;
@@ -45,7 +52,8 @@ impl Feed {
             let polled = shortcut.poll_expected(
                 #[inline(always)]
                 |table: &mut CompletionTable, token, message: &Received| {
-                    self.put_plain(table, token, message, entries, sources)
+                    // SAFETY: there is room for one entry.
+                    unsafe { self.put_plain(table, token, message, entries, sources) }
                 },
             );
             return polled.or(-FI_EAGAIN as isize);
@@ -53,7 +61,8 @@ impl Feed {
         let polled = shortcut.poll(
             #[inline(always)]
             |table, token, message| {
-                let count = self.put_plain(table, token, message, entries, sources);
+                // SAFETY: there is room for one entry.
+                let count = unsafe { self.put_plain(table, token, message, entries, sources) };
                 if count.is_none() {
                     table.received_unusually(token, &{ *message });
                 }
@@ -68,6 +77,9 @@ impl Feed {
     }
 
     /// Writes the completion of a receive as the only entry, if it is a plain one for this queue.
+    ///
+    /// # Safety
+    /// As [`put_entry`], at index 0.
     #[inline(always)]
     unsafe fn put_plain<E>(
         &self,
@@ -78,11 +90,15 @@ impl Feed {
         sources: *mut fi_addr_t,
     ) -> Option<isize> {
         let (_, completion) = table.plain_completion(token, message).filter(|(cq, _)| *cq == self.cq)?;
-        put_entry(entries, sources, 0, &completion);
+        // SAFETY: the caller's promise.
+        unsafe { put_entry(entries, sources, 0, &completion) };
         Some(1)
     }
 
     /// Moves completions out, as entries of type `E`. It polls only if none is waiting.
+    ///
+    /// # Safety
+    /// As [`put_entry`], at each index below `count`.
     #[inline(always)]
     unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         let mut session = self.owner.enter()?;
@@ -96,7 +112,8 @@ impl Feed {
             }
         }
         let cq = session.face().cq(self.cq);
-        let done = cq.pop_successes(count, |at, completion| put_entry(entries, sources, at, completion));
+        // SAFETY: `at` is below `count`.
+        let done = cq.pop_successes(count, |at, completion| unsafe { put_entry(entries, sources, at, completion) });
         if done == 0 && cq.starts_with_failure() { Err(Errno(FI_EAVAIL)) } else { Ok(done) }
     }
 }
@@ -141,6 +158,8 @@ impl CompletionQueue {
         Ok(cq)
     }
 
+    /// # Safety
+    /// As [`Feed::read`], but `entries` may be null.
     #[inline(always)]
     unsafe fn read_one<const EXPECTED: bool, E>(
         &self,
@@ -148,17 +167,25 @@ impl CompletionQueue {
         count: usize,
         sources: *mut fi_addr_t,
     ) -> Option<isize> {
-        self.feeds.only().filter(|_| count > 0 && !entries.is_null())?.read_one::<EXPECTED, E>(entries, sources)
+        let feed = self.feeds.only().filter(|_| count > 0 && !entries.is_null())?;
+        // SAFETY: there is room for `count` entries, which is at least one.
+        unsafe { feed.read_one::<EXPECTED, E>(entries, sources) }
     }
 
+    /// # Safety
+    /// As [`Feed::read`], but `entries` may be null.
     #[inline(always)]
     unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         match self.feeds.only() {
-            Some(feed) if !entries.is_null() => feed.read(entries, count, sources),
-            _ => self.read_any(entries, count, sources),
+            // SAFETY: the caller's promise, and `entries` is not null.
+            Some(feed) if !entries.is_null() => unsafe { feed.read(entries, count, sources) },
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.read_any(entries, count, sources) },
         }
     }
 
+    /// # Safety
+    /// As [`Feed::read`], but `entries` may be null.
     #[cold]
     unsafe fn read_any<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         if entries.is_null() && count > 0 {
@@ -168,7 +195,8 @@ impl CompletionQueue {
         let first = self.turn.fetch_add(1, Relaxed) % feeds.max(1);
         let mut outcome = Err(Errno(FI_EAGAIN));
         for feed in self.feeds.iter().cycle().skip(first).take(feeds) {
-            match feed.read(entries, count, sources) {
+            // SAFETY: the caller's promise, and `entries` is null only if `count` is zero.
+            match unsafe { feed.read(entries, count, sources) } {
                 Err(Errno(FI_EAGAIN)) => {}
                 Ok(0) => outcome = Ok(0),
                 found => return found,
@@ -257,8 +285,9 @@ impl Object for CompletionQueue {
         wait::may_close(self)
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
-        self.waiting.control(command, argument)
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the argument suits the command.
+        unsafe { self.waiting.control(command, argument) }
     }
 }
 
@@ -285,7 +314,8 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (attr, out) = (required(attr)?, required_mut(out)?);
+        // SAFETY: the domain's table led here, and `attr` and `out` are null or valid.
+        let (attr, out, domain) = unsafe { (required(attr)?, required_mut(out)?, own::<Domain>(domain)) };
         let ops = match attr.format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => ops::<fi_cq_entry>(),
             FI_CQ_FORMAT_MSG => ops::<fi_cq_msg_entry>(),
@@ -299,8 +329,9 @@ pub unsafe extern "C" fn open(
         let queue = CompletionQueue {
             feeds: Chain::default(),
             turn: AtomicUsize::new(0),
-            domain: own::<Domain>(domain)?.clone(),
-            waiting: Waiting::new(attr.wait_obj, attr.wait_set)?,
+            domain: domain?.clone(),
+            // SAFETY: with `FI_WAIT_SET`, the attributes name an open wait set.
+            waiting: unsafe { Waiting::new(attr.wait_obj, attr.wait_set) }?,
             by_threshold: attr.wait_cond == FI_CQ_COND_THRESHOLD,
             bell: Bell::default(),
             signals: AtomicU64::new(0),
@@ -313,7 +344,8 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read<E>(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
-    readfrom::<E>(queue, entries, count, ptr::null_mut())
+    // SAFETY: the contract is the same, and there may be no sources.
+    unsafe { readfrom::<E>(queue, entries, count, ptr::null_mut()) }
 }
 
 /// Tries each way in turn, the shortest first.
@@ -326,16 +358,21 @@ unsafe extern "C" fn readfrom<E>(
 ) -> isize {
     #[inline(never)]
     unsafe extern "C" fn all<E>(queue: *mut fid_cq, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> isize {
-        counted(move || this::<CompletionQueue>(queue).read(entries, count, sources))
+        // SAFETY: the queue's table led here, and the arrays have room for `count` entries of its format.
+        counted(move || unsafe { this::<CompletionQueue>(queue).read(entries, count, sources) })
     }
     #[inline(never)]
     unsafe extern "C" fn one<E>(queue: *mut fid_cq, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> isize {
-        shortcut(move || this::<CompletionQueue>(queue).read_one::<false, E>(entries, count, sources))
-            .unwrap_or_else(|| all(queue, entries, count, sources))
+        // SAFETY: as in `all`.
+        shortcut(move || unsafe { this::<CompletionQueue>(queue).read_one::<false, E>(entries, count, sources) })
+            // SAFETY: the contract is the same.
+            .unwrap_or_else(|| unsafe { all(queue, entries, count, sources) })
     }
     let entries = entries.cast::<E>();
-    shortcut(move || this::<CompletionQueue>(queue).read_one::<true, E>(entries, count, sources))
-        .unwrap_or_else(|| one(queue, entries, count, sources))
+    // SAFETY: as in `all`.
+    shortcut(move || unsafe { this::<CompletionQueue>(queue).read_one::<true, E>(entries, count, sources) })
+        // SAFETY: the contract is the same.
+        .unwrap_or_else(|| unsafe { one(queue, entries, count, sources) })
 }
 
 unsafe extern "C" fn sread<E>(
@@ -345,7 +382,8 @@ unsafe extern "C" fn sread<E>(
     condition: *const c_void,
     timeout: c_int,
 ) -> isize {
-    sreadfrom::<E>(queue, entries, count, ptr::null_mut(), condition, timeout)
+    // SAFETY: the contract is the same, and there may be no sources.
+    unsafe { sreadfrom::<E>(queue, entries, count, ptr::null_mut(), condition, timeout) }
 }
 
 unsafe extern "C" fn sreadfrom<E>(
@@ -356,16 +394,19 @@ unsafe extern "C" fn sreadfrom<E>(
     condition: *const c_void,
     timeout: c_int,
 ) -> isize {
-    let queue = this::<CompletionQueue>(queue);
+    // SAFETY: the queue's table led here.
+    let queue = unsafe { this::<CompletionQueue>(queue) };
     // The threshold is the pointer's own value.
     let wanted = if queue.by_threshold { condition.addr().min(count).max(1) } else { 1 };
-    counted(|| queue.wait_then(wanted, timeout, || queue.read_any(entries.cast::<E>(), count, sources)))
+    // SAFETY: the arrays have room for `count` entries of the queue's format.
+    counted(|| queue.wait_then(wanted, timeout, || unsafe { queue.read_any(entries.cast::<E>(), count, sources) }))
 }
 
 unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
     counted(|| {
-        let queue = own::<CompletionQueue>(queue)?;
-        required(out.cast::<u8>())?;
+        // SAFETY: the queue's table led here.
+        let queue = unsafe { own::<CompletionQueue>(queue) }?;
+        non_null(out)?;
         let len = match queue.domain.fabric.api_version {
             version if version < api_version(1, 5) => offset_of!(fi_cq_err_entry, err_data_size),
             version if version < api_version(1, 20) => offset_of!(fi_cq_err_entry, src_addr),
@@ -373,8 +414,11 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
         };
         let Failure { completion, olen, report } = queue.pop_failure()?;
         let fi_cq_tagged_entry { op_context, flags, len: placed, buf, data, tag } = completion.entry();
-        let fi_cq_err_entry { mut err_data, mut err_data_size, .. } = crate::discovery::read_prefix(out, len);
-        let prov_errno = queue.error_buffer.deliver(&report, &mut err_data, &mut err_data_size);
+        // SAFETY: the caller's version of the entry has `len` bytes.
+        let fi_cq_err_entry { mut err_data, mut err_data_size, .. } =
+            unsafe { crate::discovery::read_prefix(out, len) };
+        // SAFETY: an entry's `err_data` is null or has room for its `err_data_size`.
+        let prov_errno = unsafe { queue.error_buffer.deliver(&report, &mut err_data, &mut err_data_size) };
         let entry = fi_cq_err_entry {
             op_context,
             flags,
@@ -389,7 +433,8 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
             err_data_size,
             src_addr: completion.source,
         };
-        ptr::copy_nonoverlapping(ptr::from_ref(&entry).cast::<u8>(), out.cast(), len);
+        // SAFETY: both entries have at least `len` bytes.
+        unsafe { ptr::copy_nonoverlapping(ptr::from_ref(&entry).cast::<u8>(), out.cast(), len) };
         Ok(1)
     })
 }
@@ -397,7 +442,8 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
 /// It enters no worker, so it is safe beside a blocked reader under any threading model.
 unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
     status(|| {
-        let queue = own::<CompletionQueue>(queue)?;
+        // SAFETY: the queue's table led here.
+        let queue = unsafe { own::<CompletionQueue>(queue) }?;
         queue.signalled.store(true, SeqCst);
         queue.signals.fetch_add(1, SeqCst);
         queue.bell.ring();

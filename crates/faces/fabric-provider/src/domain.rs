@@ -102,20 +102,23 @@ impl Object for Domain {
     type Head = fid_domain;
     const CLASSES: &[usize] = &[FI_CLASS_DOMAIN];
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Result {
-        let eq = expect::<EventQueue>(other.cast())?;
+    fn bind(self: &Arc<Self>, other: AnyObject, flags: u64) -> Result {
+        let eq = other.expect::<EventQueue>()?;
         if flags != 0 {
             return refuse(FI_EOPNOTSUPP, "memory is registered at once, not through an event queue");
         }
         self.eq.set(eq.clone()).or_else(|_| refuse(FI_EINVAL, "the domain has an event queue already"))
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
         match command {
-            FI_QUEUE_WORK => deferred::queue_work(self, argument.cast()),
+            // SAFETY: the argument is null or an `fi_deferred_work`.
+            FI_QUEUE_WORK => unsafe { deferred::queue_work(self, argument.cast()) },
             FI_CANCEL_WORK => deferred::cancel_work(self, argument.cast()),
-            FI_FLUSH_WORK => deferred::flush_work(self, argument.cast()),
-            FI_MAP_RAW_MR => region::map_raw_key(required(argument.cast())?),
+            // SAFETY: the argument is null or an `fi_deferred_work`.
+            FI_FLUSH_WORK => unsafe { deferred::flush_work(self, argument.cast()) },
+            // SAFETY: the argument is null or an `fi_mr_map_raw`.
+            FI_MAP_RAW_MR => unsafe { region::map_raw_key(required(argument.cast())?) },
             FI_UNMAP_KEY => Ok(()),
             _ => Err(Errno(FI_ENOSYS)),
         }
@@ -147,7 +150,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    open_with_flags(fabric, info, out, 0, context)
+    // SAFETY: the contract is the same.
+    unsafe { open_with_flags(fabric, info, out, 0, context) }
 }
 
 pub unsafe extern "C" fn open_with_flags(
@@ -158,11 +162,13 @@ pub unsafe extern "C" fn open_with_flags(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (fabric, out) = (own::<Fabric>(fabric)?, required_mut(out)?);
+        // SAFETY: the fabric's table led here, and `out` is null or valid.
+        let (fabric, out) = unsafe { (own::<Fabric>(fabric)?, required_mut(out)?) };
         if flags != 0 {
             return refuse(FI_EBADFLAGS, "a domain takes no flags");
         }
-        let info = fabric.read_info(info)?;
+        // SAFETY: `info` is null or an `fi_info` of the caller's version.
+        let info = unsafe { fabric.read_info(info) }?;
         let mut settings = Settings::process().clone();
         settings.auto_progress |= info.domain.data_progress == FI_PROGRESS_AUTO;
         let domain = Domain {

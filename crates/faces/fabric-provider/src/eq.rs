@@ -36,6 +36,8 @@ impl EventQueue {
         let _dropped = lock(&self.events).take_all_about(object);
     }
 
+    /// # Safety
+    /// `kind` is null or writable, and `buffer` is null or has `room` writable bytes.
     unsafe fn read(&self, kind: *mut u32, buffer: *mut c_void, room: usize, flags: u64) -> Result<usize> {
         let mut events = lock(&self.events);
         let (about, event) = events.first().ok_or(Errno(FI_EAGAIN))?;
@@ -47,7 +49,8 @@ impl EventQueue {
         if room < least {
             return Err(Errno(FI_ETOOSMALL));
         }
-        let (kind, buffer) = (required_mut(kind)?, required_mut(buffer.cast::<u8>()).map(ptr::from_mut)?);
+        // SAFETY: the caller's promise.
+        let (kind, buffer) = (unsafe { required_mut(kind) }?, non_null(buffer)?);
         let entry = |info: usize, data: &[u8]| [&about.to_ne_bytes(), &info.to_ne_bytes(), data].concat();
         let bytes;
         (*kind, bytes) = match event {
@@ -57,7 +60,8 @@ impl EventQueue {
             Event::Failure(_) => unreachable!("a failure returned above"),
         };
         let len = bytes.len().min(room);
-        ptr::copy(bytes.as_ptr(), buffer, len);
+        // SAFETY: `len` is within the room.
+        unsafe { ptr::copy(bytes.as_ptr(), buffer.cast().as_ptr(), len) };
         if flags & FI_PEEK == 0 {
             events.drop_first();
         }
@@ -88,8 +92,9 @@ impl Object for EventQueue {
         wait::may_close(self)
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
-        self.waiting.control(command, argument)
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the argument suits the command.
+        unsafe { self.waiting.control(command, argument) }
     }
 }
 
@@ -103,14 +108,16 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (attr, out) = (required(attr)?, required_mut(out)?);
+        // SAFETY: the fabric's table led here, and `attr` and `out` are null or valid.
+        let (attr, out, fabric) = unsafe { (required(attr)?, required_mut(out)?, own::<Fabric>(fabric)) };
         if attr.flags & !(FI_WRITE | FI_AFFINITY) != 0 {
             return refuse(FI_EINVAL, "the event queue has a flag that is not supported");
         }
         let queue = EventQueue {
-            fabric: own::<Fabric>(fabric)?.clone(),
+            fabric: fabric?.clone(),
             events: Mutex::default(),
-            waiting: Waiting::new(attr.wait_obj, attr.wait_set)?,
+            // SAFETY: with `FI_WAIT_SET`, the attributes name an open wait set.
+            waiting: unsafe { Waiting::new(attr.wait_obj, attr.wait_set) }?,
             bell: Bell::default(),
             error_buffer: ErrorBuffer::default(),
         };
@@ -120,7 +127,8 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read(queue: *mut fid_eq, kind: *mut u32, buffer: *mut c_void, len: usize, flags: u64) -> isize {
-    counted(|| own::<EventQueue>(queue)?.read(kind, buffer, len, flags))
+    // SAFETY: the queue's table led here, and the buffer has `len` bytes.
+    counted(|| unsafe { own::<EventQueue>(queue)?.read(kind, buffer, len, flags) })
 }
 
 unsafe extern "C" fn sread(
@@ -131,13 +139,14 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    let (head, queue) = (queue, this::<EventQueue>(queue));
-    let attempt = || match queue.read(kind, buffer, len, flags) {
-        Err(Errno(FI_EAGAIN)) => Ok(None),
-        found => found.map(Some),
-    };
     counted(|| {
-        own::<EventQueue>(head)?;
+        // SAFETY: the queue's table led here.
+        let queue = unsafe { own::<EventQueue>(queue) }?;
+        // SAFETY: `kind` is null or writable, and the buffer has `len` bytes.
+        let attempt = || match unsafe { queue.read(kind, buffer, len, flags) } {
+            Err(Errno(FI_EAGAIN)) => Ok(None),
+            found => found.map(Some),
+        };
         queue.waiting.check_blocking()?;
         queue.waiting.block(timeout, attempt, |sleeper| queue.arm(sleeper))?.ok_or(Errno(FI_EAGAIN))
     })
@@ -145,16 +154,19 @@ unsafe extern "C" fn sread(
 
 unsafe extern "C" fn write(queue: *mut fid_eq, kind: u32, bytes: *const c_void, len: usize, _flags: u64) -> isize {
     counted(|| {
-        let bytes = array(bytes.cast::<u8>(), len, isize::MAX as usize)?;
-        own::<EventQueue>(queue)?.push(0, Event::Written(kind, bytes.to_vec()));
+        // SAFETY: the queue's table led here, and the event has `len` bytes.
+        let (bytes, queue) =
+            unsafe { (array(bytes.cast::<u8>(), len, isize::MAX as usize)?, own::<EventQueue>(queue)?) };
+        queue.push(0, Event::Written(kind, bytes.to_vec()));
         Ok(len)
     })
 }
 
 unsafe extern "C" fn readerr(queue: *mut fid_eq, out: *mut fi_eq_err_entry, _flags: u64) -> isize {
     counted(|| {
-        let queue = own::<EventQueue>(queue)?;
-        required(out.cast::<u8>())?;
+        // SAFETY: the queue's table led here.
+        let queue = unsafe { own::<EventQueue>(queue) }?;
+        non_null(out)?;
         let (about, report) = lock(&queue.events).take_failure().ok_or(Errno(FI_EAGAIN))?;
         let fid: fid_t = ptr::with_exposed_provenance_mut(about);
         // Before 1.5 the entry had its size too, but only as an output.
@@ -163,10 +175,14 @@ unsafe extern "C" fn readerr(queue: *mut fid_eq, out: *mut fi_eq_err_entry, _fla
         } else {
             size_of::<fi_eq_err_entry>()
         };
-        let fi_eq_err_entry { mut err_data, mut err_data_size, .. } = read_prefix(out, inputs);
-        let prov_errno = queue.error_buffer.deliver(&report, &mut err_data, &mut err_data_size);
-        let (context, err) = ((*fid).context, report.err);
-        out.write(fi_eq_err_entry { fid, context, data: 0, err, prov_errno, err_data, err_data_size });
+        // SAFETY: `out` is a whole entry.
+        let fi_eq_err_entry { mut err_data, mut err_data_size, .. } = unsafe { read_prefix(out, inputs) };
+        // SAFETY: an entry's `err_data` is null or has room for its `err_data_size`.
+        let prov_errno = unsafe { queue.error_buffer.deliver(&report, &mut err_data, &mut err_data_size) };
+        // SAFETY: an object drops its events when it closes.
+        let (context, err) = (unsafe { (*fid).context }, report.err);
+        // SAFETY: `out` is a whole entry.
+        unsafe { out.write(fi_eq_err_entry { fid, context, data: 0, err, prov_errno, err_data, err_data_size }) };
         Ok(size_of::<fi_eq_err_entry>())
     })
 }

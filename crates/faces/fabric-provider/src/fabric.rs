@@ -17,9 +17,13 @@ pub struct Fabric {
 
 impl Fabric {
     /// Copies a caller's `fi_info`, if it asks for nothing that we lack.
+    ///
+    /// # Safety
+    /// `info` is null or valid, in the version that the fabric was opened with or a later one.
     pub unsafe fn read_info(&self, info: *const fi_info) -> Result<Info> {
-        required(info.cast::<u8>())?;
-        let info = Info::read(info, Abi::of_api(self.api_version));
+        non_null(info)?;
+        // SAFETY: the caller's promise.
+        let info = unsafe { Info::read(info, Abi::of_api(self.api_version)) };
         crate::discovery::check(&info, self.api_version)?;
         Ok(info)
     }
@@ -50,7 +54,8 @@ pub unsafe extern "C" fn open_fabric(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (api_version, out) = (required(attr)?.api_version, required_mut(out)?);
+        // SAFETY: the caller's promise.
+        let (api_version, out) = unsafe { (required(attr)?.api_version, required_mut(out)?) };
         let head = fid_fabric { fid: fid_for::<Fabric>(FI_CLASS_FABRIC, context), ops: &OPS, api_version };
         *out = publish(head, Arc::new(Fabric { api_version }));
         Ok(())

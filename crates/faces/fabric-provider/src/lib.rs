@@ -9,11 +9,9 @@
 //!
 //! # Safety
 //! Unless it says more, an `unsafe fn` here has one contract: its pointers are what the man page of the libfabric call
-//! asks for. Those that may be wrong by being null are checked.
+//! asks for. Those that may be wrong by being null are checked. An object whose table led to a call is of that table's
+//! type, and every object that a call names stays open until it returns.
 
-#![allow(unsafe_op_in_unsafe_fn, reason = "an entry point and its helpers share the contract above, line for line")]
-
-#[deny(unsafe_op_in_unsafe_fn)]
 pub mod abi;
 mod av;
 mod call;
@@ -23,7 +21,6 @@ mod counter;
 mod cq;
 mod deferred;
 mod descriptor;
-#[deny(unsafe_op_in_unsafe_fn)]
 pub mod discovery;
 mod domain;
 mod endpoint;

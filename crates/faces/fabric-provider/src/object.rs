@@ -1,6 +1,8 @@
 //! How a Rust value becomes a `struct fid`, and is found again behind one.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::abi::*;
@@ -21,13 +23,16 @@ pub trait Object: Sized + Send + Sync {
         unshared(self)
     }
 
-    /// `fi_*_bind`. `other` is not null.
-    unsafe fn bind(self: &Arc<Self>, _other: fid_t, _flags: u64) -> Result {
+    /// `fi_*_bind`.
+    fn bind(self: &Arc<Self>, _other: AnyObject, _flags: u64) -> Result {
         Err(Errno(FI_ENOSYS))
     }
 
-    /// `fi_control`.
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, _command: c_int, _argument: *mut c_void) -> Result {
+    /// `fi_control`. `own` is the object's own `fid`.
+    ///
+    /// # Safety
+    /// `argument` is null, or what the man page asks for with this command.
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, _command: c_int, _argument: *mut c_void) -> Result {
         Err(Errno(FI_ENOSYS))
     }
 }
@@ -66,52 +71,119 @@ pub fn publish<T: Object>(head: T::Head, body: Arc<T>) -> *mut T::Head {
 }
 
 /// The object on which a call was made. Its table led here, so its type is certain.
+///
+/// # Safety
+/// `head` was [published](publish) with a `T`, and is not closed or [withdrawn](withdraw) during `'a`.
 #[inline(always)]
 pub unsafe fn this<'a, T: Object>(head: *mut T::Head) -> &'a Arc<T> {
-    &(*head.cast::<Shell<T>>()).body
+    // SAFETY: the caller's promise.
+    unsafe { &(*head.cast::<Shell<T>>()).body }
 }
 
 /// Whether the object was opened before a `fork`. Threads that this process does not have may hold its locks.
+///
+/// # Safety
+/// As [`this`].
 unsafe fn is_inherited<T: Object>(head: *mut T::Head) -> bool {
-    (*head.cast::<Shell<T>>()).life != process::life()
+    // SAFETY: the caller's promise.
+    unsafe { (*head.cast::<Shell<T>>()).life != process::life() }
 }
 
 /// As [`this`], for a call that takes a lock outside any worker. It fails if the object is inherited.
+///
+/// # Safety
+/// As [`this`].
 pub unsafe fn own<'a, T: Object>(head: *mut T::Head) -> Result<&'a Arc<T>> {
-    if is_inherited::<T>(head) { Err(Error::Forked.into()) } else { Ok(this(head)) }
+    // SAFETY: the caller's promise.
+    unsafe { if is_inherited::<T>(head) { Err(Error::Forked.into()) } else { Ok(this(head)) } }
 }
 
-/// The object behind an argument, if it is of this type.
-pub unsafe fn downcast<'a, T: Object>(object: fid_t) -> Option<&'a Arc<T>> {
-    (!object.is_null() && T::CLASSES.contains(&(*object).fclass)).then(|| this(object.cast()))
+/// An argument that is null or an open object of any class.
+#[derive(Clone, Copy)]
+pub struct AnyObject<'a>(Option<NonNull<fid>>, PhantomData<&'a ()>);
+
+impl<'a> AnyObject<'a> {
+    /// # Safety
+    /// `object` is null, or stays open for `'a`. If its class is among an [`Object`]'s, it was published as that.
+    pub unsafe fn new(object: fid_t) -> Self {
+        Self(NonNull::new(object), PhantomData)
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn class(self) -> Result<usize> {
+        // SAFETY: the object is open.
+        present(self.0).map(|object| unsafe { (*object.as_ptr()).fclass })
+    }
+
+    pub fn context(self) -> Result<*mut c_void> {
+        // SAFETY: the object is open.
+        present(self.0).map(|object| unsafe { (*object.as_ptr()).context })
+    }
+
+    /// The object, if it is of this type.
+    pub fn downcast<T: Object>(self) -> Option<&'a Arc<T>> {
+        let object = self.0?.as_ptr();
+        // SAFETY: the object is open, and its class tells its type.
+        unsafe { T::CLASSES.contains(&(*object).fclass).then(|| this(object.cast())) }
+    }
+
+    /// The object, which must be of this type and not inherited.
+    pub fn expect<T: Object>(self) -> Result<&'a Arc<T>> {
+        match self.0.filter(|_| self.downcast::<T>().is_some()) {
+            // SAFETY: the object is open, and a `T`.
+            Some(object) => unsafe { own(object.as_ptr().cast()) },
+            None => refuse(FI_EINVAL, "an object is null or of the wrong class"),
+        }
+    }
 }
 
 /// The object behind an argument, which must be of this type.
+///
+/// # Safety
+/// As [`AnyObject::new`].
 pub unsafe fn expect<'a, T: Object>(object: *mut T::Head) -> Result<&'a Arc<T>> {
-    if downcast::<T>(object.cast()).is_none() {
-        return refuse(FI_EINVAL, "an object is null or of the wrong class");
-    }
-    own(object)
+    // SAFETY: the caller's promise.
+    unsafe { AnyObject::new(object.cast()) }.expect()
 }
 
 /// Takes an object back from C.
+///
+/// # Safety
+/// `object` was [published](publish) with a `T`. Nothing uses it again, nor a reference that [`this`] gave for it.
 pub unsafe fn withdraw<T: Object>(object: fid_t) {
-    drop(Box::from_raw(object.cast::<Shell<T>>()));
+    // SAFETY: `publish` made the box, and the caller is its last user.
+    drop(unsafe { Box::from_raw(object.cast::<Shell<T>>()) });
 }
 
 unsafe extern "C" fn close<T: Object>(object: fid_t) -> c_int {
-    if is_inherited::<T>(object.cast()) {
+    // SAFETY: the object's table led here.
+    if unsafe { is_inherited::<T>(object.cast()) } {
         return 0;
     }
-    status(|| this::<T>(object.cast()).may_close().map(|()| withdraw::<T>(object)))
+    status(|| {
+        // SAFETY: the object's table led here, and the reference ends with this statement.
+        unsafe { this::<T>(object.cast()) }.may_close()?;
+        // SAFETY: the caller gives the object up.
+        unsafe { withdraw::<T>(object) };
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn bind<T: Object>(object: fid_t, other: fid_t, flags: u64) -> c_int {
-    status(|| required(other).and_then(|_| own::<T>(object.cast())?.bind(other, flags)))
+    status(|| {
+        non_null(other)?;
+        // SAFETY: the object's table led here, and the other is open.
+        let (object, other) = unsafe { (own::<T>(object.cast())?, AnyObject::new(other)) };
+        object.bind(other, flags)
+    })
 }
 
 unsafe extern "C" fn control<T: Object>(object: fid_t, command: c_int, argument: *mut c_void) -> c_int {
-    status(|| own::<T>(object.cast())?.control(object, command, argument))
+    // SAFETY: the object's table led here, and the argument suits the command.
+    status(|| unsafe { own::<T>(object.cast())?.control(AnyObject::new(object), command, argument) })
 }
 
 declined! {

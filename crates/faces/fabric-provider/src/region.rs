@@ -66,33 +66,38 @@ impl Object for MemoryRegion {
     type Head = fid_mr;
     const CLASSES: &[usize] = &[FI_CLASS_MR];
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Result {
+    fn bind(self: &Arc<Self>, other: AnyObject, flags: u64) -> Result {
         // Every endpoint of the domain serves every region.
-        if let Some(handle) = downcast::<Handle>(other) {
+        if let Some(handle) = other.downcast::<Handle>() {
             return self.domain.check_same(&handle.endpoint.domain);
         }
         if flags & !(FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
             return refuse(FI_EBADFLAGS, "a region counts only remote reads and writes");
         }
-        self.count_on(expect::<Counter>(other.cast())?, rights(flags))
+        self.count_on(other.expect::<Counter>()?, rights(flags))
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
         match command {
             // Nothing is pinned, so a region is live from the start and follows its pages.
             FI_ENABLE | FI_REFRESH => Ok(()),
             FI_GET_RAW_MR => {
-                let attr = required(argument.cast::<fi_mr_raw_attr>())?;
-                copy_out(&self.key.to_le_bytes(), attr.raw_key.cast(), attr.key_size)?;
-                *required_mut(attr.base_addr)? = self.base;
+                // SAFETY: the argument is null or an `fi_mr_raw_attr`.
+                let attr = unsafe { required(argument.cast::<fi_mr_raw_attr>()) }?;
+                // SAFETY: `raw_key` has room for `*key_size` bytes.
+                unsafe { OutBuffer::new(attr.raw_key.cast(), attr.key_size) }.fill(&self.key.to_le_bytes())?;
+                // SAFETY: `base_addr` is null or writable.
+                *unsafe { required_mut(attr.base_addr) }? = self.base;
                 Ok(())
             }
             FI_GET_VAL => {
-                let variable = required(argument.cast::<fi_fid_var>())?;
+                // SAFETY: the argument is null or an `fi_fid_var`.
+                let variable = unsafe { required(argument.cast::<fi_fid_var>()) }?;
                 let Some(memory) = self.allocated.as_ref().filter(|_| variable.name == SELVEDGE_MR_ADDRESS) else {
                     return refuse(FI_EINVAL, "a region has only SELVEDGE_MR_ADDRESS, and only if it was allocated");
                 };
-                *required_mut(variable.val.cast::<*mut u8>())? = memory.extent().pointer();
+                // SAFETY: this variable's value is a pointer.
+                *unsafe { required_mut(variable.val.cast::<*mut u8>()) }? = memory.extent().pointer();
                 Ok(())
             }
             _ => Err(Errno(FI_ENOSYS)),
@@ -101,10 +106,12 @@ impl Object for MemoryRegion {
 }
 
 pub unsafe fn map_raw_key(map: &fi_mr_map_raw) -> Result {
-    let Ok(bytes) = array(map.raw_key, map.key_size, limits::MR_KEY_SIZE)?.try_into() else {
+    // SAFETY: `raw_key` has `key_size` bytes.
+    let Ok(bytes) = unsafe { array(map.raw_key, map.key_size, limits::MR_KEY_SIZE) }?.try_into() else {
         return refuse(FI_EINVAL, "a raw key has 8 bytes");
     };
-    *required_mut(map.key)? = u64::from_le_bytes(bytes);
+    // SAFETY: `key` is null or writable.
+    *unsafe { required_mut(map.key) }? = u64::from_le_bytes(bytes);
     Ok(())
 }
 
@@ -116,12 +123,14 @@ fn rights(access: u64) -> Rights {
 /// The ranges of a region, as if they were on the host.
 unsafe fn extents(attr: &fi_mr_attr, flags: u64) -> Result<Vec<Extent>> {
     Ok(if flags & FI_MR_DMABUF != 0 {
-        let parts = array(attr.mr_iov.cast::<fi_mr_dmabuf>(), attr.iov_count, limits::MR_IOV_LIMIT)?.iter();
+        // SAFETY: with this flag, the array holds `iov_count` dma-bufs.
+        let parts = unsafe { array(attr.mr_iov.cast::<fi_mr_dmabuf>(), attr.iov_count, limits::MR_IOV_LIMIT) }?.iter();
         parts
             .map(|part| Extent::host(part.base_addr.wrapping_byte_add(part.offset as usize).cast(), part.len))
             .collect()
     } else {
-        let parts = array(attr.mr_iov, attr.iov_count, limits::MR_IOV_LIMIT)?.iter();
+        // SAFETY: the array holds `iov_count` ranges.
+        let parts = unsafe { array(attr.mr_iov, attr.iov_count, limits::MR_IOV_LIMIT) }?.iter();
         parts.map(|part| Extent::host(part.iov_base.cast(), part.iov_len)).collect()
     })
 }
@@ -153,16 +162,21 @@ fn allocate(domain: &Domain, wished: &[Extent], place: Place, rights: Rights) ->
 }
 
 /// Puts a region in the domain's table.
+///
+/// # Safety
+/// As [`OpenRegion::new`].
 unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> Result<OpenRegion> {
     if domain.info.domain.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0 {
         if requested_key == FI_KEY_NOTAVAIL {
             return refuse(FI_EKEYREJECTED, "this key stands for no key");
         }
-        return Ok(OpenRegion::new(&domain.regions, requested_key, region)?);
+        // SAFETY: the caller's promise.
+        return Ok(unsafe { OpenRegion::new(&domain.regions, requested_key, region) }?);
     }
     loop {
         let key = selvedge_base::system::random::<u64>()? >> 1;
-        match OpenRegion::new(&domain.regions, key, region.clone()) {
+        // SAFETY: the caller's promise.
+        match unsafe { OpenRegion::new(&domain.regions, key, region.clone()) } {
             Err(Error::KeyInUse) => {}
             result => return Ok(result?),
         }
@@ -171,18 +185,21 @@ unsafe fn open_to_peers(domain: &Domain, region: Region, requested_key: u64) -> 
 
 unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Result {
     const HINTS: u64 = FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE;
-    let (domain, out) = (expect::<Domain>(domain.cast())?, required_mut(out)?);
+    // SAFETY: the domain is null or open, and `out` is null or writable.
+    let (domain, out) = unsafe { (expect::<Domain>(domain.cast())?, required_mut(out)?) };
     if flags & !(HINTS | FI_MR_DMABUF | SELVEDGE_MR_ALLOCATE) != 0 {
         return refuse(FI_EBADFLAGS, "the region has a flag that is not supported");
     }
     if attr.offset != 0 {
         return refuse(FI_EINVAL, "a region's offset is reserved, and must be zero");
     }
-    let key = array(attr.auth_key, attr.auth_key_size, limits::MAX_AUTH_KEY_SIZE)?;
+    // SAFETY: `auth_key` has `auth_key_size` bytes.
+    let key = unsafe { array(attr.auth_key, attr.auth_key_size, limits::MAX_AUTH_KEY_SIZE) }?;
     if !key.is_empty() && Some(key) != domain.info.domain_key.as_deref() {
         return refuse(FI_ENOSYS, "a region cannot have an auth_key other than its domain's");
     }
-    let mut memory = extents(attr, flags)?;
+    // SAFETY: `flags` says what the attributes' array holds.
+    let mut memory = unsafe { extents(attr, flags) }?;
     let on_host = flags & FI_HMEM_HOST_ALLOC != 0;
     let place = if on_host { Place::Host } else { place_of(domain.locator, attr, memory.first())? };
     memory.iter_mut().for_each(|extent| extent.place = place);
@@ -203,7 +220,8 @@ unsafe fn register(domain: fid_t, attr: &fi_mr_attr, flags: u64, out: *mut *mut 
     let (key, counters) = (attr.requested_key, Mutex::default());
     let mut region = MemoryRegion { domain: domain.clone(), descriptor, base, key, remote: None, counters, allocated };
     if rights != Rights::NONE {
-        region.key = region.remote.insert(open_to_peers(domain, opened, key)?).key();
+        // SAFETY: the memory is ours or the caller's until the region closes, which drops `remote` first.
+        region.key = region.remote.insert(unsafe { open_to_peers(domain, opened, key) }?).key();
     }
     let fid = fid_for::<MemoryRegion>(FI_CLASS_MR, attr.context);
     *out = publish(fid_mr { fid, mem_desc: descriptor.to_pointer(), key: region.key }, Arc::new(region));
@@ -224,7 +242,8 @@ unsafe extern "C" fn reg(
     context: *mut c_void,
 ) -> c_int {
     let part = iovec { iov_base: start.cast_mut(), iov_len: len };
-    regv(domain, &part, 1, access, offset, requested_key, flags, out, context)
+    // SAFETY: the vector has the one part, and the rest of the contract is the same.
+    unsafe { regv(domain, &part, 1, access, offset, requested_key, flags, out, context) }
 }
 
 unsafe extern "C" fn regv(
@@ -239,18 +258,21 @@ unsafe extern "C" fn regv(
     context: *mut c_void,
 ) -> c_int {
     let attr = fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..Default::default() };
-    status(|| register(domain, &attr, flags, out))
+    // SAFETY: the attributes hold the caller's vector, and no other array.
+    status(|| unsafe { register(domain, &attr, flags, out) })
 }
 
 unsafe extern "C" fn regattr(domain: fid_t, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
     status(|| {
-        required(attr.cast::<u8>())?;
-        let owner = expect::<Domain>(domain.cast())?;
+        non_null(attr)?;
+        // SAFETY: the domain is null or open.
+        let owner = unsafe { expect::<Domain>(domain.cast()) }?;
         let len = match owner.locator {
             _ if owner.fabric.api_version < api_version(1, 5) => offset_of!(fi_mr_attr, auth_key_size),
             Locator::Host => offset_of!(fi_mr_attr, iface),
             Locator::Descriptor | Locator::Driver => offset_of!(fi_mr_attr, hmem_data),
         };
-        register(domain, &read_prefix(attr, len), flags, out)
+        // SAFETY: the caller's version of the attributes has `len` bytes, and its arrays are valid.
+        unsafe { register(domain, &read_prefix(attr, len), flags, out) }
     })
 }

@@ -56,9 +56,11 @@ impl ErrorBuffer {
         }
         *size = report.data.len().min(*size);
         if report.prov_errno & DESCRIBED != 0 {
-            copy_text(&report.data, data.cast(), *size);
+            // SAFETY: the buffer has room for `size` bytes, which is not zero, since text has its terminator.
+            unsafe { copy_text(&report.data, data.cast(), *size) };
         } else if *size > 0 {
-            ptr::copy(report.data.as_ptr(), data.cast(), *size);
+            // SAFETY: both have at least `size` bytes.
+            unsafe { ptr::copy(report.data.as_ptr(), data.cast(), *size) };
         }
         report.prov_errno
     }
@@ -74,12 +76,14 @@ pub unsafe extern "C" fn strerror<Head>(
 ) -> *const c_char {
     let text = match prov_errno {
         ..0 => crate::discovery::strerror(FI_EOTHER),
-        _ if prov_errno & DESCRIBED != 0 && !err_data.is_null() => CStr::from_ptr(err_data.cast()),
+        // SAFETY: with this mark, `err_data` is the text that `deliver` gave.
+        _ if prov_errno & DESCRIBED != 0 && !err_data.is_null() => unsafe { CStr::from_ptr(err_data.cast()) },
         _ => crate::discovery::strerror(prov_errno & !DESCRIBED),
     };
     if buffer.is_null() || len == 0 {
         return text.as_ptr();
     }
-    copy_text(text.to_bytes(), buffer, len);
+    // SAFETY: the buffer has `len` bytes.
+    unsafe { copy_text(text.to_bytes(), buffer, len) };
     buffer
 }

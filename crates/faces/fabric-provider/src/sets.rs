@@ -60,8 +60,9 @@ impl Object for SharedWait {
     type Head = fid_wait;
     const CLASSES: &[usize] = &[FI_CLASS_WAIT];
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
-        self.waiting.control(command, argument)
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the argument suits the command.
+        unsafe { self.waiting.control(command, argument) }
     }
 }
 
@@ -72,10 +73,12 @@ pub unsafe extern "C" fn open_wait_set(
 ) -> c_int {
     static OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait };
     status(|| {
-        let (attr, out) = (required(attr)?, required_mut(out)?);
-        let waiting = Waiting::new(attr.wait_obj, ptr::null_mut())?;
+        // SAFETY: the fabric's table led here, and `attr` and `out` are null or valid.
+        let (attr, out, fabric) = unsafe { (required(attr)?, required_mut(out)?, own::<Fabric>(fabric)) };
+        // SAFETY: the set may be null.
+        let waiting = unsafe { Waiting::new(attr.wait_obj, ptr::null_mut()) }?;
         waiting.check_blocking()?;
-        let fabric = own::<Fabric>(fabric)?.clone();
+        let fabric = fabric?.clone();
         let set = SharedWait { _fabric: fabric, waiting, members: Mutex::default(), bell: Bell::default() };
         let head = fid_wait { fid: fid_for::<SharedWait>(FI_CLASS_WAIT, ptr::null_mut()), ops: &OPS };
         *out = publish(head, Arc::new(set));
@@ -85,7 +88,8 @@ pub unsafe extern "C" fn open_wait_set(
 
 unsafe extern "C" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
     status(|| {
-        let set = own::<SharedWait>(set)?;
+        // SAFETY: the set's table led here.
+        let set = unsafe { own::<SharedWait>(set) }?;
         let stirred = Cell::new(false);
         let attempt = || Ok((stirred.get() || set.has_news()?).then_some(()));
         let arm = |sleeper: &Sleeper| set.arm(sleeper).inspect(|armed| stirred.set(!armed));
@@ -93,17 +97,26 @@ unsafe extern "C" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
     })
 }
 
+fn waitable(object: AnyObject<'_>) -> Result<&dyn Waitable> {
+    fn cast<T: Object + Waitable + 'static>(object: AnyObject<'_>) -> Option<&dyn Waitable> {
+        Some(object.downcast::<T>()?.as_ref())
+    }
+    let found = match object.class()? {
+        FI_CLASS_CQ => cast::<CompletionQueue>(object),
+        FI_CLASS_CNTR => cast::<Counter>(object),
+        FI_CLASS_EQ => cast::<EventQueue>(object),
+        _ => cast::<SharedWait>(object),
+    };
+    found.map_or_else(|| refuse(FI_EINVAL, "only queues, counters and wait sets can be waited for"), Ok)
+}
+
 pub unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, objects: *mut fid_t, count: c_int) -> c_int {
     status(|| {
-        for &object in array(objects, count as usize, c_int::MAX as usize)? {
-            let waitable: &dyn Waitable = match required(object)?.fclass {
-                FI_CLASS_CQ => this::<CompletionQueue>(object.cast()).as_ref(),
-                FI_CLASS_CNTR => this::<Counter>(object.cast()).as_ref(),
-                FI_CLASS_EQ => this::<EventQueue>(object.cast()).as_ref(),
-                FI_CLASS_WAIT => this::<SharedWait>(object.cast()).as_ref(),
-                _ => return refuse(FI_EINVAL, "only queues, counters and wait sets can be waited for"),
-            };
-            if !wait::try_wait(waitable)? {
+        // SAFETY: the array has `count` objects, each of which is null or open.
+        let objects =
+            unsafe { array(objects, count as usize, c_int::MAX as usize)?.iter().map(|&it| AnyObject::new(it)) };
+        for object in objects {
+            if !wait::try_wait(waitable(object)?)? {
                 return Err(Errno(FI_EAGAIN));
             }
         }
@@ -129,8 +142,9 @@ pub unsafe extern "C" fn open_poll_set(
 ) -> c_int {
     static OPS: fi_ops_poll = fi_ops_poll { size: size_of::<fi_ops_poll>(), poll, poll_add, poll_del };
     status(|| {
-        let out = required_mut(out)?;
-        let set = PollSet { _domain: own::<Domain>(domain)?.clone(), members: Mutex::default() };
+        // SAFETY: the domain's table led here, and `out` is null or valid.
+        let (out, domain) = unsafe { (required_mut(out)?, own::<Domain>(domain)?) };
+        let set = PollSet { _domain: domain.clone(), members: Mutex::default() };
         *out = publish(fid_poll { fid: fid_for::<PollSet>(FI_CLASS_POLL, ptr::null_mut()), ops: &OPS }, Arc::new(set));
         Ok(())
     })
@@ -138,13 +152,16 @@ pub unsafe extern "C" fn open_poll_set(
 
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count: c_int) -> c_int {
     counted(|| {
-        let room = array(contexts, count as usize, c_int::MAX as usize)?.len();
-        let mut members = lock(&own::<PollSet>(set)?.members);
+        // SAFETY: the set's table led here, and the array has room for `count` contexts.
+        let (contexts, set) =
+            unsafe { (array_out(contexts, count as usize, c_int::MAX as usize)?, own::<PollSet>(set)?) };
+        let mut members = lock(&set.members);
         let (mut found, mut seen) = (0, 0);
-        while found < room && seen < members.len() {
+        while found < contexts.len() && seen < members.len() {
             let (object, member) = &members[seen];
             if member.has_news()? {
-                contexts.add(found).write((*ptr::with_exposed_provenance::<fid>(*object)).context);
+                // SAFETY: a member cannot close while the set holds it.
+                contexts[found].write(unsafe { (*ptr::with_exposed_provenance::<fid>(*object)).context });
                 found += 1;
             }
             seen += 1;
@@ -157,11 +174,13 @@ unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count:
 
 unsafe extern "C" fn poll_add(set: *mut fid_poll, object: fid_t, _flags: u64) -> c_int {
     status(|| {
-        let member: Arc<dyn Waitable> = match downcast::<Counter>(object) {
+        // SAFETY: the set's table led here, and the object is null or open.
+        let (set, member) = unsafe { (own::<PollSet>(set), AnyObject::new(object)) };
+        let member: Arc<dyn Waitable> = match member.downcast::<Counter>() {
             Some(counter) => counter.clone(),
-            None => expect::<CompletionQueue>(object.cast())?.clone(),
+            None => member.expect::<CompletionQueue>()?.clone(),
         };
-        let mut members = lock(&own::<PollSet>(set)?.members);
+        let mut members = lock(&set?.members);
         members.retain(|(other, _)| *other != object.addr());
         members.push((object.expose_provenance(), member));
         Ok(())
@@ -170,7 +189,9 @@ unsafe extern "C" fn poll_add(set: *mut fid_poll, object: fid_t, _flags: u64) ->
 
 unsafe extern "C" fn poll_del(set: *mut fid_poll, object: fid_t, _flags: u64) -> c_int {
     status(|| {
-        let mut members = lock(&own::<PollSet>(set)?.members);
+        // SAFETY: the set's table led here.
+        let set = unsafe { own::<PollSet>(set) }?;
+        let mut members = lock(&set.members);
         match members.iter().position(|(other, _)| *other == object.addr()) {
             Some(at) => drop(members.remove(at)),
             None => return refuse(FI_EINVAL, "the object is not in the poll set"),

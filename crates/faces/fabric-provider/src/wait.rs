@@ -98,11 +98,14 @@ pub struct Waiting {
 }
 
 impl Waiting {
+    /// # Safety
+    /// With `FI_WAIT_SET`, `set` is null or an open object. Otherwise it may be anything.
     pub unsafe fn new(kind: u32, set: *mut fid_wait) -> Result<Self> {
         let (exposed, set) = match kind {
             FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD => (None, None),
             FI_WAIT_FD | FI_WAIT_POLLFD => (Some(Sleeper::new()?), None),
-            FI_WAIT_SET => (None, Some(expect::<SharedWait>(set)?.clone())),
+            // SAFETY: the caller's promise.
+            FI_WAIT_SET => (None, Some(unsafe { expect::<SharedWait>(set) }?.clone())),
             FI_WAIT_MUTEX_COND => return refuse(FI_ENOSYS, "FI_WAIT_MUTEX_COND is not supported"),
             _ => return refuse(FI_EINVAL, "the wait object is unknown"),
         };
@@ -145,17 +148,24 @@ impl Waiting {
     }
 
     /// `FI_GETWAIT` and `FI_GETWAITOBJ`.
+    ///
+    /// # Safety
+    /// As [`Object::control`].
     pub unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         match (command, self.exposed.as_ref().map(|sleeper| sleeper.set.as_fd().as_raw_fd())) {
-            (FI_GETWAITOBJ, _) => *required_mut(argument.cast())? = self.kind,
-            (FI_GETWAIT, Some(fd)) if self.kind == FI_WAIT_FD => *required_mut(argument.cast())? = fd,
+            // SAFETY: the argument is null or an `enum fi_wait_obj`.
+            (FI_GETWAITOBJ, _) => *unsafe { required_mut(argument.cast()) }? = self.kind,
+            // SAFETY: with `FI_WAIT_FD`, the argument is null or an `int`.
+            (FI_GETWAIT, Some(fd)) if self.kind == FI_WAIT_FD => *unsafe { required_mut(argument.cast()) }? = fd,
             (FI_GETWAIT, Some(fd)) => {
-                let list = required_mut(argument.cast::<fi_wait_pollfd>())?;
+                // SAFETY: with `FI_WAIT_POLLFD`, the argument is null or an `fi_wait_pollfd`.
+                let list = unsafe { required_mut(argument.cast::<fi_wait_pollfd>()) }?;
                 list.change_index = 1;
                 if std::mem::replace(&mut list.nfds, 1) == 0 {
                     return Err(Errno(FI_ETOOSMALL));
                 }
-                *required_mut(list.fd)? = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+                // SAFETY: `fd` is null or has room for the `nfds` that came in, which was not zero.
+                *unsafe { required_mut(list.fd) }? = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
             }
             (FI_GETWAIT, None) => return refuse(FI_ENODATA, "the object was opened without a wait descriptor"),
             _ => return Err(Errno(FI_ENOSYS)),

@@ -16,6 +16,8 @@ pub extern "C" fn strerror(number: c_int) -> *const c_char {
     info::strerror(number).as_ptr()
 }
 
+/// # Safety
+/// As `fi_getinfo(3)` says, with structs of version `abi` or later.
 pub unsafe fn getinfo(
     abi: Abi,
     version: u32,
@@ -30,6 +32,9 @@ pub unsafe fn getinfo(
 }
 
 /// A null `info` gives an empty one, which is how `fi_allocinfo` works.
+///
+/// # Safety
+/// `info` is null, or a valid `fi_info` of version `abi` or later.
 pub unsafe fn dupinfo(abi: Abi, info: *const fi_info) -> *mut fi_info {
     // SAFETY: `info` is null or valid.
     guard(ptr::null_mut(), || unsafe { Info::read(info, abi) }.to_c().unwrap_or_default())

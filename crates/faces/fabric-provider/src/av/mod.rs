@@ -75,6 +75,9 @@ impl AddressVector {
     }
 
     /// Inserts each address that is good, and returns their number.
+    ///
+    /// # Safety
+    /// `out` is null or has an `fi_addr_t` for each address. With `FI_SYNC_ERR`, `context` likewise has an `int`.
     unsafe fn insert(
         &self,
         addresses: impl Iterator<Item = Result<Address>>,
@@ -91,12 +94,16 @@ impl AddressVector {
         }
         let mut inserted = 0;
         for (at, address) in addresses.enumerate() {
-            let index = address.and_then(|address| self.insert_one(address, labelled.then(|| out.add(at).read())));
+            // SAFETY: `out` has a label for each address, and was checked for null.
+            let index =
+                address.and_then(|address| self.insert_one(address, labelled.then(|| unsafe { out.add(at).read() })));
             if !out.is_null() {
-                out.add(at).write(index.map_or(FI_ADDR_NOTAVAIL, |index| index as fi_addr_t));
+                // SAFETY: `out` has a place for each address.
+                unsafe { out.add(at).write(index.map_or(FI_ADDR_NOTAVAIL, |index| index as fi_addr_t)) };
             }
             if with_errors {
-                context.cast::<c_int>().add(at).write(index.err().map_or(0, |Errno(number)| number));
+                // SAFETY: `context` has a place for each address, and was checked for null.
+                unsafe { context.cast::<c_int>().add(at).write(index.err().map_or(0, |Errno(number)| number)) };
             }
             inserted += usize::from(index.is_ok());
         }
@@ -143,7 +150,8 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (domain, attr, out) = (own::<Domain>(domain)?, required_mut(attr)?, required_mut(out)?);
+        // SAFETY: the domain's table led here, and `attr` and `out` are null or valid.
+        let (domain, attr, out) = unsafe { (own::<Domain>(domain)?, required_mut(attr)?, required_mut(out)?) };
         if attr.r#type > FI_AV_TABLE || !(0..=MAX_CONTEXT_BITS).contains(&attr.rx_ctx_bits) {
             return refuse(FI_EINVAL, "the address vector's type or rx_ctx_bits is out of range");
         }
@@ -151,7 +159,8 @@ pub unsafe extern "C" fn open(
             return refuse(FI_ENOSYS, "the address vector has a flag that is not supported");
         }
         let read_only = attr.flags & FI_READ != 0;
-        let named = text(attr.name)?.map(|name| NamedFile::open(name, read_only)).transpose()?;
+        // SAFETY: the name is null or a C string.
+        let named = unsafe { text(attr.name) }?.map(|name| NamedFile::open(name, read_only)).transpose()?;
         if read_only && named.is_none() {
             return refuse(FI_EINVAL, "only a named address vector can be opened for reading");
         }
@@ -179,27 +188,40 @@ pub unsafe extern "C" fn open(
     })
 }
 
+/// # Safety
+/// While the result lasts, `next` is null or has `count` addresses in this format, or pointers to as many texts.
+unsafe fn read_addresses(
+    format: Format,
+    mut next: *const c_void,
+    count: usize,
+) -> Result<impl Iterator<Item = Result<Address>>> {
+    // SAFETY: each address has at least a byte.
+    unsafe { array(next.cast::<u8>(), count, c_int::MAX as usize) }?;
+    // The man page asks for pointers to text, and many callers pass the text itself. Only a pointer has a zero
+    // among its first eight bytes.
+    // SAFETY: a pointer has eight bytes, and text ends with a zero.
+    let indirect = format == Format::Text && count > 0 && unsafe { libc::strnlen(next.cast(), 8) } < 8;
+    // SAFETY: `next` steps over one item at a time, `count` times.
+    Ok((0..count).map(move |_| unsafe {
+        let at = if indirect { next.cast::<*const c_void>().read_unaligned() } else { next };
+        next = next.byte_add(if indirect { size_of::<usize>() } else { format.len_at(at) });
+        Ok(format.read(at)?)
+    }))
+}
+
 unsafe extern "C" fn insert(
     vector: *mut fid_av,
-    mut next: *const c_void,
+    first: *const c_void,
     count: usize,
     out: *mut fi_addr_t,
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
     counted(|| {
-        let vector = own::<AddressVector>(vector)?;
-        array(next.cast::<u8>(), count, c_int::MAX as usize)?;
-        let format = vector.addresses.format;
-        // The man page asks for pointers to text, and many callers pass the text itself. Only a pointer has a zero
-        // among its first eight bytes.
-        let indirect = format == Format::Text && count > 0 && libc::strnlen(next.cast(), 8) < 8;
-        let addresses = (0..count).map(|_| {
-            let at = if indirect { next.cast::<*const c_void>().read_unaligned() } else { next };
-            next = next.byte_add(if indirect { size_of::<usize>() } else { format.len_at(at) });
-            Ok(format.read(at)?)
-        });
-        vector.insert(addresses, out, flags, context)
+        // SAFETY: the vector's table led here.
+        let vector = unsafe { own::<AddressVector>(vector) }?;
+        // SAFETY: there are `count` addresses in the vector's format, and the arrays for results are as long.
+        unsafe { vector.insert(read_addresses(vector.addresses.format, first, count)?, out, flags, context) }
     }) as c_int
 }
 
@@ -211,7 +233,8 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    insertsym(vector, node, 1, service, 1, out, flags, context)
+    // SAFETY: the contract is the same, for one node and one service.
+    unsafe { insertsym(vector, node, 1, service, 1, out, flags, context) }
 }
 
 /// The node that comes `steps` after `first`: a later IP address, or a name with a higher number at its end.
@@ -249,8 +272,9 @@ unsafe extern "C" fn insertsym(
     context: *mut c_void,
 ) -> c_int {
     counted(|| {
-        let vector = own::<AddressVector>(vector)?;
-        let (first, service) = (text(node)?.unwrap_or_default(), text(service)?);
+        // SAFETY: the vector's table led here, and each name is null or a C string.
+        let (vector, first, service) =
+            unsafe { (own::<AddressVector>(vector)?, text(node)?.unwrap_or_default(), text(service)?) };
         let fits = nodes.checked_mul(services).is_some_and(|count| count <= c_int::MAX as usize);
         if first.is_empty() || !fits || later_node(first, nodes.saturating_sub(1)).is_none() {
             return refuse(FI_EINVAL, "the node is missing, or the nodes cannot be counted from it");
@@ -259,18 +283,21 @@ unsafe extern "C" fn insertsym(
             let first = vector.resolve(later_node(first, steps).as_deref(), service);
             (0..services).map(move |steps| later_service(first?, steps))
         });
-        vector.insert(addresses, out, flags, context)
+        // SAFETY: the arrays for results have a place for each node and service.
+        unsafe { vector.insert(addresses, out, flags, context) }
     }) as c_int
 }
 
 unsafe extern "C" fn remove(vector: *mut fid_av, entries: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
     status(|| {
-        let vector = own::<AddressVector>(vector)?;
+        // SAFETY: the vector's table led here.
+        let vector = unsafe { own::<AddressVector>(vector) }?;
         if flags != 0 {
             return refuse(FI_EINVAL, "a removal takes no flags");
         }
         let mut outcome = Ok(());
-        for &entry in array(entries, count, c_int::MAX as usize)? {
+        // SAFETY: the array has `count` entries.
+        for &entry in unsafe { array(entries, count, c_int::MAX as usize) }? {
             let (index, _) = split(entry, vector.context_bits);
             // Ports forget first: once the entry is gone, another thread may fill its index again.
             outcome = outcome.and(vector.forget(index).and_then(|()| vector.addresses.remove(index)));
@@ -281,9 +308,10 @@ unsafe extern "C" fn remove(vector: *mut fid_av, entries: *mut fi_addr_t, count:
 
 unsafe extern "C" fn lookup(vector: *mut fid_av, entry: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
     status(|| {
-        let vector = own::<AddressVector>(vector)?;
+        // SAFETY: the vector's table led here, and `out` has room for `*len` bytes.
+        let (vector, out) = unsafe { (own::<AddressVector>(vector)?, OutBuffer::new(out, len)) };
         let address = vector.addresses.get(split(entry, vector.context_bits).0).map_or_else(unknown_address, Ok)?;
-        match copy_out(&vector.addresses.format.encode(&address), out, len) {
+        match out.fill(&vector.addresses.format.encode(&address)) {
             Err(Errno(FI_ETOOSMALL)) => Ok(()),
             outcome => outcome,
         }
@@ -297,10 +325,14 @@ unsafe extern "C" fn straddr(
     len: *mut usize,
 ) -> *const c_char {
     let failure = status(|| {
-        let text = address::to_text(&this::<AddressVector>(vector).addresses.format.read(address)?);
-        let room = std::mem::replace(required_mut(len)?, text.len() + 1);
+        // SAFETY: the vector's table led here, the address is null or in its format, and `len` is null or valid.
+        let (address, len) =
+            unsafe { (this::<AddressVector>(vector).addresses.format.read(address)?, required_mut(len)?) };
+        let text = address::to_text(&address);
+        let room = std::mem::replace(len, text.len() + 1);
         if room > 0 && !out.is_null() {
-            copy_text(text.as_bytes(), out, room);
+            // SAFETY: `out` has the room that `len` gave.
+            unsafe { copy_text(text.as_bytes(), out, room) };
         }
         Ok(())
     });
@@ -309,7 +341,8 @@ unsafe extern "C" fn straddr(
 
 unsafe extern "C" fn set_user_id(vector: *mut fid_av, entry: fi_addr_t, label: fi_addr_t, flags: u64) -> c_int {
     status(|| {
-        let vector = own::<AddressVector>(vector)?;
+        // SAFETY: the vector's table led here.
+        let vector = unsafe { own::<AddressVector>(vector) }?;
         if flags != 0 || !vector.addresses.by_user_id {
             return refuse(FI_EINVAL, "user ids need an address vector opened with FI_AV_USER_ID, and no flags");
         }

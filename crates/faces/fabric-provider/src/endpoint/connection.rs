@@ -51,11 +51,15 @@ impl Endpoint {
 }
 
 /// Gives an endpoint its one connection, which `start` makes and describes by its far end.
+///
+/// # Safety
+/// `object` is null or an open object.
 unsafe fn begin(
     object: *mut fid_ep,
     start: impl FnOnce(&mut Session<CompletionTable>, PortId) -> Result<(PeerId, SocketAddr)>,
 ) -> Result {
-    let handle = expect::<Handle>(object)?;
+    // SAFETY: the caller's promise.
+    let handle = unsafe { expect::<Handle>(object) }?;
     let port = handle.endpoint.connected_port()?;
     handle.endpoint.enable()?;
     let (channel, state) = (handle.endpoint.channel()?, port.state());
@@ -94,59 +98,75 @@ fn await_link(channel: &Channel) {
     _ = channel.owner.block_on(Some(Instant::now() + PATIENCE), is_settled);
 }
 
+/// # Safety
+/// As [`array`].
 unsafe fn connection_data<'a>(data: *const c_void, len: usize) -> Result<&'a [u8]> {
-    array(data.cast(), len, CM_DATA_SIZE)
+    // SAFETY: the caller's promise.
+    unsafe { array(data.cast(), len, CM_DATA_SIZE) }
 }
 
 unsafe extern "C" fn connect(object: *mut fid_ep, to: *const c_void, data: *const c_void, len: usize) -> c_int {
     status(|| {
-        let (port, data) = (expect::<Handle>(object)?.endpoint.connected_port()?, connection_data(data, len)?);
+        // SAFETY: the object is open, and the data has `len` bytes.
+        let (port, data) =
+            unsafe { (expect::<Handle>(object)?.endpoint.connected_port()?, connection_data(data, len)?) };
         let to = match port.info.destination() {
             Ok(Some(destination)) if to.is_null() => destination,
-            _ => port.domain.format.read(to)?,
+            // SAFETY: the address is null or in the domain's format.
+            _ => unsafe { port.domain.format.read(to) }?,
         };
         let to = to.socket_addr();
         // An entry that was asked for without a destination has a source all the same, perhaps of the other family.
         let fits = |from: &SocketAddr| from.port() != 0 || from.is_ipv4() == to.is_ipv4();
         let from = port.state().name.map(|name| name.socket_addr()).filter(fits);
-        begin(object, |session, port| Ok((session.connect(port, from, to, data)?, to)))
+        // SAFETY: the object is open.
+        unsafe { begin(object, |session, port| Ok((session.connect(port, from, to, data)?, to))) }
     })
 }
 
 unsafe extern "C" fn accept(object: *mut fid_ep, data: *const c_void, len: usize) -> c_int {
     status(|| {
-        let (port, data) = (expect::<Handle>(object)?.endpoint.connected_port()?, connection_data(data, len)?);
+        // SAFETY: the object is open.
+        let endpoint = &unsafe { expect::<Handle>(object) }?.endpoint;
+        // SAFETY: the data has `len` bytes.
+        let (port, data) = (endpoint.connected_port()?, unsafe { connection_data(data, len) }?);
         let Some(request) = port.state().request.clone() else {
             return refuse(FI_EOPBADSTATE, "the endpoint was not made from a connection request");
         };
-        begin(object, |session, port| {
+        let start = |session: &mut Session<CompletionTable>, port| {
             let request = request.take()?;
             let (local, remote) = request.ends();
             // Before the client can hear, so that the event comes ahead of that client's next request.
             session.face().port(port).connection.iter_mut().for_each(|connection| connection.came_up(Some(local), &[]));
             Ok((session.accept(port, request, data)?, remote))
-        })?;
-        await_link(expect::<Handle>(object)?.endpoint.channel()?);
+        };
+        // SAFETY: the object is open.
+        unsafe { begin(object, start) }?;
+        await_link(endpoint.channel()?);
         Ok(())
     })
 }
 
 unsafe extern "C" fn reject(_passive: *mut fid_pep, handle: fid_t, data: *const c_void, len: usize) -> c_int {
     status(|| {
-        let (request, data) = (expect::<Request>(handle)?.clone(), connection_data(data, len)?);
+        // SAFETY: the handle is null or open, and the data has `len` bytes.
+        let (request, data) = unsafe { (expect::<Request>(handle)?.clone(), connection_data(data, len)?) };
         request.take()?.reject(data);
-        request.release();
+        // SAFETY: the caller gives the handle up, and `request` is a clone.
+        unsafe { request.release() };
         Ok(())
     })
 }
 
 unsafe extern "C" fn listen(passive: *mut fid_pep) -> c_int {
-    status(|| expect::<PassiveEndpoint>(passive)?.listen(passive.expose_provenance()))
+    // SAFETY: the object is open.
+    status(|| unsafe { expect::<PassiveEndpoint>(passive) }?.listen(passive.expose_provenance()))
 }
 
 unsafe extern "C" fn shutdown(object: *mut fid_ep, _flags: u64) -> c_int {
     status(|| {
-        let endpoint = &expect::<Handle>(object)?.endpoint;
+        // SAFETY: the object is open.
+        let endpoint = &unsafe { expect::<Handle>(object) }?.endpoint;
         let channel = endpoint.connected_port().and_then(|_| endpoint.channel())?;
         let mut session = channel.owner.enter()?;
         let port = session.face().port(channel.port);
@@ -164,27 +184,32 @@ unsafe extern "C" fn shutdown(object: *mut fid_ep, _flags: u64) -> c_int {
 }
 
 unsafe extern "C" fn setname(object: fid_t, name: *mut c_void, len: usize) -> c_int {
+    // SAFETY: the object is open.
+    let object = unsafe { AnyObject::new(object) };
     let decode = |format: Format| -> Result<SocketAddr> {
-        Ok(format.decode(array(name.cast::<u8>(), len, isize::MAX as usize)?)?.socket_addr())
+        // SAFETY: the name has `len` bytes.
+        Ok(format.decode(unsafe { array(name.cast::<u8>(), len, isize::MAX as usize) }?)?.socket_addr())
     };
-    status(|| match downcast::<PassiveEndpoint>(object) {
+    status(|| match object.downcast::<PassiveEndpoint>() {
         Some(passive) => passive.set_name(decode(passive.format)?),
         None => {
-            let port = expect::<Handle>(object.cast())?.endpoint.port()?;
+            let port = object.expect::<Handle>()?.endpoint.port()?;
             port.bind_to(Some(decode(port.domain.format)?))
         }
     })
 }
 
 unsafe extern "C" fn getname(object: fid_t, out: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the object is open, and `out` has room for `*len` bytes.
+    let (object, out) = unsafe { (AnyObject::new(object), OutBuffer::new(out, len)) };
     status(|| {
-        if let Some(passive) = downcast::<PassiveEndpoint>(object) {
-            return copy_out(&passive.format.encode(&Address::plain(passive.name()?)), out, len);
+        if let Some(passive) = object.downcast::<PassiveEndpoint>() {
+            return out.fill(&passive.format.encode(&Address::plain(passive.name()?)));
         }
-        let endpoint = &expect::<Handle>(object.cast())?.endpoint;
+        let endpoint = &object.expect::<Handle>()?.endpoint;
         let name = endpoint.port()?.state().name;
         match endpoint.about_connection(|connection| connection.local)?.map(Address::plain).or(name) {
-            Some(name) => copy_out(&endpoint.domain.format.encode(&name), out, len),
+            Some(name) => out.fill(&endpoint.domain.format.encode(&name)),
             None => refuse(FI_EADDRNOTAVAIL, "the endpoint has no name yet"),
         }
     })
@@ -192,10 +217,11 @@ unsafe extern "C" fn getname(object: fid_t, out: *mut c_void, len: *mut usize) -
 
 unsafe extern "C" fn getpeer(object: *mut fid_ep, out: *mut c_void, len: *mut usize) -> c_int {
     status(|| {
-        let endpoint = &expect::<Handle>(object)?.endpoint;
+        // SAFETY: the object is open, and `out` has room for `*len` bytes.
+        let (endpoint, out) = unsafe { (&expect::<Handle>(object)?.endpoint, OutBuffer::new(out, len)) };
         endpoint.connected_port()?;
         match endpoint.about_connection(|connection| Some(connection.remote))? {
-            Some(remote) => copy_out(&endpoint.domain.format.encode(&Address::plain(remote)), out, len),
+            Some(remote) => out.fill(&endpoint.domain.format.encode(&Address::plain(remote))),
             None => refuse(FI_ENOTCONN, "the endpoint has no connection"),
         }
     })

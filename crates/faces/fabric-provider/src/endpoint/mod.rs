@@ -185,25 +185,29 @@ impl Object for Handle {
         }
     }
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, flags: u64) -> Result {
+    fn bind(self: &Arc<Self>, other: AnyObject, flags: u64) -> Result {
         self.endpoint.bind(other, flags)
     }
 
-    unsafe fn control(self: &Arc<Self>, own: fid_t, command: c_int, argument: *mut c_void) -> Result {
+    unsafe fn control(self: &Arc<Self>, own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
         match command {
             FI_ENABLE => self.endpoint.enable(),
-            FI_SETOPSFLAG => self.set_defaults(*required(argument.cast())?),
+            // SAFETY: the argument is null or a `uint64_t`.
+            FI_SETOPSFLAG => self.set_defaults(*unsafe { required(argument.cast()) }?),
             FI_GETOPSFLAG => {
-                let flags = required_mut(argument.cast())?;
+                // SAFETY: the argument is null or a `uint64_t`.
+                let flags = unsafe { required_mut(argument.cast()) }?;
                 *flags = self.defaults(*flags)?.0.load(Relaxed);
                 Ok(())
             }
             FI_ALIAS => {
-                let alias = required(argument.cast::<fi_alias>())?;
-                let (handle, out) =
-                    (Self::new(self.endpoint.clone(), self.tx_flags(), self.rx_flags()), required_mut(alias.fid)?);
+                // SAFETY: the argument is null or an `fi_alias`.
+                let alias = unsafe { required(argument.cast::<fi_alias>()) }?;
+                // SAFETY: its `fid` is null or writable.
+                let out = unsafe { required_mut(alias.fid) }?;
+                let handle = Self::new(self.endpoint.clone(), self.tx_flags(), self.rx_flags());
                 handle.set_defaults(alias.flags)?;
-                *out = handle.publish((*own).context).cast();
+                *out = handle.publish(own.context()?).cast();
                 Ok(())
             }
             _ => Err(Errno(FI_ENOSYS)),
@@ -244,8 +248,10 @@ unsafe fn open_as(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> Result {
-    let (domain, out) = (own::<Domain>(domain)?, required_mut(out)?);
-    let info = domain.fabric.read_info(info)?;
+    // SAFETY: the domain's table led here, and `out` is null or valid.
+    let (domain, out) = unsafe { (own::<Domain>(domain)?, required_mut(out)?) };
+    // SAFETY: `info` is null or an `fi_info` of the caller's version.
+    let info = unsafe { domain.fabric.read_info(info) }?;
     let Info { caps, tx, rx, ep, .. } = info;
     let contexts = if role == Role::Scalable { ep.rx_ctx_cnt.max(1) } else { 1 };
     if limits::caps(ep.r#type) == 0 || role == Role::Scalable && ep.r#type == FI_EP_MSG {
@@ -254,7 +260,9 @@ unsafe fn open_as(
     if contexts > limits::MAX_CONTEXTS || role == Role::Scalable && ep.tx_ctx_cnt > limits::MAX_CONTEXTS {
         return refuse(FI_EINVAL, "the endpoint has too many contexts");
     }
-    let endpoint = Endpoint::new(domain, role, caps, Some(Port::new(domain, info, contexts)?));
+    // SAFETY: a connected endpoint's `handle` is null or open.
+    let port = unsafe { Port::new(domain, info, contexts) }?;
+    let endpoint = Endpoint::new(domain, role, caps, Some(port));
     *out = Handle::new(Arc::new(endpoint), tx.op_flags, rx.op_flags).publish(context);
     Ok(())
 }
@@ -265,7 +273,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    open_with_flags(domain, info, out, 0, context)
+    // SAFETY: the contract is the same.
+    unsafe { open_with_flags(domain, info, out, 0, context) }
 }
 
 pub unsafe extern "C" fn open_with_flags(
@@ -276,7 +285,8 @@ pub unsafe extern "C" fn open_with_flags(
     context: *mut c_void,
 ) -> c_int {
     status(|| match flags {
-        0 => open_as(Role::Whole, domain, info, out, context),
+        // SAFETY: the contract is the same.
+        0 => unsafe { open_as(Role::Whole, domain, info, out, context) },
         _ => refuse(FI_EBADFLAGS, "an endpoint takes no flags"),
     })
 }
@@ -287,7 +297,8 @@ pub unsafe extern "C" fn open_scalable(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    status(|| open_as(Role::Scalable, domain, info, out, context))
+    // SAFETY: the contract is the same.
+    status(|| unsafe { open_as(Role::Scalable, domain, info, out, context) })
 }
 
 pub unsafe extern "C" fn open_shared_transmit(
@@ -297,7 +308,8 @@ pub unsafe extern "C" fn open_shared_transmit(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (domain, out) = (own::<Domain>(domain)?.clone(), required_mut(out)?);
+        // SAFETY: the domain's table led here, and `out` is null or valid.
+        let (domain, out) = unsafe { (own::<Domain>(domain)?.clone(), required_mut(out)?) };
         let head = fid_stx { fid: fid_for::<SharedTransmit>(FI_CLASS_STX_CTX, context), ops: &OPS };
         *out = publish(head, Arc::new(SharedTransmit { domain }));
         Ok(())
@@ -311,8 +323,9 @@ pub unsafe extern "C" fn open_shared_receive(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (domain, out) = (own::<Domain>(domain)?, required_mut(out)?);
-        let attr = attr.as_ref().unwrap_or(&domain.info.rx);
+        // SAFETY: the domain's table led here, and `attr` and `out` are null or valid.
+        let (domain, out, attr) = unsafe { (own::<Domain>(domain)?, required_mut(out)?, attr.as_ref()) };
+        let attr = attr.unwrap_or(&domain.info.rx);
         let caps = if attr.caps == 0 { domain.info.caps } else { attr.caps };
         let endpoint = Endpoint::new(domain, Role::SharedReceive, caps, None);
         *out = Handle::new(Arc::new(endpoint), 0, attr.op_flags).publish(context);
@@ -328,7 +341,8 @@ unsafe fn open_context(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> Result {
-    let (parent, out) = (expect::<Handle>(parent)?, required_mut(out)?);
+    // SAFETY: the parent is open, and `out` is null or writable.
+    let (parent, out) = unsafe { (expect::<Handle>(parent)?, required_mut(out)?) };
     let Endpoint { domain, caps, role: Role::Scalable, port: Some(port), .. } = &*parent.endpoint else {
         return refuse(FI_ENOSYS, "only a scalable endpoint has contexts");
     };
@@ -350,8 +364,10 @@ unsafe extern "C" fn tx_ctx(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    let flags = (!attr.is_null()).then(|| (*attr).op_flags);
-    status(|| open_context(parent, (Role::Transmit, index), flags, out, context))
+    // SAFETY: every version of the attributes has this field. No reference covers them, since they have grown.
+    let flags = (!attr.is_null()).then(|| unsafe { (*attr).op_flags });
+    // SAFETY: the contract is the same.
+    status(|| unsafe { open_context(parent, (Role::Transmit, index), flags, out, context) })
 }
 
 unsafe extern "C" fn rx_ctx(
@@ -361,14 +377,17 @@ unsafe extern "C" fn rx_ctx(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    let flags = attr.as_ref().map(|attr| attr.op_flags);
-    status(|| open_context(parent, (Role::Receive(index as usize), index), flags, out, context))
+    // SAFETY: `attr` is null or valid.
+    let flags = unsafe { attr.as_ref() }.map(|attr| attr.op_flags);
+    // SAFETY: the contract is the same.
+    status(|| unsafe { open_context(parent, (Role::Receive(index as usize), index), flags, out, context) })
 }
 
 /// Cancels a receive that no message has matched, or an operation of which nothing has left. Others run their course.
 unsafe extern "C" fn cancel(object: fid_t, context: *mut c_void) -> isize {
     posted(|| {
-        let endpoint = &expect::<Handle>(object.cast())?.endpoint;
+        // SAFETY: the object is open.
+        let endpoint = &unsafe { expect::<Handle>(object.cast()) }?.endpoint;
         let (channel, context) = (endpoint.channel()?, context.addr());
         if context != 0 && !endpoint.domain.scheduler.cancel_operation(channel, context) {
             let mut session = channel.owner.enter()?;

@@ -1,6 +1,7 @@
 //! `fi_getopt` and `fi_setopt`.
 
 use std::ffi::{c_int, c_void};
+use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::*;
@@ -48,49 +49,56 @@ impl Sizes {
     }
 }
 
-unsafe fn value<T: Copy>(value: *const c_void, len: usize) -> Result<T> {
-    if value.is_null() || len != size_of::<T>() {
-        return refuse(FI_EINVAL, "the option's value is null or of the wrong size");
-    }
-    Ok(value.cast::<T>().read_unaligned())
+/// The bytes of an option's value, which must be `N`.
+fn value<const N: usize>(from: Option<&[u8]>) -> Result<[u8; N]> {
+    let bytes = from.and_then(|bytes| bytes.try_into().ok());
+    bytes.map_or_else(|| refuse(FI_EINVAL, "the option's value is null or of the wrong size"), Ok)
 }
 
 pub unsafe extern "C" fn get(object: fid_t, level: c_int, name: c_int, out: *mut c_void, len: *mut usize) -> c_int {
-    let size = |size: usize| copy_out(&size.to_ne_bytes(), out, len);
-    status(|| match (level, name, downcast::<Handle>(object).map(|handle| &handle.endpoint)) {
-        (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, _) => size(limits::CM_DATA_SIZE),
-        (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, Some(endpoint)) => size(endpoint.min_multi_recv.load(Relaxed)),
+    // SAFETY: the object is open, and `out` has room for `*len` bytes.
+    let (object, out) = unsafe { (AnyObject::new(object), OutBuffer::new(out, len)) };
+    status(|| match (level, name, object.downcast::<Handle>().map(|handle| &handle.endpoint)) {
+        (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, _) => out.fill(&limits::CM_DATA_SIZE.to_ne_bytes()),
+        (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, Some(endpoint)) => {
+            out.fill(&endpoint.min_multi_recv.load(Relaxed).to_ne_bytes())
+        }
         (FI_OPT_ENDPOINT, FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE, Some(endpoint)) => {
-            size(*lock(&endpoint.setup).sizes.option(name))
+            out.fill(&lock(&endpoint.setup).sizes.option(name).to_ne_bytes())
         }
         (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, Some(endpoint)) => {
-            copy_out(&lock(&endpoint.setup).peer_to_peer.to_ne_bytes(), out, len)
+            out.fill(&lock(&endpoint.setup).peer_to_peer.to_ne_bytes())
         }
         _ => Err(Errno(FI_ENOPROTOOPT)),
     })
 }
 
 pub unsafe extern "C" fn set(object: fid_t, level: c_int, name: c_int, from: *const c_void, len: usize) -> c_int {
-    status(|| match downcast::<Handle>(object) {
-        Some(handle) if level == FI_OPT_ENDPOINT => set_option(&handle.endpoint, name, from, len),
+    // No option that we know is longer than a `size_t`.
+    let is_readable = !from.is_null() && len <= size_of::<usize>();
+    // SAFETY: the object is open, and the value has `len` bytes.
+    let (object, from) =
+        unsafe { (AnyObject::new(object), is_readable.then(|| slice::from_raw_parts(from.cast(), len))) };
+    status(|| match object.downcast::<Handle>() {
+        Some(handle) if level == FI_OPT_ENDPOINT => set_option(&handle.endpoint, name, from),
         _ => Err(Errno(FI_ENOPROTOOPT)),
     })
 }
 
-unsafe fn set_option(endpoint: &Endpoint, name: c_int, from: *const c_void, len: usize) -> Result {
+fn set_option(endpoint: &Endpoint, name: c_int, from: Option<&[u8]>) -> Result {
     let mut setup = lock(&endpoint.setup);
     let too_late = || refuse(FI_EOPBADSTATE, "this option is set before the endpoint is enabled");
-    let is_false = || value::<u8>(from, len).map(|permitted| permitted == 0);
+    let is_false = || value(from).map(|[permitted]| permitted == 0);
     match name {
-        FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv.store(value(from, len)?, Relaxed),
-        FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => match value(from, len)? {
+        FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv.store(usize::from_ne_bytes(value(from)?), Relaxed),
+        FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => match usize::from_ne_bytes(value(from)?) {
             size if size > *Sizes::of(endpoint.kind()).option(name) => {
                 return refuse(FI_EINVAL, "the size is above the endpoint's limit");
             }
             _ if endpoint.enabled().is_some() => return too_late(),
             size => *setup.sizes.option(name) = size,
         },
-        FI_OPT_FI_HMEM_P2P => match value(from, len)? {
+        FI_OPT_FI_HMEM_P2P => match c_int::from_ne_bytes(value(from)?) {
             FI_HMEM_P2P_REQUIRED => return refuse(FI_EOPNOTSUPP, "device memory may have to pass through the host"),
             FI_HMEM_P2P_DISABLED if endpoint.enabled().is_some() => return too_late(),
             choice @ (FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED | FI_HMEM_P2P_DISABLED) => {

@@ -26,8 +26,8 @@ pub struct Request {
 
 impl Request {
     /// Ties the request behind a handle to a new endpoint.
-    pub unsafe fn adopt(handle: fid_t) -> Result<Arc<Self>> {
-        let request = expect::<Self>(handle)?;
+    pub fn adopt(handle: AnyObject) -> Result<Arc<Self>> {
+        let request = handle.expect::<Self>()?;
         unshared(request).or_else(|_| refuse(FI_EINVAL, "the connection request has an endpoint already"))?;
         Ok(request.clone())
     }
@@ -37,10 +37,13 @@ impl Request {
     }
 
     /// Frees the handle, if C still has it.
-    pub fn release(&self) {
+    ///
+    /// # Safety
+    /// Nobody uses the handle again, nor a reference that came from it. So `self` comes from a clone of the `Arc`.
+    pub unsafe fn release(&self) {
         let handle = self.handle.swap(0, SeqCst);
         if handle != 0 {
-            // SAFETY: the swap hands the published shell to one caller.
+            // SAFETY: the swap hands the published shell to one caller, who promises to be its last user.
             unsafe { withdraw::<Self>(ptr::with_exposed_provenance_mut(handle)) }
         }
     }
@@ -172,15 +175,15 @@ impl Object for PassiveEndpoint {
     type Head = fid_pep;
     const CLASSES: &[usize] = &[FI_CLASS_PEP];
 
-    unsafe fn bind(self: &Arc<Self>, other: fid_t, _flags: u64) -> Result {
-        let eq = expect::<EventQueue>(other.cast())?;
+    fn bind(self: &Arc<Self>, other: AnyObject, _flags: u64) -> Result {
+        let eq = other.expect::<EventQueue>()?;
         super::setup::fill(&mut lock(&self.state).eq, eq.clone())
     }
 
-    unsafe fn control(self: &Arc<Self>, _own: fid_t, command: c_int, argument: *mut c_void) -> Result {
+    unsafe fn control(self: &Arc<Self>, _own: AnyObject, command: c_int, argument: *mut c_void) -> Result {
         match command {
             // Requests wait in the event queue, and beyond our share of descriptors in the longest backlog there is.
-            FI_BACKLOG => required(argument.cast::<c_int>()).map(drop),
+            FI_BACKLOG => non_null(argument).map(drop),
             _ => Err(Errno(FI_ENOSYS)),
         }
     }
@@ -193,8 +196,10 @@ pub unsafe extern "C" fn open_passive(
     context: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (fabric, out) = (own::<Fabric>(fabric)?, required_mut(out)?);
-        let mut info = fabric.read_info(info)?;
+        // SAFETY: the fabric's table led here, and `out` is null or valid.
+        let (fabric, out) = unsafe { (own::<Fabric>(fabric)?, required_mut(out)?) };
+        // SAFETY: `info` is null or an `fi_info` of the caller's version.
+        let mut info = unsafe { fabric.read_info(info) }?;
         if info.ep.r#type != FI_EP_MSG {
             return refuse(FI_EINVAL, "a passive endpoint is of type FI_EP_MSG");
         }

@@ -48,6 +48,8 @@ pub struct Open {
 }
 
 impl Port {
+    /// # Safety
+    /// For `FI_EP_MSG`, `info.handle` is null or an open object. Otherwise it may be anything.
     pub unsafe fn new(domain: &Arc<Domain>, info: Info, contexts: usize) -> Result<Arc<Self>> {
         let port = Self { domain: domain.clone(), info, contexts, state: Mutex::default() };
         let source = port.info.source()?.map(|source| source.socket_addr());
@@ -57,10 +59,12 @@ impl Port {
         }
         let mut state = port.state();
         state.name = source.map(Address::plain);
-        if let Some(passive) = downcast::<PassiveEndpoint>(port.info.handle) {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { AnyObject::new(port.info.handle) };
+        if let Some(passive) = handle.downcast::<PassiveEndpoint>() {
             state.name = Some(Address::plain(passive.hand_over_name()?));
-        } else if !port.info.handle.is_null() {
-            state.request = Some(Request::adopt(port.info.handle)?);
+        } else if !handle.is_null() {
+            state.request = Some(Request::adopt(handle)?);
         }
         drop(state);
         Ok(Arc::new(port))
@@ -154,7 +158,10 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         let state = self.state();
-        state.request.as_ref().inspect(|request| request.release());
+        if let Some(request) = &state.request {
+            // SAFETY: a request's handle ends with its endpoint, and `request` is a clone.
+            unsafe { request.release() };
+        }
         // It fails only in a child, which must leave its parent's port alone.
         let _ = state.open.as_ref().map(|open| self.close(&state, open));
     }

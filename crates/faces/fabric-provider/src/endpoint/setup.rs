@@ -69,20 +69,22 @@ pub(super) fn fill<T>(slot: &mut Option<T>, value: T) -> Result {
 }
 
 impl Endpoint {
-    pub(super) unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
-        if let Some(eq) = downcast::<EventQueue>(other) {
+    pub(super) fn bind(&self, other: AnyObject, flags: u64) -> Result {
+        if let Some(eq) = other.downcast::<EventQueue>() {
             return fill(&mut self.port()?.state().eq, eq.clone());
         }
-        if let Some(av) = downcast::<AddressVector>(other) {
+        if let Some(av) = other.downcast::<AddressVector>() {
             return self.bind_vector(av);
         }
         let mut setup = lock(&self.setup);
         if self.channel.get().is_some() {
             return refuse(FI_EOPBADSTATE, "objects are bound before the endpoint is enabled");
         }
-        match (*other).fclass {
-            FI_CLASS_CQ if self.role != Role::Scalable => {
-                let queue = this::<CompletionQueue>(other.cast());
+        match other.class()? {
+            FI_CLASS_CQ
+                if self.role != Role::Scalable
+                    && let Some(queue) = other.downcast::<CompletionQueue>() =>
+            {
                 self.domain.check_same(&queue.domain)?;
                 if flags & !(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION) != 0
                     || flags & (FI_TRANSMIT | FI_RECV) == 0
@@ -94,8 +96,10 @@ impl Endpoint {
                 let mut slots = [(FI_TRANSMIT, tx), (FI_RECV, rx)].into_iter().filter(|(kind, _)| flags & kind != 0);
                 slots.try_for_each(|(_, slot)| fill(slot, BoundQueue { queue: queue.clone(), selective }))
             }
-            FI_CLASS_CNTR if self.role != Role::Scalable => {
-                let counter = this::<Counter>(other.cast());
+            FI_CLASS_CNTR
+                if self.role != Role::Scalable
+                    && let Some(counter) = other.downcast::<Counter>() =>
+            {
                 self.domain.check_same(&counter.domain)?;
                 if COUNTED.iter().fold(flags, |rest, kind| rest & !kind) != 0 {
                     return refuse(FI_EBADFLAGS, "a counter is bound for a flag that it cannot count");
@@ -103,12 +107,17 @@ impl Endpoint {
                 let mut slots = COUNTED.iter().zip(&mut setup.counters).filter(|(kind, _)| flags & **kind != 0);
                 slots.try_for_each(|(_, slot)| fill(slot, counter.clone()))
             }
-            FI_CLASS_STX_CTX if self.role == Role::Whole => {
-                let shared = this::<SharedTransmit>(other.cast());
+            FI_CLASS_STX_CTX
+                if self.role == Role::Whole
+                    && let Some(shared) = other.downcast::<SharedTransmit>() =>
+            {
                 self.domain.check_same(&shared.domain).and_then(|()| fill(&mut setup.shared_tx, shared.clone()))
             }
-            FI_CLASS_SRX_CTX if self.role == Role::Whole => {
-                let shared = &this::<Handle>(other.cast()).endpoint;
+            FI_CLASS_SRX_CTX
+                if self.role == Role::Whole
+                    && let Some(handle) = other.downcast::<Handle>() =>
+            {
+                let shared = &handle.endpoint;
                 self.domain.check_same(&shared.domain).and_then(|()| fill(&mut setup.shared_rx, shared.clone()))
             }
             // Every endpoint of the domain serves every region.

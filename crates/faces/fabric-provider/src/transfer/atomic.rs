@@ -34,7 +34,9 @@ pub unsafe fn decode(
         return refuse(FI_EBADFLAGS, "an atomic takes neither a tag nor remote CQ data");
     }
     let atomic = atomic_for(message.datatype, message.op, fetch.is_some(), compare.is_some())?;
-    let buffer = |parts, count, descriptors| channel.memory.elements(parts, count, descriptors, atomic.size());
+    // SAFETY: each vector is the caller's, and its buffers last until the atomic ends.
+    let buffer =
+        |parts, count, descriptors| unsafe { channel.memory.elements(parts, count, descriptors, atomic.size()) };
     let result = fetch.map(|it| buffer(it.msg_iov.cast_const(), it.iov_count, it.desc)).transpose()?;
     let compare = compare.map(|it| buffer(it.msg_iov, it.iov_count, it.desc)).transpose()?;
     let operand = atomic.has_operand().then(|| buffer(message.msg_iov, message.iov_count, message.desc)).transpose()?;
@@ -42,7 +44,8 @@ pub unsafe fn decode(
     if result.iter().chain(&compare).any(|other| other.len() != len) {
         return refuse(FI_EINVAL, "the vectors of an atomic differ in their counts");
     }
-    let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
+    // SAFETY: the array has `rma_iov_count` ranges.
+    let ranges = unsafe { array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT) }?.iter();
     let range =
         |it: &fi_rma_ioc| RemoteRange { key: it.key, address: it.addr, len: it.count.saturating_mul(atomic.size()) };
     let targets = targets(ranges.map(range), len)?;
@@ -64,10 +67,12 @@ unsafe fn start(
     let fetch = result.map(|(parts, desc, iov_count)| fi_msg_fetch { msg_iov: parts.cast_mut(), desc, iov_count });
     let compare = compare.map(|(msg_iov, desc, iov_count)| fi_msg_compare { msg_iov, desc, iov_count });
     posted(|| {
-        let handle = this::<Handle>(ep);
+        // SAFETY: the endpoint's table led here.
+        let handle = unsafe { this::<Handle>(ep) };
         let channel = handle.endpoint.channel()?;
         let flags = flags.to_transmit(handle, channel);
-        transmit(handle, channel, decode(channel, required(message)?, fetch, compare, flags)?)
+        // SAFETY: the message is null or valid, with buffers and a context that suit the flags.
+        unsafe { transmit(handle, channel, decode(channel, required(message)?, fetch, compare, flags)?) }
     })
 }
 
@@ -85,7 +90,8 @@ unsafe fn start_vector(
     let rma_iov = &fi_rma_ioc { addr: address, count: usize::MAX, key };
     let message =
         fi_msg_atomic { msg_iov, desc, iov_count, addr, rma_iov, rma_iov_count: 1, datatype, op, context, data: 0 };
-    start(ep, &message, result, compare, flags)
+    // SAFETY: the message holds the caller's vectors, and a remote range that outlasts the call.
+    unsafe { start(ep, &message, result, compare, flags) }
 }
 
 /// One array of elements, which can stand as a vector.
@@ -131,7 +137,10 @@ unsafe extern "C" fn write(
     context: *mut c_void,
 ) -> isize {
     let mut operand = Single::new(operand, count, desc);
-    start_vector(ep, operand.vector(), None, None, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    // SAFETY: each vector is one of the caller's arrays, with `count` elements.
+    unsafe {
+        start_vector(ep, operand.vector(), None, None, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    }
 }
 
 unsafe extern "C" fn writev(
@@ -146,11 +155,24 @@ unsafe extern "C" fn writev(
     op: u32,
     context: *mut c_void,
 ) -> isize {
-    start_vector(ep, (parts, desc, count), None, None, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    // SAFETY: the vectors are the caller's, each with its count.
+    unsafe {
+        start_vector(
+            ep,
+            (parts, desc, count),
+            None,
+            None,
+            (peer, address, key),
+            (datatype, op),
+            context,
+            Flags::Defaults,
+        )
+    }
 }
 
 unsafe extern "C" fn writemsg(ep: *mut fid_ep, message: *const fi_msg_atomic, flags: u64) -> isize {
-    start(ep, message, None, None, Flags::Given(flags))
+    // SAFETY: the contract is the same.
+    unsafe { start(ep, message, None, None, Flags::Given(flags)) }
 }
 
 unsafe extern "C" fn inject(
@@ -164,7 +186,19 @@ unsafe extern "C" fn inject(
     op: u32,
 ) -> isize {
     let mut operand = Single::new(operand, count, ptr::null_mut());
-    start_vector(ep, operand.vector(), None, None, (peer, address, key), (datatype, op), ptr::null_mut(), Flags::Inject)
+    // SAFETY: each vector is one of the caller's arrays, with `count` elements.
+    unsafe {
+        start_vector(
+            ep,
+            operand.vector(),
+            None,
+            None,
+            (peer, address, key),
+            (datatype, op),
+            ptr::null_mut(),
+            Flags::Inject,
+        )
+    }
 }
 
 unsafe extern "C" fn readwrite(
@@ -183,7 +217,8 @@ unsafe extern "C" fn readwrite(
 ) -> isize {
     let (mut operand, mut result) = (Single::new(operand, count, desc), Single::new(result, count, result_desc));
     let (operand, result) = (operand.vector(), Some(result.vector()));
-    start_vector(ep, operand, result, None, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    // SAFETY: each vector is one of the caller's arrays, with `count` elements.
+    unsafe { start_vector(ep, operand, result, None, (peer, address, key), (datatype, op), context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn readwritev(
@@ -202,7 +237,8 @@ unsafe extern "C" fn readwritev(
     context: *mut c_void,
 ) -> isize {
     let (operand, result) = ((parts, desc, count), Some((results.cast_const(), result_desc, result_count)));
-    start_vector(ep, operand, result, None, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    // SAFETY: the vectors are the caller's, each with its count.
+    unsafe { start_vector(ep, operand, result, None, (peer, address, key), (datatype, op), context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn readwritemsg(
@@ -213,7 +249,8 @@ unsafe extern "C" fn readwritemsg(
     result_count: usize,
     flags: u64,
 ) -> isize {
-    start(ep, message, Some((results, result_desc, result_count)), None, Flags::Given(flags))
+    // SAFETY: the contract is the same.
+    unsafe { start(ep, message, Some((results, result_desc, result_count)), None, Flags::Given(flags)) }
 }
 
 unsafe extern "C" fn compwrite(
@@ -235,7 +272,10 @@ unsafe extern "C" fn compwrite(
     let (mut operand, mut result) = (Single::new(operand, count, desc), Single::new(result, count, result_desc));
     let mut compare = Single::new(compare, count, compare_desc);
     let (operand, result, compare) = (operand.vector(), Some(result.vector()), Some(compare.vector()));
-    start_vector(ep, operand, result, compare, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    // SAFETY: each vector is one of the caller's arrays, with `count` elements.
+    unsafe {
+        start_vector(ep, operand, result, compare, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    }
 }
 
 unsafe extern "C" fn compwritev(
@@ -258,7 +298,10 @@ unsafe extern "C" fn compwritev(
 ) -> isize {
     let (operand, result) = ((parts, desc, count), Some((results.cast_const(), result_desc, result_count)));
     let compare = Some((compares, compare_desc, compare_count));
-    start_vector(ep, operand, result, compare, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    // SAFETY: the vectors are the caller's, each with its count.
+    unsafe {
+        start_vector(ep, operand, result, compare, (peer, address, key), (datatype, op), context, Flags::Defaults)
+    }
 }
 
 unsafe extern "C" fn compwritemsg(
@@ -273,7 +316,8 @@ unsafe extern "C" fn compwritemsg(
     flags: u64,
 ) -> isize {
     let compare = Some((compares, compare_desc, compare_count));
-    start(ep, message, Some((results, result_desc, result_count)), compare, Flags::Given(flags))
+    // SAFETY: the contract is the same.
+    unsafe { start(ep, message, Some((results, result_desc, result_count)), compare, Flags::Given(flags)) }
 }
 
 unsafe extern "C" fn valid<const FETCHES: bool, const COMPARES: bool>(
@@ -283,9 +327,11 @@ unsafe extern "C" fn valid<const FETCHES: bool, const COMPARES: bool>(
     count: *mut usize,
 ) -> c_int {
     status(|| {
-        let limit =
-            this::<Handle>(ep).endpoint.enabled().map_or(ATOMIC_MAX, |it| it.sizes.limit(Family::Atomic, false));
-        *required_mut(count)? = limit / atomic_for(datatype, op, FETCHES, COMPARES)?.size();
+        // SAFETY: the endpoint's table led here.
+        let handle = unsafe { this::<Handle>(ep) };
+        let limit = handle.endpoint.enabled().map_or(ATOMIC_MAX, |it| it.sizes.limit(Family::Atomic, false));
+        // SAFETY: `count` is null or writable.
+        *unsafe { required_mut(count) }? = limit / atomic_for(datatype, op, FETCHES, COMPARES)?.size();
         Ok(())
     })
 }
@@ -305,7 +351,8 @@ pub unsafe extern "C" fn query_atomic(
             _ if flags & FI_TAGGED != 0 => return Err(Errno(FI_EOPNOTSUPP)),
             _ => return refuse(FI_EBADFLAGS, "the flags name no one kind of atomic"),
         };
-        if let Some(attr) = attr.as_mut() {
+        // SAFETY: `attr` is null or writable.
+        if let Some(attr) = unsafe { attr.as_mut() } {
             *attr = fi_atomic_attr { count: ATOMIC_MAX / atomic.size(), size: atomic.size() };
         }
         Ok(())

@@ -42,12 +42,20 @@ pub struct Memory {
 
 impl Memory {
     /// One of a call's array of descriptors, or null.
+    ///
+    /// # Safety
+    /// `array` has a descriptor at this index, unless it is null, a descriptor itself, or no address at all. It may be
+    /// anything in a domain that has only host memory and no regions.
     #[inline(always)]
     pub unsafe fn descriptor(&self, array: *mut *mut c_void, at: usize) -> Descriptor {
-        if array.is_null() { Descriptor::default() } else { self.read_descriptor(array, at) }
+        // SAFETY: the caller's promise.
+        if array.is_null() { Descriptor::default() } else { unsafe { self.read_descriptor(array, at) } }
     }
 
     /// Callers that need no descriptors leave the array unset, or pass a descriptor in its place.
+    ///
+    /// # Safety
+    /// As [`descriptor`](Self::descriptor).
     unsafe fn read_descriptor(&self, array: *mut *mut c_void, at: usize) -> Descriptor {
         const ADDRESSES: std::ops::Range<usize> = 4096..1 << 56;
         let matters = self.locator != Locator::Host || !self.descriptors.is_empty();
@@ -55,19 +63,30 @@ impl Memory {
         let address = if cfg!(target_arch = "aarch64") { array.addr() % ADDRESSES.end } else { array.addr() };
         match Descriptor::of(array.cast()) {
             itself if itself.is_marked() => itself,
-            _ if matters && array.is_aligned() && ADDRESSES.contains(&address) => Descriptor::of(array.add(at).read()),
+            _ if matters && array.is_aligned() && ADDRESSES.contains(&address) => {
+                // SAFETY: the caller's promise, whose exceptions were just ruled out.
+                Descriptor::of(unsafe { array.add(at).read() })
+            }
             _ => Descriptor::default(),
         }
     }
 
     /// A buffer for an `iovec` array.
+    ///
+    /// # Safety
+    /// `parts` is null or has `count` ranges, and the rest is as [`gather`](Self::gather) asks.
     #[inline]
     pub unsafe fn vector(&self, parts: *const iovec, count: usize, descriptors: *mut *mut c_void) -> Result<Buffer> {
-        let parts = array(parts, count, limits::IOV_LIMIT)?;
-        self.gather(parts.iter().map(|part| (part.iov_base, part.iov_len)), descriptors)
+        // SAFETY: the array has `count` parts.
+        let parts = unsafe { array(parts, count, limits::IOV_LIMIT) }?;
+        // SAFETY: the caller's promise.
+        unsafe { self.gather(parts.iter().map(|part| (part.iov_base, part.iov_len)), descriptors) }
     }
 
     /// A buffer for an `fi_ioc` array, whose elements have `size` bytes.
+    ///
+    /// # Safety
+    /// As [`vector`](Self::vector).
     pub unsafe fn elements(
         &self,
         parts: *const fi_ioc,
@@ -75,10 +94,14 @@ impl Memory {
         descriptors: *mut *mut c_void,
         size: usize,
     ) -> Result<Buffer> {
-        let parts = array(parts, count, limits::IOV_LIMIT)?;
-        self.gather(parts.iter().map(|part| (part.addr, part.count.saturating_mul(size))), descriptors)
+        // SAFETY: the array has `count` parts.
+        let parts = unsafe { array(parts, count, limits::IOV_LIMIT) }?;
+        // SAFETY: the caller's promise.
+        unsafe { self.gather(parts.iter().map(|part| (part.addr, part.count.saturating_mul(size))), descriptors) }
     }
 
+    /// # Safety
+    /// Each part outlasts the buffer, as [`Buffer::host`] asks, and has a [descriptor](Self::descriptor).
     #[inline]
     unsafe fn gather(
         &self,
@@ -93,7 +116,8 @@ impl Memory {
             if len > limits::MAX_MSG_SIZE / limits::IOV_LIMIT {
                 return refuse(FI_EMSGSIZE, "a buffer is longer than any memory");
             }
-            let descriptor = self.descriptor(descriptors, at);
+            // SAFETY: `at` is the index of a part.
+            let descriptor = unsafe { self.descriptor(descriptors, at) };
             if let Some(described) = self.descriptors.find(descriptor).filter(|_| len > 0) {
                 if !named.contains(&described.registration) {
                     named.push(described.registration);
@@ -107,10 +131,12 @@ impl Memory {
         };
         let mut buffer = match (parts.len(), parts.next()) {
             (_, None) => Buffer::default(),
-            (1, Some(only)) => Buffer::extent(extent(0, only)?)?,
+            // SAFETY: the part outlasts the buffer.
+            (1, Some(only)) => unsafe { Buffer::extent(extent(0, only)?) }?,
             (_, Some(first)) => {
                 let extents = std::iter::once(first).chain(parts).enumerate().map(|(at, part)| extent(at, part));
-                Buffer::extents(&extents.collect::<Result<SmallVec<[_; limits::IOV_LIMIT]>>>()?)?
+                // SAFETY: the parts outlast the buffer.
+                unsafe { Buffer::extents(&extents.collect::<Result<SmallVec<[_; limits::IOV_LIMIT]>>>()?) }?
             }
         };
         match &named[..] {

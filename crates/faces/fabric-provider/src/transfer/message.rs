@@ -30,18 +30,23 @@ pub fn as_tagged(&fi_msg { msg_iov, desc, iov_count, addr, context, data }: &fi_
 transfers! {
     fn recv(ep, start: *mut c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, context: *mut c_void) {
         let pattern = Pattern { class: Class::Plain, ..Pattern::tagged(0, 0) };
-        OneReceive { range: (start, len, desc), addr, pattern, context, flags: this::<Handle>(ep).rx_flags() }
+        // SAFETY: the endpoint's table led here.
+        let flags = unsafe { this::<Handle>(ep) }.rx_flags();
+        OneReceive { range: (start, len, desc), addr, pattern, context, flags }
     }
 
     fn recvmsg(ep, message: *const fi_msg, flags: u64) {
-        AnyReceive(Class::Plain, message.as_ref().map(as_tagged), flags)
+        // SAFETY: the message is null or valid.
+        AnyReceive(Class::Plain, unsafe { message.as_ref() }.map(as_tagged), flags)
     }
 
     fn send(ep, start: *const c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, context: *mut c_void) {
         OneSend::new(Class::Plain, (start, len, desc), addr, 0, None, context)
     }
 
-    fn senddata(ep, start: *const c_void, len: usize, desc: *mut c_void, data: u64, addr: fi_addr_t, context: *mut c_void) {
+    fn senddata(
+        ep, start: *const c_void, len: usize, desc: *mut c_void, data: u64, addr: fi_addr_t, context: *mut c_void
+    ) {
         OneSend::new(Class::Plain, (start, len, desc), addr, 0, Some(data), context)
     }
 
@@ -54,7 +59,8 @@ transfers! {
     }
 
     fn sendmsg(ep, message: *const fi_msg, flags: u64) {
-        AnySend(Class::Plain, message.as_ref().map(as_tagged), flags)
+        // SAFETY: the message is null or valid.
+        AnySend(Class::Plain, unsafe { message.as_ref() }.map(as_tagged), flags)
     }
 }
 
@@ -66,7 +72,8 @@ unsafe extern "C" fn recvv(
     addr: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    recvmsg(ep, &fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 }, this::<Handle>(ep).rx_flags())
+    // SAFETY: the endpoint's table led here, and the message holds the caller's arguments.
+    unsafe { recvmsg(ep, &fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 }, this::<Handle>(ep).rx_flags()) }
 }
 
 unsafe extern "C" fn sendv(
@@ -77,5 +84,6 @@ unsafe extern "C" fn sendv(
     addr: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    sendmsg(ep, &fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 }, this::<Handle>(ep).tx_flags())
+    // SAFETY: the endpoint's table led here, and the message holds the caller's arguments.
+    unsafe { sendmsg(ep, &fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 }, this::<Handle>(ep).tx_flags()) }
 }

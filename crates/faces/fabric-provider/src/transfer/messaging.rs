@@ -29,7 +29,8 @@ fn envelope(class: Class, tag: u64, data: Option<u64>) -> Envelope {
 }
 
 pub unsafe fn decode_send(channel: &Channel, class: Class, message: &fi_msg_tagged, flags: u64) -> Result<Transmit> {
-    let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
+    // SAFETY: the message's vector is valid, and its buffers last until the operation ends.
+    let buffer = unsafe { channel.memory.vector(message.msg_iov, message.iov_count, message.desc) }?;
     let action = Action::Send(envelope(class, message.tag, (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data)));
     Transmit::new(channel, action, buffer, message.addr, message.context.expose_provenance(), flags)
 }
@@ -51,11 +52,17 @@ pub unsafe fn decode_receive(
         return refuse(FI_EINVAL, "a claim needs an fi_context");
     }
     let flags = if has(FI_PEEK | FI_CLAIM) { flags & !FI_MULTI_RECV } else { flags };
-    let parts = if has(FI_PEEK | FI_DISCARD) { &[] } else { array(message.msg_iov, message.iov_count, IOV_LIMIT)? };
+    let parts = if has(FI_PEEK | FI_DISCARD) {
+        &[]
+    } else {
+        // SAFETY: any other receive has `iov_count` ranges.
+        unsafe { array(message.msg_iov, message.iov_count, IOV_LIMIT) }?
+    };
     let start = parts.first().map_or(ptr::null_mut(), |first| first.iov_base);
     // On connections, fabtests posts a null buffer with a length for messages that it knows are empty. It has no room.
     let count = if start.is_null() && parts.len() == 1 && endpoint.kind() == FI_EP_MSG { 0 } else { parts.len() };
-    let buffer = channel.memory.vector(parts.as_ptr(), count, message.desc)?;
+    // SAFETY: `count` is within `parts`, whose buffers last until the receive ends.
+    let buffer = unsafe { channel.memory.vector(parts.as_ptr(), count, message.desc) }?;
     if flags & FI_MULTI_RECV != 0 && count > 1 {
         return refuse(FI_EINVAL, "a multi-receive buffer is one range");
     }
@@ -74,19 +81,24 @@ pub unsafe fn decode_receive(
 /// Sends anything.
 #[inline(never)]
 unsafe fn send_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: Flags, with_data: bool) -> Result {
-    let handle = this::<Handle>(ep);
+    // SAFETY: the endpoint's table led here.
+    let handle = unsafe { this::<Handle>(ep) };
     let channel = handle.endpoint.channel()?;
     let flags = flags.to_transmit(handle, channel) | if with_data { FI_REMOTE_CQ_DATA } else { 0 };
-    transmit(handle, channel, decode_send(channel, class, message, flags)?)
+    // SAFETY: the message's buffers and context suit the flags.
+    unsafe { transmit(handle, channel, decode_send(channel, class, message, flags)?) }
 }
 
 /// Posts any receive.
 #[inline(never)]
 unsafe fn receive_any(ep: *mut fid_ep, class: Class, message: &fi_msg_tagged, flags: u64) -> Result {
-    let endpoint = &this::<Handle>(ep).endpoint;
-    let (receive, channel) = (decode_receive(endpoint, class, message, flags)?, endpoint.channel()?);
+    // SAFETY: the endpoint's table led here.
+    let endpoint = &unsafe { this::<Handle>(ep) }.endpoint;
+    // SAFETY: the message's buffers and context suit the flags.
+    let (receive, channel) = (unsafe { decode_receive(endpoint, class, message, flags) }?, endpoint.channel()?);
     if flags & FI_TRIGGER != 0 {
-        return deferred::queue_triggered(&endpoint.domain, channel, Operation::Receive(receive));
+        // SAFETY: with `FI_TRIGGER`, the context says what to wait for.
+        return unsafe { deferred::queue_triggered(&endpoint.domain, channel, Operation::Receive(receive)) };
     }
     receive.start(channel)
 }
@@ -97,8 +109,10 @@ type Range = (*const c_void, usize, *mut c_void);
 /// The one range of a message, unless there are more or none.
 #[inline(always)]
 unsafe fn only_part(ep: *mut fid_ep, message: &fi_msg_tagged) -> Option<Range> {
-    let part = message.msg_iov.as_ref().filter(|_| message.iov_count == 1)?;
-    let descriptor = this::<Handle>(ep).endpoint.enabled()?.memory.descriptor(message.desc, 0);
+    // SAFETY: the vector is null or valid.
+    let part = unsafe { message.msg_iov.as_ref() }.filter(|_| message.iov_count == 1)?;
+    // SAFETY: the endpoint's table led here, and the descriptors are those of the one range.
+    let descriptor = unsafe { this::<Handle>(ep).endpoint.enabled()?.memory.descriptor(message.desc, 0) };
     Some((part.iov_base, part.iov_len, descriptor.to_pointer()))
 }
 
@@ -126,9 +140,13 @@ impl OneSend {
 
     /// Its channel, its bytes and its completion if it has one, unless there is more to do than to write it to its
     /// link.
+    ///
+    /// # Safety
+    /// As [`Transfer::post`], and `'a` ends with the call.
     #[inline(always)]
     unsafe fn as_plain<'a>(self, ep: *mut fid_ep) -> Option<(&'a Channel, &'a [u8], Option<Completion>)> {
-        let (handle, (start, len, desc)) = (this::<Handle>(ep), self.range);
+        // SAFETY: the endpoint's table led here.
+        let (handle, (start, len, desc)) = (unsafe { this::<Handle>(ep) }, self.range);
         // What leaves at once need not carry its region.
         let channel = handle.endpoint.enabled().filter(|_| !Descriptor::of(desc).claims_device())?;
         let (flags, demands) = match self.flags {
@@ -139,7 +157,8 @@ impl OneSend {
         let bytes = match start.is_null() {
             _ if demands != 0 || len >= channel.quick_send_below[usize::from(flags & FI_INJECT != 0)] => return None,
             true => (len == 0).then_some(&[][..])?,
-            false => slice::from_raw_parts(start.cast(), len),
+            // SAFETY: the range lasts for the call, and is not null.
+            false => unsafe { slice::from_raw_parts(start.cast(), len) },
         };
         let completion = Completion::bare(self.context.expose_provenance(), FI_SEND | class_flag(self.envelope.class));
         Some((channel, bytes, (flags & FI_COMPLETION != 0).then_some(completion)))
@@ -147,7 +166,8 @@ impl OneSend {
 
     #[inline(always)]
     unsafe fn write_now(self, ep: *mut fid_ep) -> Option<()> {
-        let (channel, bytes, completion) = self.as_plain(ep)?;
+        // SAFETY: the caller's promise, and no reference outlasts the call.
+        let (channel, bytes, completion) = unsafe { self.as_plain(ep) }?;
         let mut session = channel.owner.enter().ok()?;
         let peer = channel.known_peer(session.face(), self.addr)?;
         session.try_send(peer, self.envelope, bytes).then(|| {
@@ -159,7 +179,8 @@ impl OneSend {
 impl Transfer for OneSend {
     #[inline(always)]
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
-        let (channel, bytes, completion) = (self.range.1 <= SHORT_MAX).then(|| self.as_plain(ep))??;
+        // SAFETY: the caller's promise, and no reference outlasts the call.
+        let (channel, bytes, completion) = (self.range.1 <= SHORT_MAX).then(|| unsafe { self.as_plain(ep) })??;
         let mut shortcut = channel.owner.shortcut()?;
         let peer = channel.known_peer(shortcut.face(), self.addr)?;
         if completion.is_some() && !shortcut.face().has_room(channel.tx_cq) {
@@ -175,7 +196,8 @@ impl Transfer for OneSend {
 
     #[inline(always)]
     unsafe fn post(self, ep: *mut fid_ep) -> Result {
-        if self.write_now(ep).is_some() {
+        // SAFETY: the caller's promise.
+        if unsafe { self.write_now(ep) }.is_some() {
             return Ok(());
         }
         std::hint::cold_path();
@@ -184,7 +206,8 @@ impl Transfer for OneSend {
         let (part, with_data, data) = (one_part(start, len), data.is_some(), data.unwrap_or(0));
         let message =
             fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore: 0, context, data };
-        send_any(ep, class, &message, flags, with_data)
+        // SAFETY: the message holds the caller's one range and descriptor.
+        unsafe { send_any(ep, class, &message, flags, with_data) }
     }
 }
 
@@ -197,7 +220,9 @@ impl AnySend {
     unsafe fn as_one(self, ep: *mut fid_ep) -> Option<OneSend> {
         let (Self(class, _, flags), message) = (self, self.1?);
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
-        let send = OneSend::new(class, only_part(ep, &message)?, message.addr, message.tag, data, message.context);
+        // SAFETY: the message is the caller's.
+        let range = unsafe { only_part(ep, &message) }?;
+        let send = OneSend::new(class, range, message.addr, message.tag, data, message.context);
         Some(OneSend { flags: Flags::Given(flags), ..send })
     }
 }
@@ -205,14 +230,18 @@ impl AnySend {
 impl Transfer for AnySend {
     #[inline(always)]
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
-        self.as_one(ep)?.by_shortcut(ep)
+        // SAFETY: the one range is the message's, so the promise holds for it.
+        unsafe { self.as_one(ep)?.by_shortcut(ep) }
     }
 
     #[inline(always)]
     unsafe fn post(self, ep: *mut fid_ep) -> Result {
-        match self.as_one(ep) {
-            Some(send) => send.post(ep),
-            None => send_any(ep, self.0, &present(self.1)?, Flags::Given(self.2), false),
+        // SAFETY: the caller's promise holds for the message, and so for its one range.
+        unsafe {
+            match self.as_one(ep) {
+                Some(send) => send.post(ep),
+                None => send_any(ep, self.0, &present(self.1)?, Flags::Given(self.2), false),
+            }
         }
     }
 }
@@ -230,23 +259,29 @@ pub struct OneReceive {
 
 impl OneReceive {
     /// Its channel, its token and its buffer, if it is a plain receive into host memory.
+    ///
+    /// # Safety
+    /// As [`Transfer::post`], and `'a` ends with the call.
     #[inline(always)]
     unsafe fn as_plain<'a>(self, ep: *mut fid_ep) -> Option<(&'a Channel, Token, Buffer)> {
-        let (channel, (start, len, desc)) = (this::<Handle>(ep).endpoint.enabled()?, self.range);
+        // SAFETY: the endpoint's table led here.
+        let (channel, (start, len, desc)) = (unsafe { this::<Handle>(ep) }.endpoint.enabled()?, self.range);
         let is_plain = channel.quick_receive
             && self.flags & UNUSUAL | desc.addr() as u64 == 0
             && (!start.is_null() || len == 0)
             && len <= isize::MAX as usize;
         let flags = FI_RECV | class_flag(self.pattern.class) | mark::report(self.flags) | channel.rx_flags;
         let token = Token::new(self.context.expose_provenance(), 0, channel.route, flags);
-        is_plain.then(|| (channel, token, Buffer::host(start.cast(), len)))
+        // SAFETY: the range lasts until the receive ends, and is null only if it is empty.
+        is_plain.then(|| (channel, token, unsafe { Buffer::host(start.cast(), len) }))
     }
 }
 
 impl Transfer for OneReceive {
     #[inline(always)]
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
-        let (channel, token, buffer) = self.as_plain(ep)?;
+        // SAFETY: the caller's promise, and no reference outlasts the call.
+        let (channel, token, buffer) = unsafe { self.as_plain(ep) }?;
         let mut shortcut = channel.owner.shortcut()?;
         let from = channel.known_sender(shortcut.face(), self.pattern, self.addr)?;
         shortcut.post(channel.queue, Pattern { from, ..self.pattern }, buffer, || Some(token)).map(|_| 0)
@@ -254,7 +289,8 @@ impl Transfer for OneReceive {
 
     #[inline(always)]
     unsafe fn post(self, ep: *mut fid_ep) -> Result {
-        if let Some((channel, token, mut buffer)) = self.as_plain(ep) {
+        // SAFETY: the caller's promise, and no reference outlasts the call.
+        if let Some((channel, token, mut buffer)) = unsafe { self.as_plain(ep) } {
             if channel.receive_early(self.pattern, self.addr, &mut buffer, token).is_some() {
                 return Ok(());
             }
@@ -266,7 +302,8 @@ impl Transfer for OneReceive {
         let part = one_part(start, len);
         let message =
             fi_msg_tagged { msg_iov: &part, desc: &mut desc, iov_count: 1, addr, tag, ignore, context, data: 0 };
-        receive_any(ep, class, &message, flags)
+        // SAFETY: the message holds the caller's one range and descriptor.
+        unsafe { receive_any(ep, class, &message, flags) }
     }
 }
 
@@ -280,27 +317,27 @@ impl AnyReceive {
         // A peek or a discard may come with any pointers.
         let (Self(class, _, flags), message) = (self, self.1.filter(|_| self.2 & UNUSUAL == 0)?);
         let pattern = Pattern { class, ..Pattern::tagged(message.tag, message.ignore) };
-        Some(OneReceive {
-            range: only_part(ep, &message)?,
-            addr: message.addr,
-            pattern,
-            context: message.context,
-            flags,
-        })
+        // SAFETY: the message is the caller's, and neither a peek nor a discard.
+        let range = unsafe { only_part(ep, &message) }?;
+        Some(OneReceive { range, addr: message.addr, pattern, context: message.context, flags })
     }
 }
 
 impl Transfer for AnyReceive {
     #[inline(always)]
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
-        self.as_one(ep)?.by_shortcut(ep)
+        // SAFETY: the one range is the message's, so the promise holds for it.
+        unsafe { self.as_one(ep)?.by_shortcut(ep) }
     }
 
     #[inline(always)]
     unsafe fn post(self, ep: *mut fid_ep) -> Result {
-        match self.as_one(ep) {
-            Some(receive) => receive.post(ep),
-            None => receive_any(ep, self.0, &present(self.1)?, self.2),
+        // SAFETY: the caller's promise holds for the message, and so for its one range.
+        unsafe {
+            match self.as_one(ep) {
+                Some(receive) => receive.post(ep),
+                None => receive_any(ep, self.0, &present(self.1)?, self.2),
+            }
         }
     }
 }

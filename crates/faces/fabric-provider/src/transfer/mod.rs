@@ -9,11 +9,21 @@ macro_rules! transfers {
         unsafe extern "C" fn $name($ep: *mut fid_ep, $($argument: $type),*) -> isize {
             #[inline(never)]
             unsafe extern "C" fn general($ep: *mut fid_ep, $($argument: $type),*) -> isize {
-                $crate::call::posted(move || super::Transfer::post($transfer, $ep))
+                $crate::call::posted(move || {
+                    let transfer = $transfer;
+                    // SAFETY: the endpoint's table led here, and the transfer holds the caller's arguments.
+                    unsafe { super::Transfer::post(transfer, $ep) }
+                })
             }
-            match $crate::call::shortcut(#[inline(always)] move || super::Transfer::by_shortcut($transfer, $ep)) {
+            let answer = $crate::call::shortcut(#[inline(always)] move || {
+                let transfer = $transfer;
+                // SAFETY: as in `general`.
+                unsafe { super::Transfer::by_shortcut(transfer, $ep) }
+            });
+            match answer {
                 Some(answer) => answer,
-                None => general($ep, $($argument),*),
+                // SAFETY: the contract is the same.
+                None => unsafe { general($ep, $($argument),*) },
             }
         }
     )*};
@@ -87,8 +97,13 @@ pub struct Channel {
 trait Transfer: Copy {
     /// Does it if it is the usual kind, and gives what the call returns. It makes no call, so that its entry point
     /// needs no stack. If it gives nothing, it has done nothing.
+    ///
+    /// # Safety
+    /// As [`post`](Self::post).
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize>;
 
+    /// # Safety
+    /// `ep` is an open endpoint, and the pointers in `self` are what the call's man page asks for.
     unsafe fn post(self, ep: *mut fid_ep) -> Result;
 }
 
@@ -183,10 +198,14 @@ impl Operation {
 }
 
 /// Starts a transmit for a caller, or hands it to its trigger.
+///
+/// # Safety
+/// With `FI_TRIGGER`, as [`deferred::queue_triggered`].
 #[inline]
 unsafe fn transmit(handle: &Handle, channel: &Channel, transmit: Transmit) -> Result {
     if transmit.flags & FI_TRIGGER != 0 {
-        return deferred::queue_triggered(&handle.endpoint.domain, channel, Operation::Transmit(transmit));
+        // SAFETY: the caller's promise.
+        return unsafe { deferred::queue_triggered(&handle.endpoint.domain, channel, Operation::Transmit(transmit)) };
     }
     transmit.start(channel)
 }

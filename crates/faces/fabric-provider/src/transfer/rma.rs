@@ -37,8 +37,10 @@ pub fn targets(ranges: impl Iterator<Item = RemoteRange>, len: usize) -> Result<
 
 /// `kind` is `FI_READ` or `FI_WRITE`.
 pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: u64) -> Result<Transmit> {
-    let buffer = channel.memory.vector(message.msg_iov, message.iov_count, message.desc)?;
-    let ranges = array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT)?.iter();
+    // SAFETY: the message's vector is valid, and its buffers last until the operation ends.
+    let buffer = unsafe { channel.memory.vector(message.msg_iov, message.iov_count, message.desc) }?;
+    // SAFETY: the array has `rma_iov_count` ranges.
+    let ranges = unsafe { array(message.rma_iov, message.rma_iov_count, limits::RMA_IOV_LIMIT) }?.iter();
     let targets = targets(ranges.map(|it| RemoteRange { key: it.key, address: it.addr, len: it.len }), buffer.len())?;
     let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
     let action = if kind == FI_READ { Action::Read(targets) } else { Action::Write(targets, data) };
@@ -47,10 +49,12 @@ pub unsafe fn decode(channel: &Channel, kind: u64, message: &fi_msg_rma, flags: 
 
 unsafe fn start(ep: *mut fid_ep, kind: u64, message: *const fi_msg_rma, flags: Flags, with_data: bool) -> isize {
     posted(|| {
-        let handle = this::<Handle>(ep);
+        // SAFETY: the endpoint's table led here.
+        let handle = unsafe { this::<Handle>(ep) };
         let channel = handle.endpoint.channel()?;
         let flags = flags.to_transmit(handle, channel) | if with_data { FI_REMOTE_CQ_DATA } else { 0 };
-        transmit(handle, channel, decode(channel, kind, required(message)?, flags)?)
+        // SAFETY: the message is null or valid, with buffers and a context that suit the flags.
+        unsafe { transmit(handle, channel, decode(channel, kind, required(message)?, flags)?) }
     })
 }
 
@@ -68,7 +72,8 @@ unsafe fn start_vector(
     let rma_iov = &fi_rma_iov { addr: address, len: usize::MAX, key };
     let message =
         fi_msg_rma { msg_iov, desc, iov_count, addr, rma_iov, rma_iov_count: 1, context, data: data.unwrap_or(0) };
-    start(ep, kind, &message, flags, data.is_some())
+    // SAFETY: the message holds the caller's vector, and a remote range that outlasts the call.
+    unsafe { start(ep, kind, &message, flags, data.is_some()) }
 }
 
 #[inline]
@@ -81,7 +86,8 @@ unsafe fn start_one(
     context: *mut c_void,
     flags: Flags,
 ) -> isize {
-    start_vector(ep, kind, (&one_part(first, len), &mut desc, 1), target, data, context, flags)
+    // SAFETY: the vector has the caller's one range and descriptor.
+    unsafe { start_vector(ep, kind, (&one_part(first, len), &mut desc, 1), target, data, context, flags) }
 }
 
 pub static RMA_OPS: fi_ops_rma = fi_ops_rma {
@@ -107,7 +113,8 @@ unsafe extern "C" fn read(
     key: u64,
     context: *mut c_void,
 ) -> isize {
-    start_one(ep, FI_READ, (first, len, desc), (peer, address, key), None, context, Flags::Defaults)
+    // SAFETY: the range lasts until the operation ends.
+    unsafe { start_one(ep, FI_READ, (first, len, desc), (peer, address, key), None, context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn readv(
@@ -120,11 +127,13 @@ unsafe extern "C" fn readv(
     key: u64,
     context: *mut c_void,
 ) -> isize {
-    start_vector(ep, FI_READ, (parts, desc, count), (peer, address, key), None, context, Flags::Defaults)
+    // SAFETY: the vector has `count` ranges, which last until the operation ends.
+    unsafe { start_vector(ep, FI_READ, (parts, desc, count), (peer, address, key), None, context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn readmsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {
-    start(ep, FI_READ, message, Flags::Given(flags), false)
+    // SAFETY: the contract is the same.
+    unsafe { start(ep, FI_READ, message, Flags::Given(flags), false) }
 }
 
 unsafe extern "C" fn write(
@@ -137,7 +146,8 @@ unsafe extern "C" fn write(
     key: u64,
     context: *mut c_void,
 ) -> isize {
-    start_one(ep, FI_WRITE, (first, len, desc), (peer, address, key), None, context, Flags::Defaults)
+    // SAFETY: the range lasts until the operation ends.
+    unsafe { start_one(ep, FI_WRITE, (first, len, desc), (peer, address, key), None, context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn writev(
@@ -150,11 +160,13 @@ unsafe extern "C" fn writev(
     key: u64,
     context: *mut c_void,
 ) -> isize {
-    start_vector(ep, FI_WRITE, (parts, desc, count), (peer, address, key), None, context, Flags::Defaults)
+    // SAFETY: the vector has `count` ranges, which last until the operation ends.
+    unsafe { start_vector(ep, FI_WRITE, (parts, desc, count), (peer, address, key), None, context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn writemsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {
-    start(ep, FI_WRITE, message, Flags::Given(flags), false)
+    // SAFETY: the contract is the same.
+    unsafe { start(ep, FI_WRITE, message, Flags::Given(flags), false) }
 }
 
 /// A write that nobody hears of.
@@ -164,21 +176,24 @@ struct Inject((*const c_void, usize), (fi_addr_t, u64, u64));
 impl Transfer for Inject {
     #[inline(always)]
     unsafe fn by_shortcut(self, ep: *mut fid_ep) -> Option<isize> {
-        let (Self((first, len), (peer, address, key)), handle) = (self, this::<Handle>(ep));
+        // SAFETY: the endpoint's table led here.
+        let (Self((first, len), (peer, address, key)), handle) = (self, unsafe { this::<Handle>(ep) });
         let is_plain =
             |it: &&Channel| len < it.quick_write_below && handle.tx_flags() & FI_FENCE == 0 && !first.is_null();
         let channel = handle.endpoint.enabled().filter(is_plain)?;
         let mut shortcut = channel.owner.shortcut()?;
         let peer = channel.known_peer(shortcut.face(), peer)?;
-        let owed =
-            shortcut.write(peer, Remote { key, address, context: 0 }, slice::from_raw_parts(first.cast(), len))?;
+        // SAFETY: the range lasts for the call, and was checked for null.
+        let bytes = unsafe { slice::from_raw_parts(first.cast(), len) };
+        let owed = shortcut.write(peer, Remote { key, address, context: 0 }, bytes)?;
         drop(shortcut);
         Some(channel.settle(peer, owed))
     }
 
     unsafe fn post(self, ep: *mut fid_ep) -> Result {
         let (Self((first, len), target), null) = (self, ptr::null_mut());
-        match start_one(ep, FI_WRITE, (first, len, null), target, None, null, Flags::Inject) {
+        // SAFETY: the range lasts for the call, which copies it.
+        match unsafe { start_one(ep, FI_WRITE, (first, len, null), target, None, null, Flags::Inject) } {
             0 => Ok(()),
             error => Err(Errno(-error as _)),
         }
@@ -202,7 +217,8 @@ unsafe extern "C" fn writedata(
     key: u64,
     context: *mut c_void,
 ) -> isize {
-    start_one(ep, FI_WRITE, (first, len, desc), (peer, address, key), Some(data), context, Flags::Defaults)
+    // SAFETY: the range lasts until the operation ends.
+    unsafe { start_one(ep, FI_WRITE, (first, len, desc), (peer, address, key), Some(data), context, Flags::Defaults) }
 }
 
 unsafe extern "C" fn injectdata(
@@ -215,7 +231,8 @@ unsafe extern "C" fn injectdata(
     key: u64,
 ) -> isize {
     let null = ptr::null_mut();
-    start_one(ep, FI_WRITE, (first, len, null), (peer, address, key), Some(data), null, Flags::Inject)
+    // SAFETY: the range lasts for the call, which copies it.
+    unsafe { start_one(ep, FI_WRITE, (first, len, null), (peer, address, key), Some(data), null, Flags::Inject) }
 }
 
 #[cfg(test)]

@@ -25,8 +25,7 @@ pub static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
 /// The default flags of a tagged receive. `FI_MULTI_RECV` among them is meant for plain receives, unless the endpoint
 /// asked otherwise.
 #[inline(always)]
-unsafe fn default_receive_flags(ep: *mut fid_ep) -> u64 {
-    let handle = this::<Handle>(ep);
+fn default_receive_flags(handle: &Handle) -> u64 {
     match handle.rx_flags() {
         flags if flags & FI_MULTI_RECV != 0 && !handle.endpoint.has(FI_TAGGED_MULTI_RECV) => flags & !FI_MULTI_RECV,
         flags => flags,
@@ -34,20 +33,28 @@ unsafe fn default_receive_flags(ep: *mut fid_ep) -> u64 {
 }
 
 transfers! {
-    fn trecv(ep, start: *mut c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) {
-        let (pattern, flags) = (Pattern::tagged(tag, ignore), default_receive_flags(ep));
+    fn trecv(
+        ep, start: *mut c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, tag: u64, ignore: u64,
+        context: *mut c_void
+    ) {
+        // SAFETY: the endpoint's table led here.
+        let (pattern, flags) = (Pattern::tagged(tag, ignore), default_receive_flags(unsafe { this::<Handle>(ep) }));
         OneReceive { range: (start, len, desc), addr, pattern, context, flags }
     }
 
     fn trecvmsg(ep, message: *const fi_msg_tagged, flags: u64) {
-        AnyReceive(Class::Tagged, message.as_ref().copied(), flags)
+        // SAFETY: the message is null or valid.
+        AnyReceive(Class::Tagged, unsafe { message.as_ref() }.copied(), flags)
     }
 
     fn tsend(ep, start: *const c_void, len: usize, desc: *mut c_void, addr: fi_addr_t, tag: u64, context: *mut c_void) {
         OneSend::new(Class::Tagged, (start, len, desc), addr, tag, None, context)
     }
 
-    fn tsenddata(ep, start: *const c_void, len: usize, desc: *mut c_void, data: u64, addr: fi_addr_t, tag: u64, context: *mut c_void) {
+    fn tsenddata(
+        ep, start: *const c_void, len: usize, desc: *mut c_void, data: u64, addr: fi_addr_t, tag: u64,
+        context: *mut c_void
+    ) {
         OneSend::new(Class::Tagged, (start, len, desc), addr, tag, Some(data), context)
     }
 
@@ -60,7 +67,8 @@ transfers! {
     }
 
     fn tsendmsg(ep, message: *const fi_msg_tagged, flags: u64) {
-        AnySend(Class::Tagged, message.as_ref().copied(), flags)
+        // SAFETY: the message is null or valid.
+        AnySend(Class::Tagged, unsafe { message.as_ref() }.copied(), flags)
     }
 }
 
@@ -75,7 +83,8 @@ unsafe extern "C" fn trecvv(
     context: *mut c_void,
 ) -> isize {
     let message = fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data: 0 };
-    trecvmsg(ep, &message, default_receive_flags(ep))
+    // SAFETY: the endpoint's table led here, and the message holds the caller's arguments.
+    unsafe { trecvmsg(ep, &message, default_receive_flags(this::<Handle>(ep))) }
 }
 
 unsafe extern "C" fn tsendv(
@@ -88,5 +97,6 @@ unsafe extern "C" fn tsendv(
     context: *mut c_void,
 ) -> isize {
     let message = fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore: 0, context, data: 0 };
-    tsendmsg(ep, &message, this::<Handle>(ep).tx_flags())
+    // SAFETY: the endpoint's table led here, and the message holds the caller's arguments.
+    unsafe { tsendmsg(ep, &message, this::<Handle>(ep).tx_flags()) }
 }
