@@ -9,8 +9,8 @@ use crate::abi::*;
 use crate::discovery::read_prefix;
 
 use crate::call::*;
-pub use crate::events::Event;
 use crate::events::Events;
+pub use crate::events::{Event, Subject};
 use crate::fabric::Fabric;
 use crate::object::*;
 use crate::report::{self, ErrorBuffer};
@@ -42,7 +42,7 @@ impl EventQueue {
         let mut events = lock(&self.events);
         let (about, event) = events.first().ok_or(Errno(FI_EAGAIN))?;
         let least = match event {
-            Event::Failure(_) => return Err(Errno(FI_EAVAIL)),
+            Event::Failure(..) => return Err(Errno(FI_EAVAIL)),
             Event::Written(_, bytes) => bytes.len(),
             Event::Connection(..) | Event::Request(_) => size_of::<fi_eq_cm_entry>(),
         };
@@ -57,7 +57,7 @@ impl EventQueue {
             Event::Connection(kind, data) => (*kind, entry(0, data)),
             Event::Request(offer) => (FI_CONNREQ, entry(offer.publish()?, offer.data())),
             Event::Written(kind, bytes) => (*kind, bytes.clone()),
-            Event::Failure(_) => unreachable!("a failure returned above"),
+            Event::Failure(..) => unreachable!("a failure returned above"),
         };
         let len = bytes.len().min(room);
         // SAFETY: `len` is within the room.
@@ -167,8 +167,7 @@ unsafe extern "C" fn readerr(queue: *mut fid_eq, out: *mut fi_eq_err_entry, _fla
         // SAFETY: the queue's table led here.
         let queue = unsafe { own::<EventQueue>(queue) }?;
         non_null(out)?;
-        let (about, report) = lock(&queue.events).take_failure().ok_or(Errno(FI_EAGAIN))?;
-        let fid: fid_t = ptr::with_exposed_provenance_mut(about);
+        let (fid, context, report) = lock(&queue.events).take_failure().ok_or(Errno(FI_EAGAIN))?;
         // Before 1.5 the entry had its size too, but only as an output.
         let inputs = if queue.fabric.api_version < api_version(1, 5) {
             offset_of!(fi_eq_err_entry, err_data)
@@ -179,8 +178,7 @@ unsafe extern "C" fn readerr(queue: *mut fid_eq, out: *mut fi_eq_err_entry, _fla
         let fi_eq_err_entry { mut err_data, mut err_data_size, .. } = unsafe { read_prefix(out, inputs) };
         // SAFETY: an entry's `err_data` is null or has room for its `err_data_size`.
         let prov_errno = unsafe { queue.error_buffer.deliver(&report, &mut err_data, &mut err_data_size) };
-        // SAFETY: an object drops its events when it closes.
-        let (context, err) = (unsafe { (*fid).context }, report.err);
+        let err = report.err;
         // SAFETY: `out` is a whole entry.
         unsafe { out.write(fi_eq_err_entry { fid, context, data: 0, err, prov_errno, err_data, err_data_size }) };
         Ok(size_of::<fi_eq_err_entry>())

@@ -1,9 +1,28 @@
 //! The events that wait in an event queue.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::c_void;
+use std::ptr;
 
+use crate::abi::fid_t;
 use crate::endpoint::Offer;
 use crate::report::Report;
+
+/// The address of a `fid` whose context a failure's entry repeats.
+#[derive(Clone, Copy)]
+pub struct Subject(usize);
+
+impl Subject {
+    /// # Safety
+    /// The `fid` is not freed while a queue holds a failure that names it.
+    pub unsafe fn new(object: fid_t) -> Self {
+        Self(object.expose_provenance())
+    }
+
+    pub fn address(self) -> usize {
+        self.0
+    }
+}
 
 pub enum Event {
     /// `FI_CONNECTED` or `FI_SHUTDOWN`, with the peer's data.
@@ -11,7 +30,7 @@ pub enum Event {
     Request(Box<Offer>),
     /// What `fi_eq_write` was given.
     Written(u32, Vec<u8>),
-    Failure(Report),
+    Failure(Subject, Report),
 }
 
 #[derive(Default)]
@@ -40,7 +59,7 @@ impl Events {
             self.kept = self.all.len();
         }
         self.pushed += 1;
-        if let Event::Failure(_) = event {
+        if let Event::Failure(..) = event {
             self.failures.insert(self.pushed);
         }
         self.by_object.insert((about, self.pushed));
@@ -57,9 +76,15 @@ impl Events {
         }
     }
 
-    pub fn take_failure(&mut self) -> Option<(usize, Report)> {
-        match self.take(*self.failures.first()?)? {
-            (about, Event::Failure(report)) => Some((about, report)),
+    /// The oldest failure, with its `fid` and that one's context. Once the queue is unlocked, the object may close.
+    pub fn take_failure(&mut self) -> Option<(fid_t, *mut c_void, Report)> {
+        let number = *self.failures.first()?;
+        let (_, Event::Failure(subject, _)) = self.all.get(&number)? else { return None };
+        let object: fid_t = ptr::with_exposed_provenance_mut(subject.0);
+        // SAFETY: the queue still holds the failure.
+        let context = unsafe { (*object).context };
+        match self.take(number)? {
+            (_, Event::Failure(_, report)) => Some((object, context, report)),
             _ => None,
         }
     }

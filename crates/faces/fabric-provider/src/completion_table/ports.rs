@@ -8,7 +8,7 @@ use selvedge_worker::{Address, Error, PeerId, PeerInfo, QueueId};
 
 use super::RouteId;
 use crate::av::Addresses;
-use crate::eq::{Event, EventQueue};
+use crate::eq::{Event, EventQueue, Subject};
 use crate::report::Report;
 
 /// The default stands for a port that is not open.
@@ -54,8 +54,8 @@ pub enum Phase {
 /// The connection of an `FI_EP_MSG` endpoint.
 pub struct Connection {
     pub eq: Arc<EventQueue>,
-    /// The address of the `fid` that events name.
-    pub endpoint: usize,
+    /// The `fid` that events name.
+    pub endpoint: Subject,
     pub remote: SocketAddr,
     pub local: Option<SocketAddr>,
     pub phase: Phase,
@@ -66,7 +66,7 @@ impl Connection {
         if self.phase == Phase::Connecting {
             self.phase = Phase::Connected;
             self.local = self.local.or(local);
-            self.eq.push(self.endpoint, Event::Connection(FI_CONNECTED, data.to_vec()));
+            self.eq.push(self.endpoint.address(), Event::Connection(FI_CONNECTED, data.to_vec()));
         }
     }
 
@@ -74,16 +74,18 @@ impl Connection {
         let event = match (std::mem::replace(&mut self.phase, Phase::Ended), error) {
             (Phase::Ended, _) => return,
             (Phase::Connected, _) => Event::Connection(FI_SHUTDOWN, Vec::new()),
-            (Phase::Connecting, Error::Rejected) => Event::Failure(Report::with_data(FI_ECONNREFUSED, data.to_vec())),
+            (Phase::Connecting, Error::Rejected) => {
+                Event::Failure(self.endpoint, Report::with_data(FI_ECONNREFUSED, data.to_vec()))
+            }
             // Clients try again on this number, until their server listens.
             (Phase::Connecting, _) if error.is_unreachable() => {
                 let mut report = Report::new(error, Some(self.remote));
                 report.err = FI_ECONNREFUSED;
-                Event::Failure(report)
+                Event::Failure(self.endpoint, report)
             }
-            (Phase::Connecting, _) => Event::Failure(Report::new(error, Some(self.remote))),
+            (Phase::Connecting, _) => Event::Failure(self.endpoint, Report::new(error, Some(self.remote))),
         };
-        self.eq.push(self.endpoint, event);
+        self.eq.push(self.endpoint.address(), event);
     }
 }
 

@@ -16,6 +16,7 @@ use super::port::Port;
 use super::{Endpoint, Handle};
 use crate::call::*;
 use crate::completion_table::{CompletionTable, Connection, Phase};
+use crate::eq::Subject;
 use crate::object::*;
 use crate::transfer::Channel;
 
@@ -70,14 +71,17 @@ unsafe fn begin(
     if session.face().port(channel.port).connection.is_some() {
         return refuse(FI_EISCONN, "an endpoint connects only once");
     }
+    // SAFETY: if `start` fails, its events are dropped below. Otherwise this `fid` is the last of the endpoint's to
+    // close, and that drops them before it is freed.
+    let endpoint = unsafe { Subject::new(object.cast()) };
     // The engine may tell of the connection before `start` returns.
-    let (endpoint, remote) = (object.expose_provenance(), SocketAddr::from(([0; 4], 0)));
+    let remote = SocketAddr::from(([0; 4], 0));
     session.face().port(channel.port).connection =
         Some(Connection { eq, endpoint, remote, local, phase: Phase::Connecting });
     let started = start(&mut session, channel.port);
     let port = session.face().port(channel.port);
     let (peer, remote) = started.inspect_err(|_| {
-        port.connection.take().inspect(|connection| connection.eq.forget(endpoint));
+        port.connection.take().inspect(|connection| connection.eq.forget(endpoint.address()));
     })?;
     port.peers = vec![Some(peer)];
     port.connection.iter_mut().for_each(|connection| connection.remote = remote);

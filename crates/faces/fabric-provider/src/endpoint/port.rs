@@ -144,7 +144,7 @@ impl Port {
         state.av.as_ref().inspect(|av| av.remove_user(owner, *id));
         self.domain.port_closed(owner);
         let connection = owner.enter()?.face().close_port(*id).connection;
-        connection.inspect(|connection| connection.eq.forget(connection.endpoint));
+        connection.inspect(|connection| connection.eq.forget(connection.endpoint.address()));
         // What was lost has been logged. `fi_close` has no way to fail and still close.
         _ = owner.close_port(*id);
 
