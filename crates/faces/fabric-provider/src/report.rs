@@ -83,6 +83,8 @@ pub unsafe extern "C" fn strerror<Head>(
     if buffer.is_null() || len == 0 {
         return text.as_ptr();
     }
+    // The buffer may be the one that holds `err_data`.
+    let text = text.to_owned();
     // SAFETY: the buffer has `len` bytes.
     unsafe { copy_text(text.to_bytes(), buffer, len) };
     buffer

@@ -109,8 +109,11 @@ type Range = (*const c_void, usize, *mut c_void);
 /// The one range of a message, unless there are more or none.
 #[inline(always)]
 unsafe fn only_part(ep: *mut fid_ep, message: &fi_msg_tagged) -> Option<Range> {
-    // SAFETY: the vector is null or valid.
-    let part = unsafe { message.msg_iov.as_ref() }.filter(|_| message.iov_count == 1)?;
+    if message.iov_count != 1 {
+        return None;
+    }
+    // SAFETY: the vector is null or has the one range.
+    let part = unsafe { message.msg_iov.as_ref() }?;
     // SAFETY: the endpoint's table led here, and the descriptors are those of the one range.
     let descriptor = unsafe { this::<Handle>(ep).endpoint.enabled()?.memory.descriptor(message.desc, 0) };
     Some((part.iov_base, part.iov_len, descriptor.to_pointer()))
