@@ -2,22 +2,20 @@
 //! A message without a tag is handled as a tagged one of another class.
 
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use crate::abi::*;
-use crate::discovery::limits::IOV_LIMIT;
 use selvedge_worker::{Buffer, Class, Envelope, Pattern, SHORT_MAX};
 
 use super::memory::one_part;
-use super::receive::UNUSUAL;
+use super::receive::{UNUSUAL, decode_receive};
 use super::transmit::{Action, class_flag};
-use super::{Channel, Flags, Operation, Receive, Transfer, Transmit, transmit};
+use super::{Channel, Flags, Operation, Transfer, Transmit, transmit};
 use crate::call::*;
 use crate::completion_table::{Completion, Token, mark};
 use crate::deferred;
 use crate::descriptor::Descriptor;
-use crate::endpoint::{Endpoint, Handle};
+use crate::endpoint::Handle;
 use crate::object::this;
 
 /// The flags with which a send cannot be complete as soon as it is written.
@@ -33,49 +31,6 @@ pub unsafe fn decode_send(channel: &Channel, class: Class, message: &fi_msg_tagg
     let buffer = unsafe { channel.memory.vector(message.msg_iov, message.iov_count, message.desc) }?;
     let action = Action::Send(envelope(class, message.tag, (flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data)));
     Transmit::new(channel, action, buffer, message.addr, message.context.expose_provenance(), flags)
-}
-
-pub unsafe fn decode_receive(
-    endpoint: &Endpoint,
-    class: Class,
-    message: &fi_msg_tagged,
-    flags: u64,
-) -> Result<Receive> {
-    let (channel, has) = (endpoint.channel()?, |flag| flags & flag != 0);
-    if !channel.receives {
-        return refuse(FI_EOPNOTSUPP, "receives go to the endpoint's receive context");
-    }
-    if has(FI_AUTH_KEY) || has(FI_DISCARD) && !has(FI_PEEK | FI_CLAIM) {
-        return refuse(FI_EBADFLAGS, "the receive has a flag that is not supported, or FI_DISCARD alone");
-    }
-    if has(FI_CLAIM) && message.context.is_null() {
-        return refuse(FI_EINVAL, "a claim needs an fi_context");
-    }
-    let flags = if has(FI_PEEK | FI_CLAIM) { flags & !FI_MULTI_RECV } else { flags };
-    let parts = if has(FI_PEEK | FI_DISCARD) {
-        &[]
-    } else {
-        // SAFETY: any other receive has `iov_count` ranges.
-        unsafe { array(message.msg_iov, message.iov_count, IOV_LIMIT) }?
-    };
-    let start = parts.first().map_or(ptr::null_mut(), |first| first.iov_base);
-    // On connections, fabtests posts a null buffer with a length for messages that it knows are empty. It has no room.
-    let count = if start.is_null() && parts.len() == 1 && endpoint.kind() == FI_EP_MSG { 0 } else { parts.len() };
-    // SAFETY: `count` is within `parts`, whose buffers last until the receive ends.
-    let buffer = unsafe { channel.memory.vector(parts.as_ptr(), count, message.desc) }?;
-    if flags & FI_MULTI_RECV != 0 && count > 1 {
-        return refuse(FI_EINVAL, "a multi-receive buffer is one range");
-    }
-    Ok(Receive {
-        pattern: Pattern { class, ..Pattern::tagged(message.tag, message.ignore) },
-        address: message.addr,
-        buffer,
-        start: start.expose_provenance(),
-        context: message.context.expose_provenance(),
-        flags,
-        heard: true,
-        min_free: endpoint.min_multi_recv.load(Relaxed),
-    })
 }
 
 /// Sends anything.

@@ -48,8 +48,8 @@ pub use atomic::{ATOMIC_OPS, decode as decode_atomic, query_atomic};
 pub use collective::COLLECTIVE_OPS;
 pub use memory::{Locator, Memory};
 pub use message::{MSG_OPS, as_tagged};
-pub use messaging::{decode_receive, decode_send};
-pub use receive::Receive;
+pub use messaging::decode_send;
+pub use receive::{Receive, decode_receive};
 pub use rma::{RMA_OPS, decode as decode_rma};
 pub use tagged::TAGGED_OPS;
 pub use transmit::Transmit;
@@ -166,7 +166,7 @@ impl Operation {
     pub fn context(&self) -> usize {
         match self {
             Self::Transmit(transmit) => transmit.context,
-            Self::Receive(receive) => receive.context,
+            Self::Receive(receive) => receive.context(),
         }
     }
 

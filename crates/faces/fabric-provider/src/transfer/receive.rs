@@ -2,32 +2,81 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::*;
-use selvedge_worker::{Buffer, Error, Face, MessageId, Pattern, PeerId, Received, Receiving, Session};
+use crate::discovery::limits::IOV_LIMIT;
+use selvedge_worker::{Buffer, Class, Error, Face, MessageId, Pattern, PeerId, Received, Receiving, Session};
 
 use super::transmit::class_flag;
 use super::{Channel, peer_at};
 use crate::call::*;
 use crate::completion_table::{CompletionTable, Token, mark};
 use crate::counter::Tally;
+use crate::endpoint::Endpoint;
 
 /// The flags that make a receive more than a plain one.
 pub const UNUSUAL: u64 = FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD | FI_TRIGGER | FI_AUTH_KEY;
 
 pub struct Receive {
     /// Its sender is still `address`.
-    pub pattern: Pattern,
-    pub address: fi_addr_t,
+    pattern: Pattern,
+    address: fi_addr_t,
     pub buffer: Buffer,
     /// The address of the buffer's first byte.
-    pub start: usize,
-    pub context: usize,
-    pub flags: u64,
+    start: usize,
+    /// With `FI_CLAIM`, the address of an `fi_context`, which is read or written.
+    context: usize,
+    flags: u64,
     /// Whether the endpoint's queue and counter hear of it without being asked by a flag.
     pub heard: bool,
     /// The free bytes below which a multi-receive buffer is released.
-    pub min_free: usize,
+    min_free: usize,
+}
+
+/// # Safety
+/// The message's buffers last until the receive ends, and so does the `fi_context` of a claim.
+pub unsafe fn decode_receive(
+    endpoint: &Endpoint,
+    class: Class,
+    message: &fi_msg_tagged,
+    flags: u64,
+) -> Result<Receive> {
+    let (channel, has) = (endpoint.channel()?, |flag| flags & flag != 0);
+    if !channel.receives {
+        return refuse(FI_EOPNOTSUPP, "receives go to the endpoint's receive context");
+    }
+    if has(FI_AUTH_KEY) || has(FI_DISCARD) && !has(FI_PEEK | FI_CLAIM) {
+        return refuse(FI_EBADFLAGS, "the receive has a flag that is not supported, or FI_DISCARD alone");
+    }
+    if has(FI_CLAIM) && message.context.is_null() {
+        return refuse(FI_EINVAL, "a claim needs an fi_context");
+    }
+    let flags = if has(FI_PEEK | FI_CLAIM) { flags & !FI_MULTI_RECV } else { flags };
+    let parts = if has(FI_PEEK | FI_DISCARD) {
+        &[]
+    } else {
+        // SAFETY: any other receive has `iov_count` ranges.
+        unsafe { array(message.msg_iov, message.iov_count, IOV_LIMIT) }?
+    };
+    let start = parts.first().map_or(ptr::null_mut(), |first| first.iov_base);
+    // On connections, fabtests posts a null buffer with a length for messages that it knows are empty. It has no room.
+    let count = if start.is_null() && parts.len() == 1 && endpoint.kind() == FI_EP_MSG { 0 } else { parts.len() };
+    // SAFETY: `count` is within `parts`, whose buffers last until the receive ends.
+    let buffer = unsafe { channel.memory.vector(parts.as_ptr(), count, message.desc) }?;
+    if flags & FI_MULTI_RECV != 0 && count > 1 {
+        return refuse(FI_EINVAL, "a multi-receive buffer is one range");
+    }
+    Ok(Receive {
+        pattern: Pattern { class, ..Pattern::tagged(message.tag, message.ignore) },
+        address: message.addr,
+        buffer,
+        start: start.expose_provenance(),
+        context: message.context.expose_provenance(),
+        flags,
+        heard: true,
+        min_free: endpoint.min_multi_recv.load(Relaxed),
+    })
 }
 
 impl Channel {
@@ -107,6 +156,10 @@ fn settle(session: &mut Session<CompletionTable>, token: Token, receiving: &Resu
 }
 
 impl Receive {
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
     pub fn token(&self, channel: &Channel) -> Token {
         let many = if self.flags & FI_MULTI_RECV != 0 { mark::MANY } else { 0 };
         let own = FI_RECV | class_flag(self.pattern.class) | mark::report(self.flags) | many;
