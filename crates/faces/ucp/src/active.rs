@@ -13,6 +13,7 @@ use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::export::{Record, Reply, bytes};
 use crate::fault::{Result, Status, invalid, outcome_of};
+use crate::handle::{self, Handle};
 use crate::operation::{Param, queued};
 use crate::progress::Session;
 use crate::request::Kind;
@@ -278,7 +279,7 @@ impl Worker {
             return active_message.release(self, UCS_ERR_NO_MEMORY);
         }
         let (descriptor, reply_ep) =
-            (Descriptor::of(&active_message), ep.as_ref().map_or(ptr::null_mut(), |ep| ep.handle()));
+            (Descriptor::of(&active_message), ep.as_ref().map_or(ptr::null_mut(), handle::to_caller));
         match self.handlers.run(handler, active_message.active.header(), descriptor, reply_ep) {
             None => active_message.recycle(self),
             Some(UCS_INPROGRESS) => self.handlers.keep(descriptor.data, active_message),
@@ -347,7 +348,7 @@ impl Worker {
 }
 
 #[inline(always)]
-fn send_by_shortcut(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Param) -> Option<Reply> {
+fn send_by_shortcut(ep: Handle<Endpoint>, id: u16, header: &[u8], data: Data, param: Param) -> Option<Reply> {
     let bytes = data.short_bytes(ep.worker(), param).filter(|_| !param.flag(UCP_AM_SEND_FLAG_RNDV))?;
     let word = ep.word.with(u64::from(id) | if param.flag(UCP_AM_SEND_FLAG_REPLY) { Word::REPLY } else { 0 });
     let owed = ep.worker().engine.serial_shortcut()?.send_active(ep.channel.peer, word.0, header, bytes)?;
@@ -355,7 +356,7 @@ fn send_by_shortcut(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Pa
 }
 
 #[inline(always)]
-pub fn send(ep: &Endpoint, id: u16, header: &[u8], data: Data, param: Param) -> Result<Reply> {
+pub fn send(ep: Handle<Endpoint>, id: u16, header: &[u8], data: Data, param: Param) -> Result<Reply> {
     let mut word = ep.word.with(id.into());
     if param.flag(UCP_AM_SEND_FLAG_REPLY) {
         word = word.with(Word::REPLY);
@@ -381,22 +382,36 @@ pub fn send_now(ep: &Endpoint, word: Word, header: &[u8], bytes: Option<&[u8]>) 
 }
 
 #[inline(always)]
-fn transmit(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param, wish: Protocol) -> Result<Reply> {
-    if param.may_finish() && send_now(ep, word, header, data.host_bytes(ep.worker(), param)) {
+fn transmit(
+    ep: Handle<Endpoint>,
+    word: Word,
+    header: &[u8],
+    data: Data,
+    param: Param,
+    wish: Protocol,
+) -> Result<Reply> {
+    if param.may_finish() && send_now(&ep, word, header, data.host_bytes(ep.worker(), param)) {
         return Ok(Reply::DONE);
     }
     transmit_any(ep, word, header, data, param, wish)
 }
 
 #[inline(never)]
-fn transmit_any(ep: &Endpoint, word: Word, header: &[u8], data: Data, param: Param, wish: Protocol) -> Result<Reply> {
+fn transmit_any(
+    ep: Handle<Endpoint>,
+    word: Word,
+    header: &[u8],
+    data: Data,
+    param: Param,
+    wish: Protocol,
+) -> Result<Reply> {
     if header.len() > ACTIVE_HEADER_MAX {
         return Err(invalid("the header is longer than `max_am_header`"));
     }
     let worker = ep.worker();
     let _held = worker.hold();
     let source = data.source(param)?;
-    if wish != Protocol::Rendezvous && send_now(ep, word, header, source.buffer.contiguous()) {
+    if wish != Protocol::Rendezvous && send_now(&ep, word, header, source.buffer.contiguous()) {
         return worker.finished(param);
     }
     let how = How { protocol: wish, ..queued() };
@@ -412,7 +427,7 @@ fn handler_id(id: u32) -> Result<u16> {
 
 exports_with_shortcuts! {
     fn ucp_am_send_nbx(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         id: u32,
         header: Opaque,
         header_length: usize,

@@ -10,6 +10,7 @@ use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::export::Reply;
 use crate::fault::{Fault, Result, invalid};
+use crate::handle::Handle;
 use crate::operation::{Param, queued};
 use crate::place::Hint;
 use crate::rkey::Rkey;
@@ -49,14 +50,14 @@ impl Operation {
     }
 
     #[inline(always)]
-    pub fn start(self, ep: &Endpoint, address: u64, rkey: &Rkey, param: Param) -> Result<Reply> {
+    pub fn start(self, ep: Handle<Endpoint>, address: u64, rkey: &Rkey, param: Param) -> Result<Reply> {
         if address & (self.size as u64 - 1) != 0 {
             return Err(invalid("the remote address of an atomic is not aligned"));
         }
         if param.may_finish()
             && ep.worker().has_fast_path(self.operand, param)
             && (self.reply.is_null() || ep.worker().has_shortcut(self.reply))
-            && let Some(target) = rkey.direct(ep, address, self.size)
+            && let Some(target) = rkey.direct(&ep, address, self.size)
         {
             // SAFETY: the element is mapped, and the buffers are the host's.
             unsafe { self.apply(target) };
@@ -93,7 +94,7 @@ impl Operation {
     }
 
     #[inline(never)]
-    fn start_any(self, ep: &Endpoint, address: u64, rkey: &Rkey, param: Param) -> Result<Reply> {
+    fn start_any(self, ep: Handle<Endpoint>, address: u64, rkey: &Rkey, param: Param) -> Result<Reply> {
         let worker = ep.worker();
         let _held = worker.hold();
         // SAFETY: the promise of `new`. The caller's hint is about the operand alone.
@@ -105,7 +106,7 @@ impl Operation {
         let on_host = |buffer: &Buffer| buffer.contiguous().is_some();
         if on_host(&operand)
             && result.as_ref().is_none_or(on_host)
-            && let Some(target) = rkey.direct(ep, address, self.size)
+            && let Some(target) = rkey.direct(&ep, address, self.size)
         {
             // SAFETY: the element is mapped and aligned.
             unsafe { self.apply(target) };
@@ -134,7 +135,7 @@ fn element(buffer: &mut Buffer) -> Result<[u8; 8]> {
 
 exports! {
     fn ucp_atomic_op_nbx(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         opcode: u32,
         buffer: *const u8,
         count: usize,

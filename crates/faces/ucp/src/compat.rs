@@ -11,6 +11,7 @@ use crate::endpoint::{self, Endpoint};
 use crate::export::{Out, Record, Reply};
 use crate::fault::{Result, Status, invalid};
 use crate::flush::{flush_endpoint, flush_worker};
+use crate::handle::Handle;
 use crate::memory::Memory;
 use crate::operation::Param;
 use crate::request::{self, Request};
@@ -45,13 +46,17 @@ impl Options {
         Self(ucp_request_param_t { op_attr_mask: self.0.op_attr_mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self.0 })
     }
 
+    /// # Safety
+    /// The memory before `request` must be ours until the operation completes.
     #[inline(always)]
-    fn request(self, request: Opaque) -> Self {
+    unsafe fn request(self, request: Opaque) -> Self {
         Self(ucp_request_param_t { op_attr_mask: self.0.op_attr_mask | UCP_OP_ATTR_FIELD_REQUEST, request, ..self.0 })
     }
 
+    /// # Safety
+    /// `reply_buffer` must hold one element until the operation completes.
     #[inline(always)]
-    fn reply(self, reply_buffer: *mut u8) -> Self {
+    unsafe fn reply(self, reply_buffer: *mut u8) -> Self {
         let op_attr_mask = self.0.op_attr_mask | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
         Self(ucp_request_param_t { op_attr_mask, reply_buffer, ..self.0 })
     }
@@ -72,7 +77,7 @@ fn detach(reply: Reply) -> Status {
     reply.as_status()
 }
 
-fn close(ep: &Endpoint, mode: u32) -> Result<Reply> {
+fn close(ep: Handle<Endpoint>, mode: u32) -> Result<Reply> {
     let flags = match mode {
         UCP_EP_CLOSE_MODE_FORCE => UCP_EP_CLOSE_FLAG_FORCE,
         UCP_EP_CLOSE_MODE_FLUSH => 0,
@@ -83,7 +88,14 @@ fn close(ep: &Endpoint, mode: u32) -> Result<Reply> {
 
 /// Starts an atomic whose operand is the low bytes of `value`.
 #[inline(always)]
-fn atomic(ep: &Endpoint, opcode: u32, value: u64, address: u64, rkey: &Rkey, options: &Options) -> Result<Reply> {
+fn atomic(
+    ep: Handle<Endpoint>,
+    opcode: u32,
+    value: u64,
+    address: u64,
+    rkey: &Rkey,
+    options: &Options,
+) -> Result<Reply> {
     let (narrow, param) = (value as u32, options.param());
     let operand =
         if param.datatype() == contiguous(4) { (&raw const narrow).cast() } else { (&raw const value).cast() };
@@ -91,20 +103,28 @@ fn atomic(ep: &Endpoint, opcode: u32, value: u64, address: u64, rkey: &Rkey, opt
     unsafe { Operation::new(opcode, operand, param) }?.start(ep, address, rkey, param)
 }
 
-fn post_atomic(ep: &Endpoint, opcode: u32, value: u64, size: usize, address: u64, rkey: &Rkey) -> Result<Status> {
+fn post_atomic(
+    ep: Handle<Endpoint>,
+    opcode: u32,
+    value: u64,
+    size: usize,
+    address: u64,
+    rkey: &Rkey,
+) -> Result<Status> {
     let reply = atomic(ep, opcode, value, address, rkey, &Options::new(contiguous(size), None))?;
     Ok(detach(reply).min(UCS_OK))
 }
 
 /// Runs an atomic to its end. `new` is what a compare-and-swap stores.
 fn fetch<T: Into<u64>>(
-    (ep, address, rkey): (&Endpoint, u64, &Rkey),
+    (ep, address, rkey): (Handle<Endpoint>, u64, &Rkey),
     opcode: u32,
     value: T,
     mut new: T,
     result: Out<T>,
 ) -> Result<Status> {
-    let options = Options::new(contiguous(size_of::<T>()), None).reply((&raw mut new).cast());
+    // SAFETY: the operation is waited for.
+    let options = unsafe { Options::new(contiguous(size_of::<T>()), None).reply((&raw mut new).cast()) };
     let status = ep.worker().wait_for(atomic(ep, opcode, value.into(), address, rkey, &options)?);
     if status == UCS_OK {
         result.set(new);
@@ -129,7 +149,7 @@ exports! {
 
     fn ucp_request_alloc(_worker: Opaque) -> Reply {
         // The header says that it always returns null.
-        Ok(Reply(ptr::null_mut()))
+        Ok(Reply::DONE)
     }
 
     fn ucp_worker_get_address(worker: &Worker, address_p: Out<Opaque>, address_length_p: Out<usize>) -> Status {
@@ -147,15 +167,15 @@ exports! {
         Ok(worker.wait_for(flush_worker(worker, Options::bytes(None).param())?))
     }
 
-    fn ucp_ep_flush_nb(ep: &Endpoint, _flags: u32, cb: AnyCallback) -> Reply {
+    fn ucp_ep_flush_nb(ep: Handle<Endpoint>, _flags: u32, cb: AnyCallback) -> Reply {
         flush_endpoint(ep, Options::bytes(cb).param())
     }
 
-    fn ucp_ep_flush(ep: &Endpoint) -> Status {
+    fn ucp_ep_flush(ep: Handle<Endpoint>) -> Status {
         Ok(ep.worker().wait_for(flush_endpoint(ep, Options::bytes(None).param())?))
     }
 
-    fn ucp_ep_modify_nb(ep: &Endpoint, params: Record<ucp_ep_params_t>) -> Reply {
+    fn ucp_ep_modify_nb(ep: Handle<Endpoint>, params: Record<ucp_ep_params_t>) -> Reply {
         if params.has(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST) {
             return Err(invalid("an endpoint's peer cannot change"));
         }
@@ -163,15 +183,15 @@ exports! {
         ep.configure(&params).map(|()| Reply::DONE)
     }
 
-    fn ucp_ep_close_nb(ep: &Endpoint, mode: u32) -> Reply {
+    fn ucp_ep_close_nb(ep: Handle<Endpoint>, mode: u32) -> Reply {
         close(ep, mode)
     }
 
-    fn ucp_disconnect_nb(ep: &Endpoint) -> Reply {
+    fn ucp_disconnect_nb(ep: Handle<Endpoint>) -> Reply {
         close(ep, UCP_EP_CLOSE_MODE_FLUSH)
     }
 
-    fn ucp_ep_destroy(ep: &Endpoint) {
+    fn ucp_ep_destroy(ep: Handle<Endpoint>) {
         ep.worker().wait_for(close(ep, UCP_EP_CLOSE_MODE_FLUSH)?);
         Ok(())
     }
@@ -189,19 +209,20 @@ exports! {
 
 // Messages.
 exports! {
-    fn ucp_tag_send_nb(ep: &Endpoint, buffer: Opaque, count: usize, datatype: u64, tag: u64, cb: AnyCallback) -> Reply {
+    fn ucp_tag_send_nb(ep: Handle<Endpoint>, buffer: Opaque, count: usize, datatype: u64, tag: u64, cb: AnyCallback) -> Reply {
         // SAFETY: the caller's buffer.
         tag::send(ep, unsafe { Data::new(buffer, count) }, tag, Options::new(datatype, cb).param())
     }
 
-    fn ucp_tag_send_nbr(ep: &Endpoint, buffer: Opaque, count: usize, datatype: u64, tag: u64, req: Opaque) -> Status {
-        let options = Options::new(datatype, None).request(req);
+    fn ucp_tag_send_nbr(ep: Handle<Endpoint>, buffer: Opaque, count: usize, datatype: u64, tag: u64, req: Opaque) -> Status {
+        // SAFETY: the caller lends the request.
+        let options = unsafe { Options::new(datatype, None).request(req) };
         // SAFETY: the caller's buffer.
         tag::send(ep, unsafe { Data::new(buffer, count) }, tag, options.param()).map(Reply::as_status)
     }
 
     fn ucp_tag_send_sync_nb(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         buffer: Opaque,
         count: usize,
         datatype: u64,
@@ -235,7 +256,8 @@ exports! {
         tag_mask: u64,
         req: Opaque,
     ) -> Status {
-        let options = Options::new(datatype, None).always_request().request(req);
+        // SAFETY: the caller lends the request.
+        let options = unsafe { Options::new(datatype, None).always_request().request(req) };
         // SAFETY: the caller's buffer.
         tag::receive(worker, unsafe { Data::new(buffer, count) }, tag, tag_mask, options.param()).map(|_| UCS_OK)
     }
@@ -266,7 +288,7 @@ exports! {
     }
 
     fn ucp_am_send_nb(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         id: u16,
         buffer: Opaque,
         count: usize,
@@ -280,7 +302,7 @@ exports! {
     }
 
     fn ucp_stream_send_nb(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         buffer: Opaque,
         count: usize,
         datatype: u64,
@@ -292,7 +314,7 @@ exports! {
     }
 
     fn ucp_stream_recv_nb(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         buffer: Opaque,
         count: usize,
         datatype: u64,
@@ -308,33 +330,33 @@ exports! {
 
 // Puts and gets.
 exports! {
-    fn ucp_put_nb(ep: &Endpoint, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>, cb: AnyCallback) -> Reply {
+    fn ucp_put_nb(ep: Handle<Endpoint>, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>, cb: AnyCallback) -> Reply {
         // SAFETY: the caller's buffer.
         rma::put(ep, unsafe { Data::new(buffer, length) }, at, rkey, Options::bytes(cb).param())
     }
 
-    fn ucp_put_nbi(ep: &Endpoint, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
+    fn ucp_put_nbi(ep: Handle<Endpoint>, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
         // SAFETY: the caller's buffer.
         rma::put(ep, unsafe { Data::new(buffer, length) }, at, rkey, Options::bytes(None).param()).map(detach)
     }
 
-    fn ucp_put(ep: &Endpoint, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
+    fn ucp_put(ep: Handle<Endpoint>, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
         // SAFETY: the caller's buffer.
         let data = unsafe { Data::new(buffer, length) };
         Ok(ep.worker().wait_for(rma::put(ep, data, at, rkey, Options::bytes(None).param())?))
     }
 
-    fn ucp_get_nb(ep: &Endpoint, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>, cb: AnyCallback) -> Reply {
+    fn ucp_get_nb(ep: Handle<Endpoint>, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>, cb: AnyCallback) -> Reply {
         // SAFETY: the caller's buffer.
         rma::get(ep, unsafe { Data::new(buffer, length) }, at, rkey, Options::bytes(cb).param())
     }
 
-    fn ucp_get_nbi(ep: &Endpoint, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
+    fn ucp_get_nbi(ep: Handle<Endpoint>, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
         // SAFETY: the caller's buffer.
         rma::get(ep, unsafe { Data::new(buffer, length) }, at, rkey, Options::bytes(None).param()).map(detach)
     }
 
-    fn ucp_get(ep: &Endpoint, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
+    fn ucp_get(ep: Handle<Endpoint>, buffer: Opaque, length: usize, at: u64, rkey: Option<&Rkey>) -> Status {
         // SAFETY: the caller's buffer.
         let data = unsafe { Data::new(buffer, length) };
         Ok(ep.worker().wait_for(rma::get(ep, data, at, rkey, Options::bytes(None).param())?))
@@ -343,7 +365,7 @@ exports! {
 
 // Atomics.
 exports! {
-    fn ucp_atomic_post(ep: &Endpoint, opcode: u32, value: u64, op_size: usize, at: u64, rkey: &Rkey) -> Status {
+    fn ucp_atomic_post(ep: Handle<Endpoint>, opcode: u32, value: u64, op_size: usize, at: u64, rkey: &Rkey) -> Status {
         let opcode = match opcode {
             UCP_ATOMIC_POST_OP_ADD => UCP_ATOMIC_OP_ADD,
             UCP_ATOMIC_POST_OP_AND => UCP_ATOMIC_OP_AND,
@@ -355,7 +377,7 @@ exports! {
     }
 
     fn ucp_atomic_fetch_nb(
-        ep: &Endpoint,
+        ep: Handle<Endpoint>,
         opcode: u32,
         value: u64,
         result: ptr::NonNull<u8>,
@@ -373,38 +395,39 @@ exports! {
             UCP_ATOMIC_FETCH_OP_FXOR => UCP_ATOMIC_OP_XOR,
             _ => UCP_ATOMIC_OP_LAST,
         };
-        atomic(ep, opcode, value, at, rkey, &Options::new(contiguous(op_size), cb).reply(result.as_ptr()))
+        // SAFETY: the caller's buffer.
+        atomic(ep, opcode, value, at, rkey, &unsafe { Options::new(contiguous(op_size), cb).reply(result.as_ptr()) })
     }
 
-    fn ucp_atomic_add32(ep: &Endpoint, add: u32, at: u64, rkey: &Rkey) -> Status {
+    fn ucp_atomic_add32(ep: Handle<Endpoint>, add: u32, at: u64, rkey: &Rkey) -> Status {
         post_atomic(ep, UCP_ATOMIC_OP_ADD, add.into(), 4, at, rkey)
     }
 
-    fn ucp_atomic_add64(ep: &Endpoint, add: u64, at: u64, rkey: &Rkey) -> Status {
+    fn ucp_atomic_add64(ep: Handle<Endpoint>, add: u64, at: u64, rkey: &Rkey) -> Status {
         post_atomic(ep, UCP_ATOMIC_OP_ADD, add, 8, at, rkey)
     }
 
-    fn ucp_atomic_fadd32(ep: &Endpoint, add: u32, at: u64, rkey: &Rkey, result: Out<u32>) -> Status {
+    fn ucp_atomic_fadd32(ep: Handle<Endpoint>, add: u32, at: u64, rkey: &Rkey, result: Out<u32>) -> Status {
         fetch((ep, at, rkey), UCP_ATOMIC_OP_ADD, add, 0, result)
     }
 
-    fn ucp_atomic_fadd64(ep: &Endpoint, add: u64, at: u64, rkey: &Rkey, result: Out<u64>) -> Status {
+    fn ucp_atomic_fadd64(ep: Handle<Endpoint>, add: u64, at: u64, rkey: &Rkey, result: Out<u64>) -> Status {
         fetch((ep, at, rkey), UCP_ATOMIC_OP_ADD, add, 0, result)
     }
 
-    fn ucp_atomic_swap32(ep: &Endpoint, swap: u32, at: u64, rkey: &Rkey, result: Out<u32>) -> Status {
+    fn ucp_atomic_swap32(ep: Handle<Endpoint>, swap: u32, at: u64, rkey: &Rkey, result: Out<u32>) -> Status {
         fetch((ep, at, rkey), UCP_ATOMIC_OP_SWAP, swap, 0, result)
     }
 
-    fn ucp_atomic_swap64(ep: &Endpoint, swap: u64, at: u64, rkey: &Rkey, result: Out<u64>) -> Status {
+    fn ucp_atomic_swap64(ep: Handle<Endpoint>, swap: u64, at: u64, rkey: &Rkey, result: Out<u64>) -> Status {
         fetch((ep, at, rkey), UCP_ATOMIC_OP_SWAP, swap, 0, result)
     }
 
-    fn ucp_atomic_cswap32(ep: &Endpoint, compare: u32, swap: u32, at: u64, rkey: &Rkey, result: Out<u32>) -> Status {
+    fn ucp_atomic_cswap32(ep: Handle<Endpoint>, compare: u32, swap: u32, at: u64, rkey: &Rkey, result: Out<u32>) -> Status {
         fetch((ep, at, rkey), UCP_ATOMIC_OP_CSWAP, compare, swap, result)
     }
 
-    fn ucp_atomic_cswap64(ep: &Endpoint, compare: u64, swap: u64, at: u64, rkey: &Rkey, result: Out<u64>) -> Status {
+    fn ucp_atomic_cswap64(ep: Handle<Endpoint>, compare: u64, swap: u64, at: u64, rkey: &Rkey, result: Out<u64>) -> Status {
         fetch((ep, at, rkey), UCP_ATOMIC_OP_CSWAP, compare, swap, result)
     }
 }

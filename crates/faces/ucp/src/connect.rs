@@ -9,6 +9,7 @@ use selvedge_worker::PeerInfo;
 use crate::endpoint::{Endpoint, Role};
 use crate::export::{Out, Record, name_field};
 use crate::fault::{Fault, Result, Status, invalid, unsupported};
+use crate::handle;
 use crate::listener::{self, Incoming};
 use crate::worker::{Worker, unpack_address};
 
@@ -64,7 +65,7 @@ exports! {
         let _held = worker.hold();
         let ep = create(worker, &params)?;
         ep.configure(&params)?;
-        ep_p.set(ep.handle());
+        ep_p.set(handle::to_caller(&ep));
         Ok(UCS_OK)
     }
 

@@ -96,7 +96,7 @@ impl Data {
 
     /// What to send from.
     pub fn source(self, param: Param) -> Result<Typed> {
-        let (buffer, pass) = match Generic::of(param.datatype())? {
+        let (buffer, pass) = match param.generic()? {
             // SAFETY: the type's contract, and a `Typed` gives its pass to the request that its buffer is posted with.
             Some(generic) => unsafe { generic.source(self.start, self.count) }?,
             None => (self.buffer(param)?, None),
@@ -106,7 +106,7 @@ impl Data {
 
     /// What to receive into.
     pub fn target(self, param: Param) -> Result<Typed> {
-        let Some(generic) = Generic::of(param.datatype())? else {
+        let Some(generic) = param.generic()? else {
             return Ok(Typed { buffer: self.buffer(param)?, pass: None });
         };
         // SAFETY: as in `source`.
@@ -178,8 +178,18 @@ pub unsafe fn registered(mut buffer: Buffer, memh: Option<Opaque>) -> Buffer {
     buffer
 }
 
-fn packed_size(datatype: u64, data: Data) -> Result<usize> {
-    let size = match (element_size(datatype), Generic::of(datatype)?) {
+impl Param<'_> {
+    fn generic(self) -> Result<Option<Generic>> {
+        // SAFETY: the contract of `Param` covers its datatype.
+        unsafe { Generic::of(self.datatype()) }
+    }
+}
+
+/// # Safety
+/// As [`Generic::of`].
+unsafe fn packed_size(datatype: u64, data: Data) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    let size = match (element_size(datatype), unsafe { Generic::of(datatype) }?) {
         (Some(element), _) => element.checked_mul(data.count),
         // SAFETY: the contract of `Data`.
         (_, Some(generic)) => Some(unsafe { generic.packed_size(data.start, data.count) }),
@@ -195,7 +205,8 @@ exports! {
     fn ucp_dt_query(datatype: u64, attr: Record<ucp_datatype_attr_t>) -> Status {
         let start = given!(attr.buffer, UCP_DATATYPE_ATTR_FIELD_BUFFER).unwrap_or(ptr::null()).cast_mut();
         let data = Data { start, count: given!(attr.count, UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1) };
-        answer!(attr.packed_size, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, packed_size(datatype, data)?);
+        // SAFETY: the datatype is the caller's.
+        answer!(attr.packed_size, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, unsafe { packed_size(datatype, data) }?);
         Ok(UCS_OK)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::CString;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::rc::Rc;
 
 use crate::abi::*;
@@ -14,6 +14,7 @@ use crate::active::Word;
 use crate::export::{Record, Reply, entity_name, guard};
 use crate::fault::{Fault, Result, status_of};
 use crate::flush::first_failure;
+use crate::handle::{self, Handle};
 use crate::operation::Param;
 use crate::peer::Peer;
 use crate::progress::Session;
@@ -32,8 +33,8 @@ pub struct Endpoint {
     pub user_data: Cell<Option<Opaque>>,
     /// It is taken when it runs, or when the endpoint starts to close.
     on_error: Cell<Option<ucp_err_handler_t>>,
-    name: RefCell<Option<String>>,
-    /// Most endpoints never have one.
+    /// Most endpoints have neither, and those of departed peers are kept in their thousands.
+    name: OnceCell<Box<RefCell<String>>>,
     stream: OnceCell<Box<RefCell<Stream>>>,
 }
 
@@ -51,7 +52,7 @@ impl Endpoint {
             number,
             user_data: Cell::new(None),
             on_error: Cell::new(None),
-            name: RefCell::new(None),
+            name: OnceCell::new(),
             stream: OnceCell::new(),
         });
         worker.unheard.open(ep.channel);
@@ -88,26 +89,13 @@ impl Endpoint {
         unsafe { self.worker.as_ref() }
     }
 
-    pub fn handle(&self) -> Opaque {
-        ptr::from_ref(self).cast_mut().cast()
-    }
-
-    /// A reference that outlasts a callback which closes the endpoint.
-    pub fn retained(&self) -> Rc<Self> {
-        // SAFETY: every endpoint is made in an `Rc`, and this one lives.
-        unsafe {
-            Rc::increment_strong_count(self);
-            Rc::from_raw(self)
-        }
-    }
-
     /// Whether the caller has created it. If not, it serves replies and keeps stream data until then.
     pub fn is_created(&self) -> bool {
         self.peer.has_created(self.number)
     }
 
     pub fn name(&self) -> String {
-        self.name.borrow().clone().unwrap_or_else(|| format!("{self:p}"))
+        self.name.get().map_or_else(|| format!("{self:p}"), |name| name.borrow().clone())
     }
 
     /// Makes the caller's next endpoint to the peer that `reach` retains.
@@ -142,7 +130,8 @@ impl Endpoint {
         }
         if let name @ Some(_) = given!(params.name, UCP_EP_PARAM_FIELD_NAME) {
             // SAFETY: the field is a C string.
-            self.name.replace(Some(unsafe { entity_name(name, || self.name()) }));
+            let name = unsafe { entity_name(name, || self.name()) };
+            self.name.get_or_init(Box::default).replace(name);
         }
         let handler = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER);
         let mode = given!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
@@ -165,7 +154,7 @@ impl Endpoint {
         }
         if let Some(ucp_err_handler_t { cb: Some(handler), arg }) = self.on_error.take() {
             // SAFETY: the handler gets what it was given for.
-            unsafe { handler(self.user_data.get().unwrap_or(arg), self.handle(), status) };
+            unsafe { handler(self.user_data.get().unwrap_or(arg), handle::to_caller(self), status) };
         }
     }
 
@@ -206,7 +195,7 @@ impl Endpoint {
                 _ => interface.map_or("unknown", |interface| &interface.name),
             };
             let text = |name| CString::new(name).unwrap_or_default();
-            (text(info.path.name()), text(device))
+            Box::new((text(info.path.name()), text(device)))
         })
     }
 }
@@ -221,7 +210,7 @@ pub enum Role {
     Connection,
 }
 
-pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
+pub fn close(ep: Handle<Endpoint>, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     let (ep, channel) = (ep.retained(), ep.channel);
@@ -247,7 +236,7 @@ pub fn close(ep: &Endpoint, param: Param) -> Result<Reply> {
 }
 
 exports! {
-    fn ucp_ep_close_nbx(ep: &Endpoint, param: Param) -> Reply {
+    fn ucp_ep_close_nbx(ep: Handle<Endpoint>, param: Param) -> Reply {
         close(ep, param)
     }
 }

@@ -100,16 +100,17 @@ answers! {
     Status => |status| status,
     isize => |status| status.into(),
     Reply => |status| Reply::status(status),
+    ucs_status_ptr_t => |status| Reply::status(status).0,
     // Counts, truth values and handles have no room for a status.
     u32 => |_| 0,
     u64 => |_| 0,
     *const c_char => |_| ptr::null(),
 }
 
-/// `ucs_status_ptr_t`: null for "done", a status in the highest addresses, or a pointer.
+/// `ucs_status_ptr_t`: null for "done", a status in the highest addresses, or a request.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Reply(pub ucs_status_ptr_t);
+pub struct Reply(ucs_status_ptr_t);
 
 impl Reply {
     pub const DONE: Self = Self(ptr::null_mut());
@@ -119,7 +120,19 @@ impl Reply {
         Self(ptr::without_provenance_mut(status as usize))
     }
 
-    /// The status, which for a pointer is "in progress".
+    /// # Safety
+    /// `handle` must be that of a request, which nobody frees while the reply is used.
+    #[inline(always)]
+    pub unsafe fn request(handle: Opaque) -> Self {
+        Self(handle)
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(self) -> Opaque {
+        self.0
+    }
+
+    /// The status, which for a request is "in progress".
     #[inline(always)]
     pub fn as_status(self) -> Status {
         let status = self.0.addr() as isize;

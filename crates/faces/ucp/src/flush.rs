@@ -10,6 +10,7 @@ use selvedge_worker::{ChannelId, Face, Posted};
 use crate::endpoint::Endpoint;
 use crate::export::Reply;
 use crate::fault::{Result, Status};
+use crate::handle::Handle;
 use crate::operation::Param;
 use crate::progress::Session;
 use crate::request::Request;
@@ -102,7 +103,7 @@ pub fn flush_worker(worker: &Worker, param: Param) -> Result<Reply> {
     worker.post_flush(param, None, |session, request| session.flush_channels(request), finish)
 }
 
-pub fn flush_endpoint(ep: &Endpoint, param: Param) -> Result<Reply> {
+pub fn flush_endpoint(ep: Handle<Endpoint>, param: Param) -> Result<Reply> {
     let (worker, channel) = (ep.worker(), ep.channel);
     let _held = worker.hold();
     let mut session = worker.engine.enter()?;
@@ -121,7 +122,7 @@ exports! {
         flush_worker(worker, param)
     }
 
-    fn ucp_ep_flush_nbx(ep: &Endpoint, param: Param) -> Reply {
+    fn ucp_ep_flush_nbx(ep: Handle<Endpoint>, param: Param) -> Reply {
         flush_endpoint(ep, param)
     }
 

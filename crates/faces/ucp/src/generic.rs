@@ -63,8 +63,10 @@ impl Generic {
         }
     }
 
-    pub fn of(datatype: u64) -> Result<Option<Self>> {
-        // SAFETY: the caller passes only datatypes that it has created and not destroyed.
+    /// # Safety
+    /// A generic `datatype` must have been created, and not destroyed.
+    pub unsafe fn of(datatype: u64) -> Result<Option<Self>> {
+        // SAFETY: the caller's promise.
         Ok(Self::pointer(datatype)?.map(|generic| unsafe { *generic }))
     }
 

@@ -27,6 +27,7 @@ mod estimate;
 mod fault;
 mod flush;
 mod generic;
+mod handle;
 mod listener;
 mod memory;
 mod net_devices;

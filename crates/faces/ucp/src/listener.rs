@@ -15,6 +15,7 @@ use socket2::{SockAddr, SockAddrStorage};
 use crate::endpoint::{Endpoint, Role};
 use crate::export::{Out, Record, bytes};
 use crate::fault::{Result, Status, invalid};
+use crate::handle::{self, Handle};
 use crate::worker::Worker;
 
 /// Starts the data of a connection request. The client's id follows.
@@ -107,7 +108,7 @@ impl Worker {
         for listener in listeners {
             while let Some(incoming) = listener.next() {
                 let offered = match listener.accepts {
-                    true => incoming.accept(self).map(|ep| ep.handle()),
+                    true => incoming.accept(self).map(|ep| handle::to_caller(&ep)),
                     false => Ok(Box::into_raw(Box::new(incoming)).cast()),
                 };
                 match offered {
@@ -145,16 +146,16 @@ exports! {
     fn ucp_listener_create(
         worker: &Worker,
         params: Record<ucp_listener_params_t>,
-        listener_p: Out<*const Listener>,
+        listener_p: Out<Opaque>,
     ) -> Status {
         let _held = worker.hold();
         let listener = Rc::new(Listener::open(worker, &params)?);
-        listener_p.set(Rc::as_ptr(&listener));
+        listener_p.set(handle::to_caller(&listener));
         worker.listeners.borrow_mut().push(listener);
         Ok(UCS_OK)
     }
 
-    fn ucp_listener_destroy(listener: &Listener) {
+    fn ucp_listener_destroy(listener: Handle<Listener>) {
         // SAFETY: a listener is destroyed before its worker.
         let worker = unsafe { &*listener.worker };
         let _held = worker.hold();

@@ -32,7 +32,7 @@ pub struct Peer {
     /// Loads and stores in mapped memory would pass that, so after one more fence they go through the engine too.
     oldest_access: Cell<u64>,
     /// The names of its transport and device, once the caller has asked.
-    pub route: OnceCell<(CString, CString)>,
+    pub route: OnceCell<Box<(CString, CString)>>,
     created: Cell<u32>,
     twins_created: Cell<u32>,
 }

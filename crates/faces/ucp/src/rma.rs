@@ -10,6 +10,7 @@ use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::export::{Record, Reply};
 use crate::fault::{Fault, Result, invalid, unsupported};
+use crate::handle::Handle;
 use crate::memory::Memory;
 use crate::operation::{Param, queued};
 use crate::place::Hint;
@@ -25,7 +26,7 @@ fn gathered(param: Param) -> How {
 }
 
 #[inline(always)]
-fn put_by_shortcut(ep: &Endpoint, data: Data, address: u64, rkey: &Rkey, param: Param) -> Option<Reply> {
+fn put_by_shortcut(ep: Handle<Endpoint>, data: Data, address: u64, rkey: &Rkey, param: Param) -> Option<Reply> {
     let (worker, bytes) = (ep.worker(), data.short_bytes(ep.worker(), param).filter(|bytes| !bytes.is_empty())?);
     if rkey.is_mapped() {
         let target = rkey.mapped_at(address, bytes.len()).filter(|_| ep.peer.allows_direct_access(worker))?;
@@ -39,11 +40,11 @@ fn put_by_shortcut(ep: &Endpoint, data: Data, address: u64, rkey: &Rkey, param: 
 }
 
 #[inline(always)]
-pub fn put(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+pub fn put(ep: Handle<Endpoint>, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
     if param.may_finish()
         && let Some(bytes) = data.host_bytes(ep.worker(), param)
         && let Some(rkey) = rkey
-        && put_now(ep, bytes, address, rkey, param)
+        && put_now(&ep, bytes, address, rkey, param)
     {
         return Ok(Reply::DONE);
     }
@@ -72,7 +73,7 @@ fn put_now(ep: &Endpoint, bytes: &[u8], address: u64, rkey: &Rkey, param: Param)
 }
 
 #[inline(never)]
-fn put_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+fn put_any(ep: Handle<Endpoint>, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     if param.datatype() == UCP_DATATYPE_SGL {
@@ -84,7 +85,7 @@ fn put_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
     }
     let rkey = rkey.ok_or(Fault::Null("rkey"))?;
     let remote = rkey.remote(address, source.buffer.len())?;
-    if source.buffer.contiguous().is_some_and(|bytes| put_now(ep, bytes, address, rkey, param)) {
+    if source.buffer.contiguous().is_some_and(|bytes| put_now(&ep, bytes, address, rkey, param)) {
         return worker.finished(param);
     }
     ep.peer.note_access(worker);
@@ -103,7 +104,7 @@ unsafe fn array<'a, T>(start: Option<*const T>, count: usize) -> Result<&'a [T]>
 
 /// Writes each element of a local list to its place in a remote one.
 #[cold]
-fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
+fn put_list(ep: Handle<Endpoint>, data: Data, param: Param) -> Result<Reply> {
     if data.is_empty() {
         return ep.worker().finished(param);
     }
@@ -143,7 +144,7 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
     }
     // Those in mapped memory go now, as far as they keep their order.
     let rest = writes.into_iter().skip_while(|&(remote, source, rkey)| {
-        let target = rkey.direct(ep, remote.address, source.len).filter(|_| source.place.is_host());
+        let target = rkey.direct(&ep, remote.address, source.len).filter(|_| source.place.is_host());
         // SAFETY: the caller's buffer, and the range is mapped.
         target.inspect(|&target| unsafe { selvedge_domain::put(source.pointer(), target, source.len) }).is_some()
     });
@@ -165,10 +166,10 @@ fn put_list(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
 }
 
 #[inline(always)]
-pub fn get(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+pub fn get(ep: Handle<Endpoint>, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
     if param.may_finish()
         && let Some((start, len)) = data.host_range(ep.worker(), param)
-        && let Some(source) = rkey.and_then(|rkey| rkey.direct(ep, address, len))
+        && let Some(source) = rkey.and_then(|rkey| rkey.direct(&ep, address, len))
     {
         // SAFETY: the caller's buffer, and the range is mapped.
         unsafe { selvedge_domain::get(source, start, len) };
@@ -178,7 +179,7 @@ pub fn get(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
 }
 
 #[inline(never)]
-fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
+fn get_any(ep: Handle<Endpoint>, data: Data, address: u64, rkey: Option<&Rkey>, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     let mut buffer = data.buffer(param)?;
@@ -187,7 +188,7 @@ fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
         return worker.finished(param);
     }
     let rkey = rkey.ok_or(Fault::Null("rkey"))?;
-    if let Some((source, target)) = rkey.direct(ep, address, len).zip(buffer.contiguous_mut()) {
+    if let Some((source, target)) = rkey.direct(&ep, address, len).zip(buffer.contiguous_mut()) {
         // SAFETY: the range is mapped.
         unsafe { selvedge_domain::get(source, target.as_mut_ptr(), len) };
         return worker.finished(param);
@@ -199,7 +200,7 @@ fn get_any(ep: &Endpoint, data: Data, address: u64, rkey: Option<&Rkey>, param: 
 }
 
 exports_with_shortcuts! {
-    fn ucp_put_nbx(ep: &Endpoint, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
+    fn ucp_put_nbx(ep: Handle<Endpoint>, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         put_by_shortcut(ep, unsafe { Data::new(buffer, count) }, address, rkey?, param)
     } else {
@@ -210,7 +211,7 @@ exports_with_shortcuts! {
 
 exports! {
 
-    fn ucp_get_nbx(ep: &Endpoint, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
+    fn ucp_get_nbx(ep: Handle<Endpoint>, buffer: Opaque, count: usize, address: u64, rkey: Option<&Rkey>, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         get(ep, unsafe { Data::new(buffer, count) }, address, rkey, param)
     }

@@ -16,6 +16,7 @@ use crate::endpoint::Endpoint;
 use crate::export::{Out, Reply};
 use crate::fault::{Fault, Result, Status, outcome_of};
 use crate::generic;
+use crate::handle::{self, Handle};
 use crate::operation::{Param, queued};
 use crate::request::{Kind, Request};
 use crate::worker::Worker;
@@ -217,20 +218,20 @@ impl Endpoint {
 }
 
 #[inline(always)]
-pub fn send(ep: &Endpoint, data: Data, param: Param) -> Result<Reply> {
+pub fn send(ep: Handle<Endpoint>, data: Data, param: Param) -> Result<Reply> {
     let word = ep.word.with(Word::STREAM);
-    if param.may_finish() && active::send_now(ep, word, &[], data.host_bytes(ep.worker(), param)) {
+    if param.may_finish() && active::send_now(&ep, word, &[], data.host_bytes(ep.worker(), param)) {
         return Ok(Reply::DONE);
     }
     send_any(ep, word, data, param)
 }
 
 #[inline(never)]
-fn send_any(ep: &Endpoint, word: Word, data: Data, param: Param) -> Result<Reply> {
+fn send_any(ep: Handle<Endpoint>, word: Word, data: Data, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     let source = data.source(param)?;
-    if active::send_now(ep, word, &[], source.buffer.contiguous()) {
+    if active::send_now(&ep, word, &[], source.buffer.contiguous()) {
         return worker.finished(param);
     }
     let how = How { protocol: Protocol::Paced, ..queued() };
@@ -249,7 +250,7 @@ fn send_any(ep: &Endpoint, word: Word, data: Data, param: Param) -> Result<Reply
     })
 }
 
-pub fn receive(ep: &Endpoint, data: Data, length: Option<Out<usize>>, param: Param) -> Result<Reply> {
+pub fn receive(ep: Handle<Endpoint>, data: Data, length: Option<Out<usize>>, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     let (request, buffer) = worker.begin_receive(data, param, Kind::Length)?;
@@ -274,12 +275,14 @@ pub fn receive(ep: &Endpoint, data: Data, length: Option<Out<usize>>, param: Par
 }
 
 /// Lends the caller the unread bytes of the first active message.
-fn receive_in_place(ep: &Endpoint, length: Out<usize>) -> Result<Reply> {
+fn receive_in_place(ep: &Endpoint, length: Out<usize>) -> Result<ucs_status_ptr_t> {
     let worker = ep.worker();
     let _held = worker.hold();
     let mut stream = ep.stream().borrow_mut();
     let Some(active_message) = stream.ready.pop_front() else {
-        return stream.dried_up().map_or(Ok(Reply::DONE), |status| Err(Fault::Call(status, "the stream has ended")));
+        return stream
+            .dried_up()
+            .map_or(Ok(std::ptr::null_mut()), |status| Err(Fault::Call(status, "the stream has ended")));
     };
     let unread = &active_message.payload()[std::mem::take(&mut stream.offset)..];
     let (data, len) = (unread.as_ptr(), unread.len());
@@ -288,25 +291,25 @@ fn receive_in_place(ep: &Endpoint, length: Out<usize>) -> Result<Reply> {
     ep.fetch_announced();
     worker.handlers.keep(data, active_message);
     length.set(len);
-    Ok(Reply(data.cast_mut().cast()))
+    Ok(data.cast_mut().cast())
 }
 
 exports! {
-    fn ucp_stream_send_nbx(ep: &Endpoint, buffer: Opaque, count: usize, param: Param) -> Reply {
+    fn ucp_stream_send_nbx(ep: Handle<Endpoint>, buffer: Opaque, count: usize, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         send(ep, unsafe { Data::new(buffer, count) }, param)
     }
 
-    fn ucp_stream_recv_nbx(ep: &Endpoint, buffer: Opaque, count: usize, length: Option<Out<usize>>, param: Param) -> Reply {
+    fn ucp_stream_recv_nbx(ep: Handle<Endpoint>, buffer: Opaque, count: usize, length: Option<Out<usize>>, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         receive(ep, unsafe { Data::new(buffer, count) }, length, param)
     }
 
-    fn ucp_stream_recv_data_nb(ep: &Endpoint, length: Out<usize>) -> Reply {
+    fn ucp_stream_recv_data_nb(ep: &Endpoint, length: Out<usize>) -> ucs_status_ptr_t {
         receive_in_place(ep, length)
     }
 
-    fn ucp_stream_data_release(ep: &Endpoint, data: *const u8) {
+    fn ucp_stream_data_release(ep: Handle<Endpoint>, data: *const u8) {
         ep.worker().release_data(data)
     }
 
@@ -315,7 +318,7 @@ exports! {
         let mut count = 0;
         for ep in std::iter::from_fn(|| worker.readable.next()).take(max_eps) {
             let user_data = ep.user_data.get().unwrap_or(ptr::null_mut());
-            let entry = ucp_stream_poll_ep_t { ep: ep.handle(), user_data, flags: 0, reserved: [0; 16] };
+            let entry = ucp_stream_poll_ep_t { ep: handle::to_caller(&ep), user_data, flags: 0, reserved: [0; 16] };
             // SAFETY: the array has `max_eps` entries.
             unsafe { poll_eps.offset(count).write(entry) };
             count += 1;

@@ -8,6 +8,7 @@ use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::export::{Out, Reply};
 use crate::fault::Result;
+use crate::handle::Handle;
 use crate::operation::{Param, queued};
 use crate::progress::Session;
 use crate::request::{self, Kind, Request};
@@ -16,14 +17,14 @@ use crate::worker::Worker;
 const UNUSUAL_RECEIVE: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH;
 
 #[inline(always)]
-fn send_by_shortcut(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Option<Reply> {
+fn send_by_shortcut(ep: Handle<Endpoint>, data: Data, tag: u64, param: Param) -> Option<Reply> {
     let bytes = data.short_bytes(ep.worker(), param)?;
     let owed = ep.worker().engine.serial_shortcut()?.send(ep.channel.peer, Envelope::tagged(tag), bytes)?;
     Some(ep.settle(owed))
 }
 
 #[inline(always)]
-pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+pub fn send(ep: Handle<Endpoint>, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     if param.may_finish()
         && let Some(bytes) = data.host_bytes(worker, param)
@@ -36,7 +37,7 @@ pub fn send(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> 
 }
 
 #[inline(never)]
-fn send_any(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+fn send_any(ep: Handle<Endpoint>, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let (worker, envelope) = (ep.worker(), Envelope::tagged(tag));
     let _held = worker.hold();
     let source = data.source(param)?;
@@ -50,7 +51,7 @@ fn send_any(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> 
     })
 }
 
-pub fn send_sync(ep: &Endpoint, data: Data, tag: u64, param: Param) -> Result<Reply> {
+pub fn send_sync(ep: Handle<Endpoint>, data: Data, tag: u64, param: Param) -> Result<Reply> {
     let worker = ep.worker();
     let _held = worker.hold();
     let (source, how) = (data.source(param)?, How { level: Level::Match, ..queued() });
@@ -164,7 +165,7 @@ pub fn receive_probed(worker: &Worker, data: Data, message: u64, param: Param) -
 }
 
 exports_with_shortcuts! {
-    fn ucp_tag_send_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+    fn ucp_tag_send_nbx(ep: Handle<Endpoint>, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         send_by_shortcut(ep, unsafe { Data::new(buffer, count) }, tag, param)
     } else {
@@ -184,7 +185,7 @@ exports_with_shortcuts! {
 
 exports! {
 
-    fn ucp_tag_send_sync_nbx(ep: &Endpoint, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
+    fn ucp_tag_send_sync_nbx(ep: Handle<Endpoint>, buffer: Opaque, count: usize, tag: u64, param: Param) -> Reply {
         // SAFETY: the caller's buffer.
         send_sync(ep, unsafe { Data::new(buffer, count) }, tag, param)
     }

@@ -141,13 +141,14 @@ impl Request {
 
     /// The request that an operation returned, if it returned one.
     pub fn of(reply: Reply) -> Option<Self> {
-        // SAFETY: operations reply with no other pointers.
-        unsafe { Self::check(reply.0, "") }.ok()
+        // SAFETY: a reply holds no other pointer.
+        unsafe { Self::check(reply.as_ptr(), "") }.ok()
     }
 
     #[inline(always)]
     pub fn handle(self) -> Reply {
-        Reply(self.0.as_ptr().wrapping_byte_add(HEADER_SIZE).cast())
+        // SAFETY: a handle follows its header.
+        unsafe { Reply::request(self.0.as_ptr().wrapping_byte_add(HEADER_SIZE).cast()) }
     }
 
     #[inline(always)]
@@ -228,7 +229,7 @@ impl Request {
     #[inline(always)]
     fn show(self, worker: &Worker, status: Status, kind: Kind) {
         let (holder, user_data) = (self.holder.get(), self.user_data.get());
-        let (callback, info, handle) = (self.callback.get(), self.info.as_ptr(), self.handle().0);
+        let (callback, info, handle) = (self.callback.get(), self.info.as_ptr(), self.handle().as_ptr());
         if status < 0 {
             std::hint::cold_path();
             self.heard.store(callback.is_some(), Relaxed);

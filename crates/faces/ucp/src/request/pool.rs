@@ -67,7 +67,7 @@ impl Pool {
         self.all.borrow_mut().push(request);
         if let Some(init) = self.user.init {
             // SAFETY: the callback gets the part that it was given for.
-            unsafe { init(request.handle().0) };
+            unsafe { init(request.handle().as_ptr()) };
         }
         Some(request)
     }
@@ -85,7 +85,7 @@ impl Drop for Pool {
             }
             // SAFETY: nothing else refers to the request, which was allocated with this layout.
             unsafe {
-                self.user.cleanup.inspect(|cleanup| cleanup(request.handle().0));
+                self.user.cleanup.inspect(|cleanup| cleanup(request.handle().as_ptr()));
                 alloc::dealloc(request.0.as_ptr().cast(), self.layout);
             }
         }
