@@ -28,6 +28,15 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Runs code of the program's, such as a waker, where unwinding would leave an operation half done.
+/// The panic hook has already reported a panic.
+pub fn contain_panic(foreign: impl FnOnce()) {
+    if let Err(payload) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(foreign)) {
+        // Dropping it could panic again.
+        std::mem::forget(payload);
+    }
+}
+
 /// Adds to a list, and now and then drops the entries that are dead. That costs a constant on average.
 pub fn push_weak<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
     if list.len() == list.capacity() {

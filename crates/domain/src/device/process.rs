@@ -1,6 +1,5 @@
 //! Who has made an offer, and how its descriptors get to the process that takes it.
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
@@ -9,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Resource, getrlimit, pidfd_getfd, pidfd_open};
 use selvedge_base::error::{Error, Result};
-use selvedge_base::system::foreign;
+use selvedge_base::system::{foreign, random};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Tells processes apart, though ids are reused and containers have their own.
@@ -25,7 +24,7 @@ pub(crate) struct Process {
 
 impl Process {
     pub fn this() -> Self {
-        static NONCE: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
+        static NONCE: LazyLock<u64> = LazyLock::new(|| random().expect("a worker has had random bytes"));
         static NAMESPACE: LazyLock<u32> =
             LazyLock::new(|| std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino() as u32));
         let nonce_at = std::ptr::from_ref::<u64>(&NONCE).expose_provenance() as u64;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use selvedge_base::settings::{Origin, Settings};
 use selvedge_fabric_provider::abi::*;
@@ -28,7 +28,7 @@ struct Variable {
 
 fn defined() -> MutexGuard<'static, Vec<Variable>> {
     static DEFINED: Mutex<Vec<Variable>> = Mutex::new(Vec::new());
-    DEFINED.lock().unwrap_or_else(PoisonError::into_inner)
+    selvedge_base::system::lock(&DEFINED)
 }
 
 /// `FI_PROVIDER_NAME`, or `FI_NAME` without a provider.

@@ -69,7 +69,7 @@ impl Blocking<'_> {
 
     /// As [`Endpoint::send_with`].
     pub fn send_with(self, to: Peer, options: Options, bytes: &[u8]) -> Result<()> {
-        self.end(self.endpoint.send_with(to, options, Borrowed(bytes.into()))).map(drop)
+        self.run(|| self.endpoint.send_with(to, options, Borrowed(bytes.into()))).map(drop)
     }
 
     /// As [`Endpoint::recv`].
@@ -79,17 +79,17 @@ impl Blocking<'_> {
 
     /// As [`Endpoint::recv_with`].
     pub fn recv_with(self, filter: Filter, room: &mut [u8]) -> Result<Header> {
-        self.end(self.endpoint.recv_with(filter, Borrowed(room.into()))).map(|message| message.header)
+        self.run(|| self.endpoint.recv_with(filter, Borrowed(room.into()))).map(|message| message.header)
     }
 
     /// As [`Endpoint::write`].
     pub fn write(self, to: Peer, key: Key, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.end(self.endpoint.write(to, key, offset, Borrowed(bytes.into()))).map(drop)
+        self.run(|| self.endpoint.write(to, key, offset, Borrowed(bytes.into()))).map(drop)
     }
 
     /// As [`Endpoint::read`].
     pub fn read(self, from: Peer, key: Key, offset: usize, room: &mut [u8]) -> Result<()> {
-        self.end(self.endpoint.read(from, key, offset, Borrowed(room.into()))).map(drop)
+        self.run(|| self.endpoint.read(from, key, offset, Borrowed(room.into()))).map(drop)
     }
 
     /// As [`Endpoint::write_batch`].
@@ -100,15 +100,17 @@ impl Blocking<'_> {
         options: Options,
         bytes: &[u8],
     ) -> Result<()> {
-        self.end(self.endpoint.write_batch(to, ranges, options, Borrowed(bytes.into()))).map(drop)
+        let ranges = Vec::from_iter(ranges);
+        self.run(|| self.endpoint.write_batch(to, ranges, options, Borrowed(bytes.into()))).map(drop)
     }
 
     /// As [`Endpoint::read_batch`].
     pub fn read_batch(self, from: Peer, ranges: impl IntoIterator<Item = KeyRange>, room: &mut [u8]) -> Result<()> {
-        self.end(self.endpoint.read_batch(from, ranges, Borrowed(room.into()))).map(drop)
+        let ranges = Vec::from_iter(ranges);
+        self.run(|| self.endpoint.read_batch(from, ranges, Borrowed(room.into()))).map(drop)
     }
 
-    fn end<T: Outcome<Buffer = Borrowed>>(self, operation: Operation<T>) -> Result<T> {
+    fn run<'a, T: Outcome<Buffer = Borrowed>>(self, start: impl FnOnce() -> Operation<'a, T>) -> Result<T> {
         /// The borrow would end while a peer may still use the slice.
         struct NoUnwinding;
         impl Drop for NoUnwinding {
@@ -117,6 +119,7 @@ impl Blocking<'_> {
             }
         }
         let guard = NoUnwinding;
+        let operation = start();
         let outcome = if let Some(limit) = self.limit { operation.timeout(limit) } else { operation }.aborting().wait();
         // Only an endpoint that cannot be entered, and so moves no byte, keeps a buffer.
         std::mem::forget(guard);

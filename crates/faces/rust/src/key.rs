@@ -1,7 +1,6 @@
 //! The right to reach a region.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
 
 use selvedge_worker::{Remote, RemoteRange};
@@ -29,9 +28,8 @@ impl Key {
     /// The length of the stored form.
     pub const LEN: usize = 16;
 
-    pub(crate) fn random(size: usize) -> Self {
-        // The standard library seeds this hash from the kernel, and gives each new state a different key.
-        Self { secret: RandomState::new().hash_one(0), size: size as u64 }
+    pub(crate) fn random(size: usize) -> Result<Self> {
+        Ok(Self { secret: selvedge_base::system::random()?, size: size as u64 })
     }
 
     pub(crate) fn at(self, offset: usize) -> Remote {

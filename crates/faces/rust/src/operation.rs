@@ -164,10 +164,10 @@ impl<'a, T: Outcome> Operation<'a, T> {
     #[inline(always)]
     pub(crate) fn start(
         endpoint: &'a Endpoint,
-        mut buffer: T::Buffer,
+        buffer: T::Buffer,
         start: impl FnOnce(&mut T::Buffer) -> Result<State>,
     ) -> Self {
-        let state = start(&mut buffer).unwrap_or_else(State::Failed);
+        let (state, buffer) = lend(buffer, start);
         Self::new(endpoint, buffer, state)
     }
 
@@ -184,10 +184,7 @@ impl<'a, T: Outcome> Operation<'a, T> {
         buffer: T::Buffer,
         start: impl FnOnce(&mut T::Buffer) -> Result<State>,
     ) -> Self {
-        let (state, buffer) = apart(move || {
-            let mut buffer = buffer;
-            (start(&mut buffer).unwrap_or_else(State::Failed), buffer)
-        });
+        let (state, buffer) = apart(move || lend(buffer, start));
         Self::new(endpoint, buffer, state)
     }
 
@@ -368,6 +365,13 @@ impl<T: Outcome> Future for Operation<'_, T> {
         let (ended, buffer) = self.finish(waited);
         Poll::Ready(Self::outcome(ended, buffer))
     }
+}
+
+/// A panic leaks the buffer, since the engine may have it by then.
+#[inline(always)]
+fn lend<B>(buffer: B, start: impl FnOnce(&mut B) -> Result<State>) -> (State, B) {
+    let mut buffer = ManuallyDrop::new(buffer);
+    (start(&mut buffer).unwrap_or_else(State::Failed), ManuallyDrop::into_inner(buffer))
 }
 
 #[inline(never)]

@@ -44,7 +44,10 @@ impl Allocated {
 
 impl Drop for Allocated {
     fn drop(&mut self) {
-        let keeper = self.0.take().inspect(|keeper| keeper.0.iter().for_each(RegionMemory::close));
+        let keeper = self.0.take();
+        if let Some(Keeper(Some(memory))) = keeper.as_deref() {
+            memory.close();
+        }
         drop(keeper.and_then(Arc::into_inner).and_then(|mut keeper| keeper.0.take()));
     }
 }
@@ -73,7 +76,7 @@ impl Endpoint {
     /// # Ok::<(), selvedge::Error>(())
     /// ```
     pub fn expose<B: Sink>(&self, mut buffer: B, rights: Rights) -> Result<Region<B>> {
-        let key = Key::random(buffer.size());
+        let key = Key::random(buffer.size())?;
         let mut memory = Vec::new();
         buffer.extents_mut(0..key.size(), &mut memory);
         let region = selvedge_domain::Region { memory: memory.clone(), rights, ..Default::default() };
@@ -88,7 +91,7 @@ impl Endpoint {
     /// If it has both rights, peers on this host map it. After the first, their reads and writes are plain copies,
     /// which need nothing of this process and do not wait for earlier messages.
     pub fn allocate(&self, len: usize, rights: Rights) -> Result<Region<()>> {
-        let (key, regions) = (Key::random(len), &self.shared.regions);
+        let (key, regions) = (Key::random(len)?, &self.shared.regions);
         let memory = RegionMemory::new(regions, len, rights, self.shared.allows_shm)?;
         // SAFETY: the exposure closes the region before it frees the memory.
         let region = unsafe { OpenRegion::new(regions, key.secret, memory.region(0)) }?;

@@ -3,6 +3,7 @@
 use std::ops::{Index, IndexMut};
 use std::task::Waker;
 
+use selvedge_base::system::contain_panic;
 use selvedge_worker::PeerId;
 
 use crate::{Header, Result};
@@ -103,8 +104,11 @@ impl Slots {
     #[cold]
     fn dismiss_watcher(&mut self, token: usize) {
         match self.all[token].watcher.take() {
-            Some(Watcher::Task(task)) => task.wake(),
-            Some(Watcher::Orphan(_)) => self.close(token),
+            Some(Watcher::Task(task)) => contain_panic(|| task.wake()),
+            Some(orphan @ Watcher::Orphan(_)) => {
+                self.close(token);
+                contain_panic(|| drop(orphan));
+            }
             None => {}
         }
     }

@@ -6,10 +6,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use selvedge_base::system::{contain_panic, lock};
 use selvedge_worker::Timer;
 
 use crate::completion_table::Session;
@@ -46,21 +47,17 @@ impl Default for Sleepers {
     }
 }
 
-impl Bell {
-    fn tasks(&self) -> MutexGuard<'_, BTreeMap<(Interest, u64), Waker>> {
-        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        let tasks = self.tasks();
+        let tasks = lock(&self.tasks);
         let mut woken: Vec<_> = tasks.range(..(Interest::Operation, 0)).map(|(_, task)| task.clone()).collect();
         if woken.is_empty() {
             woken.extend(tasks.values().next_back().cloned());
         }
         drop(tasks);
-        woken.into_iter().for_each(Waker::wake);
+        for task in woken {
+            contain_panic(|| task.wake());
+        }
     }
 }
 
@@ -157,7 +154,7 @@ impl<'a> Waiter<'a> {
         let (Sleepers { bell, ring }, deadline) = (&self.endpoint.shared.sleepers, self.deadline());
         let new = || Box::new(Asleep { ticket: (interest, bell.tickets.fetch_add(1, Relaxed)), timer: None });
         let asleep = self.wait.asleep.get_or_insert_with(new);
-        let replaced = bell.tasks().insert(asleep.ticket, context.waker().clone());
+        let replaced = lock(&bell.tasks).insert(asleep.ticket, context.waker().clone());
         session.hand_over(ring);
         drop(replaced);
 
@@ -194,9 +191,9 @@ impl<'a> Waiter<'a> {
             return std::mem::forget(asleep);
         }
         let Sleepers { bell, ring } = &self.endpoint.shared.sleepers;
-        let own = bell.tasks().remove(&asleep.ticket);
+        let own = lock(&bell.tasks).remove(&asleep.ticket);
         drop(own);
-        let others_sleep = !bell.tasks().is_empty();
+        let others_sleep = !lock(&bell.tasks).is_empty();
         if others_sleep && let Ok(session) = self.endpoint.enter() {
             session.hand_over(ring);
         }

@@ -1,7 +1,10 @@
 //! The caller's own memory, giving up, and the calls for async programs.
 
 use std::io::ErrorKind;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -190,4 +193,30 @@ async fn operations_and_streams_go_to_other_tasks() {
     drop(client);
     assert_eq!(lengths.await.unwrap(), [Ok(3), Err(Error::Truncated), Ok(MIB), Err(Error::PeerClosed)]);
     assert_eq!(std::io::Error::from(call.await.unwrap().unwrap_err()).kind(), ErrorKind::ConnectionAborted);
+}
+
+/// A runtime that has shut down may panic in its wakers, which run inside other threads' calls.
+#[test]
+fn a_waker_that_panics_harms_no_operation() {
+    struct Gone(AtomicBool);
+    impl Wake for Gone {
+        fn wake(self: Arc<Self>) {
+            assert!(!self.0.load(SeqCst), "the runtime has gone");
+        }
+    }
+    on_each_path(|server, client, peer| {
+        let runtime = Arc::new(Gone(false.into()));
+        let (waker, mut sleeper) = (Waker::from(runtime.clone()), server.recv(vec![0; 8]));
+        // The second poll comes late enough to put the task to sleep.
+        for _ in 0..2 {
+            assert!(Pin::new(&mut sleeper).poll(&mut Context::from_waker(&waker)).is_pending());
+            std::thread::sleep(MOMENT);
+        }
+        runtime.0.store(true, SeqCst);
+        let second = server.recv(vec![0; MIB]);
+        let sends = [client.send(peer, pattern(8)), client.send(peer, pattern(MIB))];
+        assert!(second.wait().unwrap().buffer == pattern(MIB));
+        assert_eq!(sleeper.wait().unwrap().buffer, pattern(8));
+        assert!(sends.into_iter().all(|send| send.wait().is_ok()));
+    });
 }
