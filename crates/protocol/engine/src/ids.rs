@@ -4,8 +4,6 @@ use std::marker::PhantomData;
 
 use selvedge_wire::PortId;
 
-use crate::{Class, QueueId};
-
 /// The place of a value in its table.
 pub trait Id: Copy + Eq {
     /// The id of no value. A table finds nothing under it, which spares the fast path a test of an `Option`.
@@ -70,6 +68,20 @@ impl Id for PortId {
     fn index(self) -> usize {
         self.0 as usize
     }
+}
+
+/// Names a receive queue. A closed queue's number is reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct QueueId(pub u32);
+
+/// The two kinds of message that receives match. They never match each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Class {
+    /// Without a tag.
+    #[default]
+    Plain = 0,
+    /// With a tag.
+    Tagged = 1,
 }
 
 impl MatcherId {

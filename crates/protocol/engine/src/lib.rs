@@ -10,7 +10,7 @@
 //! | `send/` | Our operations with their channels and flushes, and all that goes into a link |
 //! | `receive/` | Arriving frames, matching, and messages until a receive or a handler has them |
 //! | `access/` | Peers' writes, reads and atomics on our memory |
-//! | `mapped` | The regions of local peers that are reached by plain copies |
+//! | `remote/` | Peers' regions that we reach without frames: by a mapping, or by a card's keys |
 //! | `credit` | Windows and budgets |
 //! | `progress` | The peers that have work, and their turns |
 //! | `frame/` | What each frame means, and its bytes |
@@ -26,11 +26,10 @@ pub mod frame;
 mod ids;
 mod invariants;
 mod machine;
-mod mapped;
 mod peer;
 mod progress;
-mod reach;
 mod receive;
+mod remote;
 mod report;
 mod request;
 mod send;
@@ -43,13 +42,13 @@ use selvedge_domain::Domain;
 pub use credit::{BYTE_FLOOR, FRAME_WINDOW_MAX};
 pub use face::{Access, Face, Loss, NO_LABEL, PeerEvent, Received, Source, Work};
 pub use frame::SHORT_READ;
-pub use ids::GroupId;
+pub use ids::{Class, GroupId, QueueId};
 pub use receive::active::{Active, Fetched};
 pub use receive::take::{ShortActive, Taken, Tell};
 pub use report::{Item, PeerReport, Usage};
 pub use request::{
-    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, BATCH_MAX, Batch, Class, Envelope, Gather, How, INJECT_MAX, Level,
-    MessageId, Pattern, Posted, Protocol, QueueId, ReceiveId, Receiving, Remote, RemoteRange,
+    ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, BATCH_MAX, Batch, Envelope, Gather, How, INJECT_MAX, Level,
+    MessageId, Pattern, Posted, Protocol, ReceiveId, Receiving, Remote, RemoteRange,
 };
 pub use send::channel::ChannelId;
 pub use send::group::Completion;

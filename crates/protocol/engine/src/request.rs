@@ -5,7 +5,7 @@ use selvedge_wire::PeerId;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Received;
-use crate::ids::{Id, PostedId, UnexpectedId};
+use crate::ids::{Class, Id, PostedId, UnexpectedId};
 
 /// The most that faces should offer to copy at once.
 pub const INJECT_MAX: usize = 4096;
@@ -15,16 +15,6 @@ pub const ATOMIC_MAX: usize = 4096;
 pub const BATCH_MAX: usize = 1 << 20;
 /// The longest header of an active message.
 pub const ACTIVE_HEADER_MAX: usize = 8192;
-
-/// The two kinds of message that receives match. They never match each other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Class {
-    /// Without a tag.
-    #[default]
-    Plain = 0,
-    /// With a tag.
-    Tagged = 1,
-}
 
 /// What travels with a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -216,10 +206,6 @@ pub enum Receiving {
     /// The face will hear of it.
     Pending(ReceiveId),
 }
-
-/// Names a receive queue. A closed queue's number is reused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct QueueId(pub u32);
 
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident($id:ty)) => {

@@ -45,6 +45,12 @@ pub struct Serving {
 }
 
 impl Serving {
+    /// Whether the open write is one that a NIC is to serve.
+    #[inline]
+    pub fn has_nic_write(&self) -> bool {
+        self.open_write.as_ref().is_some_and(|write| write.nic.is_used())
+    }
+
     pub fn has_open_write(&self) -> bool {
         self.open_write.is_some()
     }

@@ -5,7 +5,6 @@
 use selvedge_domain::{Domain, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, Name, Outbox, Purpose, Span, Transfer};
 
-use crate::peer::Peer;
 use crate::{Engine, Face, RemoteRange};
 
 /// How far we have come with a buffer that a peer offered.
@@ -16,13 +15,6 @@ pub enum NicCopy {
     Unused,
     Offered(Name, Box<Keys>),
     Copying(Transfer),
-}
-
-impl Peer {
-    pub fn serves_by_card(&self) -> bool {
-        self.link.serving.open_write.as_ref().is_some_and(|write| write.nic.is_used())
-            || self.link.outgoing.has_nic_read()
-    }
 }
 
 impl<F: Face> Engine<F> {

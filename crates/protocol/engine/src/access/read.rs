@@ -9,7 +9,7 @@ use crate::access::nic::NicCopy;
 use crate::access::ranges::Ranges;
 use crate::frame::{Flow, Frame};
 use crate::ids::{OperationId, WireId};
-use crate::send::LENT_RUN_MIN;
+use crate::send::operation::LENT_RUN_MIN;
 
 const ZEROS: &[u8] = &[0; 4096];
 

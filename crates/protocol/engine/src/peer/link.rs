@@ -1,14 +1,15 @@
 //! What lasts as long as one link to a peer, over all its rails. When it ends, all of this is replaced at once.
 
-use selvedge_wire::PeerInfo;
+use selvedge_base::settings::Path;
+use selvedge_wire::{LinkId, Outbox, PeerInfo};
 
 use crate::access::Serving;
 use crate::credit::{ReceiveCredit, SendCredit};
 use crate::machine::Machine;
-use crate::mapped::{Mapped, Offers};
 use crate::peer::park::Parking;
-use crate::reach::Reach;
 use crate::receive::Incoming;
+use crate::remote::mapped::{Mapped, Offers};
+use crate::remote::reach::Reach;
 use crate::send::Outgoing;
 
 /// The credits come first, since a small message touches them.
@@ -85,6 +86,36 @@ impl Link {
     #[inline]
     pub fn has_said_goodbye(&self) -> bool {
         self.closing.as_ref().is_some_and(|closing| closing.said_goodbye)
+    }
+
+    pub(super) fn note_path(&mut self, path: Path) {
+        let requests = self.send_credit.requests();
+        self.reach = path.has_copies().then(|| {
+            let mut reach = self.reach.take().unwrap_or_else(|| Box::new(Reach::new(requests)));
+            reach.note_new_rail();
+            reach
+        });
+    }
+
+    /// Notes that the next request is a write, a read or an atomic.
+    #[inline]
+    pub fn note_access(&mut self) {
+        if let Some(mapped) = &mut self.mapped {
+            mapped.note_access(self.send_credit.requests() + 1);
+        }
+    }
+
+    /// Notes that the next request is a write, a read or an atomic. The cards meet while it travels.
+    #[cold]
+    pub fn note_access_by_frames(&mut self, out: &mut impl Outbox, link: LinkId) {
+        if let Some(reach) = &mut self.reach {
+            reach.note_access(out, link, self.send_credit.requests() + 1);
+        }
+    }
+
+    /// Whether a card would pass no access by frames.
+    pub fn has_served_frames(&self) -> bool {
+        self.reach.as_ref().is_some_and(|it| it.unanswered_access().is_none_or(|last| self.has_confirmed(last)))
     }
 
     pub(super) fn begin_closing(&mut self) {

@@ -169,6 +169,10 @@ impl Peer {
         matches!(self.state(), State::Up | State::Dialling)
     }
 
+    pub fn serves_by_card(&self) -> bool {
+        self.link.serving.has_nic_write() || self.link.outgoing.has_nic_read()
+    }
+
     /// Undo it with [`Engine::drop_reference`](crate::Engine::drop_reference).
     #[inline(always)]
     pub fn add_reference(&mut self) {

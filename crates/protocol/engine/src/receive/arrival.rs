@@ -14,7 +14,7 @@ use crate::credit::cost;
 use crate::frame::{Flow, Frame};
 use crate::ids::{MatchedId, OperationId};
 use crate::receive::matched::{MatchedReceive, Method, Target};
-use crate::receive::message::PartialMessage;
+use crate::receive::partial::PartialMessage;
 use crate::receive::post::{Filled, Unfilled};
 use crate::{Engine, Face, frame};
 

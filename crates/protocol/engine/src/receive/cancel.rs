@@ -1,24 +1,12 @@
 //! Withdraws receives that no message has matched.
 
-use std::collections::{HashMap, VecDeque};
-
 use selvedge_base::error::Error;
 use selvedge_domain::Buffer;
 use selvedge_wire::{LinkId, Outbox};
 
 use crate::ids::{MatcherId, PoolId, PostedId};
-use crate::receive::matching::{CLASSES, Receive};
+use crate::receive::matching::{CLASSES, CancelIndex, Receive};
 use crate::{Engine, Face, QueueId, ReceiveId, Received};
-
-/// Finds a matcher's receives by the names that their face gives them. Receives enter it only when one is cancelled,
-/// so posting and matching pay nothing. It may name receives that have ended since.
-#[derive(Default)]
-pub struct Names {
-    receives: HashMap<u64, VecDeque<ReceiveId>>,
-    entries: usize,
-    /// The sequence of the newest receive that has entered.
-    newest: u64,
-}
 
 impl<F: Face> Engine<F> {
     /// Withdraws a receive that is not matched yet. The face hears of it now.
@@ -38,34 +26,32 @@ impl<F: Face> Engine<F> {
             if !self.receiver.matchers.is_open(matcher) {
                 return false;
             }
-            let mut names = self.names_of(matcher);
+            let mut by_name = self.take_cancel_index(matcher);
             let mut cancelled = false;
-            while !cancelled && let Some(id) = names.receives.get_mut(&name).and_then(VecDeque::pop_front) {
+            while !cancelled && let Some(id) = by_name.take_oldest(name) {
                 cancelled = self.cancel(id);
             }
             let matcher = &mut self.receiver.matchers[matcher];
-            matcher.names = (!matcher.posted.order.is_empty()).then_some(names);
+            matcher.cancel_index = (!matcher.posted.order.is_empty()).then_some(by_name);
             cancelled
         })
     }
 
-    /// Takes a matcher's names, and brings them up to date.
-    fn names_of(&mut self, matcher: MatcherId) -> Box<Names> {
-        let (names, posted) =
-            (self.receiver.matchers[matcher].names.take(), self.receiver.matchers[matcher].posted.order);
-        let mut names = names.filter(|names| names.entries <= 2 * posted.len as usize).unwrap_or_default();
+    /// Takes a matcher's index, and brings it up to date.
+    fn take_cancel_index(&mut self, matcher: MatcherId) -> Box<CancelIndex> {
+        let (by_name, posted) =
+            (self.receiver.matchers[matcher].cancel_index.take(), self.receiver.matchers[matcher].posted.order);
+        let mut by_name = by_name.filter(|by_name| !by_name.is_stale(posted.len as usize)).unwrap_or_default();
         let (mut index, mut newer) = (posted.last, Vec::new());
-        while self.receiver.receives.get(index).is_some_and(|receive| receive.sequence > names.newest) {
+        while self.receiver.receives.get(index).is_some_and(|receive| by_name.lacks(receive.sequence)) {
             newer.push(index);
             index = self.receiver.receives.before(index);
         }
         for index in newer.into_iter().rev() {
             let Receive { token, sequence, .. } = &self.receiver.receives[index];
-            names.receives.entry(F::name_of(token)).or_default().push_back(ReceiveId::new(index, *sequence));
-            names.entries += 1;
-            names.newest = *sequence;
+            by_name.add(F::name_of(token), index, *sequence);
         }
-        names
+        by_name
     }
 
     /// Withdraws every unmatched receive of a queue.

@@ -11,8 +11,7 @@ use selvedge_wire::LinkId;
 
 use crate::frame::Ack;
 use crate::ids::{MatcherId, OperationId, PoolId, UnexpectedId, WireId};
-use crate::receive::bounce::BounceBuffer;
-use crate::receive::matched::{Sink, Target};
+use crate::receive::matched::{Fetch, Next, Sink, Target};
 use crate::receive::matching::{Body, Summary};
 use crate::{Engine, Face};
 
@@ -53,21 +52,6 @@ impl Unanswered {
     pub fn wanted(&self) -> usize {
         self.wanted.len()
     }
-}
-
-/// A payload on its way into a bounce buffer.
-pub struct Fetch<T> {
-    bounce: BounceBuffer,
-    pub next: Next<T>,
-}
-
-/// What becomes of a fetched payload.
-pub enum Next<T> {
-    /// It is this unexpected message's.
-    Keep(UnexpectedId),
-    /// A receive has matched the message meanwhile.
-    Deliver(Target<T>),
-    Drop,
 }
 
 impl<F: Face> Engine<F> {

@@ -6,8 +6,7 @@ use selvedge_wire::LinkId;
 
 use crate::ids::MatcherId;
 use crate::receive::Receiver;
-use crate::receive::fetch::Next;
-use crate::receive::matched::{Method, Sink};
+use crate::receive::matched::{Method, Next, Sink};
 use crate::receive::matching::{ANYBODY, Body};
 use crate::{Engine, Face, Item};
 

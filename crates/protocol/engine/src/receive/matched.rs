@@ -9,8 +9,8 @@ use selvedge_wire::{LinkId, Name, Outbox};
 use crate::access::nic::NicCopy;
 use crate::collections::slab::{List, Slab};
 use crate::frame::Frame;
-use crate::ids::{MatchedId, PoolId};
-use crate::receive::fetch::{Fetch, Next};
+use crate::ids::{MatchedId, PoolId, UnexpectedId};
+use crate::receive::bounce::BounceBuffer;
 use crate::receive::matching::{Offer, Summary};
 use crate::{Engine, Face, Received, Source};
 
@@ -35,6 +35,21 @@ pub enum Sink<T> {
     Fetch(Box<Fetch<T>>),
     /// Its receive was cancelled.
     Nobody,
+}
+
+/// A payload on its way into a bounce buffer.
+pub struct Fetch<T> {
+    pub bounce: BounceBuffer,
+    pub next: Next<T>,
+}
+
+/// What becomes of a fetched payload.
+pub enum Next<T> {
+    /// It is this unexpected message's.
+    Keep(UnexpectedId),
+    /// A receive has matched the message meanwhile.
+    Deliver(Target<T>),
+    Drop,
 }
 
 /// How a matched receive's bytes come.

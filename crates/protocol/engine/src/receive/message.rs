@@ -7,52 +7,10 @@ use crate::credit::cost;
 use crate::frame::{Ack, Announcement, MessageHead, Origin};
 use crate::ids::MatcherId;
 use crate::receive::arrival::Arriving;
-use crate::receive::bounce::BounceBuffer;
 use crate::receive::matched::Method;
 use crate::receive::matching::{Body, Offer, Summary, TINY};
+use crate::receive::partial::PartialMessage;
 use crate::{ACTIVE_HEADER_MAX, Active, Class, Engine, Envelope, Face, Work};
-
-/// A message that nobody expects yet. It takes no part in matching until it is whole.
-pub struct PartialMessage {
-    summary: Summary,
-    /// [`MatcherId::NONE`] for an active message.
-    matcher: MatcherId,
-    bounce: BounceBuffer,
-    header_len: usize,
-    filled: usize,
-}
-
-impl PartialMessage {
-    /// The run of the bounce buffer that the next bytes go to.
-    #[inline]
-    pub fn room(&mut self) -> &mut [u8] {
-        let range = match self.filled.checked_sub(self.header_len) {
-            None => self.filled..self.header_len,
-            Some(filled) => {
-                let start =
-                    if self.matcher == MatcherId::NONE { Active::payload_at(&self.bounce, self.header_len) } else { 0 };
-                start + filled..start + self.summary.len
-            }
-        };
-        &mut self.bounce.0[range]
-    }
-
-    /// Notes that `len` bytes were placed in its [`room`](Self::room).
-    pub fn advance(&mut self, len: usize) {
-        self.filled += len;
-    }
-
-    #[inline]
-    pub fn fill(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let room = self.room();
-            let (now, later) = bytes.split_at(bytes.len().min(room.len()));
-            selvedge_domain::copy(room, now);
-            self.filled += now.len();
-            bytes = later;
-        }
-    }
-}
 
 impl<F: Face> Engine<F> {
     /// Queues a whole active message that asks for no answer, unless something about it is unusual.
@@ -143,7 +101,7 @@ impl<F: Face> Engine<F> {
         }
         let bounce =
             self.receiver.bounce_buffers.take(len + if matcher == MatcherId::NONE { Active::OVERHEAD } else { 0 })?;
-        let mut partial = PartialMessage { summary, matcher, bounce, header_len, filled: 0 };
+        let mut partial = PartialMessage::new(summary, matcher, bounce, header_len);
         if !whole {
             return self.begin_arrival(link, len, Arriving::Unexpected(Box::new(partial)), part);
         }

@@ -12,6 +12,7 @@ mod inspect;
 mod matched;
 pub mod matching;
 mod message;
+mod partial;
 mod pool;
 mod post;
 mod queues;

@@ -6,8 +6,7 @@ use selvedge_wire::{Head, LinkId, Outbox};
 
 use crate::frame::{self, Ack};
 use crate::ids::{MatcherId, PoolId, PostedId, UnexpectedId};
-use crate::receive::fetch::Next;
-use crate::receive::matched::Target;
+use crate::receive::matched::{Next, Target};
 use crate::receive::matching::{Body, Summary, TINY, Unexpected};
 use crate::{Engine, Face, MessageId, Pattern, QueueId, ReceiveId, Received, Receiving};
 

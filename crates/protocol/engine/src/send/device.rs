@@ -8,17 +8,9 @@ use selvedge_wire::{LinkId, Outbox};
 
 use crate::frame::{Flow, Frame, OFFER_MAX};
 use crate::ids::{OperationId, WireId};
-use crate::send::operation::Stage;
+use crate::send::operation::{Pull, Stage};
 use crate::send::pump::Step;
 use crate::{Engine, Face};
-
-/// How far a read has come with an offer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pull {
-    None,
-    Copying,
-    Copied,
-}
 
 impl<F: Face> Engine<F> {
     /// Sends a write with an offer in place of its data, unless it is to go as frames.

@@ -10,6 +10,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_domain::Buffer;
 use selvedge_wire::{LinkId, Outbox};
 
+use crate::credit::SendCredit;
 use crate::frame::Ack;
 use crate::ids::{ChannelNumber, OperationId};
 use crate::peer::state::State;
@@ -29,6 +30,13 @@ pub struct ClosingChannel {
 
 fn ping<T>() -> Operation<T> {
     Operation::new(Completion::Nobody, Request::Ping, Ack::ON_ARRIVAL, Prefix::EMPTY, Buffer::default())
+}
+
+impl<T> Operation<T> {
+    /// Whether it goes on only if the peer's program receives.
+    fn waits_for_receive(&self, credit: &SendCredit) -> bool {
+        self.awaits_match() || self.stage() == Stage::Queued && credit.is_withheld()
+    }
 }
 
 impl<F: Face> Engine<F> {
@@ -160,7 +168,10 @@ impl<F: Face> Engine<F> {
             let peer = &self.peers[link];
             let Some(channel) = peer.channels.get(close.channel.number) else { return false };
             let stalled = std::mem::replace(&mut close.ended, channel.ended()) == channel.ended()
-                && channel.operations().iter().all(|&id| self.sender.operations[id].waits_for_receive(peer));
+                && channel
+                    .operations()
+                    .iter()
+                    .all(|&id| self.sender.operations[id].waits_for_receive(&peer.link.send_credit));
             close.since = stalled.then(|| close.since.unwrap_or(now));
             if close.since.is_none_or(|since| now - since < self.sender.close_timeout) {
                 return true;

@@ -14,7 +14,7 @@ mod loan;
 mod names;
 mod offer;
 mod one_sided;
-mod operation;
+pub mod operation;
 mod outcome;
 mod post;
 pub mod pump;
@@ -38,16 +38,11 @@ use crate::collections::slab::Slab;
 use crate::ids::{ChannelNumber, OperationId, WireId};
 use crate::send::flush::ClosingChannel;
 use crate::send::group::Group;
-use crate::send::operation::{Operation, Stage};
+use crate::send::operation::{Operations, Stage};
 use crate::send::pump::OpenFrame;
 use crate::send::replies::Replies;
 use crate::send::stream::{SharedCopy, Stream};
 use crate::{GroupId, Work};
-
-/// The shortest run of a long transfer that is worth a loan.
-pub const LENT_RUN_MIN: usize = 2048;
-
-type Operations<T> = Slab<OperationId, Operation<T>>;
 
 /// The sending half of an engine.
 pub struct Sender<T> {

@@ -4,54 +4,18 @@
 //! follows a fence, or writes a word, which may be a flag. Requests that go as frames wait for them all.
 
 use selvedge_domain::{Rights, WORD_MAX};
-use selvedge_wire::{Copying, LinkId, Outbox, Purpose, Span, Transfer};
+use selvedge_wire::{Copying, LinkId, Outbox, Purpose, Span};
 
 use crate::frame::{BatchPart, Listing};
 use crate::ids::OperationId;
-use crate::reach::Reach;
-use crate::send::operation::{Fence, Operation, Request, Stage};
+use crate::remote::reach::Reach;
+use crate::send::operation::{Fence, Operation, Request, Route, Stage};
 use crate::send::pump::Step;
 use crate::{Engine, Face, RemoteRange, Work};
 
 /// The most that one link has under way, and the bytes beyond which a third waits.
 const WINDOW: u32 = 64;
 const WINDOW_BYTES: usize = 16 << 20;
-
-/// What an operation has to do with the cards.
-#[derive(Default)]
-pub enum Route {
-    #[default]
-    Open,
-    /// It has sent a ping, to learn that earlier accesses have been served.
-    Probed,
-    Card(Box<Moving>),
-    /// A card has moved its bytes, and only its notice or its outcome is left.
-    Placed,
-    /// As `Placed`, and it has sent a ping.
-    PlacedAndProbed,
-    Frames,
-}
-
-pub struct Moving {
-    transfer: Transfer,
-    /// In the order of their keys and addresses.
-    ranges: Vec<RemoteRange>,
-}
-
-impl Route {
-    /// Whether no card has touched it.
-    pub fn is_open(&self) -> bool {
-        matches!(self, Self::Open | Self::Probed)
-    }
-
-    pub fn is_placed(&self) -> bool {
-        matches!(self, Self::Placed | Self::PlacedAndProbed)
-    }
-
-    fn outcome(&self) -> Option<bool> {
-        if let Self::Card(moving) = self { moving.transfer.outcome() } else { None }
-    }
-}
 
 fn end(range: &RemoteRange) -> u64 {
     range.address + range.len as u64
@@ -113,10 +77,10 @@ impl<T> Operation<T> {
     }
 
     fn must_follow(&self, ranges: &[RemoteRange], earlier: &Self) -> bool {
-        let Route::Card(moving) = &earlier.route else { return false };
+        let Some(moving) = earlier.route.card_ranges() else { return false };
         let [writes, wrote] = [self, earlier].map(Self::sends_buffer);
         let is_flag = writes && wrote && self.wanted <= WORD_MAX;
-        self.fences != earlier.fences || is_flag || (writes || wrote) && meet(ranges, &moving.ranges)
+        self.fences != earlier.fences || is_flag || (writes || wrote) && meet(ranges, moving)
     }
 }
 
@@ -201,7 +165,7 @@ impl<F: Face> Engine<F> {
             operation.route = Route::Frames;
             return None;
         };
-        (operation.route, operation.fence) = (Route::Card(Box::new(Moving { transfer, ranges })), Fence::None);
+        (operation.route, operation.fence) = (Route::by_card(transfer, ranges), Fence::None);
         self.sender.unrung += operation.wanted;
         self.set_stage(id, Stage::OneSided);
         Some(Step::Moved)
@@ -256,12 +220,15 @@ impl<F: Face> Engine<F> {
         let peer = &mut self.peers[link];
         for id in self.sender.operations.ids(peer.sends.one_sided()).into_iter().rev() {
             let operation = &mut self.sender.operations[id];
-            let Route::Card(moving) = std::mem::replace(&mut operation.route, Route::Frames) else { continue };
-            if moving.transfer.outcome() == Some(true) {
+            let route = std::mem::replace(&mut operation.route, Route::Frames);
+            let Some(ranges) = route.card_ranges() else { continue };
+            if route.outcome() == Some(true) {
                 operation.route = Route::Placed;
             } else if let Some(reach) = &mut peer.link.reach {
                 // The region may have been closed, and its key given to another.
-                moving.ranges.iter().for_each(|range| reach.forget(range.key));
+                for range in ranges {
+                    reach.forget(range.key);
+                }
             }
             peer.sends.requeue(&mut self.sender.operations, id);
             self.work.mark_dirty(link);

@@ -8,8 +8,7 @@ use zerocopy::FromBytes;
 
 use crate::frame::{Done, Failed, Flow, Listing};
 use crate::ids::{MatchedId, OperationId, WireId};
-use crate::send::device::Pull;
-use crate::send::operation::{Operation, Stage};
+use crate::send::operation::{Operation, Pull, Stage};
 use crate::send::stream::{SharedCopy, Stream};
 use crate::{Engine, Face, Work};
 

@@ -11,7 +11,7 @@ use crate::peer::Peer;
 use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
 use crate::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, Gather, How, Level,
-    Posted, Protocol, Remote, frame,
+    Posted, Protocol, Remote, Work, frame,
 };
 
 /// Puts a frame with this head into a link, or gives nothing and does nothing.
@@ -31,6 +31,20 @@ fn put_now<R>(peer: &mut Peer, head: Head, len: usize, cost: i32, put: impl Put<
         return None;
     }
     put(peer.id().index, &Head { len: len as u32, ..head }).inspect(|_| peer.link.send_credit.spend(cost))
+}
+
+impl<T> Operation<T> {
+    /// Whether a send or write would, if it left now, leave whole in one frame that the link copies.
+    fn is_one_put(&self, peer: &Peer) -> bool {
+        let len = self.prefix.bytes().len() + self.buffer.len();
+        let eager =
+            self.protocol == Protocol::Eager && !peer.sends.has_queued() && peer.link.send_credit.has_bytes(cost(len));
+        let is_framed = |key| !peer.link.reach.as_ref().is_some_and(|reach| reach.knows(key));
+        len <= peer.limits().inline
+            && self.buffer.contiguous().is_some()
+            && (matches!(self.request, Request::Write { remote } if is_framed(remote.key))
+                || self.work() == Work::Send && eager)
+    }
 }
 
 impl<F: Face> Engine<F> {

@@ -5,8 +5,7 @@ use selvedge_wire::LinkId;
 use crate::Work;
 use crate::collections::slab::List;
 use crate::ids::OperationId;
-use crate::send::Operations;
-use crate::send::operation::{Fence, Operation, Stage};
+use crate::send::operation::{Fence, Operation, Operations, Stage};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {

@@ -7,7 +7,7 @@ use selvedge_wire::LinkId;
 use crate::collections::slab::{List, Slab};
 use crate::ids::PostedId;
 use crate::receive::matching::chains::Chains;
-use crate::receive::matching::{Mask, Receive, SHORT};
+use crate::receive::matching::entries::{Mask, Receive, SHORT};
 
 #[derive(Default)]
 pub struct PostedQueue {

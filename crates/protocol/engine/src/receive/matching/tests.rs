@@ -2,10 +2,12 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use selvedge_domain::Buffer;
+use selvedge_wire::LinkId;
 
 use super::*;
 use crate::collections::slab::Slab;
-use crate::ids::{PostedId, UnexpectedId};
+use crate::ids::{PoolId, PostedId, UnexpectedId};
 
 #[derive(Clone, Debug)]
 enum Step {

@@ -5,7 +5,7 @@ use selvedge_wire::LinkId;
 use crate::collections::slab::{List, Slab};
 use crate::ids::UnexpectedId;
 use crate::receive::matching::chains::Chains;
-use crate::receive::matching::{Filter, Mask, SHORT, Summary, Unexpected};
+use crate::receive::matching::entries::{Filter, Mask, SHORT, Summary, Unexpected};
 
 /// Each mask needs a table of its own. MPI uses four: with and without a source, and with and without a tag.
 const TABLES: usize = 6;

@@ -9,7 +9,6 @@ use selvedge_domain::{Buffer, MappedRegion, RemoteKey, Rights};
 use selvedge_wire::{LinkId, Outbox};
 
 use crate::frame::Frame;
-use crate::peer::link::Link;
 use crate::{Engine, Face, Remote, RemoteRange};
 
 /// The most regions that one link maps, and that it remembers having offered.
@@ -32,6 +31,12 @@ pub struct Mapped {
 pub struct Offers(BTreeMap<u64, u32>);
 
 impl Mapped {
+    /// Notes an access by frames, which makes this many requests.
+    #[inline]
+    pub fn note_access(&mut self, requests: u64) {
+        self.last_access = requests;
+    }
+
     fn region(&mut self, out: &mut impl Outbox, key: u64) -> Option<&MappedRegion> {
         if let Some(memory) = self.offered.remove(&key) {
             self.regions.retain(|_, region| region.is_open());
@@ -40,16 +45,6 @@ impl Mapped {
             }
         }
         self.regions.get(&key).filter(|region| region.is_open())
-    }
-}
-
-impl Link {
-    /// Notes that the next request is a write, a read or an atomic.
-    #[inline]
-    pub fn note_access(&mut self) {
-        if let Some(mapped) = &mut self.mapped {
-            mapped.last_access = self.send_credit.requests() + 1;
-        }
     }
 }
 

@@ -5,12 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use selvedge_base::settings::Path;
 use selvedge_domain::Rights;
 use selvedge_wire::{Keys, LinkId, Outbox};
 
 use crate::frame::{Bounds, Frame};
-use crate::peer::link::Link;
 use crate::{Engine, Face, RemoteRange};
 
 /// The most regions of which one link keeps the keys, and the most for which it counts accesses.
@@ -35,6 +33,28 @@ pub struct Reach {
 }
 
 impl Reach {
+    /// Any of the `requests` that have left may be an access.
+    pub fn new(requests: u64) -> Self {
+        Self { last_access: requests, ..Self::default() }
+    }
+
+    pub fn note_new_rail(&mut self) {
+        self.is_prepared = false;
+    }
+
+    /// Notes an access by frames, which makes this many requests.
+    pub fn note_access(&mut self, out: &mut impl Outbox, link: LinkId, requests: u64) {
+        self.last_access = requests;
+        if !std::mem::replace(&mut self.is_prepared, true) {
+            out.prepare_transfers(link);
+        }
+    }
+
+    /// The count of requests that includes our last access by frames, unless that has been answered.
+    pub fn unanswered_access(&self) -> Option<u64> {
+        (self.last_access > self.answered).then_some(self.last_access)
+    }
+
     /// The keys to a range and its offset in their region, if the region allows the access.
     pub fn find(&self, range: RemoteRange, need: Rights) -> Option<(&Keys, u64)> {
         let (Bounds { base, len, rights }, keys) = self.regions.get(&range.key)?;
@@ -62,33 +82,6 @@ impl Reach {
     #[inline]
     pub fn has_untold(&self) -> bool {
         !self.untold.is_empty()
-    }
-}
-
-impl Link {
-    pub fn note_path(&mut self, path: Path) {
-        let last_access = self.send_credit.requests();
-        self.reach = path.has_copies().then(|| {
-            let mut reach = self.reach.take().unwrap_or_else(|| Box::new(Reach { last_access, ..Reach::default() }));
-            reach.is_prepared = false;
-            reach
-        });
-    }
-
-    /// Notes that the next request is a write, a read or an atomic. The cards meet while it travels.
-    #[cold]
-    pub(crate) fn note_access_by_frames(&mut self, out: &mut impl Outbox, link: LinkId) {
-        if let Some(reach) = &mut self.reach {
-            reach.last_access = self.send_credit.requests() + 1;
-            if !std::mem::replace(&mut reach.is_prepared, true) {
-                out.prepare_transfers(link);
-            }
-        }
-    }
-
-    /// Whether a card would pass no access by frames.
-    pub fn has_served_frames(&self) -> bool {
-        self.reach.as_ref().is_some_and(|it| it.last_access <= it.answered || self.has_confirmed(it.last_access))
     }
 }
 

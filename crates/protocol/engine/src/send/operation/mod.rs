@@ -1,21 +1,26 @@
 //! A send, write, read, atomic or flush, from its acceptance to its outcome.
 
+mod route;
+
 use selvedge_base::error::Result;
 use selvedge_domain::Buffer;
 use selvedge_wire::{LinkId, Loan, Name, Outbox};
 use zerocopy::IntoBytes;
 
-use crate::credit::cost;
+use crate::collections::slab::Slab;
 use crate::frame::{Ack, Frame, MessageHead, Origin, Update};
 use crate::ids::{MatchedId, OperationId, WireId};
 use crate::machine::{Machine, Transitions};
-use crate::peer::Peer;
-use crate::send::LENT_RUN_MIN;
 use crate::send::channel::Membership;
-use crate::send::device::Pull;
 use crate::send::list::List;
-use crate::send::one_sided::Route;
 use crate::{Completion, Protocol, Remote, Work, frame};
+
+pub use route::{Pull, Route};
+
+/// The shortest run of a long transfer that is worth a loan.
+pub const LENT_RUN_MIN: usize = 2048;
+
+pub type Operations<T> = Slab<OperationId, Operation<T>>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
@@ -266,11 +271,6 @@ impl<T> Operation<T> {
         self.stage() == Stage::Sent && !self.awaits_match()
     }
 
-    /// Whether it goes on only if the peer's program receives.
-    pub fn waits_for_receive(&self, peer: &Peer) -> bool {
-        self.awaits_match() || self.stage() == Stage::Queued && peer.link.send_credit.is_withheld()
-    }
-
     /// Whether it waits for the receiver to ask for more.
     pub fn is_paused(&self) -> bool {
         matches!(self.stage(), Stage::Streaming(_)) && self.moved == self.window
@@ -288,18 +288,6 @@ impl<T> Operation<T> {
     /// Whether the buffer is read rather than written.
     pub fn sends_buffer(&self) -> bool {
         matches!(self.work(), Work::Send | Work::Write)
-    }
-
-    /// Whether a send or write would, if it left now, leave whole in one frame that the link copies.
-    pub fn is_one_put(&self, peer: &Peer) -> bool {
-        let len = self.prefix.bytes().len() + self.buffer.len();
-        let eager =
-            self.protocol == Protocol::Eager && !peer.sends.has_queued() && peer.link.send_credit.has_bytes(cost(len));
-        let is_framed = |key| !peer.link.reach.as_ref().is_some_and(|reach| reach.knows(key));
-        len <= peer.limits().inline
-            && self.buffer.contiguous().is_some()
-            && (matches!(self.request, Request::Write { remote } if is_framed(remote.key))
-                || self.work() == Work::Send && eager)
     }
 
     /// The next bytes of an open frame that still lacks `left`.
