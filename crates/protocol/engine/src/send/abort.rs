@@ -59,8 +59,7 @@ impl<F: Face> Engine<F> {
             let operation = &self.sender.operations[id];
             let (link, peer) = (operation.link, &self.peers[operation.link]);
             let open = matches!(peer.link.outgoing.open_frame, OpenFrame::Operation { id: open, .. } if open == id);
-            if (open || operation.exposed.is_some() || operation.loan.is_some()) && revoked.replace(link) != Some(link)
-            {
+            if (open || operation.lending.is_reachable()) && revoked.replace(link) != Some(link) {
                 out.revoke(link);
             }
             self.abort(id, open, error);
@@ -71,7 +70,7 @@ impl<F: Face> Engine<F> {
     pub(super) fn abort(&mut self, id: OperationId, open: bool, error: Error) {
         let link = self.sender.operations[id].link;
         self.work.mark_dirty(link);
-        self.sender.operations[id].loan = None;
+        self.sender.operations[id].lending.end_loan();
         if matches!(self.sender.operations[id].stage(), Stage::Queued | Stage::Returning) {
             return self.finish(id, Err(error));
         }

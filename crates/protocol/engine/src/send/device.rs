@@ -19,7 +19,7 @@ impl<F: Face> Engine<F> {
         let (peer, operation) = (&mut self.peers[link], &mut self.sender.operations[id]);
         // A word may be a flag, and only frames keep the order within a list.
         let shortest = operation.list.iter().flat_map(|list| &list.ranges).map(|range| range.len).min();
-        if !peer.limits().local || peer.link.is_closing() || shortest.unwrap_or(operation.wanted) <= WORD_MAX {
+        if !peer.limits().local || peer.link.is_closing() || shortest.unwrap_or(operation.wanted()) <= WORD_MAX {
             return None;
         }
         let offer = operation.buffer.as_staged()?.offer(OFFER_MAX)?.to_vec();
@@ -31,7 +31,8 @@ impl<F: Face> Engine<F> {
             return Some(Step::Blocked);
         }
         peer.link.send_credit.spend(0);
-        (operation.exposed, operation.requests) = (Some(name), peer.link.send_credit.requests());
+        operation.lending.set_exposed(Some(name));
+        operation.requests = peer.link.send_credit.requests();
         self.set_stage(id, Stage::Offered);
         self.reply_with(link, Frame::Offer { flow: Flow::Write, name }, &offer);
         Some(Step::Moved)

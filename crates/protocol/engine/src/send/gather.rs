@@ -16,9 +16,6 @@ pub(super) const ENOUGH: usize = 256 << 10;
 /// A local peer copies the ranges of a list of device memory all at once, and one list at a time.
 const DEVICE_LIST_MAX: usize = 32 << 20;
 
-/// Another thread may make progress between two posts, so a list that has just grown lets this many turns pass.
-const PATIENCE: u8 = 3;
-
 /// A lone write or read that may have company.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate<T> {
@@ -41,13 +38,13 @@ impl<T> Operation<T> {
     /// Makes it wait for more, if they are promised and it would gain.
     #[inline]
     pub(super) fn await_company(&mut self, how: How) {
-        let waits = how.gather == Gather::More && self.gathers && self.wanted < ENOUGH;
-        self.patience = if waits { PATIENCE } else { 0 };
+        let waits = how.gather == Gather::More && self.gathering.is_open() && self.wanted() < ENOUGH;
+        self.gathering.set_waiting(waits);
     }
 
     /// Makes a list of a lone write or read.
     pub(super) fn make_list(&mut self, first: Remote) {
-        self.list = Some(List::new(vec![first.range(self.wanted)], first.context, Listing::Gathered));
+        self.list = Some(List::new(vec![first.range(self.wanted())], first.context, Listing::Gathered));
         self.request = if self.sends_buffer() { Request::WriteList } else { Request::ReadList };
     }
 
@@ -77,7 +74,8 @@ impl<F: Face> Engine<F> {
         operation: &Operation<F::Token>,
         how: How,
     ) -> Option<Candidate<F::Token>> {
-        let fits = operation.wanted > WORD_MAX && operation.wanted < self.gathering_limits(link, &operation.buffer).0;
+        let fits =
+            operation.wanted() > WORD_MAX && operation.wanted() < self.gathering_limits(link, &operation.buffer).0;
         let Completion::Token(token) = operation.completion else { return None };
         let is_plain = !how.copy && operation.buffer.can_append(&operation.buffer);
         operation.place().filter(|_| fits && is_plain).map(|remote| Candidate { remote, token })
@@ -92,7 +90,11 @@ impl<F: Face> Engine<F> {
         Candidate { remote, .. }: Candidate<F::Token>,
     ) -> Option<OperationId> {
         let sends = &self.peers[link].sends;
-        let last = self.sender.operations.get(sends.queued().last).filter(|it| it.gathers && sends.has_queued())?;
+        let last = self
+            .sender
+            .operations
+            .get(sends.queued().last)
+            .filter(|it| it.gathering.is_open() && sends.has_queued())?;
         let alike = last.work() == next.work()
             && last.ack == next.ack
             && last.fences == self.sender.fences
@@ -100,8 +102,8 @@ impl<F: Face> Engine<F> {
             && last.place().is_some_and(|it| (it.key, it.context) == (remote.key, remote.context))
             && last.buffer.can_append(&next.buffer);
         let has_room = last.list.as_ref().is_none_or(|it| it.ranges.len() < LIST_MAX)
-            && last.wanted + next.wanted <= self.gathering_limits(link, &next.buffer).1;
-        let waits = last.stage() == Stage::Queued && last.exposed.is_none();
+            && last.wanted() + next.wanted() <= self.gathering_limits(link, &next.buffer).1;
+        let waits = last.stage() == Stage::Queued && last.lending.exposed().is_none();
         (alike && has_room && waits && !sends.is_fenced_for(next.work())).then_some(sends.queued().last)
     }
 
@@ -118,7 +120,7 @@ impl<F: Face> Engine<F> {
         let sends = &mut self.peers[link].sends;
         if operation.list.is_none() {
             operation.make_list(operation.place().expect("it was a candidate"));
-            if reads && operation.wanted <= SHORT_READ {
+            if reads && operation.wanted() <= SHORT_READ {
                 sends.add_long_read();
                 sends.fence_changes();
             }
@@ -130,13 +132,13 @@ impl<F: Face> Engine<F> {
         list.ranges.push(remote.range(len));
         list.joined.push(token);
         operation.buffer.append(buffer);
-        operation.wanted += len;
+        operation.cursor.resize(operation.cursor.wanted() + len);
         sends.note_joined();
-        operation.gathers = how.gather != Gather::No && list.ranges.len() < LIST_MAX;
+        operation.gathering.set_open(how.gather != Gather::No && list.ranges.len() < LIST_MAX);
         // A list that found no room when it was ready is tried again by progress, or as it fills.
-        let was_ready = operation.wanted - len >= ENOUGH && operation.gathers;
+        let was_ready = operation.wanted() - len >= ENOUGH && operation.gathering.is_open();
         operation.await_company(how);
-        let waits = operation.patience > 0 || how.gather == Gather::More && was_ready;
+        let waits = operation.gathering.is_waiting() || how.gather == Gather::More && was_ready;
         if self.sender.names.is_some() {
             self.note_name(id);
         }
@@ -160,7 +162,8 @@ impl<F: Face> Engine<F> {
         // SAFETY: a gathered buffer only borrows, from callers who keep their bytes until their own outcomes.
         let (mut before, after) = unsafe { (whole.part(0, start), whole.part(end, whole.len() - end)) };
         before.append(after);
-        (operation.wanted, operation.buffer) = (before.len(), before);
+        operation.cursor.resize(before.len());
+        operation.buffer = before;
         self.peers[operation.link].sends.note_parted();
         self.face.sent(token, Err(Error::Cancelled));
     }

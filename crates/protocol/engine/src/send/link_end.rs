@@ -19,7 +19,7 @@ impl<F: Face> Engine<F> {
         self.refuse_reads(link);
         for id in self.peers[link].sends.ids(&self.sender.operations) {
             let operation = &mut self.sender.operations[id];
-            operation.loan = None;
+            operation.lending.end_loan();
             if operation.stage() == Stage::Returning {
                 self.end_returned(id);
                 continue;
@@ -28,7 +28,7 @@ impl<F: Face> Engine<F> {
                 continue;
             }
             match (operation.stage(), operation.request) {
-                _ if operation.moved == operation.wanted => {}
+                _ if operation.cursor.is_at_end() => {}
                 (Stage::Started | Stage::Offered, Request::OpenWrite { .. } | Request::WriteList) => {
                     self.abort_data(link, Flow::Write)
                 }
@@ -46,7 +46,7 @@ impl<F: Face> Engine<F> {
         self.peers[link].link.outgoing.streams.clear();
         for id in self.peers[link].sends.ids(&self.sender.operations) {
             let operation = &mut self.sender.operations[id];
-            operation.loan = None;
+            operation.lending.end_loan();
             let arrived = operation.awaits_ack() || self.peers[link].link.has_confirmed(operation.requests);
             match operation.request {
                 _ if operation.stage() == Stage::Returning && arrived => self.end_returned(id),

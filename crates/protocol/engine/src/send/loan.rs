@@ -26,7 +26,7 @@ impl<F: Face> Engine<F> {
             // A caller with one send is probably waiting for it, and one with many has acknowledgements coming.
             let (id, urgent) =
                 (self.peers[link].sends.returning().first, self.peers[link].sends.returning().len == 1 && !any);
-            match operation.loan.map_or(Recall::Returned, |loan| out.recall(link, loan, urgent)) {
+            match operation.lending.loan().map_or(Recall::Returned, |loan| out.recall(link, loan, urgent)) {
                 Recall::Returned => self.end_returned(id),
                 Recall::Soon => {
                     self.work.keep_polling();
@@ -71,7 +71,7 @@ impl<F: Face> Engine<F> {
 
     pub(super) fn end_returned(&mut self, id: OperationId) {
         let operation = &mut self.sender.operations[id];
-        operation.loan = None;
+        operation.lending.end_loan();
         let result = operation.result.unwrap_or(Ok(()));
         self.finish(id, result);
     }

@@ -128,7 +128,7 @@ impl<T> Sender<T> {
         let id = self
             .operations
             .resolve(named, |it| it.link == link && it.work() == Work::Read && it.stage() == Stage::Sent)?;
-        Some((id, self.operations[id].moved..self.operations[id].wanted))
+        Some((id, self.operations[id].cursor.rest()))
     }
 
     /// Lets a list of reads go on at `offset`, since the peer leaves out the ranges that it refuses.
@@ -137,24 +137,25 @@ impl<T> Sender<T> {
             && self.operations[id].list.is_some()
             && room.contains(&(offset as usize))
         {
-            self.operations[id].moved = offset as usize;
+            self.operations[id].cursor.seek(offset as usize);
         }
     }
 
     /// Copies the next bytes of a read to its buffer. [`advance_read`](Self::advance_read) counts them.
     pub fn fill_read(&mut self, id: OperationId, bytes: &[u8]) {
         let read = &mut self.operations[id];
-        read.buffer.write_piece(read.moved, bytes, read.wanted);
+        read.buffer.write_piece(read.cursor.moved(), bytes, read.wanted());
     }
 
     /// The buffer of a read, and where in it the next bytes go.
     pub fn target_of_read(&mut self, id: OperationId) -> (&mut Buffer, usize) {
         let read = &mut self.operations[id];
-        (&mut read.buffer, read.moved)
+        (&mut read.buffer, read.cursor.moved())
     }
 
     pub fn advance_read(&mut self, id: OperationId, len: usize) {
-        self.operations[id].moved += len;
+        let cursor = &mut self.operations[id].cursor;
+        cursor.seek(cursor.moved() + len);
     }
 }
 

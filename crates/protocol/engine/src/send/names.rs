@@ -65,5 +65,5 @@ impl<F: Face> Engine<F> {
 }
 
 fn is_cancellable<T>(operation: &Operation<T>) -> bool {
-    operation.stage() == Stage::Queued && operation.exposed.is_none() && operation.route.is_open()
+    operation.stage() == Stage::Queued && operation.lending.exposed().is_none() && operation.route.is_open()
 }

@@ -12,20 +12,21 @@ impl<T> Operation<T> {
     /// Offers a long buffer to the peer's NIC, and says whether the peer can reach it.
     #[inline]
     pub fn offer(&mut self, out: &mut impl Outbox, peer: &Peer) -> bool {
-        let long = !peer.limits().local && (self.wanted >= peer.limits().direct.max(1) || self.buffer.needs_card());
+        let long = !peer.limits().local && (self.wanted() >= peer.limits().direct.max(1) || self.buffer.needs_card());
         let may_wait = match self.work() {
             Work::Send => true,
             Work::Read => self.is_long_read(),
             Work::Write => self.protocol != Protocol::Eager,
             Work::Atomic | Work::Flush => false,
         };
-        if long && may_wait && self.list.is_none() && self.exposed.is_none() && !peer.link.is_closing() {
-            let memory = self.buffer.as_extent(self.wanted);
+        if long && may_wait && self.list.is_none() && self.lending.exposed().is_none() && !peer.link.is_closing() {
+            let memory = self.buffer.as_extent(self.wanted());
             let (handle, writable) = (self.buffer.registration(), !self.sends_buffer());
             // SAFETY: an operation conceals what it has exposed before it ends.
-            self.exposed = memory.and_then(|memory| unsafe { out.offer(self.link, memory, handle, writable) });
+            let name = memory.and_then(|memory| unsafe { out.offer(self.link, memory, handle, writable) });
+            self.lending.set_exposed(name);
         }
-        self.exposed.is_some()
+        self.lending.exposed().is_some()
     }
 }
 
@@ -39,7 +40,7 @@ impl<F: Face> Engine<F> {
         }
         // Only an acknowledgement tells that the NIC has done with the buffer.
         operation.ack.on_arrival = true;
-        let keys = operation.exposed.map(|name| out.keys(link, name)).unwrap_or_default();
+        let keys = operation.lending.exposed().map(|name| out.keys(link, name)).unwrap_or_default();
         if !operation.first_frame(id).put(out, link, keys.bytes()) {
             return Step::Blocked;
         }

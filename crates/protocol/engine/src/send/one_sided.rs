@@ -9,7 +9,7 @@ use selvedge_wire::{Copying, LinkId, Outbox, Purpose, Span};
 use crate::frame::{BatchPart, Listing};
 use crate::ids::OperationId;
 use crate::remote::reach::Reach;
-use crate::send::operation::{Fence, Operation, Request, Route, Stage};
+use crate::send::operation::{Fence, Gathering, Operation, Request, Route, Stage};
 use crate::send::pump::Step;
 use crate::{Engine, Face, RemoteRange, Work};
 
@@ -52,15 +52,15 @@ impl<T> Operation<T> {
 
     /// Its ranges, if it is a write or read and the cards have keys to them all.
     fn reachable_ranges(&self, reach: &Reach) -> Option<Vec<RemoteRange>> {
-        let lone = matches!(self.work(), Work::Write | Work::Read).then(|| self.place())??.range(self.wanted);
+        let lone = matches!(self.work(), Work::Write | Work::Read).then(|| self.place())??.range(self.wanted());
         let ranges = self.list.as_ref().map_or(std::slice::from_ref(&lone), |list| &list.ranges);
         let is_reached = |&range: &RemoteRange| reach.find(range, self.rights()).is_some();
-        (self.wanted > 0 && ranges.iter().all(is_reached)).then(|| ranges.to_vec())
+        (self.wanted() > 0 && ranges.iter().all(is_reached)).then(|| ranges.to_vec())
     }
 
     /// Pairs the ranges with its buffer, unless a card cannot reach that.
     fn spans<'a>(&self, ranges: &[RemoteRange], reach: &'a Reach) -> Option<Vec<Span<'a>>> {
-        let (mut extents, mut spans) = (self.buffer.as_extents(self.wanted)?.into_iter(), Vec::new());
+        let (mut extents, mut spans) = (self.buffer.as_extents(self.wanted())?.into_iter(), Vec::new());
         let mut extent = extents.next()?;
         for &range in ranges {
             let ((keys, mut offset), mut left) = (reach.find(range, self.rights())?, range.len);
@@ -79,7 +79,7 @@ impl<T> Operation<T> {
     fn must_follow(&self, ranges: &[RemoteRange], earlier: &Self) -> bool {
         let Some(moving) = earlier.route.card_ranges() else { return false };
         let [writes, wrote] = [self, earlier].map(Self::sends_buffer);
-        let is_flag = writes && wrote && self.wanted <= WORD_MAX;
+        let is_flag = writes && wrote && self.wanted() <= WORD_MAX;
         self.fences != earlier.fences || is_flag || (writes || wrote) && meet(ranges, moving)
     }
 }
@@ -102,7 +102,7 @@ impl<F: Face> Engine<F> {
                 return self.hand_to_cards(out, link, id, ranges).or(is_busy.then_some(Step::Idle));
             }
             // A short one is quicker as a frame than after a round trip.
-            if operation.wanted >= peer.limits().direct && !is_busy {
+            if operation.wanted() >= peer.limits().direct && !is_busy {
                 return self.await_frames(out, link, id);
             }
         }
@@ -142,7 +142,7 @@ impl<F: Face> Engine<F> {
     ) -> Option<Step> {
         let (peer, operations) = (&self.peers[link], &self.sender.operations);
         let (operation, under_way) = (&operations[id], peer.sends.one_sided());
-        let bytes = || operations.walk(under_way).map(|(_, it)| it.wanted).sum::<usize>();
+        let bytes = || operations.walk(under_way).map(|(_, it)| it.wanted()).sum::<usize>();
         let has_failed = operations.walk(under_way).next().is_some_and(|(_, it)| it.route.outcome() == Some(false));
         if has_failed || under_way.len >= WINDOW || under_way.len >= 2 && bytes() >= WINDOW_BYTES {
             return Some(Step::Idle);
@@ -160,13 +160,13 @@ impl<F: Face> Engine<F> {
             unsafe { out.start_transfer(link, Copying { purpose, writes, handle, spans: &spans }) }
         });
         let operation = &mut self.sender.operations[id];
-        (operation.gathers, operation.patience) = (false, 0);
+        operation.gathering = Gathering::CLOSED;
         let Some(transfer) = transfer else {
             operation.route = Route::Frames;
             return None;
         };
         (operation.route, operation.fence) = (Route::by_card(transfer, ranges), Fence::None);
-        self.sender.unrung += operation.wanted;
+        self.sender.unrung += operation.wanted();
         self.set_stage(id, Stage::OneSided);
         Some(Step::Moved)
     }
@@ -207,7 +207,8 @@ impl<F: Face> Engine<F> {
             return Step::Blocked;
         }
         credit.spend(0);
-        (operation.route, operation.moved, operation.requests) = (Route::Placed, operation.wanted, credit.requests());
+        (operation.route, operation.requests) = (Route::Placed, credit.requests());
+        operation.cursor.seek(operation.wanted());
         if operation.stage() == Stage::Queued {
             self.set_stage(id, Stage::Started);
         }

@@ -65,7 +65,8 @@ impl<F: Face> Engine<F> {
     #[inline]
     pub(super) fn drop_operation(&mut self, id: OperationId) {
         self.stop_sending(id);
-        let Operation { link, exposed, copied, .. } = self.sender.operations[id];
+        let Operation { link, copied, ref lending, .. } = self.sender.operations[id];
+        let exposed = lending.exposed();
         let peer = &mut self.peers[link];
         peer.sends.remove(&mut self.sender.operations, id);
         self.budget.remove_copied(copied);
@@ -78,7 +79,7 @@ impl<F: Face> Engine<F> {
 
     /// Gives an operation its one outcome.
     pub(super) fn finish(&mut self, id: OperationId, result: Result<()>) {
-        if self.sender.operations[id].loan.is_some() {
+        if self.sender.operations[id].lending.loan().is_some() {
             return self.await_return(id, result);
         }
         // Dropping the buffer waits for a device's copies.
@@ -111,7 +112,7 @@ impl<F: Face> Engine<F> {
             Stage::Streaming(_) if operation.is_paused() => {}
             _ if operation.awaits_ack() => {
                 operation.result = Some(result);
-                operation.window = usize::MAX;
+                operation.cursor.widen(usize::MAX);
                 return Ok(());
             }
             _ => return Err(UNKNOWN),
@@ -121,13 +122,13 @@ impl<F: Face> Engine<F> {
         {
             list.failed = Failed::read_from_bytes(fetched).unwrap_or(Failed::ALL);
         }
-        if done.placed && operation.exposed.is_some() {
+        if done.placed && operation.lending.exposed().is_some() {
             result = result.and_then(|()| operation.buffer.flush_card_writes());
         } else if result.is_ok() && !operation.sends_buffer() && !(done.placed && operation.pull == Pull::Copied) {
-            if operation.moved + fetched.len() != operation.wanted {
+            if operation.cursor.moved() + fetched.len() != operation.wanted() {
                 return Err(Error::Malformed("a reply has the wrong length"));
             }
-            operation.buffer.write(operation.moved, fetched);
+            operation.buffer.write(operation.cursor.moved(), fetched);
             result = operation.buffer.settle_now();
         }
         if let Some(reach) = self.peers[link].link.reach.as_mut().filter(|_| operation.work() != Work::Send) {
@@ -162,11 +163,11 @@ impl<F: Face> Engine<F> {
             self.work.mark_dirty(link);
             return Ok(());
         }
-        if !matches!(operation.stage(), Stage::Announced | Stage::Shared) || !(1..=operation.wanted).contains(&wanted) {
+        if !matches!(operation.stage(), Stage::Announced | Stage::Shared) || !(1..=operation.wanted()).contains(&wanted)
+        {
             return Err(UNKNOWN);
         }
-        operation.wanted = wanted;
-        operation.window = 0;
+        operation.cursor.begin_stream(wanted);
         self.set_stage(id, Stage::Streaming(receive));
         self.peers[link].link.outgoing.shared_copy.take_if(|copy| copy.id == id);
         self.resume(link, id, window);
@@ -192,7 +193,7 @@ impl<F: Face> Engine<F> {
     pub(super) fn resume(&mut self, link: LinkId, id: OperationId, window: usize) {
         let operation = &mut self.sender.operations[id];
         let was_paused = operation.is_paused();
-        operation.window = if operation.aborted { usize::MAX } else { operation.window.max(window) };
+        operation.cursor.widen(if operation.aborted { usize::MAX } else { window });
         if was_paused && !operation.is_paused() {
             self.peers[link].link.outgoing.streams.push_back(Stream::Message(id));
             self.work.mark_dirty(link);
@@ -209,8 +210,8 @@ impl<F: Face> Engine<F> {
     ) -> Result<()> {
         let Some(id) = self.operation_named(link, named)? else { return Ok(()) };
         let operation = &mut self.sender.operations[id];
-        let readable = operation.exposed.and(operation.buffer.contiguous()).is_some();
-        if operation.stage() != Stage::Announced || !readable || len > operation.wanted {
+        let readable = operation.lending.exposed().and(operation.buffer.contiguous()).is_some();
+        if operation.stage() != Stage::Announced || !readable || len > operation.wanted() {
             return Err(UNKNOWN);
         }
         self.set_stage(id, Stage::Shared);

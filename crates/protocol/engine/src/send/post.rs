@@ -8,7 +8,7 @@ use crate::credit::cost;
 use crate::frame::{Ack, MessageHead, Update};
 use crate::ids::{ChannelNumber, OperationId};
 use crate::peer::Peer;
-use crate::send::operation::{Fence, Operation, Prefix, Request, Stage};
+use crate::send::operation::{Cursor, Fence, Operation, Prefix, Request, Stage};
 use crate::{
     ACTIVE_HEADER_MAX, ATOMIC_MAX, AtomicRequest, ChannelId, Completion, Engine, Envelope, Face, Gather, How, Level,
     Posted, Protocol, Remote, Work, frame,
@@ -249,11 +249,11 @@ impl<F: Face> Engine<F> {
                 self.join(out, id, candidate, operation.buffer, how);
                 return Ok(Posted::Pending);
             }
-            operation.gathers = how.gather != Gather::No;
+            operation.gathering.set_open(how.gather != Gather::No);
             operation.await_company(how);
         }
         if let Request::Read { remote } = operation.request
-            && (WORD_MAX + 1..=frame::SHORT_READ).contains(&operation.wanted)
+            && (WORD_MAX + 1..=frame::SHORT_READ).contains(&operation.wanted())
             && operation.buffer.is_on_device()
         {
             return self.post_short_device_read(out, link, channel, remote, operation, how);
@@ -307,7 +307,7 @@ impl<F: Face> Engine<F> {
         let (ack, wanted) = if update.fetch { (Ack::ON_ARRIVAL, len) } else { (ack_for(how), 0) };
         let (request, prefix) = (Request::Atomic { remote, update }, Prefix::new(&[operand, compare]));
         let operation = Operation::new(completion.into(), request, ack, prefix, result.unwrap_or_default());
-        self.post(out, link, channel.number, Operation { wanted, ..operation }, how)
+        self.post(out, link, channel.number, Operation { cursor: Cursor::new(wanted), ..operation }, how)
     }
 
     /// The link of a channel that takes operations.

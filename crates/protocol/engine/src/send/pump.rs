@@ -130,7 +130,7 @@ impl<F: Face> Engine<F> {
                 while remains.len() < left {
                     let before = remains.len();
                     remains.extend_from_slice(operation.next_bytes(left - before));
-                    operation.advance(remains.len() - before);
+                    operation.cursor.advance(remains.len() - before);
                 }
                 remains
             }
@@ -158,7 +158,7 @@ impl<F: Face> Engine<F> {
     /// Notes that the link took `taken` of the `left` bytes that an operation's frame lacked.
     pub(super) fn took(&mut self, link: LinkId, id: OperationId, taken: usize, left: usize) {
         let operation = &mut self.sender.operations[id];
-        operation.advance(taken);
+        operation.cursor.advance(taken);
         let left = left - taken;
         self.peers[link].link.outgoing.open_frame =
             if left > 0 { OpenFrame::Operation { id, left } } else { OpenFrame::Nothing };
@@ -170,7 +170,7 @@ impl<F: Face> Engine<F> {
     /// Notes that the link has all of one of an operation's frames.
     pub(super) fn frame_sent(&mut self, link: LinkId, id: OperationId) {
         let operation = &self.sender.operations[id];
-        if operation.moved == operation.wanted {
+        if operation.cursor.is_at_end() {
             self.all_sent(id);
         } else if operation.is_paused() {
             self.peers[link].link.outgoing.streams.pop_front();
@@ -180,13 +180,16 @@ impl<F: Face> Engine<F> {
     /// Sends the next fragment of a long write or of a pulled message.
     pub(super) fn send_data(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, flow: Flow) -> Step {
         let operation = &mut self.sender.operations[id];
-        let most = (operation.wanted.min(operation.window) - operation.moved).min(self.sender.fragment);
-        let ready =
-            if operation.aborted { Err(Error::Cancelled) } else { operation.buffer.fetch_step(operation.moved, most) };
+        let most = operation.cursor.allowed().min(self.sender.fragment);
+        let ready = if operation.aborted {
+            Err(Error::Cancelled)
+        } else {
+            operation.buffer.fetch_step(operation.cursor.moved(), most)
+        };
         match ready {
             Ok((0, _)) => self.wait_for_device(),
             Ok((len, ends_element)) => {
-                let head = Frame::Data { flow, offset: operation.moved as u64, ends_element }.head(len);
+                let head = Frame::Data { flow, offset: operation.cursor.moved() as u64, ends_element }.head(len);
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
                 self.took(link, id, taken, len);
                 Step::Moved

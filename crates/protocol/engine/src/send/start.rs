@@ -25,8 +25,8 @@ impl<F: Face> Engine<F> {
         if operation.stage() == Stage::Started {
             return self.send_data(out, link, id, Flow::Write);
         }
-        if operation.patience > 0 && peer.sends.queued().len == 1 {
-            operation.patience -= 1;
+        if operation.gathering.is_waiting() && peer.sends.queued().len == 1 {
+            operation.gathering.pass_turn();
             return Step::Gathering;
         }
         if !peer.link.send_credit.has_frames() || operation.stage() == Stage::Offered {
@@ -77,7 +77,7 @@ impl<F: Face> Engine<F> {
         if operation.work() == Work::Flush {
             peer.link.send_credit.uncount();
         }
-        let data_follows = operation.work() == Work::Write && operation.wanted > 0;
+        let data_follows = operation.work() == Work::Write && operation.wanted() > 0;
         self.set_stage(id, Stage::Started);
         if !data_follows {
             self.all_sent(id);
@@ -87,7 +87,7 @@ impl<F: Face> Engine<F> {
 
     fn start_message(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, message: MessageHead) -> Step {
         let (peer, operation) = (&self.peers[link], &mut self.sender.operations[id]);
-        let len = operation.prefix.bytes().len() + operation.wanted;
+        let len = operation.prefix.bytes().len() + operation.wanted();
         // Where a round trip costs little, the receiver had better start on the first bytes while the rest are made ready.
         let whole_max =
             |memory: &mut dyn Staged| if peer.limits().local { memory.overlaps_from() } else { STAGED_WHOLE };
@@ -110,13 +110,13 @@ impl<F: Face> Engine<F> {
     /// Sends a message or a write as one frame.
     fn send_whole(&mut self, out: &mut impl Outbox, link: LinkId, id: OperationId, cost: i32) -> Step {
         let operation = &mut self.sender.operations[id];
-        match operation.buffer.fetch(0, operation.wanted) {
-            Ok(ready) if ready == operation.wanted => {}
+        match operation.buffer.fetch(0, operation.wanted()) {
+            Ok(ready) if ready == operation.wanted() => {}
             Ok(_) => return self.wait_for_device(),
             Err(error) => return self.fail_unsent(id, Err(error)),
         }
         let prefix = operation.prefix.bytes();
-        let len = prefix.len() + operation.wanted;
+        let len = prefix.len() + operation.wanted();
         let head = operation.first_frame(id).head(len);
         match operation.buffer.contiguous().filter(|_| len <= self.peers[link].limits().inline) {
             Some(bytes) if out.put(link, &head, prefix, bytes) => {
@@ -126,7 +126,7 @@ impl<F: Face> Engine<F> {
             }
             Some(_) => return Step::Blocked,
             None => {
-                operation.prefix_left = prefix.len();
+                operation.cursor.set_prefix_left(prefix.len());
                 let Some(taken) = self.open_frame(out, link, id, &head) else { return Step::Blocked };
                 self.peers[link].link.send_credit.spend(cost);
                 self.set_stage(id, Stage::Started);
@@ -150,22 +150,23 @@ impl<F: Face> Engine<F> {
         let eager = eager && !operation.ack.on_match;
         // What a socket has taken may still be lost with its process, and no ping need follow it.
         let ack_arrival = operation.ack.on_arrival || !peer.limits().local;
-        if !operation.offer(out, peer) && operation.wanted >= peer.limits().direct.max(1) && !peer.link.is_closing() {
-            operation.exposed = operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes));
+        if !operation.offer(out, peer) && operation.wanted() >= peer.limits().direct.max(1) && !peer.link.is_closing() {
+            operation.lending.set_exposed(operation.buffer.contiguous().and_then(|bytes| out.expose(link, bytes)));
         }
         let room = frame::OFFER_MAX - operation.prefix.bytes().len();
         let memory = operation.buffer.as_staged().filter(|_| peer.limits().local);
         let offer = memory.and_then(|memory| memory.offer(room)).map(<[u8]>::to_vec);
-        if offer.is_some() && operation.exposed.is_none() {
+        if offer.is_some() && operation.lending.exposed().is_none() {
             // The name leads to no bytes. It lets the receiver ask whether the offer has been revoked.
-            operation.exposed = out.expose(link, &[]);
+            operation.lending.set_exposed(out.expose(link, &[]));
         }
-        let readable = operation.exposed.is_some() && !(peer.limits().local && operation.buffer.contiguous().is_none());
+        let readable =
+            operation.lending.exposed().is_some() && !(peer.limits().local && operation.buffer.contiguous().is_none());
         let announcement = Announcement {
             operation: id.into(),
             message,
-            len: operation.wanted,
-            exposed: operation.exposed.unwrap_or_default(),
+            len: operation.wanted(),
+            exposed: operation.lending.exposed().unwrap_or_default(),
             readable,
             ack_arrival,
             eager: eager && operation.protocol != Protocol::Paced,
@@ -175,7 +176,7 @@ impl<F: Face> Engine<F> {
         self.sender.scratch.extend_from_slice(operation.prefix.bytes());
         if let Some(offer) = offer {
             self.sender.scratch.extend(offer);
-        } else if let Some(name) = operation.exposed.filter(|_| !peer.limits().local) {
+        } else if let Some(name) = operation.lending.exposed().filter(|_| !peer.limits().local) {
             self.sender.scratch.extend_from_slice(out.keys(link, name).bytes());
         }
         if !Frame::Announce(announcement).put(out, link, &self.sender.scratch) {
@@ -183,7 +184,7 @@ impl<F: Face> Engine<F> {
         }
         // A pull shows that the message is matched.
         operation.ack = Ack { on_arrival: ack_arrival, on_match: false };
-        operation.prefix_left = 0;
+        operation.cursor.set_prefix_left(0);
         peer.link.send_credit.spend(0);
         self.set_stage(id, Stage::Announced);
         if !eager {

@@ -1,10 +1,13 @@
 //! A send, write, read, atomic or flush, from its acceptance to its outcome.
 
+mod cursor;
+mod gathering;
+mod lending;
 mod route;
 
 use selvedge_base::error::Result;
 use selvedge_domain::Buffer;
-use selvedge_wire::{LinkId, Loan, Name, Outbox};
+use selvedge_wire::{LinkId, Outbox};
 use zerocopy::IntoBytes;
 
 use crate::collections::slab::Slab;
@@ -15,6 +18,9 @@ use crate::send::channel::Membership;
 use crate::send::list::List;
 use crate::{Completion, Protocol, Remote, Work, frame};
 
+pub use cursor::Cursor;
+pub use gathering::Gathering;
+pub use lending::Lending;
 pub use route::{Pull, Route};
 
 /// The shortest run of a long transfer that is worth a loan.
@@ -144,21 +150,12 @@ pub struct Operation<T> {
     pub ack: Ack,
     pub prefix: Prefix,
     pub list: Option<Box<List<T>>>,
-    /// Whether later operations may join it while it is queued.
-    pub gathers: bool,
-    /// How many more turns it lets pass while it waits for those that were promised.
-    pub patience: u8,
+    pub gathering: Gathering,
     /// The source of a send or write, or the target of a read or atomic.
     pub buffer: Buffer,
     /// Only [`Sends::set_stage`](super::queue::Sends::set_stage) changes it.
     pub stage: Machine<Stage>,
-    /// The bytes of the prefix that the open frame still has to carry.
-    pub prefix_left: usize,
-    /// The bytes of the buffer that have moved, and how many must.
-    pub moved: usize,
-    pub wanted: usize,
-    /// How many may have moved before the receiver asks for more.
-    pub window: usize,
+    pub cursor: Cursor,
     /// How many requests had been sent when it had.
     pub requests: u64,
     pub fence: Fence,
@@ -167,9 +164,7 @@ pub struct Operation<T> {
     pub route: Route,
     pub pull: Pull,
     pub protocol: Protocol,
-    pub exposed: Option<Name>,
-    /// The last of its bytes that the link has borrowed.
-    pub loan: Option<Loan>,
+    pub lending: Lending,
     /// An outcome that is known early: the peer's while the link holds the buffer, or our own failure while the
     /// peer's answer is on its way.
     pub result: Option<Result<()>>,
@@ -183,28 +178,23 @@ impl<T> Operation<T> {
             membership: None,
             aborted: false,
             copied: 0,
-            window: usize::MAX,
             link: 0,
             sequence: 0,
             request,
             ack,
             prefix,
             list: None,
-            gathers: false,
-            patience: 0,
-            wanted: buffer.len(),
+            gathering: Gathering::CLOSED,
+            cursor: Cursor::new(buffer.len()),
             buffer,
             stage: Machine::default(),
-            prefix_left: 0,
-            moved: 0,
             requests: 0,
             fence: Fence::None,
             fences: 0,
             route: Route::Open,
             pull: Pull::None,
             protocol: Protocol::Auto,
-            exposed: None,
-            loan: None,
+            lending: Lending::NONE,
             result: None,
         }
     }
@@ -212,6 +202,12 @@ impl<T> Operation<T> {
     #[inline(always)]
     pub fn stage(&self) -> Stage {
         self.stage.get()
+    }
+
+    /// How many bytes of its buffer must move.
+    #[inline(always)]
+    pub fn wanted(&self) -> usize {
+        self.cursor.wanted()
     }
 
     pub fn work(&self) -> Work {
@@ -232,7 +228,7 @@ impl<T> Operation<T> {
     /// Its first frame, unless that is an announcement.
     #[inline]
     pub fn first_frame(&self, id: OperationId) -> Frame {
-        let (operation, len, offer) = (id.into(), self.wanted, self.exposed);
+        let (operation, len, offer) = (id.into(), self.wanted(), self.lending.exposed());
         let origin = match self.membership {
             Some(membership) if !self.awaits_ack() => Origin::Channel(membership.channel),
             _ => Origin::Operation(operation, self.ack),
@@ -273,12 +269,12 @@ impl<T> Operation<T> {
 
     /// Whether it waits for the receiver to ask for more.
     pub fn is_paused(&self) -> bool {
-        matches!(self.stage(), Stage::Streaming(_)) && self.moved == self.window
+        matches!(self.stage(), Stage::Streaming(_)) && self.cursor.is_at_window()
     }
 
     /// Whether later writes could change what it reads.
     pub fn is_long_read(&self) -> bool {
-        self.work() == Work::Read && (self.wanted > frame::SHORT_READ || self.list.is_some())
+        self.work() == Work::Read && (self.wanted() > frame::SHORT_READ || self.list.is_some())
     }
 
     pub fn awaits_ack(&self) -> bool {
@@ -294,10 +290,10 @@ impl<T> Operation<T> {
     #[inline]
     pub fn next_bytes(&self, left: usize) -> &[u8] {
         let prefix = self.prefix.bytes();
-        if self.prefix_left > 0 {
-            &prefix[prefix.len() - self.prefix_left..]
+        if self.cursor.prefix_left() > 0 {
+            &prefix[prefix.len() - self.cursor.prefix_left()..]
         } else {
-            self.buffer.run(self.moved, left)
+            self.buffer.run(self.cursor.moved(), left)
         }
     }
 
@@ -306,8 +302,8 @@ impl<T> Operation<T> {
     pub fn lends(&mut self, left: usize, zero_copy: usize) -> bool {
         // The runs of a vector share one system call.
         let shortest = if self.buffer.contiguous().is_some() { zero_copy } else { zero_copy.min(LENT_RUN_MIN) };
-        self.wanted >= zero_copy
-            && self.prefix_left == 0
+        self.wanted() >= zero_copy
+            && self.cursor.prefix_left() == 0
             && self.buffer.as_staged().is_none()
             && self.next_bytes(left).len() >= shortest
     }
@@ -319,18 +315,8 @@ impl<T> Operation<T> {
         }
         // SAFETY: an operation does not end while it has a loan.
         let (taken, loan) = unsafe { out.lend(self.link, self.next_bytes(left)) };
-        self.loan = loan.or(self.loan);
+        self.lending.add_loan(loan);
         taken
-    }
-
-    /// Notes that the link took some of the [`next_bytes`](Self::next_bytes).
-    #[inline]
-    pub fn advance(&mut self, taken: usize) {
-        if self.prefix_left > 0 {
-            self.prefix_left -= taken;
-        } else {
-            self.moved += taken;
-        }
     }
 
     /// Replaces the caller's buffer with a copy, and says what that costs.
