@@ -71,7 +71,9 @@ impl Card {
 
     pub fn revoke(&mut self) {
         self.jobs.clear();
-        self.opened.values().filter(|it| it.is_offer).for_each(|it| it.ended.end());
+        for offer in self.opened.values().filter(|it| it.is_offer) {
+            offer.ended.end();
+        }
     }
 
     pub fn start(&mut self, Copying { purpose, writes, handle, spans }: Copying) -> Option<Transfer> {

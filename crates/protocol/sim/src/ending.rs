@@ -116,7 +116,7 @@ impl World {
             let excused = message.faulty
                 || message.aborted
                 || message.misdirected
-                || self.lossy.contains(&self.seats_of(message.name));
+                || self.lossy.contains(&self.slots_of(message.name));
             let kept_word = matches!(message.fate, Fate::Received | Fate::Discarded(_));
             assert!(message.outcome != Some(Ok(())) || kept_word || excused, "message {number} was lost");
         }
@@ -172,7 +172,9 @@ impl World {
         self.come_to_rest();
         assert!(self.endpoints.iter().all(|endpoint| endpoint.life == Life::Gone), "a port never finished closing");
         for worker in self.running_workers() {
-            (0..QUEUES).for_each(|context| self.close_queue(worker, context));
+            for context in 0..QUEUES {
+                self.close_queue(worker, context);
+            }
             let usage = self.workers[worker].engine.usage();
             assert_eq!(usage, Usage { refusals: usage.refusals, ..Usage::default() }, "closing left something behind");
         }

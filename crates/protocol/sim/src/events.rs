@@ -187,7 +187,9 @@ impl World {
             (Ending::Resumed(handshake), _) => self.change_rail(worker, handshake),
             (Ending::Doubted(far), _) => {
                 let link = self.workers[worker].engine.link_with(port, identity(far));
-                link.and_then(|link| self.network.open((worker, link))).into_iter().for_each(Open::probe);
+                if let Some(open) = link.and_then(|link| self.network.open((worker, link))) {
+                    open.probe();
+                }
             }
             (Ending::Linked(far), Some(key)) => self.linked(key, identity(far)),
             (Ending::Failed(error), Some(key)) => self.handle_failed_call(key, error),
@@ -227,15 +229,18 @@ impl World {
 
     fn connected(&mut self, worker: usize, attempt: Option<Key>, handshake: Handshake) {
         let end = handshake.turn.end.clone();
-        let (near, Endpoint { seat, address, .. }) = (self.endpoints[end.endpoint], self.endpoints[end.far]);
-        let ends = (socket(0, near.seat), socket(0, seat));
+        let (near, Endpoint { slot, address, .. }) = (self.endpoints[end.endpoint], self.endpoints[end.far]);
+        let ends = (socket(0, near.slot), socket(0, slot));
         let (aliases, candidates, path) = (vec![ends.1], vec![ends.1], handshake.rail.wire.path);
         let info = PeerInfo { address: address.public(), aliases, candidates, ends, pid: None, path };
         if let Some(identity) = address.identity().filter(|_| !end.is_connection)
             && let Some(old) = self.workers[worker].engine.link_with(near.port, identity)
             && !self.make_way((worker, old), &end, path)
         {
-            return attempt.into_iter().for_each(|key| self.linked(key, identity));
+            if let Some(key) = attempt {
+                self.linked(key, identity);
+            }
+            return;
         }
         attempt.inspect(|key| _ = self.network.links.remove(key));
         let engine = &mut self.workers[worker].engine;
@@ -294,9 +299,9 @@ impl World {
         self.check_events(worker);
     }
 
-    /// The seats at the two ends of a link that the engine has.
-    pub fn seats_on(&self, key @ (worker, link): Key) -> (usize, usize) {
-        (self.endpoints[self.owner_of(key)].seat, self.workers[worker].engine.dial_target(link).1.port().into())
+    /// The address slots at the two ends of a link that the engine has.
+    pub fn slots_on(&self, key @ (worker, link): Key) -> (usize, usize) {
+        (self.endpoints[self.owner_of(key)].slot, self.workers[worker].engine.dial_target(link).1.port().into())
     }
 
     pub fn link_down(&mut self, key @ (worker, link): Key, error: Error) {
@@ -307,9 +312,9 @@ impl World {
         }
         let is_news = !engine.is_leaving(link);
         if is_news {
-            let seats = self.seats_on(key);
-            assert!(self.are_disturbed(seats), "a link ended with {error:?}, though nobody left and nobody was lost");
-            self.lossy.insert(seats);
+            let slots = self.slots_on(key);
+            assert!(self.are_disturbed(slots), "a link ended with {error:?}, though nobody left and nobody was lost");
+            self.lossy.insert(slots);
         }
         let directed = if is_news && fails_receives(error) { self.directed_at(worker, link) } else { Vec::new() };
         self.workers[worker].engine.link_down(link, error, &[]);

@@ -40,7 +40,9 @@ impl World {
     /// Makes a rail stall, or lets those that do go on.
     pub fn stall(&mut self) {
         if self.rng.percent(65) {
-            self.wires().iter().for_each(|wire| wire.stalled.set(false));
+            for wire in self.wires() {
+                wire.stalled.set(false);
+            }
         } else if let Some(wire) = self.some_wire() {
             self.note(Seen::Stall);
             wire.stalled.set(true);
@@ -70,7 +72,9 @@ impl World {
     /// Stops a worker's process, or lets those that are stopped go on.
     pub fn stop(&mut self) {
         if self.rng.percent(65) {
-            self.workers.iter_mut().for_each(|worker| worker.stopped = false);
+            for worker in &mut self.workers {
+                worker.stopped = false;
+            }
         } else if let Some(worker) = self.rng.index_where(&self.workers, |worker| worker.alive) {
             trace!(self, "worker {worker} is stopped");
             self.note(Seen::Stop);
@@ -113,7 +117,7 @@ impl World {
         trace!(self, "link {key:?} gives up");
         self.note(Seen::GivenUp);
         self.network.rail(key).inspect(|rail| rail.wire.cut([true; 2]));
-        let (near, far) = self.seats_on(key);
+        let (near, far) = self.slots_on(key);
         self.lossy.extend([(near, far), (far, near)]);
         let connection = self.names.iter().any(|name| {
             let worker = self.endpoints[name.owner].worker;
@@ -136,8 +140,12 @@ impl World {
     }
 
     pub fn end_faults(&mut self) {
-        self.workers.iter_mut().for_each(|worker| worker.stopped = false);
-        self.wires().iter().for_each(|wire| wire.stalled.set(false));
+        for worker in &mut self.workers {
+            worker.stopped = false;
+        }
+        for wire in self.wires() {
+            wire.stalled.set(false);
+        }
         let temper = &mut self.network.luck.temper;
         (temper.handshake_cuts, temper.resets) = (0, 0);
     }
@@ -147,7 +155,7 @@ impl World {
     /// No other parked link is called, since that would hide a wake-up that was missed.
     pub fn keep_alive(&mut self) -> bool {
         let noticed = self.wires().iter().fold(false, |any, wire| any | wire.keep_alive());
-        let is_doubtful = |&(&key, link): &(&Key, &Link)| link.is_parked() && self.are_disturbed(self.seats_on(key));
+        let is_doubtful = |&(&key, link): &(&Key, &Link)| link.is_parked() && self.are_disturbed(self.slots_on(key));
         let doubtful: Vec<_> = self.network.links.iter().filter(is_doubtful).map(|(&key, _)| key).collect();
         for &key in &doubtful {
             self.network.open(key).expect("it is parked").wake();

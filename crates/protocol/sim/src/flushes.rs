@@ -16,7 +16,7 @@ use crate::world::{Name, World};
 
 /// What a name's flushes have to answer for.
 #[derive(Default)]
-pub struct Ledger {
+pub struct FlushRecord {
     /// The first message and request for which no flush has answered.
     answered: (usize, usize),
     /// Whether anything under it has failed.
@@ -41,17 +41,17 @@ impl World {
 
     /// A face that opens channels does not use the first, so flushes of all and the end of a link may pass that over.
     fn is_first_beside_others(&self, name: usize) -> bool {
-        let opened = |other: usize| self.has_own_channel(other) && self.seats_of(other) == self.seats_of(name);
+        let opened = |other: usize| self.has_own_channel(other) && self.slots_of(other) == self.slots_of(name);
         !self.has_own_channel(name) && (0..self.names.len()).any(opened)
     }
 
     /// Makes one more name for a peer, with a channel of its own.
     pub fn open_channel(&mut self, name: usize) {
-        let (Name { owner, peer, seat, only, connection, .. }, worker) = (&self.names[name], self.worker_of(name));
+        let (Name { owner, peer, slot, only, connection, .. }, worker) = (&self.names[name], self.worker_of(name));
         let engine = &mut self.workers[worker].engine;
         let channel = engine.open_channel(*peer).expect("a retained peer is known");
         engine.retain(*peer);
-        self.add_name(*owner, *peer, *seat, *only, *connection);
+        self.add_name(*owner, *peer, *slot, *only, *connection);
         self.names.last_mut().expect("it was just added").channel = channel;
     }
 
@@ -62,7 +62,7 @@ impl World {
 
     pub fn close_channel(&mut self, name: usize) {
         if self.has_own_channel(name) {
-            (self.names[name].released, self.names[name].ledger.closing) = (true, true);
+            (self.names[name].released, self.names[name].flush_record.closing) = (true, true);
             self.start_flush(name, true, false);
         }
     }
@@ -93,14 +93,17 @@ impl World {
         let shares = |other: usize| match (all, self.has_own_channel(name)) {
             (true, _) => self.worker_of(other) == worker,
             (false, true) => other == name,
-            (false, false) => self.seats_of(other) == self.seats_of(name) && !self.has_own_channel(other),
+            (false, false) => self.slots_of(other) == self.slots_of(name) && !self.has_own_channel(other),
         };
         let sharing: Vec<_> = (0..self.names.len()).filter(|&other| shares(other)).collect();
         match result {
             Ok(()) => {
                 // A close that is under way is not waited for.
                 let flushed = |other: usize| match all {
-                    true => (other == name || !self.names[other].ledger.closing) && !self.is_first_beside_others(other),
+                    true => {
+                        (other == name || !self.names[other].flush_record.closing)
+                            && !self.is_first_beside_others(other)
+                    }
                     false => other == name,
                 };
                 // A peer that has gone, and that nobody names any more, is forgotten with its failures.
@@ -113,13 +116,15 @@ impl World {
             }
             Err(error) => {
                 let troubled = |&other: &usize| {
-                    let refused = self.refused.contains(&self.seats_of(other));
-                    self.names[other].ledger.failed || refused || self.is_disturbed(other)
+                    let refused = self.refused.contains(&self.slots_of(other));
+                    self.names[other].flush_record.failed || refused || self.is_disturbed(other)
                 };
                 assert!(sharing.iter().any(troubled), "flush {number} ended with {error:?}");
                 // It has answered for some failure, which may have come after it was posted.
                 let now = (self.messages.len(), self.requests.len());
-                sharing.into_iter().for_each(|other| self.names[other].ledger.answered = now);
+                for other in sharing {
+                    self.names[other].flush_record.answered = now;
+                }
                 if error == Error::TimedOut {
                     self.note(Seen::CloseTimedOut);
                 }
@@ -129,7 +134,7 @@ impl World {
 
     /// Whether the name's own end has cancelled its work with the peer.
     fn is_leaving(&self, name: usize) -> bool {
-        let (near, far) = self.seats_of(name);
+        let (near, far) = self.slots_of(name);
         self.left.contains(&(near, far))
     }
 
@@ -137,7 +142,8 @@ impl World {
         // An earlier flush that still waits may be the one to tell of a failure.
         let earlier_waits = self.flushes[..flush].iter().any(|other| !other.has_ended);
         let unwatched = self.is_disturbed(name) && self.is_first_beside_others(name);
-        let (messages, requests) = if earlier_waits || unwatched { before } else { self.names[name].ledger.answered };
+        let (messages, requests) =
+            if earlier_waits || unwatched { before } else { self.names[name].flush_record.answered };
         for (number, message) in self.messages[..before.0].iter().enumerate().filter(|(_, it)| it.name == name) {
             if message.eager || closes {
                 assert!(message.outcome.is_some(), "flush {flush} ended before message {number}");
@@ -162,7 +168,7 @@ impl World {
     }
 
     pub fn note_failure(&mut self, name: usize) {
-        self.names[name].ledger.failed = true;
+        self.names[name].flush_record.failed = true;
     }
 
     pub fn lost(&mut self, worker: usize, loss: &Loss) {
@@ -208,7 +214,7 @@ impl World {
         trace!(self, "name {name} is cancelled");
         self.note(Seen::ChannelCancelled);
         self.doom(name);
-        (self.names[name].released, self.names[name].ledger.closing) = (true, true);
+        (self.names[name].released, self.names[name].flush_record.closing) = (true, true);
         let (worker, channel) = (self.worker_of(name), self.names[name].channel);
         let (engine, mut out) = self.engine(worker);
         engine.cancel_channel(&mut out, channel);
@@ -221,7 +227,9 @@ impl World {
     /// Lets the time for closing pass while nobody posts a receive.
     pub fn let_closes_time_out(&mut self) {
         trace!(self, "time passes");
-        (0..3).for_each(|_| self.pass_time(Duration::from_hours(1)));
+        for _ in 0..3 {
+            self.pass_time(Duration::from_hours(1));
+        }
         self.come_to_rest();
     }
 

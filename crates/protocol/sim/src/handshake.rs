@@ -155,7 +155,7 @@ impl World {
     }
 
     fn new_rail(&mut self, near: usize, far: usize, connection: bool) -> Rail {
-        let path = match self.scenario.are_neighbours(self.endpoints[near].seat, self.endpoints[far].seat) {
+        let path = match self.scenario.are_neighbours(self.endpoints[near].slot, self.endpoints[far].slot) {
             _ if near == far && !connection => Path::Loopback,
             true => Path::Shm,
             false if self.rng.percent(self.scenario.temper.packets) => Path::Rc,
@@ -172,7 +172,7 @@ impl World {
     /// The turn of a new link's first rail.
     fn open_end(pair: &Rc<Pair>, side: usize, (endpoint, far): (usize, usize), rail: &Rail, connection: bool) -> Turn {
         let sides = (side, if rail.wire.path == Path::Loopback { side } else { 1 - side });
-        let (is_local, (link, arbiter, granted)) = (rail.wire.is_local(), Default::default());
+        let is_local = rail.wire.is_local();
         let end = Rc::new(End {
             pair: pair.clone(),
             sides,
@@ -180,9 +180,9 @@ impl World {
             far,
             is_local,
             is_connection: connection,
-            link,
-            arbiter,
-            granted,
+            link: Cell::new(None),
+            arbiter: RefCell::default(),
+            granted: Cell::new(0),
         });
         pair.ends[side].replace(Rc::downgrade(&end));
         Turn { end, number: 0 }
@@ -304,7 +304,7 @@ impl World {
     fn call_for_rail(&mut self, end: Rc<End>, last: u64) -> Result<Step, Ending> {
         let (far, callee) = (self.endpoints[end.far], end.pair.ends[end.sides.1].borrow().upgrade());
         if far.life == Life::Gone {
-            return Err(Ending::Failed(self.occupant(far.seat).map_or(Error::NobodyListens, |_| Error::PeerReplaced)));
+            return Err(Ending::Failed(self.occupant(far.slot).map_or(Error::NobodyListens, |_| Error::PeerReplaced)));
         } else if self.is_stopped(end.far) {
             self.note(Seen::CalledWhileStopped);
             return Ok(Step::Start(None));

@@ -84,7 +84,11 @@ pub fn run_all(seeds: Range<u64>, failures_max: usize) -> Outcome {
         }
     };
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(work);
+        }
+    });
     total.into_inner().unwrap()
 }
 

@@ -17,20 +17,20 @@ use crate::world::{Endpoint, Life, Name, Worker, World};
 /// Endpoints tell their peers of the first host. The second reaches them too, which only dialling it reveals.
 const HOSTS: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
 
-pub fn socket(host: usize, seat: usize) -> SocketAddr {
-    (HOSTS[host], seat as u16).into()
+pub fn socket(host: usize, slot: usize) -> SocketAddr {
+    (HOSTS[host], slot as u16).into()
 }
 
 impl World {
     /// Opens an endpoint, on a new worker or beside others.
-    pub fn start(&mut self, seat: usize) {
+    pub fn start(&mut self, slot: usize) {
         let shared = self.rng.index_where(&self.workers, |worker| worker.alive && worker.queues[1].is_some());
         let worker = shared.filter(|_| self.rng.percent(25)).unwrap_or_else(|| self.start_worker());
         let Worker { engine, queues, .. } = &mut self.workers[worker];
         let port = engine.open_port(&queues.map(Option::unwrap)).unwrap();
-        let address = Address::full(Incarnation(self.rng.u64(..).into()), seat as u16, &[HOSTS[0].into()]);
-        trace!(self, "endpoint {} starts in seat {seat} on worker {worker}", self.endpoints.len());
-        self.endpoints.push(Endpoint { worker, port, seat, address, life: Life::Open });
+        let address = Address::full(Incarnation(self.rng.u64(..).into()), slot as u16, &[HOSTS[0].into()]);
+        trace!(self, "endpoint {} starts in slot {slot} on worker {worker}", self.endpoints.len());
+        self.endpoints.push(Endpoint { worker, port, slot, address, life: Life::Open });
     }
 
     fn start_worker(&mut self) -> usize {
@@ -39,56 +39,55 @@ impl World {
         // SAFETY: the world ends a worker's links with its engine, and tells it of each region that closes.
         let mut engine = unsafe { Engine::new(&settings, regions.clone(), Recorder::default(), seed) };
         let queues = std::array::from_fn(|_| Some(engine.open_queue()));
-        let (stopped, was_called, mail, matching) = Default::default();
         self.workers.push(Worker {
             engine,
             regions,
             alive: true,
-            stopped,
-            was_called,
-            mail,
+            stopped: false,
+            was_called: false,
+            mail: Default::default(),
             queues,
-            matching,
+            matching: Default::default(),
             links_made: 0,
         });
         self.workers.len() - 1
     }
 
     pub fn restart(&mut self) {
-        let seat = self.rng.usize(..self.scenario.endpoints);
-        if self.occupant(seat).is_none() {
+        let slot = self.rng.usize(..self.scenario.endpoints);
+        if self.occupant(slot).is_none() {
             self.note(Seen::Restart);
-            self.start(seat);
+            self.start(slot);
             self.resolve();
         }
     }
 
-    /// The endpoint that listens in a seat.
-    pub fn occupant(&self, seat: usize) -> Option<usize> {
-        self.endpoints.iter().position(|endpoint| endpoint.seat == seat && endpoint.life == Life::Open)
+    /// The endpoint that listens in an address slot.
+    pub fn occupant(&self, slot: usize) -> Option<usize> {
+        self.endpoints.iter().position(|endpoint| endpoint.slot == slot && endpoint.life == Life::Open)
     }
 
     pub fn resolve(&mut self) {
         let Some(owner) = self.some_endpoint(Life::Open) else { return };
         let target = self.rng.usize(..self.endpoints.len());
-        let Endpoint { seat, address, .. } = self.endpoints[target];
+        let Endpoint { slot, address, .. } = self.endpoints[target];
         let (address, only) = match self.rng.usize(..4) {
-            host @ 0..2 => (Address::plain(socket(host, seat)), None),
+            host @ 0..2 => (Address::plain(socket(host, slot)), None),
             _ => (address, Some(target)),
         };
         let Endpoint { worker, port, .. } = self.endpoints[owner];
         let peer = self.workers[worker].engine.resolve(port, &address).unwrap();
-        self.add_name(owner, peer, seat, only, false);
+        self.add_name(owner, peer, slot, only, false);
     }
 
-    pub fn add_name(&mut self, owner: usize, peer: PeerId, seat: usize, only: Option<usize>, connection: bool) {
-        trace!(self, "name {} of endpoint {owner} is {peer:?}: seat {seat}, endpoint {only:?}", self.names.len());
+    pub fn add_name(&mut self, owner: usize, peer: PeerId, slot: usize, only: Option<usize>, connection: bool) {
+        trace!(self, "name {} of endpoint {owner} is {peer:?}: slot {slot}, endpoint {only:?}", self.names.len());
         self.names.push(Name {
             owner,
             peer,
             channel: peer.into(),
-            ledger: Default::default(),
-            seat,
+            flush_record: Default::default(),
+            slot,
             only,
             connection,
             released: false,
@@ -100,9 +99,9 @@ impl World {
     pub fn open_connection(&mut self) {
         let (Some(near), Some(far)) = (self.some_endpoint(Life::Open), self.some_endpoint(Life::Open)) else { return };
         let ends = [(near, far), (far, near)].map(|(owner, other)| {
-            let (Endpoint { worker, port, .. }, seat) = (self.endpoints[owner], self.endpoints[other].seat);
-            let peer = self.workers[worker].engine.open_connection(port, socket(0, seat)).unwrap();
-            self.add_name(owner, peer, seat, Some(other), true);
+            let (Endpoint { worker, port, .. }, slot) = (self.endpoints[owner], self.endpoints[other].slot);
+            let peer = self.workers[worker].engine.open_connection(port, socket(0, slot)).unwrap();
+            self.add_name(owner, peer, slot, Some(other), true);
             (owner, peer.index)
         });
         self.connect(ends);
@@ -155,7 +154,7 @@ impl World {
 
     pub fn disconnect(&mut self, name: usize) {
         trace!(self, "name {name} disconnects");
-        let (worker, peer, (near, far)) = (self.worker_of(name), self.names[name].peer, self.seats_of(name));
+        let (worker, peer, (near, far)) = (self.worker_of(name), self.names[name].peer, self.slots_of(name));
         self.note(Seen::Disconnect);
         self.lossy.insert((far, near));
         self.left.insert((near, far));
@@ -168,11 +167,11 @@ impl World {
 
     pub fn close_port(&mut self, endpoint: usize) {
         trace!(self, "endpoint {endpoint} closes");
-        let Endpoint { worker, port, seat, .. } = self.endpoints[endpoint];
+        let Endpoint { worker, port, slot, .. } = self.endpoints[endpoint];
         self.note(Seen::PortClosed);
         self.endpoints[endpoint].life = Life::Closing;
-        self.lossy.extend((0..self.scenario.endpoints).map(|other| (other, seat)));
-        self.left.extend((0..self.scenario.endpoints).map(|other| (seat, other)));
+        self.lossy.extend((0..self.scenario.endpoints).map(|other| (other, slot)));
+        self.left.extend((0..self.scenario.endpoints).map(|other| (slot, other)));
         self.forget_messages_for(endpoint);
         let (engine, mut out) = self.engine(worker);
         engine.begin_close(&mut out, port);
@@ -182,7 +181,7 @@ impl World {
     pub fn give_up_closing(&mut self, endpoint: usize) {
         let Endpoint { worker, port, .. } = self.endpoints[endpoint];
         for link in self.workers[worker].engine.links_of(port) {
-            self.lossy.insert(self.seats_on((worker, link)));
+            self.lossy.insert(self.slots_on((worker, link)));
             self.network.links.remove(&(worker, link));
             self.link_down((worker, link), Error::Cancelled);
         }
@@ -198,8 +197,8 @@ impl World {
         self.network.links.retain(|&(owner, _), _| owner != worker);
         for endpoint in self.endpoints.iter_mut().filter(|endpoint| endpoint.worker == worker) {
             endpoint.life = Life::Gone;
-            let seat = endpoint.seat;
-            self.lossy.extend((0..self.scenario.endpoints).flat_map(|other| [(other, seat), (seat, other)]));
+            let slot = endpoint.slot;
+            self.lossy.extend((0..self.scenario.endpoints).flat_map(|other| [(other, slot), (slot, other)]));
         }
     }
 }

@@ -162,8 +162,17 @@ impl Open {
     pub fn new(mut handshake: Handshake, link: LinkId, limits: Limits) -> Self {
         let (end, _claim) = (handshake.turn.end.clone(), handshake.claim.take());
         end.link.set(Some(link));
-        let (replay, rail, number, greeted, was_up, leaving) = Default::default();
-        let mut open = Self { end, replay, rail, number, phase: Phase::Parked, greeted, was_up, leaving, _claim };
+        let mut open = Self {
+            end,
+            replay: Replay::default(),
+            rail: None,
+            number: 0,
+            phase: Phase::Parked,
+            greeted: false,
+            was_up: false,
+            leaving: false,
+            _claim,
+        };
         open.set_rail(handshake, limits);
         open
     }

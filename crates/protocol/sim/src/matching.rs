@@ -63,14 +63,14 @@ impl World {
             name.last_arrived.insert(endpoint, number) < Some(number),
             "message {number} came out of order, or twice"
         );
-        assert_eq!(name.seat, at.seat, "message {number} came to the wrong seat");
+        assert_eq!(name.slot, at.slot, "message {number} came to the wrong address slot");
         (message.at, message.announced) = (Some((endpoint, link)), piece.head.kind == frame::ANNOUNCE);
         let queue = self.workers[at.worker].queues.get(usize::from(message.envelope.context));
         message.misdirected = message.header.is_none() && !matches!(queue, Some(Some(_)));
         let refused = message.misdirected || self.workers[at.worker].engine.is_leaving(link);
         message.fate = if refused { Fate::Dropped } else { Fate::Arriving };
         if refused {
-            self.refused.insert(self.seats_of(self.messages[number].name));
+            self.refused.insert(self.slots_of(self.messages[number].name));
         }
         if self.messages[number].announced {
             self.note(if piece.head.flags & frame::SHORT_OF_CREDIT != 0 {

@@ -109,7 +109,6 @@ impl World {
         } else {
             let level = if active { how.level.min(Level::Delivery) } else { how.level };
             let (block, fate) = (Some(block).filter(|_| !how.copy), Fate::Travelling);
-            let (outcome, at, announced, misdirected) = Default::default();
             let wished = if how.copy && how.protocol == Protocol::Auto { Protocol::Eager } else { how.protocol };
             let short =
                 wished == Protocol::Auto && len + header.map_or(0, <[u8]>::len) < self.scenario.limits.rendezvous;
@@ -126,11 +125,11 @@ impl World {
                 level,
                 block,
                 faulty,
-                outcome,
+                outcome: None,
                 fate,
-                at,
-                announced,
-                misdirected,
+                at: None,
+                announced: false,
+                misdirected: false,
             };
             self.messages.push(message);
             if posted != Ok(Posted::Pending) {
@@ -152,7 +151,7 @@ impl World {
             self.arena.retire(block);
         }
         let Message { name, level, fate, faulty, misdirected, aborted, .. } = *message;
-        let (near, far) = self.seats_of(name);
+        let (near, far) = self.slots_of(name);
         let taken = matches!(fate, Fate::Matched | Fate::Received | Fate::Discarded(0));
         let sound = match result {
             Ok(()) => match level {

@@ -39,9 +39,17 @@ pub struct Luck {
 
 impl Network {
     pub fn new(temper: Temper, rng: Rng) -> Self {
-        let (links, wires, commits, claims, serial, changes, refusals, coverage) = Default::default();
-        let luck = Luck { temper, rng, stirred: false, coverage };
-        Self { links, wires, commits, claims, serial, changes, refusals, luck }
+        let luck = Luck { temper, rng, stirred: false, coverage: Default::default() };
+        Self {
+            links: BTreeMap::new(),
+            wires: Vec::new(),
+            commits: Vec::new(),
+            claims: BTreeMap::new(),
+            serial: 0,
+            changes: 0,
+            refusals: (0, 0),
+            luck,
+        }
     }
 
     pub fn open(&mut self, key: Key) -> Option<&mut Open> {

@@ -152,7 +152,9 @@ impl Outbox for Out<'_> {
     }
 
     fn park(&mut self, link: LinkId) {
-        self.open(link).into_iter().for_each(|(open, luck)| open.park(luck));
+        if let Some((open, luck)) = self.open(link) {
+            open.park(luck);
+        }
     }
 
     fn wake(&mut self, link: LinkId) {

@@ -60,9 +60,19 @@ impl World {
     fn new_receive(&mut self, worker: usize, context: usize, pattern: Pattern, len: usize) -> (usize, Buffer) {
         let block = self.arena.blank(len);
         let Lent { buffer, faulty } = lend(block, &self.scenario, &mut self.rng);
-        let (min_free, used, posted, due, id) = Default::default();
         trace!(self, "worker {worker} makes receive {}: {len} bytes in {context}, {pattern:?}", self.receives.len());
-        self.receives.push(Receive { worker, context, pattern, block, faulty, min_free, used, posted, due, id });
+        self.receives.push(Receive {
+            worker,
+            context,
+            pattern,
+            block,
+            faulty,
+            min_free: None,
+            used: 0,
+            posted: false,
+            due: Vec::new(),
+            id: None,
+        });
         (self.receives.len() - 1, buffer)
     }
 

@@ -57,7 +57,7 @@ impl World {
         if current.is_some() {
             return current;
         }
-        let target = self.names[name].only.or_else(|| self.occupant(self.names[name].seat))?;
+        let target = self.names[name].only.or_else(|| self.occupant(self.names[name].slot))?;
         let (worker, number) = (self.endpoints[target].worker, self.windows.len());
         let shadow = text(&mut self.rng, self.scenario.longest + 64).to_vec();
         let block = self.arena.holding(&shadow);
@@ -77,7 +77,7 @@ impl World {
         let Some(number) = self.names[name].window.take() else { return };
         trace!(self, "window {number} closes");
         self.note(Seen::RegionClosed);
-        self.refused.insert(self.seats_of(name));
+        self.refused.insert(self.slots_of(name));
         let window = &mut self.windows[number];
         window.closed = true;
         let (worker, block) = (window.worker, window.block);
@@ -102,7 +102,6 @@ impl World {
             Some(_) => remote.address = self.rng.pick(&[0, BASE + (size - len + 8) as u64, u64::MAX - 7]),
             None => {}
         }
-        let (block, fetches, confirmed, faulty, notice_due, outcome) = Default::default();
         let range = start..start + len;
         (
             Request {
@@ -111,13 +110,13 @@ impl World {
                 window,
                 kind,
                 range,
-                block,
-                fetches,
-                confirmed,
+                block: None,
+                fetches: None,
+                confirmed: false,
                 mistake,
-                faulty,
-                notice_due,
-                outcome,
+                faulty: false,
+                notice_due: false,
+                outcome: None,
             },
             remote,
         )
@@ -137,7 +136,9 @@ impl World {
     /// Posts one, or several in a row.
     pub fn in_a_run(&mut self, name: usize, post: fn(&mut Self, usize)) {
         let count = if self.rng.percent(self.scenario.gathers / 2) { self.rng.usize(2..6) } else { 1 };
-        (0..count).for_each(|_| post(self, name));
+        for _ in 0..count {
+            post(self, name);
+        }
     }
 
     /// The ranges into which a request is cut, if it is to be a batch. A mistake in the address could fail just some.
@@ -254,7 +255,7 @@ impl World {
         if request.mistake.is_some() {
             request.notice_due = false;
             if !request.confirmed {
-                self.refused.insert(self.seats_of(name));
+                self.refused.insert(self.slots_of(name));
             }
         } else if let Some(change) = change {
             let window = &mut self.windows[request.window];
@@ -271,7 +272,7 @@ impl World {
     /// Whether every change that was accepted for a window must reach it.
     pub fn is_reliable(&self, window: usize) -> bool {
         let Window { name, trusted, closed, .. } = self.windows[window];
-        trusted && !closed && !self.lossy.contains(&self.seats_of(name))
+        trusted && !closed && !self.lossy.contains(&self.slots_of(name))
     }
 
     pub fn request_ended(&mut self, number: usize, result: Result<()>) {
@@ -296,7 +297,7 @@ impl World {
                 let explained = match error {
                     Error::Device(_) => faulty,
                     Error::Cancelled | Error::TimedOut if aborted => true,
-                    // Another process may have taken the seat.
+                    // Another process may have taken the address slot.
                     Error::WrongKey => closed || self.is_disturbed(name),
                     _ => self.fault_explains(name, error),
                 };
@@ -312,7 +313,7 @@ impl World {
     fn check_served(&self, number: usize) {
         let request = &self.requests[number];
         let window = &self.windows[request.window];
-        if !window.trusted || self.lossy.contains(&self.seats_of(window.name)) {
+        if !window.trusted || self.lossy.contains(&self.slots_of(window.name)) {
             return;
         }
         assert!(!request.notice_due, "request {number} ended before its target was told");

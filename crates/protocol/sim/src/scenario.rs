@@ -123,7 +123,7 @@ pub struct Temper {
 #[derive(Debug)]
 pub struct Scenario {
     pub endpoints: usize,
-    /// The seats take turns among the hosts.
+    /// The address slots take turns among the hosts.
     hosts: usize,
     pub steps: usize,
     pub temper: Temper,
@@ -224,7 +224,7 @@ impl Scenario {
         }
     }
 
-    /// Whether two seats share a host, and so its memory.
+    /// Whether two address slots share a host, and so its memory.
     pub fn are_neighbours(&self, near: usize, far: usize) -> bool {
         near % self.hosts == far % self.hosts
     }

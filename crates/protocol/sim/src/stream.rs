@@ -21,6 +21,14 @@ pub struct Stream {
     open: Option<(usize, usize)>,
 }
 
+/// What came of one piece of a frame of `len` bytes, which lacked `left` before it.
+struct Delivered {
+    len: usize,
+    left: usize,
+    placed: usize,
+    result: Result<()>,
+}
+
 impl Stream {
     /// Takes as much of `part` as there is room for.
     pub fn write(&mut self, part: &[u8], temper: &Temper) -> usize {
@@ -60,12 +68,12 @@ impl Stream {
         if !self.has_piece() {
             self.read_more(rng);
         }
-        let (len, left, placed, result) = match self.open {
+        let Delivered { len, left, placed, result } = match self.open {
             _ if !self.has_piece() => return Ok(()),
             Some((len, left)) => {
                 let most = left.min(self.read - self.parsed).min(rng.usize(1..=temper.piece));
                 let (placed, result) = continue_frame(to, link, &self.bytes[self.parsed..][..most], left, rng);
-                (len, left, placed, result)
+                Delivered { len, left, placed, result }
             }
             None => {
                 let head = self.next_head().expect("it has a piece");
@@ -73,7 +81,7 @@ impl Stream {
                 self.parsed += HEAD_LEN + padding(len).0;
                 let most = if len <= WHOLE_MAX { len } else { rng.usize(..=temper.piece) };
                 let part = &self.bytes[self.parsed..][..most.min(len).min(self.read - self.parsed)];
-                (len, len, part.len(), to.frame(link, &head, part))
+                Delivered { len, left: len, placed: part.len(), result: to.frame(link, &head, part) }
             }
         };
         self.open = (placed < left).then(|| (len, left - placed));

@@ -102,7 +102,9 @@ impl Inbox for Witness<'_> {
     fn frame(&mut self, link: LinkId, head: &Head, part: &[u8]) -> Result<()> {
         self.piece = Some(self.transcript.check(Some(head), part, false, self.engine.is_leaving(link)));
         let by_shortcut = part.len() == head.len as usize && self.take_by_shortcut(link, head, part);
-        self.piece.iter_mut().for_each(|piece| piece.by_shortcut = by_shortcut);
+        if let Some(piece) = &mut self.piece {
+            piece.by_shortcut = by_shortcut;
+        }
         if by_shortcut { Ok(()) } else { self.engine.frame(link, head, part) }
     }
 

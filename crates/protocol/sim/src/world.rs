@@ -11,7 +11,7 @@ use selvedge_engine::{BYTE_FLOOR, ChannelId, Engine, FRAME_WINDOW_MAX, QueueId};
 use selvedge_wire::{Address, PeerId, PortId};
 
 use crate::coverage::{Coverage, Seen};
-use crate::flushes::{Flush, Ledger};
+use crate::flushes::{Flush, FlushRecord};
 use crate::handshake::Mail;
 use crate::link::Link;
 use crate::matching::Matching;
@@ -49,12 +49,12 @@ pub enum Life {
     Gone,
 }
 
-/// One port. When it is gone, another may take its seat, which stands for its socket addresses.
+/// One port. When it is gone, another may take its address slot, which stands for its socket addresses.
 #[derive(Clone, Copy)]
 pub struct Endpoint {
     pub worker: usize,
     pub port: PortId,
-    pub seat: usize,
+    pub slot: usize,
     pub address: Address,
     pub life: Life,
 }
@@ -65,8 +65,8 @@ pub struct Name {
     pub peer: PeerId,
     /// The peer's first channel, or one of the name's own.
     pub channel: ChannelId,
-    pub ledger: Ledger,
-    pub seat: usize,
+    pub flush_record: FlushRecord,
+    pub slot: usize,
     /// The one endpoint that it can stand for, unless it is a plain address.
     pub only: Option<usize>,
     pub connection: bool,
@@ -90,11 +90,11 @@ pub struct World {
     pub requests: Vec<Request>,
     pub flushes: Vec<Flush>,
     pub windows: Vec<Window>,
-    /// Pairs of seats, from sender to receiver, between which even completed work may have been lost.
+    /// Pairs of address slots, from sender to receiver, between which even completed work may have been lost.
     pub lossy: BTreeSet<(usize, usize)>,
     /// Pairs between which something was refused that asked for no answer.
     pub refused: BTreeSet<(usize, usize)>,
-    /// Pairs of seats of which the first has taken leave of the second.
+    /// Pairs of address slots of which the first has taken leave of the second.
     pub left: BTreeSet<(usize, usize)>,
     /// It comes after the workers, so that it is dropped after them.
     pub arena: Arena,
@@ -105,33 +105,35 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let scenario = Scenario::new(&mut rng);
         let network = Network::new(scenario.temper, rng.fork());
-        let (workers, endpoints, names, messages, receives, requests, windows, lossy, refused, arena) =
-            Default::default();
         Self {
             traced,
             rng,
             now: Duration::ZERO,
             scenario,
             network,
-            workers,
-            endpoints,
-            names,
-            messages,
-            receives,
-            requests,
+            workers: Vec::new(),
+            endpoints: Vec::new(),
+            names: Vec::new(),
+            messages: Vec::new(),
+            receives: Vec::new(),
+            requests: Vec::new(),
             flushes: Vec::new(),
             left: BTreeSet::new(),
-            windows,
-            lossy,
-            refused,
-            arena,
+            windows: Vec::new(),
+            lossy: BTreeSet::new(),
+            refused: BTreeSet::new(),
+            arena: Arena::default(),
         }
     }
 
     pub fn run(mut self) -> Coverage {
         trace!(self, "{:#?}", self.scenario);
-        (0..self.scenario.endpoints).for_each(|seat| self.start(seat));
-        (0..self.scenario.endpoints).for_each(|_| self.resolve());
+        for slot in 0..self.scenario.endpoints {
+            self.start(slot);
+        }
+        for _ in 0..self.scenario.endpoints {
+            self.resolve();
+        }
         for step in 0..self.scenario.steps {
             self.step();
             self.check_invariants();
@@ -228,18 +230,18 @@ impl World {
         (0..self.workers.len()).filter(|&worker| self.workers[worker].alive && !self.workers[worker].stopped).collect()
     }
 
-    /// The seats of a name's owner and of whom it names.
-    pub fn seats_of(&self, name: usize) -> (usize, usize) {
-        (self.endpoints[self.names[name].owner].seat, self.names[name].seat)
+    /// The address slots of a name's owner and of whom it names.
+    pub fn slots_of(&self, name: usize) -> (usize, usize) {
+        (self.endpoints[self.names[name].owner].slot, self.names[name].slot)
     }
 
     pub fn note(&mut self, seen: Seen) {
         self.network.luck.coverage.note(seen);
     }
 
-    /// Whether one of the seats of a name has left the other, died or given it up.
+    /// Whether one of the address slots of a name has left the other, died or given it up.
     pub fn is_disturbed(&self, name: usize) -> bool {
-        self.are_disturbed(self.seats_of(name))
+        self.are_disturbed(self.slots_of(name))
     }
 
     pub fn are_disturbed(&self, (near, far): (usize, usize)) -> bool {
@@ -301,7 +303,7 @@ impl World {
     }
 
     pub fn check_budgets(&self) {
-        /// A stash's least size, and what an active message adds.
+        /// A bounce buffer's least size, and what an active message adds.
         const OVERHEAD: usize = 128;
         let Scenario { header_budget, payload_budget, .. } = self.scenario;
         let window = header_budget.clamp(256, FRAME_WINDOW_MAX as usize) + 64;

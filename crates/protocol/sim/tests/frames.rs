@@ -147,7 +147,9 @@ fn run(seed: u64) -> (usize, usize) {
     let mut refused = 0;
     for _ in 0..STEPS {
         let link = victim.link();
-        (0..victim.rng.u8(..4)).for_each(|_| victim.work());
+        for _ in 0..victim.rng.u8(..4) {
+            victim.work();
+        }
         if let Err(error) = victim.frame(link) {
             refused += 1;
             victim.engine.link_down(link, error, &[]);

@@ -114,7 +114,9 @@ impl Ranges {
 
     /// Fails every range that is not done.
     pub fn fail_rest(&mut self, error: Error) {
-        (self.index..self.all().len()).for_each(|index| self.fail(index, error));
+        for index in self.index..self.all().len() {
+            self.fail(index, error);
+        }
     }
 
     pub fn status(&self) -> Result<()> {

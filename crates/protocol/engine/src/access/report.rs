@@ -49,7 +49,9 @@ impl<F: Face> Engine<F> {
             if self.peers[link].link.reach.is_some() {
                 let mut keys: Vec<_> = ranges.succeeded().map(|range| range.key).collect();
                 keys.dedup();
-                keys.into_iter().for_each(|key| self.note_reached(link, key));
+                for key in keys {
+                    self.note_reached(link, key);
+                }
             }
             return self.served_part(link, ranges, part, rights);
         }

@@ -179,7 +179,9 @@ impl<F: Face> Engine<F> {
         let is_done =
             self.server.regions.atomic(remote.key, remote.address, atomic, count, operand, compare, room).is_ok();
         if is_done {
-            result.iter_mut().for_each(|result| result.write(0, &fetched));
+            if let Some(result) = result {
+                result.write(0, &fetched);
+            }
             self.served(link, remote, count * atomic.size(), atomic.rights(result.is_some()), true, None);
         }
         self.server.scratch = fetched;

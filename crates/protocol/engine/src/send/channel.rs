@@ -242,7 +242,9 @@ impl<F: Face> Engine<F> {
             (Completion::Nobody, _) => {}
         }
         if let Some(list) = &self.sender.operations[id].list {
-            (1..).zip(&list.joined).for_each(|(index, &token)| self.face.sent(token, list.outcome(index, result)));
+            for (index, &token) in (1..).zip(&list.joined) {
+                self.face.sent(token, list.outcome(index, result));
+            }
         }
         self.end_waiters(link, number);
     }

@@ -139,7 +139,7 @@ impl<F: Face> Engine<F> {
         let was_ready = operation.wanted() - len >= ENOUGH && operation.gathering.is_open();
         operation.await_company(how);
         let waits = operation.gathering.is_waiting() || how.gather == Gather::More && was_ready;
-        if self.sender.names.is_some() {
+        if self.sender.cancel_index.is_some() {
             self.note_name(id);
         }
         if waits {

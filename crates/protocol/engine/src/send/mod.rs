@@ -2,6 +2,7 @@
 
 mod abort;
 mod batch;
+mod cancel;
 pub mod channel;
 mod device;
 mod flush;
@@ -11,7 +12,6 @@ mod inspect;
 mod link_end;
 mod list;
 mod loan;
-mod names;
 mod offer;
 mod one_sided;
 pub mod operation;
@@ -54,7 +54,7 @@ pub struct Sender<T> {
     /// The links that may have borrowed the bytes of a region.
     lending: LinkQueue,
     last_channel: ChannelNumber,
-    names: Option<Box<names::Names>>,
+    cancel_index: Option<Box<cancel::CancelIndex>>,
     /// A failure that no flush had taken when its peer was forgotten.
     orphaned_failure: Option<Error>,
     /// Exposures that ended during a delivery, when there was no outbox to tell.
@@ -83,7 +83,7 @@ impl<T> Sender<T> {
             closing: Vec::new(),
             lending: LinkQueue::default(),
             last_channel: ChannelNumber::FIRST,
-            names: None,
+            cancel_index: None,
             orphaned_failure: None,
             to_conceal: Vec::new(),
             posting: None,

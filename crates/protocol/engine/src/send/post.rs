@@ -349,7 +349,7 @@ impl<F: Face> Engine<F> {
         operation.sequence = self.next_sequence();
         let id = self.peers[link].sends.append(&mut self.sender.operations, operation);
         self.join_channel(id, channel);
-        if self.sender.names.is_some() {
+        if self.sender.cancel_index.is_some() {
             self.note_name(id);
         }
         self.start(out, id, how, borrowed && !copies, copies)

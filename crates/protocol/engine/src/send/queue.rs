@@ -8,7 +8,7 @@ use crate::ids::OperationId;
 use crate::send::operation::{Fence, Operation, Operations, Stage};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum StageList {
     /// Not all sent, in order.
     Queue,
     /// With the cards, in order.
@@ -19,7 +19,7 @@ enum Place {
     Returning,
 }
 
-impl Place {
+impl StageList {
     #[inline]
     fn of(stage: Stage) -> Self {
         match stage {
@@ -33,7 +33,7 @@ impl Place {
 
 #[derive(Default)]
 pub struct Sends {
-    /// By [`Place`].
+    /// By [`StageList`].
     lists: [List<OperationId>; 4],
     /// Their share of the budget for copies.
     copied: usize,
@@ -51,12 +51,12 @@ pub struct Sends {
 impl Sends {
     #[inline(always)]
     pub(super) fn queued(&self) -> List<OperationId> {
-        self.lists[Place::Queue as usize]
+        self.lists[StageList::Queue as usize]
     }
 
     #[inline(always)]
     pub(super) fn returning(&self) -> List<OperationId> {
-        self.lists[Place::Returning as usize]
+        self.lists[StageList::Returning as usize]
     }
 
     #[inline(always)]
@@ -66,7 +66,7 @@ impl Sends {
 
     #[inline(always)]
     pub(super) fn one_sided(&self) -> List<OperationId> {
-        self.lists[Place::OneSided as usize]
+        self.lists[StageList::OneSided as usize]
     }
 
     #[inline(always)]
@@ -96,7 +96,7 @@ impl Sends {
 
     #[inline(always)]
     pub fn has_waiting(&self) -> bool {
-        !self.lists[Place::Waiting as usize].is_empty()
+        !self.lists[StageList::Waiting as usize].is_empty()
     }
 
     #[inline(always)]
@@ -131,7 +131,7 @@ impl Sends {
 
     /// Whether any that waits may be a send that the peer has matched.
     pub fn may_have_matched(&self) -> bool {
-        self.lists[Place::Waiting as usize].len > self.answers_due
+        self.lists[StageList::Waiting as usize].len > self.answers_due
     }
 
     /// Makes the next operation wait for the long reads, if there are any.
@@ -164,7 +164,7 @@ impl Sends {
     #[inline(always)]
     pub(super) fn append<T>(&mut self, operations: &mut Operations<T>, operation: Operation<T>) -> OperationId {
         self.long_reads += u32::from(operation.is_long_read());
-        operations.append(&mut self.lists[Place::Queue as usize], operation)
+        operations.append(&mut self.lists[StageList::Queue as usize], operation)
     }
 
     /// The one way in which an operation changes its stage.
@@ -172,12 +172,12 @@ impl Sends {
     #[track_caller]
     pub(super) fn set_stage<T>(&mut self, operations: &mut Operations<T>, id: OperationId, stage: Stage) {
         let operation = &mut operations[id];
-        let (from, to) = (Place::of(operation.stage()), Place::of(stage));
+        let (from, to) = (StageList::of(operation.stage()), StageList::of(stage));
         self.answers_due -= u32::from(operation.answer_is_due());
         operation.stage.enter(stage);
         self.answers_due += u32::from(operation.answer_is_due());
         if from != to {
-            self.joined -= if from == Place::Queue { operation.joined() } else { 0 };
+            self.joined -= if from == StageList::Queue { operation.joined() } else { 0 };
             operations.unlink(&mut self.lists[from as usize], id);
             operations.push(&mut self.lists[to as usize], id);
         }
@@ -187,8 +187,8 @@ impl Sends {
     pub(super) fn requeue<T>(&mut self, operations: &mut Operations<T>, id: OperationId) {
         operations[id].stage.enter(Stage::Queued);
         self.joined += operations[id].joined();
-        operations.unlink(&mut self.lists[Place::OneSided as usize], id);
-        operations.push_front(&mut self.lists[Place::Queue as usize], id);
+        operations.unlink(&mut self.lists[StageList::OneSided as usize], id);
+        operations.push_front(&mut self.lists[StageList::Queue as usize], id);
     }
 
     /// Drops an operation.
@@ -201,11 +201,11 @@ impl Sends {
         self.changes_fenced &= self.has_long_reads();
         self.copied -= operation.copied;
         let stage = operation.stage();
-        self.joined -= if Place::of(stage) == Place::Queue { operation.joined() } else { 0 };
+        self.joined -= if StageList::of(stage) == StageList::Queue { operation.joined() } else { 0 };
         if stage == Stage::Queued && operation.fence != Fence::None && self.has_long_reads() {
             self.pass_fence_on(operations, id);
         }
-        operations.unlink(&mut self.lists[Place::of(stage) as usize], id);
+        operations.unlink(&mut self.lists[StageList::of(stage) as usize], id);
         operations.discard(id);
     }
 
@@ -222,8 +222,8 @@ impl Sends {
     /// Takes over the operations of another name for `link`, none of which has started.
     pub(super) fn absorb<T>(&mut self, operations: &mut Operations<T>, mut other: Self, link: LinkId) {
         for id in operations.ids(other.queued()) {
-            operations.unlink(&mut other.lists[Place::Queue as usize], id);
-            operations.push(&mut self.lists[Place::Queue as usize], id);
+            operations.unlink(&mut other.lists[StageList::Queue as usize], id);
+            operations.push(&mut self.lists[StageList::Queue as usize], id);
             operations[id].link = link;
         }
         self.copied += other.copied;
@@ -241,11 +241,11 @@ impl Sends {
     /// Checks lists and counts, and returns the number of operations.
     pub(super) fn check<T>(&self, operations: &Operations<T>, link: LinkId) -> usize {
         let (mut copied, mut long_reads, mut answers_due) = (0, 0, 0);
-        for (place, &list) in self.lists.iter().enumerate() {
+        for (index, &list) in self.lists.iter().enumerate() {
             assert_eq!(operations.walk(list).count(), list.len as usize, "the length of a list");
             for (id, operation) in operations.walk(list) {
                 assert!(
-                    Place::of(operation.stage()) as usize == place && operation.link == link,
+                    StageList::of(operation.stage()) as usize == index && operation.link == link,
                     "an operation is in the wrong list"
                 );
                 let started = matches!(operation.stage(), Stage::Started | Stage::Offered);

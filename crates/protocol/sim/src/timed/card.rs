@@ -196,7 +196,9 @@ impl Device for Queues {
                 fabric.pairs[ours].reads.push_back(done);
                 done
             };
-            slot.into_iter().for_each(|slot| pool.hold(slot));
+            if let Some(slot) = slot {
+                pool.hold(slot);
+            }
             fabric.pairs[ours].sent.push_back((done, Outcome::Copied(id), slot));
         }
         Ok(())
@@ -233,7 +235,9 @@ impl Device for Queues {
             report(Report::Next { link, queue, word, bytes });
         }
         for &(link, outcome, slot) in &completions {
-            slot.into_iter().for_each(|slot| pool.release(slot));
+            if let Some(slot) = slot {
+                pool.release(slot);
+            }
             report(Report::Outcome(link, outcome));
         }
         arrivals.len() + completions.len() > 0

@@ -123,7 +123,9 @@ impl Host {
         let start = self.posted % trial.window * len;
         // SAFETY: the memory is dropped after the engine, and the operation that had this part has ended.
         let mut buffer = unsafe { Buffer::host(self.memory.as_mut_ptr().add(start), len) };
-        self.handle.iter().for_each(|handle| buffer.carry(handle));
+        if let Some(handle) = &self.handle {
+            buffer.carry(handle);
+        }
         let page = |page| RemoteRange { key: KEY, address: (2 * (start + page * trial.size)) as u64, len: trial.size };
         let ranges: Vec<_> = (0..trial.pages()).map(page).collect();
         let (batch, Self { engine, rail, peer, .. }) = (Batch { ranges: &ranges, context: 0 }, &mut *self);
