@@ -26,13 +26,17 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(block: Block, rng: Rng, piece: usize, faulty: bool) -> Self {
+    /// # Safety
+    /// The block's arena must outlive it, and only engines of the arena's thread may use it.
+    pub unsafe fn new(block: Block, rng: Rng, piece: usize, faulty: bool) -> Self {
         Self { block, rng, piece, faulty, fetched: 0..0, stores: Vec::new(), pull_fails: false, offer: [0; 8] }
     }
 
     fn finish_stores(&mut self) {
         for (offset, bytes) in self.stores.drain(..) {
-            self.block.part(offset, bytes.len()).bytes().copy_from_slice(&bytes);
+            let mut part = self.block.part(offset, bytes.len());
+            // SAFETY: the arena outlives the device, and the world holds no slice while an engine runs.
+            unsafe { part.bytes_mut() }.copy_from_slice(&bytes);
         }
     }
 }
@@ -45,14 +49,16 @@ unsafe impl Staged for Device {
             return Err(FAILURE);
         }
         let more = if self.rng.bool() { self.rng.usize(..=self.piece) } else { 0 };
-        let end = (self.fetched.end.max(offset) + more).min(offset + STAGED_WHOLE).min(self.block.len);
+        let end = (self.fetched.end.max(offset) + more).min(offset + STAGED_WHOLE).min(self.block.len());
         self.fetched = offset..end;
         Ok(want.min(end - offset))
     }
 
     fn fetched(&self, offset: usize) -> &[u8] {
         assert!(self.fetched.contains(&offset), "bytes were read that are not on the host");
-        &self.block.bytes()[offset..self.fetched.end.min(offset + self.piece)]
+        // SAFETY: the arena outlives the device, and nothing writes a source while an engine reads it.
+        let bytes = unsafe { self.block.bytes() };
+        &bytes[offset..self.fetched.end.min(offset + self.piece)]
     }
 
     fn store(&mut self, offset: usize, bytes: &[u8]) {
@@ -76,11 +82,12 @@ unsafe impl Staged for Device {
     }
 
     unsafe fn part(&self, offset: usize, len: usize) -> Box<dyn Staged> {
-        Box::new(Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty))
+        // SAFETY: a part does not outlive the whole's memory.
+        Box::new(unsafe { Self::new(self.block.part(offset, len), self.rng.clone(), self.piece, self.faulty) })
     }
 
     fn extents(&self) -> Option<Vec<Extent>> {
-        (!self.faulty).then(|| vec![Extent::host(self.block.start(), self.block.len)])
+        (!self.faulty).then(|| vec![Extent::host(self.block.start(), self.block.len())])
     }
 
     fn offer(&mut self, _room: usize) -> Option<&[u8]> {

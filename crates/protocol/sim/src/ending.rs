@@ -135,7 +135,7 @@ impl World {
         }
         for (number, window) in self.windows.iter().enumerate() {
             assert!(
-                !self.is_reliable(number) || window.block.bytes() == window.shadow,
+                !self.is_reliable(number) || self.arena.holds(window.block, &window.shadow),
                 "window {number} has wrong bytes"
             );
         }

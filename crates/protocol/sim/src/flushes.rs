@@ -162,7 +162,10 @@ impl World {
         }
         for (number, window) in self.windows.iter().enumerate().filter(|&(number, _)| ours(number)) {
             if self.is_reliable(number) && window.last_change.is_none_or(|last| last < before.1) {
-                assert!(window.block.bytes() == window.shadow, "flush {flush} ended before earlier writes were done");
+                assert!(
+                    self.arena.holds(window.block, &window.shadow),
+                    "flush {flush} ended before earlier writes were done"
+                );
             }
         }
     }
@@ -253,7 +256,7 @@ impl World {
     pub fn close_buffer(&mut self, worker: usize) {
         let Some(block) = self.doom_buffer(worker) else { return };
         self.note(Seen::BufferClosed);
-        let extent = Extent::host(block.start(), block.len);
+        let extent = Extent::host(block.start(), block.len());
         let (engine, mut out) = self.engine(worker);
         engine.abort_buffers(&mut out, |buffer: &Buffer| buffer.overlaps(extent));
         self.check_events(worker);
@@ -264,7 +267,7 @@ impl World {
         if self.scenario.devices > 0 {
             return None;
         }
-        let usable = |block: Option<Block>| block.filter(|block| block.len > 0);
+        let usable = |block: Option<Block>| block.filter(|block| block.len() > 0);
         match self.rng.usize(..3) {
             0 => {
                 let number = self.rng.index_where(&self.messages, |it| usable(it.block).is_some())?;
@@ -288,7 +291,7 @@ impl World {
             }
             _ => {
                 let open = |it: &crate::receives::Receive| {
-                    it.worker == worker && it.block.len > 0 && (it.posted || !it.due.is_empty())
+                    it.worker == worker && it.block.len() > 0 && (it.posted || !it.due.is_empty())
                 };
                 let number = self.rng.index_where(&self.receives, open)?;
                 trace!(self, "the buffer of receive {number} is closed");

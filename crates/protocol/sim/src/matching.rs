@@ -118,10 +118,10 @@ impl World {
     pub fn pair(&mut self, number: usize, message: usize) {
         let (receive, found) = (&mut self.receives[number], &mut self.messages[message]);
         (found.fate, found.faulty) = (Fate::Matched, found.faulty | receive.faulty);
-        let len = found.bytes.len().min(receive.block.len - receive.used);
+        let len = found.bytes.len().min(receive.block.len() - receive.used);
         receive.due.push(Due::Message { message, offset: receive.used, len });
         receive.used += len;
-        receive.posted &= receive.min_free.is_some_and(|least| receive.block.len - receive.used >= least.max(1));
+        receive.posted &= receive.min_free.is_some_and(|least| receive.block.len() - receive.used >= least.max(1));
         let matching = &mut self.workers[receive.worker].matching;
         matching.posted.retain(|&other| other != number || receive.posted);
         matching.unexpected.retain(|&other| other != message);

@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 use selvedge_domain::{Buffer, Segment};
@@ -27,40 +28,44 @@ pub fn text(rng: &mut Rng, len: usize) -> &'static [u8] {
     &TEXT[rng.usize(..1 << 16)..][..len]
 }
 
-/// Bytes in an [`Arena`].
+/// The place of some bytes in an [`Arena`]. Like a pointer, it neither keeps them nor has them to itself.
 #[derive(Clone, Copy)]
 pub struct Block {
-    start: NonNull<u8>,
-    pub len: usize,
+    arena: u64,
+    start: *mut u8,
+    len: usize,
 }
 
-// SAFETY: a run has one thread.
+// SAFETY: safe code reaches the bytes only through their arena, which stays on its thread.
 unsafe impl Send for Block {}
 
 impl Block {
     pub fn start(self) -> *mut u8 {
-        self.start.as_ptr()
+        self.start
     }
 
-    /// The bytes. The caller drops them before it next calls an engine.
-    pub fn bytes<'a>(self) -> &'a mut [u8] {
-        // SAFETY: the arena outlives every block, and nothing else runs while the slice is in use.
-        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    pub fn len(self) -> usize {
+        self.len
     }
 
     pub fn part(self, offset: usize, len: usize) -> Self {
-        assert!(offset + len <= self.len, "a range lies outside its buffer");
-        // SAFETY: the offset lies in the block.
-        Self { start: unsafe { self.start.add(offset) }, len }
+        assert!(offset <= self.len && len <= self.len - offset, "a range lies outside its buffer");
+        Self { start: self.start.wrapping_add(offset), len, ..self }
     }
 
-    pub fn is_blank(self) -> bool {
-        is_all(self.bytes(), BLANK)
+    /// # Safety
+    /// While the slice is in use, the arena must live and nothing may write these bytes.
+    pub unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: a block lies within one allocation, and the caller promises the rest.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
-}
 
-fn is_all(bytes: &[u8], value: u8) -> bool {
-    bytes.first().is_none_or(|&first| first == value && bytes[1..] == bytes[..bytes.len() - 1])
+    /// # Safety
+    /// While the slice is in use, the arena must live and nothing else may touch these bytes.
+    pub unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
 }
 
 /// A block as an operation gets it.
@@ -70,37 +75,75 @@ pub struct Lent {
     pub faulty: bool,
 }
 
-#[derive(Default)]
+/// Its methods let no reference out, since an engine may write a block at its next call.
 pub struct Arena {
+    /// Tells its blocks from those of an arena that may be gone.
+    id: u64,
     allocations: Vec<NonNull<[u8]>>,
     retired: Vec<Block>,
+}
+
+impl Default for Arena {
+    fn default() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), allocations: Vec::new(), retired: Vec::new() }
+    }
 }
 
 impl Arena {
     pub fn blank(&mut self, len: usize) -> Block {
         let allocation = NonNull::from(vec![BLANK; len + GUARD].leak());
         self.allocations.push(allocation);
-        Block { start: allocation.cast(), len }
+        self.whole(allocation).part(0, len)
     }
 
     pub fn holding(&mut self, bytes: &[u8]) -> Block {
-        let block = self.blank(bytes.len());
-        block.bytes().copy_from_slice(bytes);
+        let mut block = self.blank(bytes.len());
+        // SAFETY: the block is new.
+        unsafe { block.bytes_mut() }.copy_from_slice(bytes);
         block
     }
 
+    /// Whether a block's bytes equal these.
+    pub fn holds(&self, block: Block, bytes: &[u8]) -> bool {
+        self.assert_owns(block);
+        // SAFETY: the block is ours, and nothing else runs during the comparison.
+        unsafe { block.bytes() == bytes }
+    }
+
+    pub fn is_blank(&self, block: Block) -> bool {
+        self.is_filled(block, BLANK)
+    }
+
     /// Reuses a block as its owner may. A later read delivers wrong bytes, and a later write fails the last check.
-    pub fn retire(&mut self, block: Block) {
-        block.bytes().fill(SPENT);
+    pub fn retire(&mut self, mut block: Block) {
+        self.assert_owns(block);
+        // SAFETY: the block is ours, and no engine is being called, so no slice of it is in use.
+        unsafe { block.bytes_mut() }.fill(SPENT);
         self.retired.push(block);
     }
 
     pub fn check(&self) {
-        assert!(self.retired.iter().all(|block| is_all(block.bytes(), SPENT)), "a buffer was written after its end");
-        for allocation in &self.allocations {
-            let whole = Block { start: allocation.cast(), len: allocation.len() };
-            assert!(whole.part(whole.len - GUARD, GUARD).is_blank(), "a write went past its buffer");
+        assert!(self.retired.iter().all(|&block| self.is_filled(block, SPENT)), "a buffer was written after its end");
+        for &allocation in &self.allocations {
+            let guard = self.whole(allocation).part(allocation.len() - GUARD, GUARD);
+            assert!(self.is_blank(guard), "a write went past its buffer");
         }
+    }
+
+    fn is_filled(&self, block: Block, value: u8) -> bool {
+        self.assert_owns(block);
+        // SAFETY: the block is ours, and nothing else runs during the comparison.
+        let bytes = unsafe { block.bytes() };
+        bytes.first().is_none_or(|&first| first == value && bytes[1..] == bytes[..bytes.len() - 1])
+    }
+
+    fn whole(&self, allocation: NonNull<[u8]>) -> Block {
+        Block { arena: self.id, start: allocation.as_ptr().cast(), len: allocation.len() }
+    }
+
+    fn assert_owns(&self, block: Block) {
+        assert_eq!(block.arena, self.id, "a block is another arena's");
     }
 }
 
@@ -114,10 +157,14 @@ impl Drop for Arena {
 }
 
 /// Presents a block as one range, as several, or as a device's memory.
-pub fn lend(block: Block, scenario: &Scenario, rng: &mut Rng) -> Lent {
+///
+/// # Safety
+/// The arena must outlive the buffer, and only engines of the arena's thread may use it.
+pub unsafe fn lend(block: Block, scenario: &Scenario, rng: &mut Rng) -> Lent {
     if rng.percent(scenario.devices) {
         let faulty = rng.percent(scenario.device_failures);
-        let device = Device::new(block, rng.fork(), scenario.temper.piece, faulty);
+        // SAFETY: the caller promises it.
+        let device = unsafe { Device::new(block, rng.fork(), scenario.temper.piece, faulty) };
         return Lent { buffer: Buffer::staged(Box::new(device), block.len), faulty };
     }
     let mut cuts = vec![0, block.len];
@@ -127,6 +174,6 @@ pub fn lend(block: Block, scenario: &Scenario, rng: &mut Rng) -> Lent {
     }
     let parts = cuts.windows(2).map(|cut| block.part(cut[0], cut[1] - cut[0]));
     let segments: Vec<_> = parts.map(|part| Segment { start: part.start(), len: part.len }).collect();
-    // SAFETY: the arena outlives the engines.
+    // SAFETY: the caller promises it.
     Lent { buffer: unsafe { Buffer::vector(&segments) }, faulty: false }
 }

@@ -87,7 +87,8 @@ impl World {
         let header_len = rng.pick(&[0, 8, 31, 4096]).min(self.scenario.longest);
         let (header, bytes) = (active.then(|| text(rng, header_len)), text(rng, len));
         let block = self.arena.holding(bytes);
-        let Lent { buffer, faulty } = lend(block, &self.scenario, rng);
+        // SAFETY: the arena outlives the engines.
+        let Lent { buffer, faulty } = unsafe { lend(block, &self.scenario, rng) };
         let tries = how.level == Level::Inject && !how.fence && rng.bool();
 
         let ((engine, mut out), token) = (self.engine(worker), Token::Message(number));
@@ -147,7 +148,7 @@ impl World {
         let message = &mut self.messages[number];
         assert!(message.outcome.replace(result).is_none(), "message {number} ended twice");
         if let Some(block) = message.block.take() {
-            assert!(block.bytes() == message.bytes, "the source of message {number} was written");
+            assert!(self.arena.holds(block, message.bytes), "the source of message {number} was written");
             self.arena.retire(block);
         }
         let Message { name, level, fate, faulty, misdirected, aborted, .. } = *message;

@@ -59,7 +59,8 @@ impl World {
 
     fn new_receive(&mut self, worker: usize, context: usize, pattern: Pattern, len: usize) -> (usize, Buffer) {
         let block = self.arena.blank(len);
-        let Lent { buffer, faulty } = lend(block, &self.scenario, &mut self.rng);
+        // SAFETY: the arena outlives the engines.
+        let Lent { buffer, faulty } = unsafe { lend(block, &self.scenario, &mut self.rng) };
         trace!(self, "worker {worker} makes receive {}: {len} bytes in {context}, {pattern:?}", self.receives.len());
         self.receives.push(Receive {
             worker,
@@ -290,8 +291,8 @@ impl World {
             }
         }
         if received.last {
-            let rest = block.part(used, block.len - used);
-            assert!(rest.is_blank(), "receive {number} was written past its message");
+            let rest = block.part(used, block.len() - used);
+            assert!(self.arena.is_blank(rest), "receive {number} was written past its message");
             self.arena.retire(rest);
         } else {
             self.note(Seen::PieceOfMany);
@@ -301,12 +302,15 @@ impl World {
     fn check_message(&mut self, receive: usize, number: usize, place: Block, received: &Received) {
         self.check_envelope(number, received);
         let Message { name, bytes, faulty, aborted, .. } = self.messages[number];
-        let expected = if place.len < bytes.len() { Err(Error::Truncated) } else { Ok(()) };
+        let expected = if place.len() < bytes.len() { Err(Error::Truncated) } else { Ok(()) };
         self.messages[number].fate = if received.result == expected { Fate::Received } else { Fate::Dropped };
         match received.result {
             result if result == expected => {
-                assert_eq!(received.len, place.len, "receive {receive} has the wrong length");
-                assert!(place.bytes() == &bytes[..place.len], "receive {receive} has wrong bytes of message {number}");
+                assert_eq!(received.len, place.len(), "receive {receive} has the wrong length");
+                assert!(
+                    self.arena.holds(place, &bytes[..place.len()]),
+                    "receive {receive} has wrong bytes of message {number}"
+                );
                 self.note(if result.is_ok() { Seen::MessageReceived } else { Seen::Truncation });
             }
             Err(Error::Device(_)) if faulty => self.note(Seen::DeviceFailure),

@@ -61,8 +61,9 @@ impl World {
         let (worker, number) = (self.endpoints[target].worker, self.windows.len());
         let shadow = text(&mut self.rng, self.scenario.longest + 64).to_vec();
         let block = self.arena.holding(&shadow);
-        let cut = if self.rng.percent(self.scenario.vectors) { self.rng.usize(..block.len) & !7 } else { 0 };
-        let memory = [block.part(0, cut), block.part(cut, block.len - cut)].map(|it| Extent::host(it.start(), it.len));
+        let cut = if self.rng.percent(self.scenario.vectors) { self.rng.usize(..block.len()) & !7 } else { 0 };
+        let memory =
+            [block.part(0, cut), block.part(cut, block.len() - cut)].map(|it| Extent::host(it.start(), it.len()));
         let region =
             Region { memory: memory.into(), base: BASE, rights: Rights::READ | Rights::WRITE, ..Region::default() };
         // SAFETY: the arena outlives the workers.
@@ -92,7 +93,7 @@ impl World {
 
     /// A request for `len` bytes at a multiple of `align`, and the place that it names, which may be wrong.
     fn draw_request(&mut self, kind: Seen, window: usize, len: usize, align: usize) -> (Request, Remote) {
-        let size = self.windows[window].block.len;
+        let size = self.windows[window].block.len();
         let start = self.rng.usize(..=size - len) / align * align;
         let mut remote = Remote { key: window as u64, address: BASE + start as u64, context: 0 };
         let mistaken = len > 0 && self.rng.percent(self.scenario.mistakes);
@@ -159,7 +160,8 @@ impl World {
         let (how, bytes) = (self.how_to_change(&request), text(&mut self.rng, len));
         let notice = self.rng.percent(25).then_some(number as u64);
         let block = self.arena.holding(bytes);
-        let Lent { buffer, faulty } = lend(block, &self.scenario, &mut self.rng);
+        // SAFETY: the arena outlives the engines.
+        let Lent { buffer, faulty } = unsafe { lend(block, &self.scenario, &mut self.rng) };
         (request.block, request.faulty) = (Some(block).filter(|_| !how.copy), faulty);
         (request.confirmed, request.notice_due) = (how.level > Level::Inject, notice.is_some());
         let tries = !request.confirmed && !how.fence && notice.is_none() && self.rng.bool();
@@ -213,7 +215,8 @@ impl World {
 
     fn fetch_into(&mut self, request: &mut Request) -> selvedge_domain::Buffer {
         let block = self.arena.blank(request.range.len());
-        let Lent { buffer, faulty } = lend(block, &self.scenario, &mut self.rng);
+        // SAFETY: the arena outlives the engines.
+        let Lent { buffer, faulty } = unsafe { lend(block, &self.scenario, &mut self.rng) };
         request.fetches = Some(self.windows[request.window].shadow[request.range.clone()].to_vec());
         (request.block, request.faulty, request.confirmed) = (Some(block), faulty, true);
         buffer
@@ -318,10 +321,13 @@ impl World {
         }
         assert!(!request.notice_due, "request {number} ended before its target was told");
         if let (Some(expected), Some(block)) = (&request.fetches, request.block) {
-            assert!(block.bytes() == expected, "request {number} fetched wrong bytes");
+            assert!(self.arena.holds(block, expected), "request {number} fetched wrong bytes");
         }
         if !window.closed && window.last_change <= Some(number) {
-            assert!(window.block.bytes() == window.shadow, "request {number} ended before earlier writes were done");
+            assert!(
+                self.arena.holds(window.block, &window.shadow),
+                "request {number} ended before earlier writes were done"
+            );
         }
     }
 
@@ -337,7 +343,10 @@ impl World {
         assert_eq!((access.address, access.len), (BASE + request.range.start as u64, request.range.len()));
         let (window, range) = (&self.windows[request.window], request.range.clone());
         if !window.closed && window.trusted && window.last_change == Some(number as usize) {
-            assert!(window.block.bytes()[range.clone()] == window.shadow[range], "request {number} was told of early");
+            assert!(
+                self.arena.holds(window.block.part(range.start, range.len()), &window.shadow[range]),
+                "request {number} was told of early"
+            );
         }
     }
 }
