@@ -14,13 +14,14 @@ use selvedge_domain::Extent;
 use selvedge_wire::{Head, Inbox, LinkId};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::cards::{Access, CardId, Cards, PORT_DOWN, Role};
+use crate::cards::{Cards, PORT_DOWN, Role};
 use crate::copies::{Control, Home};
 use crate::device::{Abilities, BATCH, Contact, Device, Outcome, Report};
 use crate::framing::{Prefix, Ticket};
 use crate::limits::Worth;
 use crate::link::{Link, Shared, Signal};
 use crate::loan::Loan;
+use crate::memory::{Access, CardId};
 use crate::pins::Wanted;
 use crate::pool::Pool;
 use crate::udp::Udp;
@@ -66,7 +67,7 @@ impl Adapter {
         };
         hardware.iter().for_each(|card| tracing::info!("{path} uses {}", card.site().name));
         let abilities = device.abilities();
-        let (pool, batch) = (Pool::new(abilities.packet, hardware)?, Vec::with_capacity(BATCH));
+        let (pool, batch) = (Pool::new(abilities.packet, hardware.map(|card| card as _))?, Vec::with_capacity(BATCH));
         let timeout = settings.timeout(true).min(settings.silence_timeout());
         Ok(Self {
             shared: Shared { device, pool, recovery: abilities.recovery, batch, signals: VecDeque::new(), promised: 0 },

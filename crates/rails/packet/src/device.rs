@@ -8,6 +8,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_wire::LinkId;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::memory::Span;
 use crate::pool::{Pool, Slot};
 
 /// The longest packet on any path. It fits in a note, so that the socket can carry it too.
@@ -54,14 +55,6 @@ pub struct Contact {
     /// Its number among the cards of its process.
     pub card: u16,
     pub reserved: [u8; 2],
-}
-
-/// Registered memory.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Span {
-    pub address: u64,
-    pub len: u32,
-    pub key: u32,
 }
 
 /// One packet: the first `len` bytes of a slot, and then perhaps some of the user's memory.

@@ -9,8 +9,9 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::copies::Control;
-use crate::device::{Packet, Span};
+use crate::device::Packet;
 use crate::head::ShortHead;
+use crate::memory::Span;
 use crate::pool::{Pool, Slot};
 
 /// The kind of a frame that holds a [`Control`].

@@ -15,7 +15,9 @@ mod head;
 mod limits;
 mod link;
 mod loan;
+mod memory;
 mod negotiation;
+mod paths;
 mod pins;
 mod pool;
 mod udp;
@@ -25,13 +27,14 @@ mod window;
 pub use adapters::{Adapters, Event, Note};
 pub use cards::Site;
 pub use limits::limits;
-pub use negotiation::{best_path, usable_paths};
-pub use verbs::{DeviceInfo, best_device, devices};
+pub use paths::{best_device, best_path, usable_paths};
+pub use verbs::{DeviceInfo, devices};
 
 /// What a model of a card implements, in place of `libibverbs`.
 pub mod hardware {
-    pub use crate::cards::{Access, Card, Cards, Pinned, Role};
-    pub use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report, Span};
+    pub use crate::cards::{Card, Cards, Role};
+    pub use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
+    pub use crate::memory::{Access, Pinned, Registrar, Span};
     pub use crate::pool::{Pool, Slot};
 }
 

@@ -7,27 +7,14 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use selvedge_base::error::{Error, Result};
-use selvedge_base::settings::{Path, Paths, Settings};
+use selvedge_base::settings::{Path, Paths};
 
-use crate::verbs;
+use crate::paths::best_path;
 
-/// The paths between hosts, best first.
-const RANKING: [Path; 6] = [Path::Efa, Path::Mlx5, Path::Rc, Path::Ud, Path::Tcp, Path::Udp];
 /// How long a first packet may take if something else is left to try: on a path's best ports, and on later ones.
 const PROBE_TIME: [Duration; 2] = [Duration::from_secs(2), Duration::from_millis(500)];
 /// The most pairs of ports that are tried for one path.
 const TRIES_MAX: usize = 4;
-
-/// The paths that the settings allow, less those for which this host has no device.
-pub fn usable_paths(settings: &Settings) -> Paths {
-    let served = if settings.transports.iter().any(Path::is_rdma) { verbs::served(settings) } else { Paths::default() };
-    settings.transports.iter().filter(|&path| !path.is_rdma() || served.contains(path)).collect()
-}
-
-/// The best of `paths` between hosts.
-pub fn best_path(paths: Paths) -> Option<Path> {
-    RANKING.into_iter().find(|&path| paths.contains(path))
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {

@@ -7,8 +7,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use selvedge_base::error::{Error, Result};
 use selvedge_domain::Extent;
 
-use crate::cards::{Access, Card, Pinned};
-use crate::device::Span;
+use crate::memory::{Access, Pinned, Registrar, Span};
 
 const CHUNK_SLOTS: usize = 128;
 /// Beyond this many slots in use, a link that already holds its share has to wait.
@@ -28,7 +27,7 @@ pub(crate) struct Buffers {
 unsafe impl Send for Buffers {}
 
 impl Buffers {
-    pub fn new(count: usize, size: usize, card: Option<&Arc<dyn Card>>) -> Result<Self> {
+    pub fn new(count: usize, size: usize, card: Option<&Arc<dyn Registrar>>) -> Result<Self> {
         let size = size.next_multiple_of(64);
         let (len, rights) = (count * size, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping overlaps nothing.
@@ -83,7 +82,7 @@ pub struct Slot(u32);
 /// The slots that all links of an adapter share. It grows on demand.
 pub struct Pool {
     size: usize,
-    card: Option<Arc<dyn Card>>,
+    card: Option<Arc<dyn Registrar>>,
     chunks: Vec<Buffers>,
     /// A link holds a slot until its packet has arrived, and a device for as long as it may read it.
     holders: Vec<u16>,
@@ -92,7 +91,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(size: usize, card: Option<Arc<dyn Card>>) -> Result<Self> {
+    pub(crate) fn new(size: usize, card: Option<Arc<dyn Registrar>>) -> Result<Self> {
         let mut pool = Self { size, card, chunks: Vec::new(), holders: Vec::new(), free: Vec::new(), can_grow: true };
         pool.grow()?;
         Ok(pool)

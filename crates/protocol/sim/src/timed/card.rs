@@ -86,6 +86,15 @@ impl Drop for Registered {
     }
 }
 
+impl Registrar for Modelled {
+    unsafe fn register(self: Arc<Self>, memory: Extent, access: Access) -> Result<Pinned> {
+        let cost = REGISTRATION + REGISTRATION_PER_BYTE * memory.len as Time;
+        lock(&self.fabric).clocks[self.wire.0] += cost;
+        let (is_relaxed, hold) = (access != Access::PeerFills, Box::new(Registered(self, cost)));
+        Ok(Pinned { base: memory.start as u64, local_key: 1, remote_key: 1, is_relaxed, hold })
+    }
+}
+
 impl Card for Modelled {
     fn site(&self) -> &Site {
         &self.site
@@ -93,13 +102,6 @@ impl Card for Modelled {
 
     fn paths(&self) -> Paths {
         Paths::from_iter([Path::Rc])
-    }
-
-    unsafe fn register(self: Arc<Self>, memory: Extent, access: Access) -> Result<Pinned> {
-        let cost = REGISTRATION + REGISTRATION_PER_BYTE * memory.len as Time;
-        lock(&self.fabric).clocks[self.wire.0] += cost;
-        let (is_relaxed, hold) = (access != Access::PeerFills, Box::new(Registered(self, cost)));
-        Ok(Pinned { base: memory.start as u64, local_key: 1, remote_key: 1, is_relaxed, hold })
     }
 
     fn open(self: Arc<Self>, _: Path, role: Role, _: &Settings) -> Result<Box<dyn Device>> {

@@ -12,8 +12,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Adapters, Event, Note, Peer, Socket, watch};
 use crate::adapter::{Adapter, Offer};
-use crate::cards::{CardId, Cards};
+use crate::cards::Cards;
+use crate::memory::CardId;
 use crate::negotiation::{Negotiation, Step, Verdict};
+use crate::verbs;
 use crate::{find, place};
 
 const DONE: &[u8] = &[1];
@@ -81,7 +83,7 @@ impl Adapters {
         if path == Path::Udp {
             return Ok(vec![None]);
         } else if self.copier.is_none() {
-            self.use_cards(Cards::shared(&self.settings)?)?;
+            self.use_cards(verbs::shared_cards(&self.settings)?)?;
         }
         self.tend();
         let path = if path == Path::Rc && !self.settings.transports.contains(path) { Path::Mlx5 } else { path };

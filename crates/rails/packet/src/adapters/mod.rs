@@ -24,7 +24,6 @@ use crate::link::{Link, Signal};
 use crate::negotiation::Negotiation;
 use crate::{find, take};
 pub use notes::Note;
-use notes::Socket;
 
 /// Enough polls to empty any receive queue, and few enough to end while other peers keep sending.
 const DRAIN_POLLS: usize = 4096;
@@ -55,6 +54,22 @@ pub enum Event {
         /// The lanes.
         losses: u32,
     },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Socket {
+    Open,
+    /// We have asked to rest.
+    Asked,
+    /// We have agreed, so the peer may close it at any time.
+    Agreed,
+    Closed,
+}
+
+impl Socket {
+    fn takes_notes(self) -> bool {
+        matches!(self, Self::Open | Self::Asked)
+    }
 }
 
 struct Peer {

@@ -7,7 +7,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_wire::{Inbox, LinkId};
 use zerocopy::TryFromBytes;
 
-use super::{Adapters, Event};
+use super::{Adapters, Event, Socket};
 use crate::find;
 
 /// What one end tells the other through their socket. Its payload is at most [`WHOLE_MAX`](selvedge_wire::WHOLE_MAX).
@@ -32,22 +32,6 @@ impl Note {
     /// The reverse of `note as u8`.
     pub fn from_byte(byte: u8) -> Result<Self> {
         Self::try_read_from_bytes(&[byte]).map_err(|_| Error::Malformed("a note is of no known kind"))
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Socket {
-    Open,
-    /// We have asked to rest.
-    Asked,
-    /// We have agreed, so the peer may close it at any time.
-    Agreed,
-    Closed,
-}
-
-impl Socket {
-    fn takes_notes(self) -> bool {
-        matches!(self, Self::Open | Self::Asked)
     }
 }
 

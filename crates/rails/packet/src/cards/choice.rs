@@ -1,12 +1,17 @@
 //! Chooses cards by speed, and then by distance from the memory. Ranks on one host take equal cards by turns.
 
+use arrayvec::ArrayVec;
 use selvedge_wire::PORTS_MAX;
 
-use super::{CardId, Order, Site, Slot};
+use super::site::{Site, Slot};
+use crate::memory::CardId;
 
 /// Where launchers put a rank's number on its host.
 const LOCAL_RANKS: [&str; 5] =
     ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "LOCAL_RANK", "SLURM_LOCALID"];
+
+/// The cards for some memory, best first.
+pub(crate) type Order = ArrayVec<CardId, PORTS_MAX>;
 
 /// Where a worker runs.
 #[derive(Clone, Copy, Debug)]

@@ -7,15 +7,16 @@ use std::task::Poll;
 use selvedge_domain::{Extent, NicPin, Place, Registration};
 use selvedge_wire::{Carrier, Copying, Keys, Purpose};
 
-use super::STRIPES_FROM;
-use super::lane::{Flight, Lane, Via};
+use super::lane::{Flight, Lane, Part, Via};
 use super::lanes::{Choice, Lanes, Route};
 use super::ports::Ports;
-use crate::cards::{Access, CardId};
-use crate::device::{PACKET_MAX, Span};
+use crate::device::PACKET_MAX;
 use crate::limits::Worth;
+use crate::memory::{Access, CardId, Span};
 use crate::pins::{Pin, Wanted};
 
+/// From this size a transfer uses every card that suits its memory.
+pub const STRIPES_FROM: usize = 1 << 20;
 const STRIPE: usize = 256 << 10;
 /// Memory that cannot stay pinned is registered in pieces of this size, each while those before it travel.
 const UNKEPT_PIECE: usize = 1 << 20;
@@ -24,19 +25,6 @@ const UNKEPT_AHEAD: usize = 4 * UNKEPT_PIECE;
 const SHORT: usize = 256;
 /// How many lanes may break under a job before it is left to frames.
 const BREAKS_MAX: u32 = 3;
-
-/// What is left of a span.
-#[derive(Clone, Copy)]
-pub struct Part {
-    pub local: Extent,
-    pub writes: bool,
-    /// It has been written, and only the read that drives it into memory is missing.
-    pub is_answered: bool,
-    /// Which of the job's runs it lies in, and which of its keys lead to the peer's side.
-    run: u32,
-    keys: u32,
-    offset: u64,
-}
 
 /// Ends a pin that others may share, if a region is closed while a job uses the pin for it.
 struct Tie(Arc<Pin>);

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use selvedge_base::error::Result;
-use selvedge_domain::NicPin;
+use selvedge_domain::{Extent, NicPin};
 
-use super::job::Part;
 use super::ports::{End, Port, Ports};
-use crate::cards::CardId;
-use crate::device::{Piece, Span};
+use crate::device::Piece;
+use crate::memory::{CardId, Span};
 use crate::pins::Pin;
 use crate::pool::Slot;
 
@@ -26,6 +25,19 @@ pub enum State {
     /// Two cards may have no network between them, so an empty write goes first.
     Probing(End),
     Up(End),
+}
+
+/// What is left of a span.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub local: Extent,
+    pub writes: bool,
+    /// It has been written, and only the read that drives it into memory is missing.
+    pub is_answered: bool,
+    /// Which of the job's runs it lies in, and which of its keys lead to the peer's side.
+    pub run: u32,
+    pub keys: u32,
+    pub offset: u64,
 }
 
 /// How a card reaches our side of a piece.

@@ -11,8 +11,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::lane::{Lane, State};
 use super::ports::{End, Ports};
-use crate::cards::{CardId, Order, Seat};
+use crate::cards::{Order, Seat};
 use crate::device::Contact;
+use crate::memory::CardId;
 use crate::{place, take};
 
 const LANES_MAX: usize = 64;

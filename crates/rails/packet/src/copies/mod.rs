@@ -18,19 +18,18 @@ use selvedge_base::settings::Settings;
 use selvedge_domain::{Extent, Registration, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, PORTS_MAX, Transfer};
 
-use crate::cards::{Access, Cards, Order, Seat};
+use crate::cards::{Cards, Order, Seat};
 use crate::device::Outcome;
 use crate::limits::Worth;
+use crate::memory::Access;
 use crate::pins::Wanted;
 use crate::{find, place, take};
+use job::STRIPES_FROM;
 use lanes::Lanes;
 pub(crate) use lanes::{Control, Home};
 pub(crate) use mover::Carried;
 use mover::Mover;
 use ports::{Owner, Ports};
-
-/// From this size a transfer uses every card that suits its memory.
-const STRIPES_FROM: usize = 1 << 20;
 
 pub(crate) struct Copier {
     ports: Ports,

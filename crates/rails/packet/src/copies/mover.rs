@@ -11,9 +11,9 @@ use super::lane::{Flight, State, Via};
 use super::lanes::Lanes;
 use super::offers::Offers;
 use super::ports::Ports;
-use crate::cards::CardId;
 use crate::device::Outcome;
 use crate::limits::Worth;
+use crate::memory::CardId;
 
 /// What one of our cards has copied for a link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,8 +6,9 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::LinkId;
 
-use crate::cards::{CardId, Cards, Role};
+use crate::cards::{Cards, Role};
 use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Report};
+use crate::memory::CardId;
 use crate::pool::{Pool, Slot};
 use crate::{find, place, take};
 

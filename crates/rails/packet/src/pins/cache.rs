@@ -7,7 +7,7 @@ use std::sync::Arc;
 use selvedge_domain::{Device, Extent};
 
 use super::Pin;
-use crate::cards::{Access, CardId};
+use crate::memory::{Access, CardId};
 
 /// Why a pin is known to hold the pages that its addresses have now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -17,8 +17,8 @@ use selvedge_base::settings::Settings;
 use selvedge_base::system::lock;
 use selvedge_domain::{Extent, Place, Registration};
 
-use crate::cards::{Access, Card, CardId};
 use crate::limits::Worth;
+use crate::memory::{Access, CardId, Registrar};
 use cache::{Cache, Keeper, Shelf};
 use mappings::Mappings;
 use monitor::Monitor;
@@ -36,7 +36,7 @@ pub(crate) struct Pins {
     /// Dropped first, so that freeing the rest waits for no thread.
     monitor: Option<Monitor>,
     state: Mutex<State>,
-    cards: Vec<Arc<dyn Card>>,
+    cards: Vec<Arc<dyn Registrar>>,
     total: Arc<AtomicUsize>,
     /// The bytes beyond which idle pins make room.
     budget: usize,
@@ -66,7 +66,7 @@ pub(crate) struct Wanted<'a> {
 }
 
 impl Pins {
-    pub fn new(cards: Vec<Arc<dyn Card>>, settings: &Settings) -> Self {
+    pub fn new(cards: Vec<Arc<dyn Registrar>>, settings: &Settings) -> Self {
         let unwatched = |error: &Error| tracing::info!("only registered memory stays pinned: {error}");
         let monitor = settings.rdma_cache.then(|| Monitor::start().inspect_err(unwatched).ok()).flatten();
         let memory = rustix::system::sysinfo();
@@ -82,7 +82,7 @@ impl Pins {
     /// A pin that is kept, or else one for this operation alone, if either is worth it.
     ///
     /// # Safety
-    /// As [`Card::register`].
+    /// As [`Registrar::register`].
     pub unsafe fn any(&self, wanted: Wanted, worth: Worth) -> Option<Arc<Pin>> {
         let is_worth_once = wanted.memory.len >= worth.once || !wanted.memory.place.is_host();
         // SAFETY: the caller's promise.
@@ -92,7 +92,7 @@ impl Pins {
     /// A pin that ends with its last user.
     ///
     /// # Safety
-    /// As [`Card::register`].
+    /// As [`Registrar::register`].
     pub unsafe fn once(&self, Wanted { card, memory, access, .. }: Wanted) -> Option<Arc<Pin>> {
         // SAFETY: the caller's promise.
         let pin = unsafe { self.register(card, memory, access) };
@@ -107,7 +107,7 @@ impl Pins {
     /// A pin that is kept for later operations.
     ///
     /// # Safety
-    /// As [`Card::register`].
+    /// As [`Registrar::register`].
     pub unsafe fn kept(&self, wanted: Wanted, worth: Worth) -> Option<Arc<Pin>> {
         let Wanted { card, memory, access, handle } = wanted;
         let shelf = |keeper| Shelf { keeper, card, access };

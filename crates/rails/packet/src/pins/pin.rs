@@ -7,8 +7,7 @@ use selvedge_base::system::{lock, process};
 use selvedge_domain::{Extent, NicPin};
 use selvedge_wire::PortKey;
 
-use crate::cards::{CardId, Pinned};
-use crate::device::Span;
+use crate::memory::{CardId, Pinned, Span};
 
 pub(crate) struct Pin {
     card: CardId,

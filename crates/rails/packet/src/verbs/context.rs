@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use selvedge_base::error::{Error, Result};
+use selvedge_base::settings::{Path, Paths};
 use selvedge_base::system::lock;
 
 use super::abi::*;
@@ -65,6 +66,15 @@ impl Context {
             let is_extended = (*self.get()).abi_compat == usize::MAX;
             let has_all = || (&raw const (*calls).size).read() >= size_of::<ExtendedCalls>() + size_of::<ibv_context>();
             (is_extended && has_all()).then(|| calls.read())
+        }
+    }
+
+    /// The paths that its ports serve.
+    pub fn paths(&self) -> Paths {
+        match self.efa {
+            Some(_) => Paths::from_iter([Path::Efa]),
+            None if self.attributes.max_srq == 0 => Paths::from_iter([Path::Ud]),
+            None => [Path::Rc, Path::Ud].into_iter().chain(self.mlx5.map(|_| Path::Mlx5)).collect(),
         }
     }
 

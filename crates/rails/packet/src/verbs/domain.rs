@@ -1,35 +1,30 @@
 //! An open port with its protection domain, and the memory and addresses that belong to it.
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use selvedge_base::error::{Error, Result};
-use selvedge_base::settings::{Path, Paths, Settings};
 use selvedge_base::system::{lock, random};
 use selvedge_domain::Extent;
 
 use super::abi::*;
 use super::context::Context;
 use super::library::Verbs;
-use super::mlx5::Mlx5;
 use super::owned::Owned;
 use super::port::Port;
-use super::provider::Provider;
-use super::survey::{Wishes, paths_of};
-use super::{efa, rc, ud};
-use crate::cards::{Access, Card, Pinned, Role, Site};
-use crate::device::{Contact, Device};
+use super::settings::Wishes;
+use crate::cards::Site;
+use crate::device::Contact;
+use crate::memory::{Access, Pinned, Registrar};
 
 /// The card's address for a byte keeps these bits of ours, so that the kernel can still give it huge pages.
 const KEPT_BITS: u32 = 30;
 /// Above these it has a serial number, so that a key that is used again leads nowhere from an old address.
 const SERIAL_SHIFT: u32 = 42;
 const SERIAL_BITS: u32 = 20;
-/// A lane's queue holds a chain, and the read that may follow it.
-const LANE_DEPTH_MIN: usize = 8;
 
 pub(super) struct Domain {
     pd: Owned<ibv_pd>,
@@ -37,7 +32,7 @@ pub(super) struct Domain {
     /// As it last was while active, with the device's count of changes at that time.
     port: Mutex<(Port, u32)>,
     is_active: AtomicBool,
-    site: Site,
+    pub site: Site,
     folder: PathBuf,
     wishes: Wishes,
     serial: AtomicU64,
@@ -64,6 +59,26 @@ impl Domain {
 
     pub fn port(&self) -> Port {
         lock(&self.port).0
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.is_active.load(Relaxed) && !self.context.has_failed()
+    }
+
+    /// Reads the events. A port that is down is asked each time, since its address may come later than its event.
+    pub fn update_port(&self) {
+        self.context.read_events();
+        let (mut port, changes) = (lock(&self.port), self.context.changes());
+        if port.1 == changes && self.is_active.load(Relaxed) {
+            return;
+        }
+        let now = Port::query(&self.context, port.0.number, &self.folder, &self.wishes);
+        match (self.is_active.swap(now.is_ok(), Relaxed), &now) {
+            (true, Err(error)) => selvedge_base::fault!("{} has gone down: {error}", self.site.name),
+            (false, Ok(_)) => selvedge_base::fault!("{} is active again", self.site.name),
+            _ => {}
+        }
+        *port = (now.unwrap_or(port.0), changes);
     }
 
     /// Whether the kernel plays the card, as for Soft-RoCE.
@@ -107,39 +122,7 @@ impl Domain {
     }
 }
 
-impl Card for Domain {
-    fn site(&self) -> &Site {
-        &self.site
-    }
-
-    fn paths(&self) -> Paths {
-        paths_of(&self.context)
-    }
-
-    fn is_active(&self) -> bool {
-        self.is_active.load(Relaxed) && !self.context.has_failed()
-    }
-
-    fn events(&self) -> Option<BorrowedFd<'_>> {
-        self.context.events()
-    }
-
-    /// A port that is down is asked each time, since its address may come later than its event.
-    fn read_events(&self) {
-        self.context.read_events();
-        let (mut port, changes) = (lock(&self.port), self.context.changes());
-        if port.1 == changes && self.is_active.load(Relaxed) {
-            return;
-        }
-        let now = Port::query(&self.context, port.0.number, &self.folder, &self.wishes);
-        match (self.is_active.swap(now.is_ok(), Relaxed), &now) {
-            (true, Err(error)) => selvedge_base::fault!("{} has gone down: {error}", self.site.name),
-            (false, Ok(_)) => selvedge_base::fault!("{} is active again", self.site.name),
-            _ => {}
-        }
-        *port = (now.unwrap_or(port.0), changes);
-    }
-
+impl Registrar for Domain {
     unsafe fn register(self: Arc<Self>, memory: Extent, access: Access) -> Result<Pinned> {
         let rights = match access {
             Access::Send => 0,
@@ -167,15 +150,5 @@ impl Card for Domain {
             let ibv_mr { lkey, rkey, .. } = *region.get();
             Ok(Pinned { base, local_key: lkey, remote_key: rkey, is_relaxed, hold: Box::new((region, self)) })
         }
-    }
-
-    fn open(self: Arc<Self>, path: Path, role: Role, settings: &Settings) -> Result<Box<dyn Device>> {
-        let depth = settings.rdma_queue_depth.max(if role == Role::Copies { LANE_DEPTH_MIN } else { 1 });
-        Ok(match path {
-            Path::Efa => Box::new(efa::Efa::new(self, role, depth)?),
-            Path::Ud => Box::new(ud::Ud::new(self, depth)?),
-            Path::Mlx5 => Box::new(rc::Rc::<Mlx5>::new(self, role, depth)?),
-            _ => Box::new(rc::Rc::<Provider>::new(self, role, depth)?),
-        })
     }
 }

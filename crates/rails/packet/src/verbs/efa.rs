@@ -13,11 +13,13 @@ use super::abi::*;
 use super::domain::Domain;
 use super::ordered::Work;
 use super::owned::{Owned, check};
+use super::pair::{QueuePair, ranges};
 use super::provider::Receives;
-use super::queues::{QueuePair, Queues, Sizes, ranges};
+use super::queues::{Queues, Sizes};
 use super::rings::CompletionRing;
 use crate::cards::Role;
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report, Span};
+use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
+use crate::memory::Span;
 use crate::pool::Pool;
 use crate::{find, place, take};
 

@@ -1,6 +1,7 @@
 //! The devices that `libibverbs` reaches.
 
 mod abi;
+mod card;
 mod context;
 mod domain;
 mod efa;
@@ -8,13 +9,15 @@ mod library;
 mod mlx5;
 mod ordered;
 mod owned;
+mod pair;
 mod port;
 mod provider;
 mod queues;
 mod rc;
 mod rings;
+mod settings;
 mod survey;
 mod ud;
 
-pub use survey::{DeviceInfo, best_device, devices};
-pub(crate) use survey::{Wishes, cards, served};
+pub use survey::{DeviceInfo, devices};
+pub(crate) use survey::{best_serving, served, shared_cards};

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use selvedge_base::error::Result;
 
-use super::queues::{QueuePair, ranges};
+use super::pair::{QueuePair, ranges};
 use super::rings::{Completion, Opcode, Request, SendRing};
-use crate::device::{Outcome, Packet, Piece, Span};
+use crate::device::{Outcome, Packet, Piece};
+use crate::memory::Span;
 use crate::pool::{Pool, Slot};
 
 /// At least one request in so many asks for a completion.

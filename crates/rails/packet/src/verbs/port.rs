@@ -9,7 +9,7 @@ use zerocopy::transmute;
 use super::abi::*;
 use super::context::Context;
 use super::owned::check;
-use super::survey::Wishes;
+use super::settings::Wishes;
 use crate::cards::PORT_DOWN;
 use crate::device::Contact;
 

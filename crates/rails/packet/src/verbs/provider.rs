@@ -9,9 +9,10 @@ use selvedge_base::error::Result;
 use super::abi::*;
 use super::domain::Domain;
 use super::owned::check;
-use super::queues::QueuePair;
+use super::pair::QueuePair;
 use super::rings::{Completion, CompletionRing, Opcode, POLL_BATCH, QueueAccess, ReceiveRing, Request, SendRing};
-use crate::device::{BATCH, Span};
+use crate::device::BATCH;
+use crate::memory::Span;
 
 pub(super) struct Provider;
 

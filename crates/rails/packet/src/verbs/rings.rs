@@ -4,8 +4,8 @@ use selvedge_base::error::{Error, Result};
 
 use super::abi::*;
 use super::domain::Domain;
-use super::queues::QueuePair;
-use crate::device::Span;
+use super::pair::QueuePair;
+use crate::memory::Span;
 
 /// The most completions that one poll takes.
 pub(super) const POLL_BATCH: usize = 32;

@@ -4,17 +4,19 @@ use std::ffi::{CStr, OsStr};
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Paths, Settings};
+use selvedge_base::system::{PerProcess, lock};
 
 use super::abi::*;
 use super::context::Context;
 use super::domain::Domain;
 use super::library::{self, Libraries};
 use super::port::Port;
-use crate::cards::{Card, Seat, Site, ranking};
+use super::settings::Wishes;
+use crate::cards::{Cards, Seat, Site, ranking};
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug)]
@@ -44,41 +46,6 @@ impl fmt::Display for DeviceInfo {
     }
 }
 
-/// The settings that decide which ports are opened, and how.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Wishes {
-    library: Option<PathBuf>,
-    devices: Option<String>,
-    pub(super) gid_index: Option<u8>,
-    pub(super) traffic_class: Option<u8>,
-    pub(super) service_level: u8,
-    pub(super) pkey: Option<u16>,
-    caches: bool,
-}
-
-impl Wishes {
-    pub fn of(settings: &Settings) -> Self {
-        Self {
-            library: settings.verbs_library.clone(),
-            devices: settings.rdma_device.clone(),
-            gid_index: settings.rdma_gid_index,
-            traffic_class: settings.rdma_traffic_class,
-            service_level: settings.rdma_service_level,
-            pkey: settings.rdma_pkey,
-            caches: settings.rdma_cache,
-        }
-    }
-
-    fn allows(&self, device: &str, port: u8) -> bool {
-        let Some(list) = &self.devices else { return true };
-        let (taken, left_out) = list.split_once('^').unwrap_or((list, ""));
-        let has = |list: &str| {
-            list.split(',').map(str::trim).any(|name| name == device || name == format!("{device}:{port}"))
-        };
-        (taken.trim().is_empty() || has(taken)) && !has(left_out)
-    }
-}
-
 /// A port, and what is needed to use it if it can be.
 struct Found {
     info: DeviceInfo,
@@ -97,17 +64,28 @@ fn ranked(ports: &[DeviceInfo]) -> impl Iterator<Item = DeviceInfo> {
     order.into_iter().map(|index| ports[usize::from(index)].clone())
 }
 
-/// The port that the calling thread's frames would go through, if the settings allow any.
-pub fn best_device(settings: &Settings) -> Option<DeviceInfo> {
-    let path = crate::best_path(crate::usable_paths(settings)).filter(|path| path.is_rdma())?;
+/// The best port for the calling thread among those that serve `path`.
+pub(crate) fn best_serving(settings: &Settings, path: Path) -> Option<DeviceInfo> {
     ranked(&usable(settings)).find(|port| port.paths.is_ok_and(|paths| paths.contains(path)))
 }
 
-/// Opens the usable ports, in the order of their names.
-pub(crate) fn cards(wishes: &Wishes) -> Result<Vec<Arc<dyn Card>>> {
-    Ok(domains(wishes)?.into_iter().map(|domain| domain as _).collect())
+/// The cards that the settings allow. They stay open while any worker has them.
+pub(crate) fn shared_cards(settings: &Settings) -> Result<Arc<Cards>> {
+    type Open = Vec<(Wishes, Weak<Cards>)>;
+    static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
+
+    let (mut open, wishes) = (lock(OPEN.get()), Wishes::of(settings));
+    open.retain(|(_, cards)| cards.strong_count() > 0);
+    if let Some(cards) = open.iter().filter(|(known, _)| *known == wishes).find_map(|(_, cards)| cards.upgrade()) {
+        return Ok(cards);
+    }
+    let all = domains(&wishes)?.into_iter().map(|domain| domain as _).collect();
+    let cards = Arc::new(Cards::new(all, settings));
+    open.push((wishes, Arc::downgrade(&cards)));
+    Ok(cards)
 }
 
+/// Opens the usable ports, in the order of their names.
 pub(super) fn domains(wishes: &Wishes) -> Result<Vec<Arc<Domain>>> {
     let open = |Found { info, usable }| {
         let (context, port, folder) = usable?;
@@ -140,14 +118,6 @@ fn usable(settings: &Settings) -> Arc<[DeviceInfo]> {
         known.push((wishes, ports.clone()));
     }
     ports
-}
-
-pub(super) fn paths_of(context: &Context) -> Paths {
-    match context.efa {
-        Some(_) => Paths::from_iter([Path::Efa]),
-        None if context.attributes.max_srq == 0 => Paths::from_iter([Path::Ud]),
-        None => [Path::Rc, Path::Ud].into_iter().chain(context.mlx5.map(|_| Path::Mlx5)).collect(),
-    }
 }
 
 fn survey(wishes: &Wishes) -> Result<Vec<Found>> {
@@ -189,7 +159,7 @@ unsafe fn ports(libraries: Libraries, device: *mut ibv_device, wishes: &Wishes) 
             let port = Port::query(&context, number, folder, wishes)?;
             Ok((context, port, folder.to_owned()))
         });
-        let paths = usable.as_ref().map(|(context, ..)| paths_of(context)).map_err(|&error| error);
+        let paths = usable.as_ref().map(|(context, ..)| context.paths()).map_err(|&error| error);
         let facts =
             usable.as_ref().map(|(context, port, _)| (port.describe(context), port.attributes.link_layer, port.mtu()));
         let (detail, network, mtu) = facts.unwrap_or_default();

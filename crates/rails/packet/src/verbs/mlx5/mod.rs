@@ -18,8 +18,9 @@ use super::abi::*;
 use super::domain::Domain;
 use super::library::Mlx5dv;
 use super::owned::{Owned, check};
-use super::queues::QueuePair;
+use super::pair::QueuePair;
 use super::rings::QueueAccess;
+use crate::memory::Span;
 use completions::Completions;
 use receives::Receives;
 use sends::Sends;
@@ -104,9 +105,9 @@ impl QueueAccess for Mlx5 {
     }
 }
 
-impl From<crate::device::Span> for mlx5_wqe_data_seg {
+impl From<Span> for mlx5_wqe_data_seg {
     #[inline]
-    fn from(span: crate::device::Span) -> Self {
+    fn from(span: Span) -> Self {
         Self { byte_count: span.len.to_be(), lkey: span.key.to_be(), addr: span.address.to_be() }
     }
 }

@@ -3,7 +3,7 @@
 use selvedge_base::error::Result;
 
 use super::barrier;
-use crate::device::Span;
+use crate::memory::Span;
 use crate::verbs::abi::*;
 use crate::verbs::rings::{Completion, ReceiveRing};
 

@@ -9,7 +9,7 @@ use selvedge_base::error::Result;
 
 use super::barrier;
 use crate::verbs::abi::*;
-use crate::verbs::queues::QueuePair;
+use crate::verbs::pair::QueuePair;
 use crate::verbs::rings::{Completion, Opcode, Request, SendRing};
 
 const BLOCK: usize = MLX5_SEND_WQE_BB as usize;

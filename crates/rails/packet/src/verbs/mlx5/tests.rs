@@ -12,15 +12,15 @@ use card::SoftCard;
 use fastrand::Rng;
 
 use super::Mlx5;
-use crate::cards::{Access, Card, Pinned};
-use crate::device::Span;
+use crate::memory::{Access, Pinned, Registrar, Span};
 use crate::verbs::abi::*;
 use crate::verbs::domain::Domain;
 use crate::verbs::owned::Owned;
+use crate::verbs::pair::QueuePair;
 use crate::verbs::provider::Provider;
-use crate::verbs::queues::QueuePair;
 use crate::verbs::rings::{Completion, CompletionRing, Opcode, QueueAccess, ReceiveRing, Request, SendRing};
-use crate::verbs::survey::{Wishes, domains};
+use crate::verbs::settings::Wishes;
+use crate::verbs::survey::domains;
 
 const DEPTH: usize = 8;
 const BUFFERS: u32 = 24;
