@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-use crate::datagram::Recovery;
 use selvedge_base::error::{Error, Result};
 use selvedge_wire::LinkId;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::datagram::Recovery;
 use crate::memory::Span;
 use crate::pool::{Pool, Slot};
 
@@ -99,12 +99,12 @@ pub enum Report<'a> {
         word: u32,
         bytes: &'a [u8],
     },
-    Outcome(LinkId, Outcome),
+    Outcome(LinkId, WorkCompletion),
 }
 
 /// What became of a send or a copy.
 #[derive(Clone, Copy)]
-pub enum Outcome {
+pub enum WorkCompletion {
     /// The packet with this sequence number is in the peer's memory.
     Delivered(u32),
     /// The peer had no buffer for the packet with this sequence number.

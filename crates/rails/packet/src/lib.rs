@@ -4,25 +4,19 @@
 //! and then carries the link's frames as packets, and its transfers as reads and writes. The four paths share everything
 //! but a small [`Device`](hardware::Device): framing, ordering, zero-copy sends, transfers and closing are written once.
 
-mod adapter;
 mod adapters;
 mod cards;
 mod copies;
 pub mod datagram;
 mod device;
-mod framing;
-mod head;
 mod limits;
 mod link;
-mod loan;
 mod memory;
-mod negotiation;
 mod paths;
 mod pins;
 mod pool;
 mod udp;
 mod verbs;
-mod window;
 
 pub use adapters::{Adapters, Event, Note};
 pub use cards::Site;
@@ -33,7 +27,9 @@ pub use verbs::{DeviceInfo, devices};
 /// What a model of a card implements, in place of `libibverbs`.
 pub mod hardware {
     pub use crate::cards::{Card, Cards, Role};
-    pub use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
+    pub use crate::device::{
+        Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion, WorkCompletion as Outcome,
+    };
     pub use crate::memory::{Access, Pinned, Registrar, Span};
     pub use crate::pool::{Pool, Slot};
 }

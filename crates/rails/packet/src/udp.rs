@@ -6,7 +6,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
 
-use crate::datagram::Recovery;
 use libc::{c_int, cmsghdr, iovec, mmsghdr};
 use rustix::net::sockopt;
 use selvedge_base::error::{Error, Result};
@@ -14,6 +13,7 @@ use selvedge_base::settings::Settings;
 use selvedge_wire::LinkId;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::datagram::Recovery;
 use crate::device::{Abilities, BATCH, Contact, Device, PACKET_MAX, Packet, Report};
 use crate::pool::{Buffers, Pool};
 use crate::{find, place, take};

@@ -1,7 +1,9 @@
 //! All adapters of one worker, and the links that they serve.
 
+mod adapter;
 mod feed;
-mod meeting;
+mod negotiate;
+mod negotiation;
 mod notes;
 mod transfers;
 
@@ -17,12 +19,12 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::{Head, Inbox, LinkId};
 
-use crate::adapter::Adapter;
-use crate::cards::{Cards, Seat};
+use crate::cards::{Cards, Locality};
 use crate::copies::Copier;
 use crate::link::{Link, Signal};
-use crate::negotiation::Negotiation;
 use crate::{find, take};
+use adapter::Adapter;
+use negotiation::Negotiation;
 pub use notes::Note;
 
 /// Enough polls to empty any receive queue, and few enough to end while other peers keep sending.
@@ -90,7 +92,7 @@ struct Peer {
 /// The links of one worker that go by UDP or RDMA. Devices are opened when a link first needs them.
 pub struct Adapters {
     settings: Settings,
-    seat: Seat,
+    locality: Locality,
     /// It exists once a card has been needed.
     copier: Option<Box<Copier>>,
     adapters: Vec<Adapter>,
@@ -115,14 +117,14 @@ impl Adapters {
         watch(&epoll, timer.as_fd())?;
         watch(&epoll, card_events.as_fd())?;
         let (copier, adapters, peers, talking, events) = Default::default();
-        let (settings, seat, tended_at) = (settings.clone(), Seat::here(), Instant::now());
-        Ok(Self { settings, seat, copier, adapters, peers, talking, events, epoll, card_events, tended_at, timer })
+        let (settings, locality, tended_at) = (settings.clone(), Locality::here(), Instant::now());
+        Ok(Self { settings, locality, copier, adapters, peers, talking, events, epoll, card_events, tended_at, timer })
     }
 
     /// Uses these cards, and not those of `libibverbs`. It must come before any link.
     pub fn use_cards(&mut self, cards: Arc<Cards>) -> Result<()> {
         cards.descriptors().try_for_each(|descriptor| watch(&self.card_events, descriptor))?;
-        self.copier = Some(Box::new(Copier::new(cards, self.seat, &self.settings)));
+        self.copier = Some(Box::new(Copier::new(cards, self.locality, &self.settings)));
         Ok(())
     }
 

@@ -15,13 +15,13 @@ pub(crate) type Order = ArrayVec<CardId, PORTS_MAX>;
 
 /// Where a worker runs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Seat {
+pub(crate) struct Locality {
     /// The NUMA node of its core.
     pub node: u32,
     pub local_rank: usize,
 }
 
-impl Seat {
+impl Locality {
     pub fn here() -> Self {
         let mut node = 0u32;
         // SAFETY: the call writes one word, and takes null for the other two.
@@ -32,21 +32,21 @@ impl Seat {
 }
 
 /// All of `sites`, best first for a worker's own memory.
-pub(crate) fn ranking(sites: &[(CardId, &Site)], seat: Seat) -> Vec<CardId> {
-    let merit = |site: &Site| (site.class(), site.is_on_other_node(seat.node));
+pub(crate) fn ranking(sites: &[(CardId, &Site)], locality: Locality) -> Vec<CardId> {
+    let merit = |site: &Site| (site.class(), site.is_on_other_node(locality.node));
     let mut sites = sites.to_vec();
     sites.sort_by_key(|(_, site)| merit(site));
     for equals in sites.chunk_by_mut(|a, b| merit(a.1) == merit(b.1)) {
-        equals.rotate_left(seat.local_rank % equals.len());
+        equals.rotate_left(locality.local_rank % equals.len());
     }
     sites.into_iter().map(|(id, _)| id).collect()
 }
 
 /// The link's own card, and then the others of the best class.
-pub(super) fn for_host(sites: &[(CardId, &Site)], seat: Seat, home: CardId) -> Order {
+pub(super) fn for_host(sites: &[(CardId, &Site)], locality: Locality, home: CardId) -> Order {
     let best = sites.iter().map(|(_, site)| site.class()).min();
     let others: Vec<_> = sites.iter().copied().filter(|&(id, site)| id != home && Some(site.class()) == best).collect();
-    [home].into_iter().chain(ranking(&others, seat)).take(PORTS_MAX).collect()
+    [home].into_iter().chain(ranking(&others, locality)).take(PORTS_MAX).collect()
 }
 
 /// The fastest cards that are nearest to a GPU. Any other would send its bytes through the processor's own bridges.

@@ -17,7 +17,7 @@ use crate::memory::CardId;
 use crate::pins::Pins;
 pub(crate) use card::PORT_DOWN;
 pub use card::{Card, Role};
-pub(crate) use choice::{Order, Seat, ranking};
+pub(crate) use choice::{Locality, Order, ranking};
 pub use site::Site;
 use site::Slot;
 
@@ -49,22 +49,22 @@ impl Cards {
     }
 
     /// The cards to try for a link's frames, in turn. The best is first, and the peer then tries the same as we do.
-    pub(crate) fn candidates(&self, path: Path, seat: Seat) -> Vec<CardId> {
+    pub(crate) fn candidates(&self, path: Path, locality: Locality) -> Vec<CardId> {
         let active = self.sites(|card| card.paths().contains(path) && card.is_active());
-        let best = ranking(&active, seat).first().copied();
+        let best = ranking(&active, locality).first().copied();
         let mut all = self.sites(|card| card.paths().contains(path));
         all.sort_by_key(|(_, site)| site.class());
         best.into_iter().chain(all.iter().map(|&(id, _)| id).filter(|_| all.len() > 1)).collect()
     }
 
     /// The cards for memory in `place`, for a link whose frames go through `home`.
-    pub(crate) fn order(&self, place: Place, home: CardId, seat: Seat) -> Order {
+    pub(crate) fn order(&self, place: Place, home: CardId, locality: Locality) -> Order {
         let first = &self.all[usize::from(home)];
         let alike = self.sites(|card| card.paths() == first.paths() && card.site().network == first.site().network);
         let gpu = if let Place::Device(gpu) = place { self.slot_of(gpu, first.site()) } else { None };
         match gpu {
             Some(gpu) => choice::for_gpu(&alike, &gpu, home),
-            None => choice::for_host(&alike, seat, home),
+            None => choice::for_host(&alike, locality, home),
         }
     }
 

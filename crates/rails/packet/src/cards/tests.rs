@@ -62,11 +62,11 @@ impl Host {
     }
 
     fn home(&self, node: u32, local_rank: usize) -> CardId {
-        ranking(&self.sites(), Seat { node, local_rank })[0]
+        ranking(&self.sites(), Locality { node, local_rank })[0]
     }
 
     fn stripes(&self, node: u32, local_rank: usize) -> Vec<CardId> {
-        for_host(&self.sites(), Seat { node, local_rank }, self.home(node, local_rank)).to_vec()
+        for_host(&self.sites(), Locality { node, local_rank }, self.home(node, local_rank)).to_vec()
     }
 
     fn near_gpu(&self, gpu: usize) -> Vec<CardId> {

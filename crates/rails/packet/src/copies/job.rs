@@ -9,7 +9,7 @@ use selvedge_wire::{Carrier, Copying, Keys, Purpose};
 
 use super::lane::{Flight, Lane, Part, Via};
 use super::lanes::{Choice, Lanes, Route};
-use super::ports::Ports;
+use super::queues::CopyQueues;
 use crate::device::PACKET_MAX;
 use crate::limits::Worth;
 use crate::memory::{Access, CardId, Span};
@@ -154,13 +154,13 @@ impl Job {
     ///
     /// # Safety
     /// The job's memory must still be its own.
-    pub unsafe fn cut(&mut self, id: u64, lanes: &mut Lanes, ports: &mut Ports, worth: Worth) -> Stop {
+    pub unsafe fn cut(&mut self, id: u64, lanes: &mut Lanes, queues: &mut CopyQueues, worth: Worth) -> Stop {
         while let Some(&(mut rest)) = self.parts.front() {
             let (keys, place) = (&self.keys[rest.keys as usize], rest.local.place);
             self.route.take_if(|(known, at, _)| (*known, *at) != (rest.keys, place));
-            let (.., route) = self.route.get_or_insert_with(|| (rest.keys, place, lanes.route(ports, place, keys)));
+            let (.., route) = self.route.get_or_insert_with(|| (rest.keys, place, lanes.route(queues, place, keys)));
             let stripes = self.stripes && route.len() > 1;
-            let lane = match lanes.choose(ports, route, stripes) {
+            let lane = match lanes.choose(queues, route, stripes) {
                 Choice::Lane(index) => &mut lanes.all[index],
                 Choice::Wait => return Stop::Wait,
                 Choice::Nothing => break,
@@ -169,16 +169,17 @@ impl Job {
             let longest = if rest.writes { lanes.home.write } else { lanes.home.read };
             let longest = longest.min(if stripes { STRIPE } else { usize::MAX });
             // SAFETY: the caller's promise.
-            let Way { via, longest, has_registered } = match unsafe { self.way_to(rest, longest, lane, ports, worth) } {
+            let Way { via, longest, has_registered } = match unsafe { self.way_to(rest, longest, lane, queues, worth) }
+            {
                 Poll::Ready(Some(way)) => way,
                 Poll::Ready(None) => break,
                 Poll::Pending => return Stop::Wait,
             };
-            let (port, part) = (ports.get(lane.ours), Part { local: rest.local.take(longest), ..rest });
+            let (card_queues, part) = (queues.get(lane.ours), Part { local: rest.local.take(longest), ..rest });
             if let (Via::Slot(slot), true) = (&via, part.writes) {
                 // SAFETY: the caller's promise, and the memory is the host's.
                 let bytes = unsafe { std::slice::from_raw_parts(part.local.pointer(), part.local.len) };
-                port.pool.bytes(*slot)[..bytes.len()].copy_from_slice(bytes);
+                card_queues.pool.bytes(*slot)[..bytes.len()].copy_from_slice(bytes);
             }
             rest.offset += part.local.len as u64;
             self.parts[0] = rest;
@@ -188,7 +189,7 @@ impl Job {
                 Span { address: key.address.wrapping_add(part.offset), len: part.local.len as u32, key: key.key };
             let flight =
                 Flight { job: id, part, via, is_relaxed: part.writes && !part.is_answered && key.relaxed != 0 };
-            lane.add(port, flight, remote, self.is_cut() || part.local.len >= STRIPE / 4);
+            lane.add(card_queues, flight, remote, self.is_cut() || part.local.len >= STRIPE / 4);
             if has_registered && !self.is_cut() {
                 return Stop::Ring;
             }
@@ -208,7 +209,7 @@ impl Job {
         part: Part,
         longest: usize,
         lane: &Lane,
-        ports: &mut Ports,
+        queues: &mut CopyQueues,
         worth: Worth,
     ) -> Poll<Option<Way>> {
         let way = |via, longest, has_registered| Poll::Ready(Some(Way { via, longest, has_registered }));
@@ -218,7 +219,7 @@ impl Job {
         let may_copy = part.local.place.is_host() && !matches!(self.purpose, Purpose::Serving(_));
         if !(may_copy && part.writes && part.local.len <= SHORT) {
             // SAFETY: the caller's promise.
-            if let Some(pin) = unsafe { self.kept_pin(ports, lane.ours, part, worth) } {
+            if let Some(pin) = unsafe { self.kept_pin(queues, lane.ours, part, worth) } {
                 return way(Via::Pin(pin), longest, false);
             } else if !may_copy || part.local.len >= worth.once {
                 if lane.bytes >= UNKEPT_AHEAD {
@@ -227,12 +228,12 @@ impl Job {
                 let longest = longest.min(UNKEPT_PIECE);
                 let wanted = self.wanted(lane.ours, { part.local }.take(longest), part.writes);
                 // SAFETY: the caller's promise.
-                if let Some(pin) = unsafe { ports.cards.pins.once(wanted) }.filter(|pin| self.tie(pin)) {
+                if let Some(pin) = unsafe { queues.cards.pins.once(wanted) }.filter(|pin| self.tie(pin)) {
                     return way(Via::Pin(pin), longest, true);
                 }
             }
         }
-        let pool = &mut ports.get(lane.ours).pool;
+        let pool = &mut queues.get(lane.ours).pool;
         if !may_copy {
             Poll::Ready(None)
         } else if pool.has_plenty() && pool.reserve(1) {
@@ -246,7 +247,7 @@ impl Job {
         Wanted { card, memory, access: if writes { Access::Send } else { Access::Fill }, handle: self.handle.as_ref() }
     }
 
-    unsafe fn kept_pin(&mut self, ports: &Ports, card: CardId, part: Part, worth: Worth) -> Option<Arc<Pin>> {
+    unsafe fn kept_pin(&mut self, queues: &CopyQueues, card: CardId, part: Part, worth: Worth) -> Option<Arc<Pin>> {
         let run = self.runs[part.run as usize];
         if let Some(at) = self.pins.iter().position(|(known, ..)| *known == card) {
             match &self.pins[at] {
@@ -257,7 +258,7 @@ impl Job {
         }
         // SAFETY: the caller's promise.
         let pin =
-            unsafe { ports.cards.pins.kept(self.wanted(card, run, part.writes), worth) }.filter(|pin| self.tie(pin));
+            unsafe { queues.cards.pins.kept(self.wanted(card, run, part.writes), worth) }.filter(|pin| self.tie(pin));
         self.pins.push((card, part.run, pin.clone()));
         pin
     }

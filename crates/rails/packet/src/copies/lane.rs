@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use selvedge_base::error::Result;
 use selvedge_domain::{Extent, NicPin};
 
-use super::ports::{End, Port, Ports};
+use super::queues::{CardQueues, CopyQueues, End};
 use crate::device::Piece;
 use crate::memory::{CardId, Span};
 use crate::pins::Pin;
@@ -101,25 +101,25 @@ impl Lane {
     }
 
     /// Whether it is up and can take another piece. One place is kept for a read that settles the chain.
-    pub fn has_room(&self, ports: &mut Ports) -> bool {
+    pub fn has_room(&self, queues: &mut CopyQueues) -> bool {
         let State::Up(end) = self.state else { return false };
-        let port = ports.get(end.card);
-        port.device.room(end.index) > port.chained + usize::from(self.chain.is_empty())
+        let card_queues = queues.get(end.card);
+        card_queues.device.room(end.index) > card_queues.chained + usize::from(self.chain.is_empty())
     }
 
     /// Adds a piece to the chain. `is_awaited` asks to hear of it without delay.
-    pub fn add(&mut self, port: &mut Port, flight: Flight, remote: Span, is_awaited: bool) {
+    pub fn add(&mut self, card_queues: &mut CardQueues, flight: Flight, remote: Span, is_awaited: bool) {
         let writes = flight.part.writes && !flight.part.is_answered;
         let last_byte = Span { address: remote.address + u64::from(remote.len) - 1, len: 1, ..remote };
         let (local, slot, remote) = match &flight.via {
             Via::Pin(pin) => (pin.span(flight.part.local), None, remote),
-            Via::Slot(slot) => (port.pool.span(*slot, remote.len), Some(*slot), remote),
-            Via::Nothing => (port.pool.span(port.sink, 1), Some(port.sink), last_byte),
+            Via::Slot(slot) => (card_queues.pool.span(*slot, remote.len), Some(*slot), remote),
+            Via::Nothing => (card_queues.pool.span(card_queues.sink, 1), Some(card_queues.sink), last_byte),
         };
         if flight.is_relaxed || !writes {
             self.unsettled = writes.then_some(last_byte);
         }
-        port.chained += 1 + usize::from(self.chain.is_empty());
+        card_queues.chained += 1 + usize::from(self.chain.is_empty());
         self.bytes += flight.part.local.len;
         self.push(Some(flight), Piece { id: 0, writes, local, slot, remote, is_awaited });
     }
@@ -130,16 +130,16 @@ impl Lane {
     }
 
     /// Posts the chain with one doorbell. A read drives relaxed writes into memory, so one follows them.
-    pub fn ring(&mut self, ports: &mut Ports) -> Result<()> {
+    pub fn ring(&mut self, queues: &mut CopyQueues) -> Result<()> {
         let (State::Up(end), 1..) = (self.state, self.chain.len()) else { return Ok(()) };
-        let port = ports.get(end.card);
-        port.chained -= self.chain.len() + 1;
+        let card_queues = queues.get(end.card);
+        card_queues.chained -= self.chain.len() + 1;
         if let Some(remote) = self.unsettled.take() {
-            let (local, slot) = (port.pool.span(port.sink, 1), Some(port.sink));
+            let (local, slot) = (card_queues.pool.span(card_queues.sink, 1), Some(card_queues.sink));
             self.push(None, Piece { id: 0, writes: false, local, slot, remote, is_awaited: true });
         }
         self.chain.last_mut().into_iter().for_each(|last| last.is_awaited = true);
-        let posted = port.device.copy(end.index, &self.chain, &mut port.pool);
+        let posted = card_queues.device.copy(end.index, &self.chain, &mut card_queues.pool);
         self.chain.clear();
         posted
     }
@@ -181,16 +181,16 @@ impl Lane {
     }
 
     /// Closes it, for a while if it `has_failed`, and returns its flights. The card touches their memory no more.
-    pub fn close(&mut self, ports: &mut Ports, has_failed: bool) -> Vec<Flight> {
+    pub fn close(&mut self, queues: &mut CopyQueues, has_failed: bool) -> Vec<Flight> {
         let pause = has_failed.then(|| Instant::now() + (PAUSE.0 * (1 << self.failures.min(8))).min(PAUSE.1));
         self.failures += u32::from(has_failed);
         let before = std::mem::replace(&mut self.state, State::Closed(pause));
         let (State::Opening(end) | State::Probing(end) | State::Up(end)) = before else { return Vec::new() };
-        ports.close(end);
+        queues.close(end);
         let flights: Vec<_> = self.flights.drain(..).flatten().collect();
         (self.bytes, self.silent_since) = (0, None);
         // Only a connection can be stopped. On other devices a request fails once its memory is not registered.
-        for flight in flights.iter().filter(|_| !ports.get(end.card).abilities.is_connected) {
+        for flight in flights.iter().filter(|_| !queues.get(end.card).abilities.is_connected) {
             if let Via::Pin(pin) = &flight.via {
                 pin.end();
             }

@@ -10,8 +10,8 @@ use selvedge_wire::{Keys, LinkId, PORTS_MAX};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::lane::{Lane, State};
-use super::ports::{End, Ports};
-use crate::cards::{Order, Seat};
+use super::queues::{CopyQueues, End};
+use crate::cards::{Locality, Order};
 use crate::device::Contact;
 use crate::memory::CardId;
 use crate::{place, take};
@@ -61,7 +61,7 @@ pub enum Choice {
 pub struct Lanes {
     link: LinkId,
     pub home: Home,
-    seat: Seat,
+    locality: Locality,
     pub all: Vec<Lane>,
     /// Our ends of the peer's lanes, by its numbers.
     targets: Vec<Option<End>>,
@@ -71,24 +71,24 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(link: LinkId, home: Home, seat: Seat) -> Self {
+    pub fn new(link: LinkId, home: Home, locality: Locality) -> Self {
         let all = vec![Lane::new(home.ours, home.theirs)];
-        Self { link, home, seat, all, targets: Vec::new(), orders: Vec::new(), untold: Vec::new() }
+        Self { link, home, locality, all, targets: Vec::new(), orders: Vec::new(), untold: Vec::new() }
     }
 
     /// Our cards that are up, for memory in `place`.
-    pub fn cards_for(&mut self, ports: &Ports, place: Place) -> Order {
+    pub fn cards_for(&mut self, queues: &CopyQueues, place: Place) -> Order {
         let known = self.orders.iter().position(|(known, _)| *known == place).unwrap_or_else(|| {
-            self.orders.push((place, ports.cards.order(place, self.home.ours, self.seat)));
+            self.orders.push((place, queues.cards.order(place, self.home.ours, self.locality)));
             self.orders.len() - 1
         });
-        self.orders[known].1.iter().copied().filter(|&card| ports.cards.is_active(card)).collect()
+        self.orders[known].1.iter().copied().filter(|&card| queues.cards.is_active(card)).collect()
     }
 
     /// Pairs our cards with the ports of `keys`: the link's own two, then those of one number, and then the rest.
-    pub fn route(&mut self, ports: &Ports, place: Place, keys: &Keys) -> Route {
+    pub fn route(&mut self, queues: &CopyQueues, place: Place, keys: &Keys) -> Route {
         let (mut ours, mut theirs) =
-            (self.cards_for(ports, place), keys.all().iter().map(|key| key.port).collect::<Order>());
+            (self.cards_for(queues, place), keys.all().iter().map(|key| key.port).collect::<Order>());
         let home = (self.home.ours, self.home.theirs);
         let rules: [&dyn Fn((CardId, CardId)) -> bool; 3] = [&|pair| pair == home, &|(a, b)| a == b, &|_| true];
         let mut route = Route::new();
@@ -112,30 +112,30 @@ impl Lanes {
     }
 
     /// The lane for the next piece: the first that is up, or with `stripes` the least loaded. It opens those it needs.
-    pub fn choose(&mut self, ports: &mut Ports, route: &Route, stripes: bool) -> Choice {
+    pub fn choose(&mut self, queues: &mut CopyQueues, route: &Route, stripes: bool) -> Choice {
         let (mut best, mut any) = (None::<usize>, false);
         for &index in route {
             if stripes || !any {
-                self.open_if_due(ports, index);
+                self.open_if_due(queues, index);
             }
             let lane = &self.all[index];
             any |= !matches!(lane.state, State::Closed(_));
             let is_lighter = lane.bytes < best.map_or(LANE_BYTES, |best| self.all[best].bytes);
             if !stripes && matches!(lane.state, State::Up(_)) {
-                return if lane.has_room(ports) { Choice::Lane(index) } else { Choice::Wait };
-            } else if is_lighter && lane.has_room(ports) {
+                return if lane.has_room(queues) { Choice::Lane(index) } else { Choice::Wait };
+            } else if is_lighter && lane.has_room(queues) {
                 best = Some(index);
             }
         }
         best.map_or(if any { Choice::Wait } else { Choice::Nothing }, Choice::Lane)
     }
 
-    pub fn open_if_due(&mut self, ports: &mut Ports, index: usize) {
+    pub fn open_if_due(&mut self, queues: &mut CopyQueues, index: usize) {
         let lane = &mut self.all[index];
         if !matches!(lane.state, State::Closed(from) if from.is_none_or(|from| from <= Instant::now())) {
             return;
         }
-        match ports.open(lane.ours, self.home.path, (self.link, Some(index))) {
+        match queues.open(lane.ours, self.home.path, (self.link, Some(index))) {
             Ok((end, contact)) => {
                 (lane.state, lane.serial) = (State::Opening(end), lane.serial.wrapping_add(1));
                 self.untold.push(Control {
@@ -148,43 +148,43 @@ impl Lanes {
             }
             Err(error) => {
                 warn(error);
-                lane.close(ports, true);
+                lane.close(queues, true);
             }
         }
     }
 
-    pub fn handle_control(&mut self, ports: &mut Ports, control: Control) -> Result<()> {
+    pub fn handle_control(&mut self, queues: &mut CopyQueues, control: Control) -> Result<()> {
         let index = usize::from(control.lane);
         if index >= LANES_MAX || !matches!(control.kind, OPEN | ACCEPT | DECLINE) {
             return Err(Error::Malformed("a message about a lane makes no sense"));
         } else if control.kind == OPEN {
-            let answer = self.accept(ports, &control).inspect_err(|&error| warn(error));
+            let answer = self.accept(queues, &control).inspect_err(|&error| warn(error));
             let kind = if answer.is_ok() { ACCEPT } else { DECLINE };
             self.untold.push(Control { kind, contact: answer.unwrap_or_default(), ..control });
             return Ok(());
         }
         let Some(lane) = self.all.get_mut(index).filter(|lane| lane.serial == control.serial) else { return Ok(()) };
         let State::Opening(end) = lane.state else { return Ok(()) };
-        let port = ports.get(end.card);
+        let card_queues = queues.get(end.card);
         // The link's frames have proved its own pair of cards.
-        let probes = port.abilities.is_connected && (index > 0 || lane.failures > 0);
+        let probes = card_queues.abilities.is_connected && (index > 0 || lane.failures > 0);
         let accepted = if control.kind == ACCEPT { Ok(()) } else { Err(Error::Busy) };
-        let connected = accepted.and_then(|()| port.device.connect(end.index, &control.contact));
-        match connected.and_then(|()| if probes { port.device.probe(end.index) } else { Ok(()) }) {
+        let connected = accepted.and_then(|()| card_queues.device.connect(end.index, &control.contact));
+        match connected.and_then(|()| if probes { card_queues.device.probe(end.index) } else { Ok(()) }) {
             Ok(()) => lane.state = if probes { State::Probing(end) } else { State::Up(end) },
             Err(error) => {
                 warn(error);
-                lane.close(ports, true);
+                lane.close(queues, true);
             }
         }
         Ok(())
     }
 
-    fn accept(&mut self, ports: &mut Ports, control: &Control) -> Result<Contact> {
-        take(&mut self.targets, control.lane.into()).into_iter().for_each(|end| ports.close(end));
-        let (end, contact) = ports.open(control.card, self.home.path, (self.link, None))?;
+    fn accept(&mut self, queues: &mut CopyQueues, control: &Control) -> Result<Contact> {
+        take(&mut self.targets, control.lane.into()).into_iter().for_each(|end| queues.close(end));
+        let (end, contact) = queues.open(control.card, self.home.path, (self.link, None))?;
         place(&mut self.targets, control.lane.into(), end);
-        ports.get(end.card).device.connect(end.index, &control.contact).map(|()| contact)
+        queues.get(end.card).device.connect(end.index, &control.contact).map(|()| contact)
     }
 
     /// Whether either end has opened any.
@@ -192,8 +192,8 @@ impl Lanes {
         !self.targets.is_empty() || self.all.iter().any(|lane| lane.serial > 0)
     }
 
-    pub fn close_targets(&mut self, ports: &mut Ports) {
-        self.targets.drain(..).flatten().for_each(|end| ports.close(end));
+    pub fn close_targets(&mut self, queues: &mut CopyQueues) {
+        self.targets.drain(..).flatten().for_each(|end| queues.close(end));
     }
 }
 

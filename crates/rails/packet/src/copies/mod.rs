@@ -7,7 +7,7 @@ mod lane;
 mod lanes;
 mod mover;
 mod offers;
-mod ports;
+mod queues;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -18,8 +18,8 @@ use selvedge_base::settings::Settings;
 use selvedge_domain::{Extent, Registration, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, PORTS_MAX, Transfer};
 
-use crate::cards::{Cards, Order, Seat};
-use crate::device::Outcome;
+use crate::cards::{Cards, Locality, Order};
+use crate::device::WorkCompletion;
 use crate::limits::Worth;
 use crate::memory::Access;
 use crate::pins::Wanted;
@@ -29,46 +29,46 @@ use lanes::Lanes;
 pub(crate) use lanes::{Control, Home};
 pub(crate) use mover::Carried;
 use mover::Mover;
-use ports::{Owner, Ports};
+use queues::{CopyQueues, Owner};
 
 pub(crate) struct Copier {
-    ports: Ports,
+    queues: CopyQueues,
     movers: Vec<Option<Box<Mover>>>,
     /// The links that have something for their peers or the statistics.
     with_news: Vec<LinkId>,
-    outcomes: Vec<(Owner, Outcome)>,
-    seat: Seat,
+    completions: Vec<(Owner, WorkCompletion)>,
+    locality: Locality,
     worth: Worth,
     patience: Duration,
 }
 
 impl Copier {
-    pub fn new(cards: Arc<Cards>, seat: Seat, settings: &Settings) -> Self {
+    pub fn new(cards: Arc<Cards>, locality: Locality, settings: &Settings) -> Self {
         let (worth, patience) = (Worth::new(settings.direct_threshold), settings.silence_timeout());
-        let (movers, with_news, outcomes) = Default::default();
-        Self { ports: Ports::new(cards, settings), movers, with_news, outcomes, seat, worth, patience }
+        let (movers, with_news, completions) = Default::default();
+        Self { queues: CopyQueues::new(cards, settings), movers, with_news, completions, locality, worth, patience }
     }
 
     pub fn cards(&self) -> &Arc<Cards> {
-        &self.ports.cards
+        &self.queues.cards
     }
 
     pub fn add(&mut self, link: LinkId, home: Home) {
         self.remove(link);
-        place(&mut self.movers, link, Box::new(Mover::new(Lanes::new(link, home, self.seat))));
+        place(&mut self.movers, link, Box::new(Mover::new(Lanes::new(link, home, self.locality))));
     }
 
     /// When this returns, no card touches the link's memory, and the peer's reach no region.
     pub fn remove(&mut self, link: LinkId) {
         if let Some(mut mover) = take(&mut self.movers, link) {
-            mover.revoke(&mut self.ports, true);
+            mover.revoke(&mut self.queues, true);
         }
     }
 
     /// Does something with a link's transfers, if it can have any.
-    fn with<R>(&mut self, link: LinkId, act: impl FnOnce(&mut Mover, &mut Ports) -> R) -> Option<R> {
+    fn with<R>(&mut self, link: LinkId, act: impl FnOnce(&mut Mover, &mut CopyQueues) -> R) -> Option<R> {
         let mover = find(&mut self.movers, link)?;
-        let result = act(mover, &mut self.ports);
+        let result = act(mover, &mut self.queues);
         if !(mover.lanes.untold.is_empty() && mover.carried.is_empty()) && self.with_news.last() != Some(&link) {
             self.with_news.push(link);
         }
@@ -78,7 +78,7 @@ impl Copier {
     /// Our cards for `memory`, if the peer's can make the copy.
     fn cards_for(&mut self, link: LinkId, memory: Extent, is_written: bool) -> Option<Order> {
         let lanes = &mut find(&mut self.movers, link)?.lanes;
-        let mut cards = lanes.cards_for(&self.ports, memory.place);
+        let mut cards = lanes.cards_for(&self.queues, memory.place);
         cards.truncate(if memory.len >= STRIPES_FROM { PORTS_MAX } else { 1 });
         (memory.len > 0 && 0 < if is_written { lanes.home.write } else { lanes.home.read }).then_some(cards)
     }
@@ -92,7 +92,7 @@ impl Copier {
         handle: Option<&Registration>,
         writable: bool,
     ) -> Option<u64> {
-        let (cards, all) = (self.cards_for(link, memory, writable)?, &self.ports.cards.pins);
+        let (cards, all) = (self.cards_for(link, memory, writable)?, &self.queues.cards.pins);
         let access = if writable { Access::PeerFills } else { Access::PeerReads };
         let wanted = |card| Wanted { card, memory, access, handle };
         // SAFETY: the caller's promise. Further cards would only slow a transfer for which each had to register.
@@ -123,13 +123,13 @@ impl Copier {
         let (cards, access) = (self.cards_for(link, memory, false)?, Access::granting(rights)?);
         // SAFETY: the caller's promise.
         let pin =
-            |&card| unsafe { self.ports.cards.pins.publish(Wanted { card, memory, access, handle: Some(handle) }) };
+            |&card| unsafe { self.queues.cards.pins.publish(Wanted { card, memory, access, handle: Some(handle) }) };
         Some(cards.iter().map_while(pin).map(|pin| pin.key(memory)).collect::<Keys>())
             .filter(|keys| !keys.all().is_empty())
     }
 
     pub fn prepare(&mut self, link: LinkId) {
-        self.with(link, |mover, ports| mover.lanes.open_if_due(ports, 0));
+        self.with(link, |mover, queues| mover.lanes.open_if_due(queues, 0));
     }
 
     /// # Safety
@@ -143,15 +143,15 @@ impl Copier {
 
     pub fn advance(&mut self, link: LinkId) -> bool {
         let worth = self.worth;
-        self.with(link, |mover, ports| mover.advance(ports, worth)).unwrap_or(false)
+        self.with(link, |mover, queues| mover.advance(queues, worth)).unwrap_or(false)
     }
 
     pub fn revoke(&mut self, link: LinkId) {
-        self.with(link, |mover, ports| mover.revoke(ports, false));
+        self.with(link, |mover, queues| mover.revoke(queues, false));
     }
 
     pub fn handle_control(&mut self, link: LinkId, control: Control) -> Result<()> {
-        self.with(link, |mover, ports| mover.lanes.handle_control(ports, control)).unwrap_or(Ok(()))
+        self.with(link, |mover, queues| mover.lanes.handle_control(queues, control)).unwrap_or(Ok(()))
     }
 
     /// Whether a card may be copying for a link.
@@ -166,17 +166,21 @@ impl Copier {
     /// Takes what the cards have done, and says whether there was anything.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        let any = self.ports.poll(&mut self.outcomes);
-        if !self.outcomes.is_empty() {
-            let mut outcomes = std::mem::take(&mut self.outcomes);
-            for &((link, lane), outcome) in &outcomes {
-                lane.and_then(|lane| self.with(link, |mover, ports| mover.handle_outcome(ports, lane, outcome)));
+        let any = self.queues.poll(&mut self.completions);
+        if !self.completions.is_empty() {
+            let mut completions = std::mem::take(&mut self.completions);
+            for &((link, lane), completion) in &completions {
+                lane.and_then(|lane| {
+                    self.with(link, |mover, queues| mover.handle_completion(queues, lane, completion))
+                });
             }
             // The peer may be stopped by the time that the lane is next needed.
-            for ((link, lane), _) in outcomes.drain(..).filter(|(_, outcome)| matches!(outcome, Outcome::Denied(_))) {
-                lane.and_then(|lane| self.with(link, |mover, ports| mover.lanes.open_if_due(ports, lane)));
+            for ((link, lane), _) in
+                completions.drain(..).filter(|(_, completion)| matches!(completion, WorkCompletion::Denied(_)))
+            {
+                lane.and_then(|lane| self.with(link, |mover, queues| mover.lanes.open_if_due(queues, lane)));
             }
-            self.outcomes = outcomes;
+            self.completions = completions;
         }
         any
     }
@@ -193,28 +197,28 @@ impl Copier {
 
     /// Passes on the descriptors of devices that have been opened since the last call.
     pub fn take_descriptors(&mut self, mut watch: impl FnMut(BorrowedFd)) {
-        while let Some(card) = self.ports.fresh.pop() {
-            self.ports.get(card).device.descriptor().into_iter().for_each(&mut watch);
+        while let Some(card) = self.queues.fresh.pop() {
+            self.queues.get(card).device.descriptor().into_iter().for_each(&mut watch);
         }
     }
 
     /// Does what is due now and then.
     pub fn look(&mut self) {
-        self.ports.iter_mut().for_each(|port| port.device.tidy());
+        self.queues.iter_mut().for_each(|card_queues| card_queues.device.tidy());
         let patience = self.patience;
         for link in 0..self.movers.len() as LinkId {
-            self.with(link, |mover, ports| mover.look(ports, patience));
+            self.with(link, |mover, queues| mover.look(queues, patience));
         }
     }
 
     /// Prepares for sleep. False means that there is something to poll for.
     pub fn arm(&mut self) -> bool {
-        self.with_news.is_empty() && self.ports.iter_mut().all(|port| port.device.arm())
+        self.with_news.is_empty() && self.queues.iter_mut().all(|it| it.device.arm())
     }
 
     /// Whether a device has work whose end would wake nobody.
     pub fn needs_naps(&mut self) -> bool {
-        self.ports.iter_mut().any(|port| !port.device.is_idle() && port.device.descriptor().is_none())
+        self.queues.iter_mut().any(|it| !it.device.is_idle() && it.device.descriptor().is_none())
     }
 }
 

@@ -10,8 +10,8 @@ use super::job::{Job, Stop};
 use super::lane::{Flight, State, Via};
 use super::lanes::Lanes;
 use super::offers::Offers;
-use super::ports::Ports;
-use crate::device::Outcome;
+use super::queues::CopyQueues;
+use crate::device::WorkCompletion;
 use crate::limits::Worth;
 use crate::memory::CardId;
 
@@ -64,7 +64,7 @@ impl Jobs {
     }
 
     /// Takes a flight out of its job, and lets `settle` deal with it.
-    fn land(&mut self, ports: &mut Ports, card: CardId, flight: Flight, settle: impl FnOnce(&mut Job)) {
+    fn land(&mut self, queues: &mut CopyQueues, card: CardId, flight: Flight, settle: impl FnOnce(&mut Job)) {
         let index = (flight.job - self.first) as usize;
         self.queue[index].in_flight -= 1;
         settle(&mut self.queue[index]);
@@ -72,7 +72,7 @@ impl Jobs {
             self.cut = self.cut.min(index);
         }
         match flight.via {
-            Via::Slot(slot) => ports.get(card).pool.release(slot),
+            Via::Slot(slot) => queues.get(card).pool.release(slot),
             Via::Pin(_) | Via::Nothing => {}
         }
         self.end_if_over(index);
@@ -116,80 +116,80 @@ impl Mover {
     }
 
     /// Gives the cards what they have room for. Says whether a transfer has ended since the last call.
-    pub fn advance(&mut self, ports: &mut Ports, worth: Worth) -> bool {
+    pub fn advance(&mut self, queues: &mut CopyQueues, worth: Worth) -> bool {
         while self.jobs.cut < self.jobs.queue.len() && self.jobs.clear_way() {
             let (index, id) = (self.jobs.cut, self.jobs.first + self.jobs.cut as u64);
             // SAFETY: a job that has parts has no outcome.
-            match unsafe { self.jobs.queue[index].cut(id, &mut self.lanes, ports, worth) } {
+            match unsafe { self.jobs.queue[index].cut(id, &mut self.lanes, queues, worth) } {
                 Stop::Wait => break,
-                Stop::Ring => self.ring(ports),
+                Stop::Ring => self.ring(queues),
                 Stop::Cut => {
                     self.jobs.end_if_over(index);
                     self.jobs.cut += 1;
                 }
             }
         }
-        self.ring(ports);
+        self.ring(queues);
         self.jobs.drop_ended();
         std::mem::take(&mut self.jobs.has_ended_any)
     }
 
-    fn ring(&mut self, ports: &mut Ports) {
+    fn ring(&mut self, queues: &mut CopyQueues) {
         for index in 0..self.lanes.all.len() {
-            if let Err(error) = self.lanes.all[index].ring(ports) {
-                self.lose_lane(ports, index, Some(error));
+            if let Err(error) = self.lanes.all[index].ring(queues) {
+                self.lose_lane(queues, index, Some(error));
             }
         }
     }
 
-    pub fn handle_outcome(&mut self, ports: &mut Ports, index: usize, outcome: Outcome) {
+    pub fn handle_completion(&mut self, queues: &mut CopyQueues, index: usize, completion: WorkCompletion) {
         let (lane, jobs) = (&mut self.lanes.all[index], &mut self.jobs);
         let (State::Probing(end) | State::Up(end)) = lane.state else { return };
-        let is_connected = ports.get(end.card).abilities.is_connected;
-        match outcome {
-            Outcome::Reached => (lane.state, lane.failures) = (State::Up(end), 0),
-            Outcome::Copied(id) => lane.handle_answer(id, is_connected, |flight| {
+        let is_connected = queues.get(end.card).abilities.is_connected;
+        match completion {
+            WorkCompletion::Reached => (lane.state, lane.failures) = (State::Up(end), 0),
+            WorkCompletion::Copied(id) => lane.handle_answer(id, is_connected, |flight| {
                 let (local, carried) = (flight.part.local, entry(&mut self.carried, end.card));
                 *(if flight.part.writes { &mut carried.written } else { &mut carried.read }) += local.len;
                 if let (Via::Slot(slot), false) = (&flight.via, flight.part.writes) {
-                    let bytes = &ports.get(end.card).pool.bytes(*slot)[..local.len];
+                    let bytes = &queues.get(end.card).pool.bytes(*slot)[..local.len];
                     // SAFETY: the job has no outcome yet, and only host memory is copied through a slot.
                     unsafe { selvedge_domain::put(bytes.as_ptr(), local.pointer(), local.len) };
                 }
-                jobs.land(ports, end.card, flight, |_| {});
+                jobs.land(queues, end.card, flight, |_| {});
             }),
-            Outcome::Denied(id) => {
+            WorkCompletion::Denied(id) => {
                 // The region of a write may be closed as soon as its bytes show, and the read behind it is then refused.
                 if let Some(flight) = lane.take_refused(id) {
                     let part = flight.part;
-                    jobs.land(ports, end.card, flight, |job| {
+                    jobs.land(queues, end.card, flight, |job| {
                         if part.is_answered { job.note_closed(part) } else { job.fail() }
                     });
                 }
                 // A refusal ends a connection.
-                if is_connected { self.lose_lane(ports, index, None) } else { lane.drop_landed(usize::MAX) }
+                if is_connected { self.lose_lane(queues, index, None) } else { lane.drop_landed(usize::MAX) }
             }
-            Outcome::Broken(error) => self.lose_lane(ports, index, Some(error)),
-            Outcome::Delivered(_) | Outcome::Refused(_) => {}
+            WorkCompletion::Broken(error) => self.lose_lane(queues, index, Some(error)),
+            WorkCompletion::Delivered(_) | WorkCompletion::Refused(_) => {}
         }
         self.jobs.drop_ended();
     }
 
     /// Closes a lane, whose pieces then go on others. Without a `fault` it may be opened again at once.
-    fn lose_lane(&mut self, ports: &mut Ports, index: usize, fault: Option<Error>) {
+    fn lose_lane(&mut self, queues: &mut CopyQueues, index: usize, fault: Option<Error>) {
         let lane = &mut self.lanes.all[index];
         let card = lane.ours;
-        if let (Some(error), State::Up(_), Some(ours)) = (fault, lane.state, ports.cards.get(card)) {
+        if let (Some(error), State::Up(_), Some(ours)) = (fault, lane.state, queues.cards.get(card)) {
             selvedge_base::fault!("reads and writes through {} failed, and go another way: {error}", ours.site().name);
             entry(&mut self.carried, card).losses += 1;
         }
         let mut last = None;
-        for flight in lane.close(ports, fault.is_some()).into_iter().rev() {
+        for flight in lane.close(queues, fault.is_some()).into_iter().rev() {
             // After a refusal an answered write only needs its read. After a fault it may not have reached memory.
             let mut part = flight.part;
             part.is_answered &= fault.is_none();
             let is_first = !part.is_answered && last.replace(flight.job) != Some(flight.job);
-            self.jobs.land(ports, card, flight, |job| {
+            self.jobs.land(queues, card, flight, |job| {
                 if is_first {
                     job.note_break();
                 }
@@ -199,33 +199,33 @@ impl Mover {
     }
 
     /// Gives up the lanes whose ports have gone down, and those that have been silent where no device would say so.
-    pub fn look(&mut self, ports: &mut Ports, patience: Duration) {
+    pub fn look(&mut self, queues: &mut CopyQueues, patience: Duration) {
         for index in 0..self.lanes.all.len() {
             let lane = &mut self.lanes.all[index];
             let (State::Probing(end) | State::Up(end)) = lane.state else { continue };
-            let is_watched = lane.is_busy() && !ports.get(end.card).abilities.is_connected;
-            if !ports.cards.is_active(end.card) {
-                self.lose_lane(ports, index, Some(crate::cards::PORT_DOWN));
+            let is_watched = lane.is_busy() && !queues.get(end.card).abilities.is_connected;
+            if !queues.cards.is_active(end.card) {
+                self.lose_lane(queues, index, Some(crate::cards::PORT_DOWN));
             } else if is_watched && lane.silent_since.get_or_insert_with(Instant::now).elapsed() > patience {
-                self.lose_lane(ports, index, Some(Error::NetworkSilent));
+                self.lose_lane(queues, index, Some(Error::NetworkSilent));
             }
         }
         self.jobs.drop_ended();
     }
 
     /// Fails every transfer, and makes the keys to what is offered useless. With `closes` idle lanes go too.
-    pub fn revoke(&mut self, ports: &mut Ports, closes: bool) {
+    pub fn revoke(&mut self, queues: &mut CopyQueues, closes: bool) {
         self.offers.revoke();
         self.jobs.queue.iter_mut().filter(|job| !job.carrier.has_ended()).for_each(Job::fail);
         for index in 0..self.lanes.all.len() {
             if closes || self.lanes.all[index].is_busy() {
-                self.lose_lane(ports, index, None);
+                self.lose_lane(queues, index, None);
             }
         }
         (0..self.jobs.queue.len()).for_each(|index| self.jobs.end_if_over(index));
         self.jobs.drop_ended();
         if closes {
-            self.lanes.close_targets(ports);
+            self.lanes.close_targets(queues);
         }
     }
 }

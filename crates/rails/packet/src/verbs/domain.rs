@@ -15,7 +15,7 @@ use super::context::Context;
 use super::library::Verbs;
 use super::owned::Owned;
 use super::port::Port;
-use super::settings::Wishes;
+use super::settings::VerbsSettings;
 use crate::cards::Site;
 use crate::device::Contact;
 use crate::memory::{Access, Pinned, Registrar};
@@ -34,19 +34,25 @@ pub(super) struct Domain {
     is_active: AtomicBool,
     pub site: Site,
     folder: PathBuf,
-    wishes: Wishes,
+    settings: VerbsSettings,
     serial: AtomicU64,
 }
 
 impl Domain {
-    pub fn open(context: Arc<Context>, port: Port, folder: PathBuf, site: Site, wishes: &Wishes) -> Result<Self> {
+    pub fn open(
+        context: Arc<Context>,
+        port: Port,
+        folder: PathBuf,
+        site: Site,
+        settings: &VerbsSettings,
+    ) -> Result<Self> {
         let verbs = &context.libraries.verbs;
         // SAFETY: the context is open, and outlives the domain.
         let pd = unsafe {
             Owned::new((verbs.ibv_alloc_pd)(context.get()), verbs.ibv_dealloc_pd, "making a protection domain")
         }?;
         let (port, is_active, serial) = (Mutex::new((port, 0)), true.into(), AtomicU64::new(random()?));
-        Ok(Self { pd, context, port, is_active, site, folder, wishes: wishes.clone(), serial })
+        Ok(Self { pd, context, port, is_active, site, folder, settings: settings.clone(), serial })
     }
 
     pub fn verbs(&self) -> &Verbs {
@@ -72,7 +78,7 @@ impl Domain {
         if port.1 == changes && self.is_active.load(Relaxed) {
             return;
         }
-        let now = Port::query(&self.context, port.0.number, &self.folder, &self.wishes);
+        let now = Port::query(&self.context, port.0.number, &self.folder, &self.settings);
         match (self.is_active.swap(now.is_ok(), Relaxed), &now) {
             (true, Err(error)) => selvedge_base::fault!("{} has gone down: {error}", self.site.name),
             (false, Ok(_)) => selvedge_base::fault!("{} is active again", self.site.name),

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
-use crate::datagram::Recovery;
 use selvedge_base::error::{Error, Result};
 use selvedge_wire::LinkId;
 
@@ -18,7 +17,8 @@ use super::provider::Receives;
 use super::queues::{Queues, Sizes};
 use super::rings::CompletionRing;
 use crate::cards::Role;
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
+use crate::datagram::Recovery;
+use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
 use crate::memory::Span;
 use crate::pool::Pool;
 use crate::{find, place, take};
@@ -223,15 +223,15 @@ impl Device for Efa {
             }
             let Some(link) = link else { return };
             find(&mut self.destinations, link).into_iter().for_each(|to| to.posted -= 1);
-            let outcome = match (completion.status, work) {
-                (IBV_WC_SUCCESS, _) => work.outcome(),
+            let ended = match (completion.status, work) {
+                (IBV_WC_SUCCESS, _) => work.success(),
                 (_, Work::Copy { id, .. }) if completion.is_denial() || completion.vendor_status == BAD_ADDRESS => {
-                    Outcome::Denied(id)
+                    WorkCompletion::Denied(id)
                 }
-                (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => Outcome::Refused(sequence),
-                _ => Outcome::Broken(completion.failure()),
+                (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => WorkCompletion::Refused(sequence),
+                _ => WorkCompletion::Broken(completion.failure()),
             };
-            report(Report::Outcome(link, outcome));
+            report(Report::Outcome(link, ended));
         });
         received || sent
     }

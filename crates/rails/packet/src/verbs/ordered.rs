@@ -6,7 +6,7 @@ use selvedge_base::error::Result;
 
 use super::pair::{QueuePair, ranges};
 use super::rings::{Completion, Opcode, Request, SendRing};
-use crate::device::{Outcome, Packet, Piece};
+use crate::device::{Packet, Piece, WorkCompletion};
 use crate::memory::Span;
 use crate::pool::{Pool, Slot};
 
@@ -32,11 +32,11 @@ impl Work {
     }
 
     /// What its success means.
-    pub fn outcome(self) -> Outcome {
+    pub fn success(self) -> WorkCompletion {
         match self {
-            Self::Send { sequence, .. } => Outcome::Delivered(sequence),
-            Self::Copy { id, .. } => Outcome::Copied(id),
-            Self::Probe => Outcome::Reached,
+            Self::Send { sequence, .. } => WorkCompletion::Delivered(sequence),
+            Self::Copy { id, .. } => WorkCompletion::Copied(id),
+            Self::Probe => WorkCompletion::Reached,
         }
     }
 }

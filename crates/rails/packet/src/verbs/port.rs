@@ -9,7 +9,7 @@ use zerocopy::transmute;
 use super::abi::*;
 use super::context::Context;
 use super::owned::check;
-use super::settings::Wishes;
+use super::settings::VerbsSettings;
 use crate::cards::PORT_DOWN;
 use crate::device::Contact;
 
@@ -30,7 +30,7 @@ pub(super) struct Port {
 
 impl Port {
     /// `folder` is the device's in sysfs.
-    pub fn query(context: &Context, number: u8, folder: &Path, wishes: &Wishes) -> Result<Self> {
+    pub fn query(context: &Context, number: u8, folder: &Path, settings: &VerbsSettings) -> Result<Self> {
         let (attributes, gid, is_efa) = (Default::default(), Default::default(), context.efa.is_some());
         let mut port = Self { number, attributes, pkey_index: 0, gid, is_efa, traffic_class: 0, service_level: 0 };
         // SAFETY: the context is open.
@@ -39,12 +39,12 @@ impl Port {
         if port.attributes.state != IBV_PORT_ACTIVE {
             return Err(PORT_DOWN);
         }
-        port.gid = port.choose_gid(context, wishes.gid_index)?;
+        port.gid = port.choose_gid(context, settings.gid_index)?;
         if !is_efa {
-            port.pkey_index = port.choose_pkey(context, wishes.pkey)?;
+            port.pkey_index = port.choose_pkey(context, settings.pkey)?;
             let usual = || port.is_ethernet().then(|| forced_class(folder, number).unwrap_or(TRAFFIC_CLASS));
             (port.traffic_class, port.service_level) =
-                (wishes.traffic_class.or_else(usual).unwrap_or(0), wishes.service_level);
+                (settings.traffic_class.or_else(usual).unwrap_or(0), settings.service_level);
         }
         Ok(port)
     }

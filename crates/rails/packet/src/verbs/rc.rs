@@ -6,7 +6,6 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::datagram::Recovery;
 use selvedge_base::error::{Error, Result};
 use selvedge_base::system::random;
 use selvedge_wire::LinkId;
@@ -19,7 +18,8 @@ use super::pair::QueuePair;
 use super::queues::{Queues, Sizes};
 use super::rings::{CompletionRing, Opcode, QueueAccess};
 use crate::cards::Role;
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Packet, Piece, Report};
+use crate::datagram::Recovery;
+use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
 use crate::pool::Pool;
 use crate::{find, place, take};
 
@@ -293,13 +293,13 @@ impl<A: QueueAccess> Device for Rc<A> {
             if completion.status == IBV_WC_SUCCESS || completion.status == IBV_WC_REM_ACCESS_ERR {
                 queue.complete(completion, refused.is_none(), pool, |work| {
                     self.posted -= 1;
-                    report(Report::Outcome(link, work.outcome()));
+                    report(Report::Outcome(link, work.success()));
                 });
             }
             match refused {
                 _ if completion.status == IBV_WC_SUCCESS => {}
-                Some(Work::Copy { id, .. }) => report(Report::Outcome(link, Outcome::Denied(id))),
-                _ => report(Report::Outcome(link, Outcome::Broken(completion.failure()))),
+                Some(Work::Copy { id, .. }) => report(Report::Outcome(link, WorkCompletion::Denied(id))),
+                _ => report(Report::Outcome(link, WorkCompletion::Broken(completion.failure()))),
             }
         });
         received || sent || self.needs_poll && self.note_polled()

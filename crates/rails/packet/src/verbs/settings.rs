@@ -6,7 +6,7 @@ use selvedge_base::settings::Settings;
 
 /// The settings that decide which ports are opened, and how.
 #[derive(Clone, PartialEq)]
-pub(super) struct Wishes {
+pub(super) struct VerbsSettings {
     pub library: Option<PathBuf>,
     devices: Option<String>,
     pub gid_index: Option<u8>,
@@ -16,7 +16,7 @@ pub(super) struct Wishes {
     caches: bool,
 }
 
-impl Wishes {
+impl VerbsSettings {
     pub fn of(settings: &Settings) -> Self {
         Self {
             library: settings.verbs_library.clone(),

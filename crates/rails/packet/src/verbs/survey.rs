@@ -15,8 +15,8 @@ use super::context::Context;
 use super::domain::Domain;
 use super::library::{self, Libraries};
 use super::port::Port;
-use super::settings::Wishes;
-use crate::cards::{Cards, Seat, Site, ranking};
+use super::settings::VerbsSettings;
+use crate::cards::{Cards, Locality, Site, ranking};
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug)]
@@ -55,12 +55,12 @@ struct Found {
 /// Every port of every RDMA device, or why there are none. The best for the calling thread is first.
 pub fn devices(settings: &Settings) -> Result<Vec<DeviceInfo>> {
     let (usable, others): (Vec<_>, _) =
-        survey(&Wishes::of(settings))?.into_iter().map(|it| it.info).partition(|it| it.paths.is_ok());
+        survey(&VerbsSettings::of(settings))?.into_iter().map(|it| it.info).partition(|it| it.paths.is_ok());
     Ok(ranked(&usable).chain(others).collect())
 }
 
 fn ranked(ports: &[DeviceInfo]) -> impl Iterator<Item = DeviceInfo> {
-    let order = ranking(&(0..).zip(ports.iter().map(|info| &info.site)).collect::<Vec<_>>(), Seat::here());
+    let order = ranking(&(0..).zip(ports.iter().map(|info| &info.site)).collect::<Vec<_>>(), Locality::here());
     order.into_iter().map(|index| ports[usize::from(index)].clone())
 }
 
@@ -71,29 +71,31 @@ pub(crate) fn best_serving(settings: &Settings, path: Path) -> Option<DeviceInfo
 
 /// The cards that the settings allow. They stay open while any worker has them.
 pub(crate) fn shared_cards(settings: &Settings) -> Result<Arc<Cards>> {
-    type Open = Vec<(Wishes, Weak<Cards>)>;
+    type Open = Vec<(VerbsSettings, Weak<Cards>)>;
     static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
 
-    let (mut open, wishes) = (lock(OPEN.get()), Wishes::of(settings));
+    let (mut open, verbs_settings) = (lock(OPEN.get()), VerbsSettings::of(settings));
     open.retain(|(_, cards)| cards.strong_count() > 0);
-    if let Some(cards) = open.iter().filter(|(known, _)| *known == wishes).find_map(|(_, cards)| cards.upgrade()) {
+    if let Some(cards) =
+        open.iter().filter(|(known, _)| *known == verbs_settings).find_map(|(_, cards)| cards.upgrade())
+    {
         return Ok(cards);
     }
-    let all = domains(&wishes)?.into_iter().map(|domain| domain as _).collect();
+    let all = domains(&verbs_settings)?.into_iter().map(|domain| domain as _).collect();
     let cards = Arc::new(Cards::new(all, settings));
-    open.push((wishes, Arc::downgrade(&cards)));
+    open.push((verbs_settings, Arc::downgrade(&cards)));
     Ok(cards)
 }
 
 /// Opens the usable ports, in the order of their names.
-pub(super) fn domains(wishes: &Wishes) -> Result<Vec<Arc<Domain>>> {
+pub(super) fn domains(settings: &VerbsSettings) -> Result<Vec<Arc<Domain>>> {
     let open = |Found { info, usable }| {
         let (context, port, folder) = usable?;
-        let domain = Domain::open(context, port, folder, info.site, wishes);
+        let domain = Domain::open(context, port, folder, info.site, settings);
         let domain = domain.inspect_err(|error| selvedge_base::fault!("{} cannot be used: {error}", info.name));
         domain.ok().map(Arc::new)
     };
-    Ok(survey(wishes)?.into_iter().filter_map(open).collect())
+    Ok(survey(settings)?.into_iter().filter_map(open).collect())
 }
 
 /// The paths that some port serves.
@@ -103,32 +105,33 @@ pub(crate) fn served(settings: &Settings) -> Paths {
 
 /// The usable ports. Opening devices is slow, so any but an empty answer is remembered.
 fn usable(settings: &Settings) -> Arc<[DeviceInfo]> {
-    static KNOWN: Mutex<Vec<(Wishes, Arc<[DeviceInfo]>)>> = Mutex::new(Vec::new());
+    static KNOWN: Mutex<Vec<(VerbsSettings, Arc<[DeviceInfo]>)>> = Mutex::new(Vec::new());
 
-    let wishes = Wishes::of(settings);
+    let settings = VerbsSettings::of(settings);
     // The lock is never waited for, since a fork may have copied it while it was held.
-    if let Some(ports) = KNOWN.try_lock().ok().and_then(|known| Some(known.iter().find(|it| it.0 == wishes)?.1.clone()))
+    if let Some(ports) =
+        KNOWN.try_lock().ok().and_then(|known| Some(known.iter().find(|it| it.0 == settings)?.1.clone()))
     {
         return ports;
     }
-    let found = survey(&wishes).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
+    let found = survey(&settings).inspect_err(|error| tracing::debug!("no RDMA: {error}")).unwrap_or_default();
     found.iter().for_each(|port| tracing::debug!("found {}", port.info));
     let ports: Arc<[_]> = found.into_iter().map(|port| port.info).filter(|port| port.paths.is_ok()).collect();
     if let (Ok(mut known), false) = (KNOWN.try_lock(), ports.is_empty()) {
-        known.push((wishes, ports.clone()));
+        known.push((settings, ports.clone()));
     }
     ports
 }
 
-fn survey(wishes: &Wishes) -> Result<Vec<Found>> {
-    let libraries = library::load(wishes.library.as_deref())?;
+fn survey(settings: &VerbsSettings) -> Result<Vec<Found>> {
+    let libraries = library::load(settings.library.as_deref())?;
     let (mut count, mut found) = (0, Vec::new());
     // SAFETY: the list has `count` devices, and is freed after their last use.
     unsafe {
         let list = (libraries.verbs.ibv_get_device_list)(&mut count);
         if !list.is_null() {
             found.extend(
-                std::slice::from_raw_parts(list, count as usize).iter().flat_map(|&it| ports(libraries, it, wishes)),
+                std::slice::from_raw_parts(list, count as usize).iter().flat_map(|&it| ports(libraries, it, settings)),
             );
             (libraries.verbs.ibv_free_device_list)(list);
         }
@@ -143,7 +146,7 @@ fn survey(wishes: &Wishes) -> Result<Vec<Found>> {
 
 /// # Safety
 /// `device` must come from a list that has not been freed.
-unsafe fn ports(libraries: Libraries, device: *mut ibv_device, wishes: &Wishes) -> Vec<Found> {
+unsafe fn ports(libraries: Libraries, device: *mut ibv_device, settings: &VerbsSettings) -> Vec<Found> {
     // SAFETY: the caller's promise. Its names are terminated.
     let (name, folder, context) = unsafe {
         let name = CStr::from_ptr((&raw const (*device).name).cast()).to_string_lossy();
@@ -153,10 +156,10 @@ unsafe fn ports(libraries: Libraries, device: *mut ibv_device, wishes: &Wishes) 
     };
     let examine = |number: u8| {
         let usable = context.clone().and_then(|context| {
-            if !wishes.allows(&name, number) {
+            if !settings.allows(&name, number) {
                 return Err(Error::Device("SELVEDGE_RDMA_DEVICE leaves it out"));
             }
-            let port = Port::query(&context, number, folder, wishes)?;
+            let port = Port::query(&context, number, folder, settings)?;
             Ok((context, port, folder.to_owned()))
         });
         let paths = usable.as_ref().map(|(context, ..)| context.paths()).map_err(|&error| error);

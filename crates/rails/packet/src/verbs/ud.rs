@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::datagram::Recovery;
 use selvedge_base::error::Result;
 use selvedge_wire::LinkId;
 
@@ -16,6 +15,7 @@ use super::owned::Owned;
 use super::provider::{Receives, Sends};
 use super::queues::{Queues, Sizes};
 use super::rings::CompletionRing;
+use crate::datagram::Recovery;
 use crate::device::{Abilities, Contact, Device, Packet, Report};
 use crate::pool::Pool;
 use crate::{find, place, take};

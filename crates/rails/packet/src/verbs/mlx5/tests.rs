@@ -19,7 +19,7 @@ use crate::verbs::owned::Owned;
 use crate::verbs::pair::QueuePair;
 use crate::verbs::provider::Provider;
 use crate::verbs::rings::{Completion, CompletionRing, Opcode, QueueAccess, ReceiveRing, Request, SendRing};
-use crate::verbs::settings::Wishes;
+use crate::verbs::settings::VerbsSettings;
 use crate::verbs::survey::domains;
 
 const DEPTH: usize = 8;
@@ -247,7 +247,7 @@ fn rings_doorbells_and_completions_equal_the_providers() {
     for entry_size in ["64", "128"] {
         // SAFETY: this process runs one test, and the card's thread reads no variable.
         unsafe { std::env::set_var("MLX5_CQE_SIZE", entry_size) };
-        let domain = domains(&Wishes::of(&card.settings("soft_ib"))).unwrap().remove(0);
+        let domain = domains(&VerbsSettings::of(&card.settings("soft_ib"))).unwrap().remove(0);
         // The longest run takes the counters of 16 bits round.
         let runs =
             (0..16).map(|seed| play(&card, &domain, seed, if (seed, entry_size) == (0, "64") { 45_000 } else { 200 }));

@@ -2,15 +2,15 @@
 
 use std::collections::VecDeque;
 
-use crate::datagram::{Header, Recovery, Sender};
 use selvedge_base::error::{Error, Result};
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::head::ShortHead;
 use crate::copies::Control;
+use crate::datagram::{Header, Recovery, Sender};
 use crate::device::Packet;
-use crate::head::ShortHead;
 use crate::memory::Span;
 use crate::pool::{Pool, Slot};
 

@@ -1,18 +1,24 @@
 //! One link of an adapter.
 
+mod framing;
+mod head;
+mod loan;
+mod window;
+
 use std::collections::VecDeque;
 
-use crate::datagram::{Header, Micros, NotKept, Receiver, Recovery, Verdict, Watchdog};
 use selvedge_base::error::Error;
 use selvedge_wire::{Inbox, LinkId};
 use zerocopy::IntoBytes;
 
 use crate::copies::Control;
-use crate::device::{Abilities, BATCH, Contact, Device, Outcome, Packet};
-use crate::framing::{PREFIX_LEN, Prefix, Reader, Ticket, Writer};
-use crate::loan::Loan;
+use crate::datagram::{Header, Micros, NotKept, Receiver, Recovery, Verdict, Watchdog};
+use crate::device::{Abilities, BATCH, Contact, Device, Packet, WorkCompletion};
 use crate::pool::Pool;
-use crate::window::Window;
+use framing::{PREFIX_LEN, Reader, Writer};
+pub(crate) use framing::{Prefix, Ticket};
+pub(crate) use loan::Loan;
+use window::Window;
 
 /// What a link needs from whoever has its socket.
 #[derive(Clone, Copy, Debug)]
@@ -149,13 +155,13 @@ impl Link {
     }
 
     #[inline]
-    pub fn handle_outcome(&mut self, outcome: Outcome, now: impl FnOnce() -> Micros) {
+    pub fn handle_completion(&mut self, completion: WorkCompletion, now: impl FnOnce() -> Micros) {
         self.watchdog.reset();
-        match outcome {
-            Outcome::Delivered(sequence) => self.writer.sender.handle_delivery(sequence),
-            Outcome::Refused(sequence) => self.writer.sender.handle_refusal(sequence, now()),
-            Outcome::Copied(_) | Outcome::Denied(_) | Outcome::Reached => {}
-            Outcome::Broken(error) => self.broken = self.broken.or(Some(error)),
+        match completion {
+            WorkCompletion::Delivered(sequence) => self.writer.sender.handle_delivery(sequence),
+            WorkCompletion::Refused(sequence) => self.writer.sender.handle_refusal(sequence, now()),
+            WorkCompletion::Copied(_) | WorkCompletion::Denied(_) | WorkCompletion::Reached => {}
+            WorkCompletion::Broken(error) => self.broken = self.broken.or(Some(error)),
         }
     }
 

@@ -10,11 +10,11 @@ use selvedge_base::settings::{Path, Paths};
 use selvedge_wire::LinkId;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::adapter::{Adapter, Offer};
+use super::negotiation::{Negotiation, Step, Verdict};
 use super::{Adapters, Event, Note, Peer, Socket, watch};
-use crate::adapter::{Adapter, Offer};
 use crate::cards::Cards;
 use crate::memory::CardId;
-use crate::negotiation::{Negotiation, Step, Verdict};
 use crate::verbs;
 use crate::{find, place};
 
@@ -87,7 +87,7 @@ impl Adapters {
         }
         self.tend();
         let path = if path == Path::Rc && !self.settings.transports.contains(path) { Path::Mlx5 } else { path };
-        let cards = self.copier.iter().flat_map(|copier| copier.cards().candidates(path, self.seat));
+        let cards = self.copier.iter().flat_map(|copier| copier.cards().candidates(path, self.locality));
         let cards = Some(cards.map(Some).collect::<Vec<_>>()).filter(|cards| !cards.is_empty());
         cards.ok_or(Error::Device("no usable port serves this path: see `selvedge info`"))
     }

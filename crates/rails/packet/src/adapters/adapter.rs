@@ -6,7 +6,6 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::datagram::{Header, Micros, Recovery};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_base::system::random;
@@ -16,11 +15,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::cards::{Cards, PORT_DOWN, Role};
 use crate::copies::{Control, Home};
-use crate::device::{Abilities, BATCH, Contact, Device, Outcome, Report};
-use crate::framing::{Prefix, Ticket};
+use crate::datagram::{Header, Micros, Recovery};
+use crate::device::{Abilities, BATCH, Contact, Device, Report, WorkCompletion};
 use crate::limits::Worth;
-use crate::link::{Link, Shared, Signal};
-use crate::loan::Loan;
+use crate::link::{Link, Loan, Prefix, Shared, Signal, Ticket};
 use crate::memory::{Access, CardId};
 use crate::pins::Wanted;
 use crate::pool::Pool;
@@ -256,8 +254,8 @@ impl Adapter {
                 Report::Outcome(link, _) => find(links, link),
             };
             let Some(link) = link else { return };
-            if let Report::Outcome(_, outcome) = report {
-                link.handle_outcome(outcome, &mut now);
+            if let Report::Outcome(_, completion) = report {
+                link.handle_completion(completion, &mut now);
             } else if let Report::Next { word, bytes, .. } = report
                 && let Some(sequence) = link.handle_word(word)
             {
@@ -292,7 +290,7 @@ impl Adapter {
         self.shared.device.tidy();
         if !self.is_active() {
             for link in self.links.iter_mut().flatten().filter(|link| !link.is_halted()) {
-                link.handle_outcome(Outcome::Broken(PORT_DOWN), || 0);
+                link.handle_completion(WorkCompletion::Broken(PORT_DOWN), || 0);
                 list(&mut self.listed, link);
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use selvedge_domain::Extent;
 
-use crate::framing::Writer;
+use super::framing::Writer;
 use crate::pins::Pin;
 use crate::pool::Pool;
 

@@ -7,7 +7,7 @@ use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::LinkId;
 
 use crate::cards::{Cards, Role};
-use crate::device::{Abilities, Contact, Device, Outcome, PACKET_MAX, Report};
+use crate::device::{Abilities, Contact, Device, PACKET_MAX, Report, WorkCompletion};
 use crate::memory::CardId;
 use crate::pool::{Pool, Slot};
 use crate::{find, place, take};
@@ -23,7 +23,8 @@ pub struct End {
 /// Whose an end is: a link, and the lane unless it is the peer's.
 pub type Owner = (LinkId, Option<usize>);
 
-pub struct Port {
+/// One card's queues.
+pub struct CardQueues {
     pub device: Box<dyn Device>,
     /// For memory that is copied rather than pinned.
     pub pool: Pool,
@@ -35,25 +36,26 @@ pub struct Port {
     owners: Vec<Option<Owner>>,
 }
 
-pub struct Ports {
+/// Those of all cards.
+pub struct CopyQueues {
     pub cards: Arc<Cards>,
     settings: Settings,
-    all: Vec<Option<Port>>,
+    all: Vec<Option<CardQueues>>,
     /// The cards whose devices are new, so that nobody waits on their descriptors yet.
     pub fresh: Vec<CardId>,
 }
 
-impl Ports {
+impl CopyQueues {
     pub fn new(cards: Arc<Cards>, settings: &Settings) -> Self {
         Self { cards, settings: settings.clone(), all: Vec::new(), fresh: Vec::new() }
     }
 
-    /// The port of an end that is open.
-    pub fn get(&mut self, card: CardId) -> &mut Port {
-        find(&mut self.all, card.into()).expect("a port stays open")
+    /// The queues on the card of an end that is open.
+    pub fn get(&mut self, card: CardId) -> &mut CardQueues {
+        find(&mut self.all, card.into()).expect("the queues stay open")
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Port> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut CardQueues> {
         self.all.iter_mut().flatten()
     }
 
@@ -64,34 +66,38 @@ impl Ports {
             let device = usable.clone().open(path, Role::Copies, &self.settings)?;
             let mut pool = Pool::new(PACKET_MAX, Some(usable.clone()))?;
             let (sink, abilities) = (pool.take().ok_or(Error::OutOfMemory)?, device.abilities());
-            place(&mut self.all, card.into(), Port { device, pool, sink, abilities, chained: 0, owners: Vec::new() });
+            place(
+                &mut self.all,
+                card.into(),
+                CardQueues { device, pool, sink, abilities, chained: 0, owners: Vec::new() },
+            );
             self.fresh.push(card);
         }
         let most = 2 * self.settings.rdma_connections;
-        let port = self.get(card);
-        let index = port.owners.iter().position(Option::is_none).unwrap_or(port.owners.len());
-        if index >= most && port.abilities.is_connected {
+        let card_queues = self.get(card);
+        let index = card_queues.owners.iter().position(Option::is_none).unwrap_or(card_queues.owners.len());
+        if index >= most && card_queues.abilities.is_connected {
             return Err(Error::Busy);
         }
-        let contact = port.device.open_lane(index as u32, owner.1.is_some())?;
-        place(&mut port.owners, index as u32, owner);
+        let contact = card_queues.device.open_lane(index as u32, owner.1.is_some())?;
+        place(&mut card_queues.owners, index as u32, owner);
         Ok((End { card, index: index as u32 }, contact))
     }
 
     pub fn close(&mut self, end: End) {
-        let port = self.get(end.card);
-        take(&mut port.owners, end.index);
-        port.device.close(end.index, &mut port.pool);
+        let card_queues = self.get(end.card);
+        take(&mut card_queues.owners, end.index);
+        card_queues.device.close(end.index, &mut card_queues.pool);
     }
 
-    /// Adds what has become of requests to `outcomes`. Says whether anything happened.
+    /// Adds what has become of requests to `completions`. Says whether anything happened.
     #[inline]
-    pub fn poll(&mut self, outcomes: &mut Vec<(Owner, Outcome)>) -> bool {
+    pub fn poll(&mut self, completions: &mut Vec<(Owner, WorkCompletion)>) -> bool {
         let mut any = false;
-        for Port { device, pool, owners, .. } in self.iter_mut().filter(|port| !port.device.is_idle()) {
+        for CardQueues { device, pool, owners, .. } in self.iter_mut().filter(|it| !it.device.is_idle()) {
             any |= device.poll(pool, &mut |report| {
-                if let Report::Outcome(index, outcome) = report {
-                    outcomes.extend(find(owners, index).map(|owner| (*owner, outcome)));
+                if let Report::Outcome(index, completion) = report {
+                    completions.extend(find(owners, index).map(|owner| (*owner, completion)));
                 }
             });
         }
