@@ -15,6 +15,7 @@ mod memory;
 mod paths;
 mod pins;
 mod pool;
+mod table;
 mod udp;
 mod verbs;
 
@@ -32,22 +33,4 @@ pub mod hardware {
     };
     pub use crate::memory::{Access, Pinned, Registrar, Span};
     pub use crate::pool::{Pool, Slot};
-}
-
-/// Sets `table[index]`, growing the table as needed.
-fn place<T>(table: &mut Vec<Option<T>>, index: u32, value: T) {
-    let index = index as usize;
-    if table.len() <= index {
-        table.resize_with(index + 1, || None);
-    }
-    table[index] = Some(value);
-}
-
-#[inline]
-fn find<T>(table: &mut [Option<T>], index: u32) -> Option<&mut T> {
-    table.get_mut(index as usize)?.as_mut()
-}
-
-fn take<T>(table: &mut [Option<T>], index: u32) -> Option<T> {
-    table.get_mut(index as usize)?.take()
 }

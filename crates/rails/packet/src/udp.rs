@@ -16,7 +16,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::datagram::Recovery;
 use crate::device::{Abilities, BATCH, Contact, Device, PACKET_MAX, Packet, Report};
 use crate::pool::{Buffers, Pool};
-use crate::{find, place, take};
+use crate::table::Table;
 
 /// What the kernel takes in one datagram, with room for the headers.
 const DATAGRAM_MAX: usize = 65_000;
@@ -36,7 +36,7 @@ struct Segments<T> {
 pub(crate) struct Udp {
     socket: Socket,
     local: SocketAddr,
-    peers: Vec<Option<SocketAddr>>,
+    peers: Table<SocketAddr>,
     buffers: Buffers,
     segmenting: bool,
 }
@@ -51,7 +51,7 @@ impl Udp {
         set_option(&socket, libc::UDP_GRO, 1);
         let segmenting = set_option(&socket, libc::UDP_SEGMENT, 0);
         let buffers = Buffers::new(RECEIVE_BATCH, RECEIVE_BUFFER, None)?;
-        Ok(Self { socket, local, peers: Vec::new(), buffers, segmenting })
+        Ok(Self { socket, local, peers: Table::default(), buffers, segmenting })
     }
 
     /// How many packets at the start of `packets` can leave as one datagram: all but the last must be equally long.
@@ -114,18 +114,18 @@ impl Device for Udp {
         if let (IpAddr::V4(ip), true) = (peer.ip(), self.local.is_ipv6()) {
             peer.set_ip(ip.to_ipv6_mapped().into());
         }
-        place(&mut self.peers, link, peer);
+        self.peers.insert(link, peer);
         Ok(Contact { queue: self.local.port().into(), packet: packet.min(PACKET_MAX) as u32, ..Contact::default() })
     }
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
         let port = contact.queue.try_into().map_err(|_| Error::Malformed("a UDP port is out of range"))?;
-        find(&mut self.peers, link).into_iter().for_each(|peer| peer.set_port(port));
+        self.peers.get_mut(link).into_iter().for_each(|peer| peer.set_port(port));
         Ok(())
     }
 
     fn close(&mut self, link: LinkId, _: &mut Pool) {
-        take(&mut self.peers, link);
+        self.peers.remove(link);
     }
 
     fn room(&self, _: LinkId) -> usize {
@@ -134,7 +134,7 @@ impl Device for Udp {
 
     /// A packet that the kernel refuses is lost like any other.
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
-        let Some(to) = find(&mut self.peers, link).map(|peer| SockAddr::from(*peer)) else { return Ok(()) };
+        let Some(to) = self.peers.get_mut(link).map(|peer| SockAddr::from(*peer)) else { return Ok(()) };
         match packets {
             [only] => drop(self.socket.send_to(&pool.bytes(only.slot)[..only.len as usize], &to)),
             _ => self.send_many(&to, packets, pool),

@@ -22,8 +22,8 @@ use crate::link::{Link, Loan, Prefix, Shared, Signal, Ticket};
 use crate::memory::{Access, CardId};
 use crate::pins::Wanted;
 use crate::pool::Pool;
+use crate::table::Table;
 use crate::udp::Udp;
-use crate::{find, place, take};
 
 /// Gathered packets leave without waiting for a poll once they hold this many bytes.
 const GATHER: usize = 56 << 10;
@@ -41,7 +41,7 @@ pub(crate) struct Offer {
 pub(crate) struct Adapter {
     /// Dropped before the links, so that the device has stopped when their pins end.
     shared: Shared,
-    links: Vec<Option<Link>>,
+    links: Table<Link>,
     len: usize,
     /// The links with something to send, to acknowledge or to wait for.
     listed: Vec<LinkId>,
@@ -69,7 +69,7 @@ impl Adapter {
         let timeout = settings.timeout(true).min(settings.silence_timeout());
         Ok(Self {
             shared: Shared { device, pool, recovery: abilities.recovery, batch, signals: VecDeque::new(), promised: 0 },
-            links: Vec::new(),
+            links: Table::default(),
             len: 0,
             listed: Vec::new(),
             path,
@@ -111,14 +111,14 @@ impl Adapter {
         let ticket = Ticket { link: id.into(), secret: random()? };
         let contact = Contact { card: self.card().unwrap_or(0), ..self.shared.device.open(id, peer)? };
         let link = Link::new(ticket, &contact, self.abilities, self.timeout, &mut self.shared);
-        place(&mut self.links, id, link);
+        self.links.insert(id, link);
         self.len += 1;
         Ok(Offer { contact, ticket })
     }
 
     /// Returns what the link's transfers need, if the two cards can make any.
     pub fn connect(&mut self, id: LinkId, Offer { contact, ticket }: &Offer) -> Result<Option<Home>> {
-        let link = find(&mut self.links, id).ok_or(Error::Invalid("the link is not open"))?;
+        let link = self.links.get_mut(id).ok_or(Error::Invalid("the link is not open"))?;
         if contact.packet < PACKET_MIN {
             return Err(Error::Unreachable("the network's MTU is too small"));
         }
@@ -132,7 +132,7 @@ impl Adapter {
 
     /// Sends an empty packet, from which the peer learns that the path works.
     pub fn greet(&mut self, id: LinkId) {
-        if let Some(link) = find(&mut self.links, id) {
+        if let Some(link) = self.links.get_mut(id) {
             link.writer.greet(&mut self.shared.pool);
             link.burst = (0, 0);
             self.dispatch(id);
@@ -141,7 +141,7 @@ impl Adapter {
 
     /// Sends something that fails if the peer has gone, unless such a thing is under way.
     pub fn probe(&mut self, id: LinkId) {
-        let Some(link) = find(&mut self.links, id).filter(|link| !link.is_halted()) else { return };
+        let Some(link) = self.links.get_mut(id).filter(|link| !link.is_halted()) else { return };
         let device = &mut self.shared.device;
         if !self.abilities.is_connected && link.is_drained() {
             self.greet(id);
@@ -152,15 +152,15 @@ impl Adapter {
     }
 
     pub fn link(&mut self, id: LinkId) -> Option<&mut Link> {
-        find(&mut self.links, id)
+        self.links.get_mut(id)
     }
 
     pub fn shrink_window(&mut self, id: LinkId) {
-        find(&mut self.links, id).into_iter().for_each(|link| link.shrink_window(&mut self.shared));
+        self.links.get_mut(id).into_iter().for_each(|link| link.shrink_window(&mut self.shared));
     }
 
     pub fn close(&mut self, id: LinkId) {
-        if let Some(link) = take(&mut self.links, id) {
+        if let Some(link) = self.links.remove(id) {
             link.close(&mut self.shared);
             self.len -= 1;
             self.listed.retain(|&listed| listed != id);
@@ -170,7 +170,7 @@ impl Adapter {
 
     /// Sends a message about a lane, as soon as no frame is open.
     pub fn tell(&mut self, id: LinkId, control: Control) {
-        let Some(link) = find(&mut self.links, id) else { return };
+        let Some(link) = self.links.get_mut(id) else { return };
         if let Err(error) = link.writer.tell(control, &mut self.shared.pool) {
             self.shared.signals.push_back((id, Signal::Failed(error)));
         }
@@ -179,13 +179,13 @@ impl Adapter {
 
     #[inline]
     pub fn put(&mut self, id: LinkId, head: &Head, payload: &[u8]) -> bool {
-        find(&mut self.links, id).is_some_and(|link| link.writer.put(head, payload, &mut self.shared.pool))
+        self.links.get_mut(id).is_some_and(|link| link.writer.put(head, payload, &mut self.shared.pool))
     }
 
     /// # Safety
     /// As [`extend`](Self::extend).
     pub unsafe fn begin(&mut self, id: LinkId, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
-        let link = find(&mut self.links, id)?;
+        let link = self.links.get_mut(id)?;
         let begun = link.writer.begin(head, &mut self.shared.pool);
         link.stable = stable;
         // SAFETY: the caller's promise.
@@ -195,7 +195,7 @@ impl Adapter {
     /// # Safety
     /// In a stable frame, `part` must stay valid until it is reported taken, or the link is halted or closed.
     pub unsafe fn extend(&mut self, id: LinkId, part: &[u8]) -> usize {
-        let Some(link) = find(&mut self.links, id) else { return 0 };
+        let Some(link) = self.links.get_mut(id) else { return 0 };
         if let Some(loan) = link.loan.take_if(|loan| loan.is_repaid()) {
             link.unreported = loan.queued;
         }
@@ -226,7 +226,7 @@ impl Adapter {
     /// Transmits a link's new packets, or gathers them if they are part of a burst.
     #[inline]
     pub fn dispatch(&mut self, id: LinkId) {
-        let Some(link) = find(&mut self.links, id) else { return };
+        let Some(link) = self.links.get_mut(id) else { return };
         list(&mut self.listed, link);
         let sends = if link.burst.0 == self.polls { link.burst.1 } else { 0 };
         link.burst = (self.polls, sends.saturating_add(1));
@@ -250,8 +250,8 @@ impl Adapter {
         let happened = device.poll(pool, &mut |report| {
             let link = match report {
                 Report::Packet(packet) => receive(links, packet, *recovery, now(), inbox, signals),
-                Report::Next { link, queue, .. } => find(links, link).filter(|link| link.queue == queue),
-                Report::Outcome(link, _) => find(links, link),
+                Report::Next { link, queue, .. } => links.get_mut(link).filter(|link| link.queue == queue),
+                Report::Outcome(link, _) => links.get_mut(link),
             };
             let Some(link) = link else { return };
             if let Report::Outcome(_, completion) = report {
@@ -278,7 +278,7 @@ impl Adapter {
         // Links that share a send queue take turns at being first.
         self.listed.rotate_left(1);
         self.listed.retain(|&id| {
-            find(&mut self.links, id).is_some_and(|link| {
+            self.links.get_mut(id).is_some_and(|link| {
                 link.listed = link.tend(&mut self.shared, now);
                 link.listed
             })
@@ -289,7 +289,7 @@ impl Adapter {
     pub fn look(&mut self) {
         self.shared.device.tidy();
         if !self.is_active() {
-            for link in self.links.iter_mut().flatten().filter(|link| !link.is_halted()) {
+            for link in self.links.values_mut().filter(|link| !link.is_halted()) {
                 link.handle_completion(WorkCompletion::Broken(PORT_DOWN), || 0);
                 list(&mut self.listed, link);
             }
@@ -307,13 +307,13 @@ impl Adapter {
     }
 
     pub fn halt(&mut self, id: LinkId) {
-        if let Some(link) = find(&mut self.links, id) {
+        if let Some(link) = self.links.get_mut(id) {
             link.halt(&mut self.shared);
         }
     }
 
     pub fn spill(&mut self, id: LinkId, send: impl FnMut(&[u8]) -> bool) {
-        if let Some(link) = find(&mut self.links, id) {
+        if let Some(link) = self.links.get_mut(id) {
             link.spill(&mut self.shared.pool, send);
         }
     }
@@ -334,7 +334,7 @@ impl Adapter {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let links = self.listed.iter().filter_map(|&id| self.links[id as usize].as_ref());
+        let links = self.listed.iter().filter_map(|&id| self.links.get(id));
         let first = links.filter_map(|link| link.deadline(&self.shared)).min()?;
         self.epoch.checked_add(Duration::from_micros(first))
     }
@@ -354,7 +354,7 @@ fn list(listed: &mut Vec<LinkId>, link: &mut Link) {
 /// Gives a packet to the link whose ticket it has, if there is one.
 #[inline]
 fn receive<'a>(
-    links: &'a mut [Option<Link>],
+    links: &'a mut Table<Link>,
     packet: &[u8],
     recovery: Recovery,
     now: Micros,
@@ -362,7 +362,7 @@ fn receive<'a>(
     signals: &mut VecDeque<(LinkId, Signal)>,
 ) -> Option<&'a mut Link> {
     let (Prefix { ticket, header }, payload) = Prefix::ref_from_prefix(packet).ok()?;
-    let link = find(links, ticket.link.get()).filter(|link| link.ours == *ticket)?;
+    let link = links.get_mut(ticket.link.get()).filter(|link| link.ours == *ticket)?;
     if recovery == Recovery::Peer {
         link.writer.sender.handle_packet(header, payload, now);
     }

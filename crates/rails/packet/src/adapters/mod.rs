@@ -22,7 +22,7 @@ use selvedge_wire::{Head, Inbox, LinkId};
 use crate::cards::{Cards, Locality};
 use crate::copies::Copier;
 use crate::link::{Link, Signal};
-use crate::{find, take};
+use crate::table::Table;
 use adapter::Adapter;
 use negotiation::Negotiation;
 pub use notes::Note;
@@ -96,7 +96,7 @@ pub struct Adapters {
     /// It exists once a card has been needed.
     copier: Option<Box<Copier>>,
     adapters: Vec<Adapter>,
-    peers: Vec<Option<Peer>>,
+    peers: Table<Peer>,
     /// The peers that may have notes to send, or a probe to watch.
     talking: Vec<LinkId>,
     events: VecDeque<(LinkId, Event)>,
@@ -146,20 +146,20 @@ impl Adapters {
 
     /// The path that the link has, or is trying.
     pub fn latest_path(&self, link: LinkId) -> Option<Path> {
-        Some(self.peers.get(link as usize)?.as_ref()?.path)
+        Some(self.peers.get(link)?.path)
     }
 
     /// The adapter of a link whose path is agreed.
     #[inline]
     fn agreed(&mut self, link: LinkId) -> Option<&mut Adapter> {
-        let peer = find(&mut self.peers, link).filter(|peer| peer.negotiation.is_none())?;
+        let peer = self.peers.get_mut(link).filter(|peer| peer.negotiation.is_none())?;
         self.adapters.get_mut(peer.adapter?)
     }
 
     /// The adapter of a link, which may be on trial.
     #[inline]
     fn adapter(&mut self, link: LinkId) -> Option<&mut Adapter> {
-        self.adapters.get_mut(find(&mut self.peers, link)?.adapter?)
+        self.adapters.get_mut(self.peers.get_mut(link)?.adapter?)
     }
 
     fn end(&mut self, link: LinkId) -> Option<&mut Link> {
@@ -206,7 +206,7 @@ impl Adapters {
     /// Forgets a link, its unsent packets and its transfers.
     pub fn remove(&mut self, link: LinkId) {
         self.leave_adapter(link);
-        take(&mut self.peers, link);
+        self.peers.remove(link);
         self.talking.retain(|&other| other != link);
         self.events.retain(|&(other, _)| other != link);
     }
@@ -214,7 +214,7 @@ impl Adapters {
     fn leave_adapter(&mut self, link: LinkId) {
         self.copier.iter_mut().for_each(|copier| copier.remove(link));
         self.adapter(link).into_iter().for_each(|adapter| adapter.close(link));
-        find(&mut self.peers, link).into_iter().for_each(|peer| peer.adapter = None);
+        self.peers.get_mut(link).into_iter().for_each(|peer| peer.adapter = None);
     }
 
     /// Delivers what has come and sends what is due. Says whether anything happened.
@@ -247,7 +247,7 @@ impl Adapters {
         let mut any = false;
         while let Some((link, signal)) = self.adapters.iter_mut().find_map(|it| it.next_signal()) {
             any = true;
-            let met = find(&mut self.peers, link).is_some_and(|peer| peer.negotiation.is_none());
+            let met = self.peers.get_mut(link).is_some_and(|peer| peer.negotiation.is_none());
             match signal {
                 // A goodbye says more than the device's error after it.
                 Signal::Failed(error) => self.events.push_front((link, Event::Down(error))),
@@ -295,7 +295,7 @@ impl Adapters {
         let idle = self.adapters.iter_mut().all(Adapter::arm) && self.copier.as_mut().is_none_or(|it| it.arm());
         let naps =
             self.adapters.iter().any(Adapter::needs_naps) || self.copier.as_mut().is_some_and(|it| it.needs_naps());
-        let probes = self.talking.iter().filter_map(|&link| self.peers[link as usize].as_ref()?.negotiation.as_ref());
+        let probes = self.talking.iter().filter_map(|&link| self.peers.get(link)?.negotiation.as_ref());
         let deadlines = self.adapters.iter().map(Adapter::deadline).chain([naps.then(|| Instant::now() + NAP)]);
         let first = deadlines.chain(probes.map(Negotiation::deadline)).flatten().min();
         // A time of zero stops the timer.

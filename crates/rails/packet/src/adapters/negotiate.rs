@@ -16,7 +16,6 @@ use super::{Adapters, Event, Note, Peer, Socket, watch};
 use crate::cards::Cards;
 use crate::memory::CardId;
 use crate::verbs;
-use crate::{find, place};
 
 const DONE: &[u8] = &[1];
 
@@ -35,7 +34,7 @@ impl Adapters {
             broken: None,
             leaving: false,
         };
-        place(&mut self.peers, link, peer);
+        self.peers.insert(link, peer);
         self.try_again(link);
     }
 
@@ -48,7 +47,7 @@ impl Adapters {
 
     fn try_again(&mut self, link: LinkId) {
         self.leave_adapter(link);
-        let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = find(&mut self.peers, link) else {
+        let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = self.peers.get_mut(link) else {
             return;
         };
         let Some((next, attempt)) = negotiation.next_attempt() else {
@@ -65,7 +64,7 @@ impl Adapters {
         let tries = cards.as_ref().map_or(0, Vec::len);
         let offer = cards.and_then(|cards| {
             let index = self.open(next, cards[attempt % tries])?;
-            if let Some(peer) = find(&mut self.peers, link) {
+            if let Some(peer) = self.peers.get_mut(link) {
                 (peer.adapter, peer.path) = (Some(index), self.adapters[index].path());
             }
             self.adapters[index].open(link, address)
@@ -75,7 +74,7 @@ impl Adapters {
     }
 
     fn negotiation(&mut self, link: LinkId) -> Option<&mut Negotiation> {
-        find(&mut self.peers, link)?.negotiation.as_mut()
+        self.peers.get_mut(link)?.negotiation.as_mut()
     }
 
     /// The cards to try in turn, of which there is at least one. UDP needs none.
@@ -115,7 +114,7 @@ impl Adapters {
 
     fn report_step(&mut self, link: LinkId, outcome: Result<&[u8]>) {
         let card = self.card_of(link).and_then(|card| self.card_name(card)).map(|name| format!(" on {name}"));
-        let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = find(&mut self.peers, link) else {
+        let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = self.peers.get_mut(link) else {
             return;
         };
         if let Some(error) = outcome.err().filter(|&error| error != Error::Busy) {
@@ -153,7 +152,7 @@ impl Adapters {
     }
 
     fn settle(&mut self, link: LinkId) {
-        let Some(peer) = find(&mut self.peers, link) else { return };
+        let Some(peer) = self.peers.get_mut(link) else { return };
         peer.negotiation = None;
         self.events.push_back((link, Event::Up(peer.path)));
         if std::mem::take(&mut peer.leaving) {

@@ -8,7 +8,6 @@ use selvedge_wire::{Inbox, LinkId};
 use zerocopy::TryFromBytes;
 
 use super::{Adapters, Event, Socket};
-use crate::find;
 
 /// What one end tells the other through their socket. Its payload is at most [`WHOLE_MAX`](selvedge_wire::WHOLE_MAX).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
@@ -37,7 +36,7 @@ impl Note {
 
 impl Adapters {
     pub(super) fn say(&mut self, link: LinkId, note: Note, payload: Vec<u8>) {
-        if let Some(peer) = find(&mut self.peers, link) {
+        if let Some(peer) = self.peers.get_mut(link) {
             peer.notes.push_back((note, payload));
             self.attend(link);
         }
@@ -50,12 +49,12 @@ impl Adapters {
     }
 
     fn has_socket(&mut self, link: LinkId) -> bool {
-        find(&mut self.peers, link).is_some_and(|peer| peer.socket.takes_notes())
+        self.peers.get_mut(link).is_some_and(|peer| peer.socket.takes_notes())
     }
 
     /// Takes a note from the peer's socket. After an error, remove the link.
     pub fn handle_note(&mut self, link: LinkId, note: Note, payload: &[u8], inbox: &mut dyn Inbox) -> Result<()> {
-        let Some(peer) = find(&mut self.peers, link) else { return Ok(()) };
+        let Some(peer) = self.peers.get_mut(link) else { return Ok(()) };
         let is_mute = peer.leaving || !peer.socket.takes_notes();
         match (note, &mut peer.negotiation) {
             (Note::Step, Some(negotiation)) => {
@@ -90,7 +89,7 @@ impl Adapters {
     #[inline]
     pub fn send_notes(&mut self, mut send: impl FnMut(LinkId, Note, &[u8]) -> bool) {
         self.talking.retain(|&link| {
-            let Some(peer) = find(&mut self.peers, link) else { return false };
+            let Some(peer) = self.peers.get_mut(link) else { return false };
             while peer.notes.pop_front_if(|(note, payload)| send(link, *note, payload)).is_some() {}
             if !peer.notes.is_empty() || peer.negotiation.is_some() {
                 return true;
@@ -120,7 +119,7 @@ impl Adapters {
         if !self.has_socket(link) {
             return self.events.push_back((link, Event::Down(error)));
         }
-        find(&mut self.peers, link).into_iter().for_each(|peer| peer.broken = Some(error));
+        self.peers.get_mut(link).into_iter().for_each(|peer| peer.broken = Some(error));
         self.halt(link);
         self.say(link, Note::Ask, Vec::new());
         self.say(link, Note::Halt, Vec::new());
@@ -129,7 +128,7 @@ impl Adapters {
     /// Prepares to close a link. What may not have arrived leaves as notes, if there is a socket. So closing depends
     /// neither on the peer polling nor on a lost packet being sent again.
     pub fn leave(&mut self, link: LinkId) {
-        let Some(peer) = find(&mut self.peers, link) else { return };
+        let Some(peer) = self.peers.get_mut(link) else { return };
         if !std::mem::replace(&mut peer.leaving, true) && self.agreed(link).is_some() && self.has_socket(link) {
             self.take_off_device(link);
         }
@@ -147,7 +146,7 @@ impl Adapters {
     }
 
     fn halt(&mut self, link: LinkId) {
-        find(&mut self.peers, link).into_iter().for_each(|peer| peer.socket = Socket::Open);
+        self.peers.get_mut(link).into_iter().for_each(|peer| peer.socket = Socket::Open);
         self.adapter(link).into_iter().for_each(|adapter| adapter.halt(link));
         self.attend(link);
     }
@@ -159,7 +158,7 @@ impl Adapters {
 
     /// Whether everything that the link took has arrived or has gone into its socket.
     pub fn is_drained(&mut self, link: LinkId) -> bool {
-        find(&mut self.peers, link).is_none_or(|peer| peer.notes.is_empty())
+        self.peers.get_mut(link).is_none_or(|peer| peer.notes.is_empty())
             && self.end(link).is_none_or(|end| end.is_drained())
     }
 
@@ -176,7 +175,7 @@ impl Adapters {
     /// The state of the link's socket, unless it is needed.
     fn may_rest(&mut self, link: LinkId) -> Option<Socket> {
         let is_halted = self.is_halted(link);
-        find(&mut self.peers, link).filter(|peer| !(is_halted || peer.leaving)).map(|peer| peer.socket)
+        self.peers.get_mut(link).filter(|peer| !(is_halted || peer.leaving)).map(|peer| peer.socket)
     }
 
     fn handle_rest(&mut self, link: LinkId) {
@@ -195,7 +194,7 @@ impl Adapters {
 
     /// Notes that a link's socket has ended, and says whether the link goes on without it.
     pub fn outlives_socket(&mut self, link: LinkId) -> bool {
-        let has_agreed = find(&mut self.peers, link).is_some_and(|peer| peer.socket == Socket::Agreed);
+        let has_agreed = self.peers.get_mut(link).is_some_and(|peer| peer.socket == Socket::Agreed);
         if has_agreed {
             self.set_socket(link, Socket::Closed);
         }
@@ -203,7 +202,7 @@ impl Adapters {
     }
 
     fn set_socket(&mut self, link: LinkId, socket: Socket) {
-        let Some(peer) = find(&mut self.peers, link) else { return };
+        let Some(peer) = self.peers.get_mut(link) else { return };
         peer.socket = socket;
         if socket == Socket::Closed {
             peer.notes.clear();

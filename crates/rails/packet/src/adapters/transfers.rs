@@ -5,7 +5,6 @@ use selvedge_wire::{Copying, Keys, LinkId, Transfer};
 
 use super::{Adapters, Event, watch};
 use crate::copies::{Carried, Control, Copier};
-use crate::find;
 
 impl Adapters {
     fn with_copier<R>(&mut self, act: impl FnOnce(&mut Copier) -> R) -> Option<R> {
@@ -23,7 +22,7 @@ impl Adapters {
             }
         });
         let tell = |link, control| {
-            if let Some(index) = find(peers, link).and_then(|peer| peer.adapter) {
+            if let Some(index) = peers.get_mut(link).and_then(|peer| peer.adapter) {
                 adapters[index].tell(link, control);
             }
         };

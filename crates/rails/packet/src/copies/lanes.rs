@@ -14,7 +14,7 @@ use super::queues::{CopyQueues, End};
 use crate::cards::{Locality, Order};
 use crate::device::Contact;
 use crate::memory::CardId;
-use crate::{place, take};
+use crate::table::Table;
 
 const LANES_MAX: usize = 64;
 /// A striped transfer gives a lane no more while it has this much, so that unequal lanes end together.
@@ -64,7 +64,7 @@ pub struct Lanes {
     locality: Locality,
     pub all: Vec<Lane>,
     /// Our ends of the peer's lanes, by its numbers.
-    targets: Vec<Option<End>>,
+    targets: Table<End>,
     orders: Vec<(Place, Order)>,
     /// What the peer is to be told.
     pub untold: Vec<Control>,
@@ -73,7 +73,7 @@ pub struct Lanes {
 impl Lanes {
     pub fn new(link: LinkId, home: Home, locality: Locality) -> Self {
         let all = vec![Lane::new(home.ours, home.theirs)];
-        Self { link, home, locality, all, targets: Vec::new(), orders: Vec::new(), untold: Vec::new() }
+        Self { link, home, locality, all, targets: Table::default(), orders: Vec::new(), untold: Vec::new() }
     }
 
     /// Our cards that are up, for memory in `place`.
@@ -181,19 +181,19 @@ impl Lanes {
     }
 
     fn accept(&mut self, queues: &mut CopyQueues, control: &Control) -> Result<Contact> {
-        take(&mut self.targets, control.lane.into()).into_iter().for_each(|end| queues.close(end));
+        self.targets.remove(control.lane.into()).into_iter().for_each(|end| queues.close(end));
         let (end, contact) = queues.open(control.card, self.home.path, (self.link, None))?;
-        place(&mut self.targets, control.lane.into(), end);
+        self.targets.insert(control.lane.into(), end);
         queues.get(end.card).device.connect(end.index, &control.contact).map(|()| contact)
     }
 
     /// Whether either end has opened any.
     pub fn are_used(&self) -> bool {
-        !self.targets.is_empty() || self.all.iter().any(|lane| lane.serial > 0)
+        self.targets.bound() > 0 || self.all.iter().any(|lane| lane.serial > 0)
     }
 
     pub fn close_targets(&mut self, queues: &mut CopyQueues) {
-        self.targets.drain(..).flatten().for_each(|end| queues.close(end));
+        self.targets.drain().for_each(|end| queues.close(end));
     }
 }
 

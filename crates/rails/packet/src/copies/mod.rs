@@ -23,7 +23,7 @@ use crate::device::WorkCompletion;
 use crate::limits::Worth;
 use crate::memory::Access;
 use crate::pins::Wanted;
-use crate::{find, place, take};
+use crate::table::Table;
 use job::STRIPES_FROM;
 use lanes::Lanes;
 pub(crate) use lanes::{Control, Home};
@@ -33,7 +33,7 @@ use queues::{CopyQueues, Owner};
 
 pub(crate) struct Copier {
     queues: CopyQueues,
-    movers: Vec<Option<Box<Mover>>>,
+    movers: Table<Box<Mover>>,
     /// The links that have something for their peers or the statistics.
     with_news: Vec<LinkId>,
     completions: Vec<(Owner, WorkCompletion)>,
@@ -55,19 +55,19 @@ impl Copier {
 
     pub fn add(&mut self, link: LinkId, home: Home) {
         self.remove(link);
-        place(&mut self.movers, link, Box::new(Mover::new(Lanes::new(link, home, self.locality))));
+        self.movers.insert(link, Box::new(Mover::new(Lanes::new(link, home, self.locality))));
     }
 
     /// When this returns, no card touches the link's memory, and the peer's reach no region.
     pub fn remove(&mut self, link: LinkId) {
-        if let Some(mut mover) = take(&mut self.movers, link) {
+        if let Some(mut mover) = self.movers.remove(link) {
             mover.revoke(&mut self.queues, true);
         }
     }
 
     /// Does something with a link's transfers, if it can have any.
     fn with<R>(&mut self, link: LinkId, act: impl FnOnce(&mut Mover, &mut CopyQueues) -> R) -> Option<R> {
-        let mover = find(&mut self.movers, link)?;
+        let mover = self.movers.get_mut(link)?;
         let result = act(mover, &mut self.queues);
         if !(mover.lanes.untold.is_empty() && mover.carried.is_empty()) && self.with_news.last() != Some(&link) {
             self.with_news.push(link);
@@ -77,7 +77,7 @@ impl Copier {
 
     /// Our cards for `memory`, if the peer's can make the copy.
     fn cards_for(&mut self, link: LinkId, memory: Extent, is_written: bool) -> Option<Order> {
-        let lanes = &mut find(&mut self.movers, link)?.lanes;
+        let lanes = &mut self.movers.get_mut(link)?.lanes;
         let mut cards = lanes.cards_for(&self.queues, memory.place);
         cards.truncate(if memory.len >= STRIPES_FROM { PORTS_MAX } else { 1 });
         (memory.len > 0 && 0 < if is_written { lanes.home.write } else { lanes.home.read }).then_some(cards)
@@ -100,15 +100,15 @@ impl Copier {
             let first = all.any(wanted(*cards.first()?), self.worth)?;
             [first].into_iter().chain(cards[1..].iter().map_while(|&card| all.kept(wanted(card), self.worth))).collect()
         };
-        Some(find(&mut self.movers, link)?.offers.add(memory, pins))
+        Some(self.movers.get_mut(link)?.offers.add(memory, pins))
     }
 
     pub fn keys(&mut self, link: LinkId, offer: u64) -> Keys {
-        find(&mut self.movers, link).map(|mover| mover.offers.keys(offer)).unwrap_or_default()
+        self.movers.get_mut(link).map(|mover| mover.offers.keys(offer)).unwrap_or_default()
     }
 
     pub fn conceal(&mut self, link: LinkId, offer: u64) {
-        find(&mut self.movers, link).into_iter().for_each(|mover| mover.offers.remove(offer));
+        self.movers.get_mut(link).into_iter().for_each(|mover| mover.offers.remove(offer));
     }
 
     /// # Safety
@@ -135,7 +135,7 @@ impl Copier {
     /// # Safety
     /// The memory must stay valid until the transfer has an outcome.
     pub unsafe fn start(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
-        let mover = find(&mut self.movers, link)?;
+        let mover = self.movers.get_mut(link)?;
         let Home { read, write, .. } = mover.lanes.home;
         // SAFETY: the caller's promise.
         (0 < if copying.writes { write } else { read }).then(|| unsafe { mover.start(copying) })
@@ -156,11 +156,11 @@ impl Copier {
 
     /// Whether a card may be copying for a link.
     pub fn is_busy(&mut self, link: LinkId) -> bool {
-        find(&mut self.movers, link).is_some_and(|mover| mover.is_busy() || !mover.offers.is_empty())
+        self.movers.get_mut(link).is_some_and(|mover| mover.is_busy() || !mover.offers.is_empty())
     }
 
     pub fn has_lanes(&mut self, link: LinkId) -> bool {
-        find(&mut self.movers, link).is_some_and(|mover| mover.lanes.are_used())
+        self.movers.get_mut(link).is_some_and(|mover| mover.lanes.are_used())
     }
 
     /// Takes what the cards have done, and says whether there was anything.
@@ -189,7 +189,7 @@ impl Copier {
     #[inline]
     pub fn take_news(&mut self, mut tell: impl FnMut(LinkId, Control), mut count: impl FnMut(LinkId, Carried)) {
         while let Some(link) = self.with_news.pop() {
-            let Some(mover) = find(&mut self.movers, link) else { continue };
+            let Some(mover) = self.movers.get_mut(link) else { continue };
             mover.lanes.untold.drain(..).for_each(|control| tell(link, control));
             mover.carried.drain(..).for_each(|carried| count(link, carried));
         }
@@ -206,7 +206,7 @@ impl Copier {
     pub fn look(&mut self) {
         self.queues.iter_mut().for_each(|card_queues| card_queues.device.tidy());
         let patience = self.patience;
-        for link in 0..self.movers.len() as LinkId {
+        for link in 0..self.movers.bound() {
             self.with(link, |mover, queues| mover.look(queues, patience));
         }
     }
@@ -224,6 +224,6 @@ impl Copier {
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        (0..self.movers.len() as LinkId).for_each(|link| self.remove(link));
+        (0..self.movers.bound()).for_each(|link| self.remove(link));
     }
 }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use selvedge_base::error::{Error, Result};
 use selvedge_wire::LinkId;
+use slab::Slab;
 
 use super::abi::*;
 use super::domain::Domain;
@@ -21,7 +22,7 @@ use crate::datagram::Recovery;
 use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
 use crate::memory::Span;
 use crate::pool::Pool;
-use crate::{find, place, take};
+use crate::table::Table;
 
 /// After so many tries the device hands back a packet for which the peer has no buffer, and we back off.
 const RNR_RETRIES: u8 = 3;
@@ -37,7 +38,7 @@ struct Destination {
     posted: usize,
 }
 
-/// A request that the device has. Its id is its index.
+/// A request that the device has. Its id is its key in the slab.
 struct Request {
     work: Work,
     /// Nobody waits for the requests of a closed link.
@@ -62,11 +63,14 @@ pub(super) struct Efa {
     pair: QueuePair,
     builder: Builder,
     key: u32,
-    destinations: Vec<Option<Destination>>,
+    destinations: Table<Destination>,
     /// The device has few address handles, so links to one host share one.
     hosts: HashMap<[u8; 16], Weak<Owned<ibv_ah>>>,
-    requests: Vec<Option<Request>>,
-    free: Vec<u32>,
+    requests: Slab<Request>,
+    /// The most requests that the device takes.
+    depth: usize,
+    /// Space for the ids of one call to the device.
+    batch: Vec<usize>,
     packet: usize,
     read: usize,
     write: usize,
@@ -104,9 +108,9 @@ impl Efa {
         };
         let key = pair.start_datagrams(domain, has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES))?;
         queues.stock(&mut Receives::Own(pair.get()))?;
-        let (requests, free) = ((0..sends).map(|_| None).collect(), (0..sends as u32).collect());
+        let (requests, batch) = (Slab::with_capacity(sends), Vec::with_capacity(sends));
         let (destinations, hosts) = Default::default();
-        Ok(Self { pair, builder, key, destinations, hosts, requests, free, packet, read, write, queues })
+        Ok(Self { pair, builder, key, destinations, hosts, requests, depth: sends, batch, packet, read, write, queues })
     }
 
     fn contact(&self) -> Contact {
@@ -121,14 +125,16 @@ impl Efa {
         link: LinkId,
         requests: impl Iterator<Item = (Work, ([Span; 2], usize), Option<Piece>)>,
     ) -> Result<()> {
-        let to = find(&mut self.destinations, link).ok_or(Error::Invalid("the link is not connected"))?;
+        let to = self.destinations.get_mut(link).ok_or(Error::Invalid("the link is not connected"))?;
         let builder = &self.builder;
+        self.batch.clear();
         // SAFETY: the calls follow ibv_wr_post(3), and memory and address are held until their request completes.
         let code = unsafe {
             call!(builder, wr_start());
-            for ((work, (list, count), piece), &id) in requests.zip(self.free.iter().rev()) {
-                self.requests[id as usize] = Some(Request { work, link: Some(link), _address: to.address.clone() });
-                ((*builder.0).wr_id, (*builder.0).wr_flags) = (id.into(), IBV_SEND_SIGNALED);
+            for (work, (list, count), piece) in requests.take(self.depth - self.requests.len()) {
+                let id = self.requests.insert(Request { work, link: Some(link), _address: to.address.clone() });
+                self.batch.push(id);
+                ((*builder.0).wr_id, (*builder.0).wr_flags) = (id as u64, IBV_SEND_SIGNALED);
                 match piece.map(|piece| (piece.writes, piece.remote)) {
                     Some((true, at)) => call!(builder, wr_rdma_write(at.key, at.address)),
                     Some((false, at)) => call!(builder, wr_rdma_read(at.key, at.address)),
@@ -140,11 +146,12 @@ impl Efa {
             call!(builder, wr_complete())
         };
         // A batch is taken whole or not at all.
-        if code != 0 {
-            self.free.iter().for_each(|&id| self.requests[id as usize] = None);
-        }
-        while self.free.pop_if(|id| self.requests[*id as usize].is_some()).is_some() {
-            to.posted += 1;
+        if code == 0 {
+            to.posted += self.batch.len();
+        } else {
+            for &id in &self.batch {
+                self.requests.remove(id);
+            }
         }
         check(code, "posting a send")
     }
@@ -172,26 +179,22 @@ impl Device for Efa {
             None => Arc::new(self.queues.domain.address(contact)?),
         };
         self.hosts.insert(contact.gid, Arc::downgrade(&address));
-        place(
-            &mut self.destinations,
-            link,
-            Destination { address, queue: contact.queue, key: contact.secret, posted: 0 },
-        );
+        self.destinations.insert(link, Destination { address, queue: contact.queue, key: contact.secret, posted: 0 });
         Ok(())
     }
 
     /// The link's requests cannot be withdrawn. Those on the user's memory fail once its registration has ended.
     fn close(&mut self, link: LinkId, _: &mut Pool) {
-        take(&mut self.destinations, link);
-        for request in self.requests.iter_mut().flatten() {
+        self.destinations.remove(link);
+        for (_, request) in &mut self.requests {
             request.link.take_if(|owner| *owner == link);
         }
     }
 
     /// No link takes more than a quarter of the queue.
     fn room(&self, link: LinkId) -> usize {
-        let Some(Some(to)) = self.destinations.get(link as usize) else { return 0 };
-        self.free.len().min(self.requests.len().div_ceil(4) - to.posted)
+        let Some(to) = self.destinations.get(link) else { return 0 };
+        (self.depth - self.requests.len()).min(self.depth.div_ceil(4) - to.posted)
     }
 
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
@@ -209,20 +212,19 @@ impl Device for Efa {
     }
 
     fn is_idle(&self) -> bool {
-        self.free.len() == self.requests.len()
+        self.requests.is_empty()
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
         let intake = &mut Receives::Own(self.pair.get());
         let received = self.queues.receive(intake, |_, bytes| report(Report::Packet(bytes)));
         let sent = self.queues.sent.ring.poll(|completion, _| {
-            let Some(Request { work, link, .. }) = take(&mut self.requests, completion.id) else { return };
-            self.free.push(completion.id);
+            let Some(Request { work, link, .. }) = self.requests.try_remove(completion.id as usize) else { return };
             if let Some(slot) = work.slot() {
                 pool.release(slot);
             }
             let Some(link) = link else { return };
-            find(&mut self.destinations, link).into_iter().for_each(|to| to.posted -= 1);
+            self.destinations.get_mut(link).into_iter().for_each(|to| to.posted -= 1);
             let ended = match (completion.status, work) {
                 (IBV_WC_SUCCESS, _) => work.success(),
                 (_, Work::Copy { id, .. }) if completion.is_denial() || completion.vendor_status == BAD_ADDRESS => {

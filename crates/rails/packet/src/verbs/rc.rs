@@ -21,7 +21,7 @@ use crate::cards::Role;
 use crate::datagram::Recovery;
 use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
 use crate::pool::Pool;
-use crate::{find, place, take};
+use crate::table::Table;
 
 /// The longest send queues, for frames and for copies.
 const LONGEST_SEND_QUEUE: [usize; 2] = [128, 512];
@@ -63,7 +63,7 @@ struct Retired {
 }
 
 pub(super) struct Rc<A: QueueAccess> {
-    connections: Vec<Option<Connection<A>>>,
+    connections: Table<Connection<A>>,
     open: usize,
     /// The link of each queue pair, until that is destroyed.
     links: BTreeMap<u32, LinkId>,
@@ -127,12 +127,12 @@ impl<A: QueueAccess> Rc<A> {
     }
 
     fn connection(&self, link: LinkId) -> Option<&Connection<A>> {
-        self.connections.get(link as usize)?.as_ref()
+        self.connections.get(link)
     }
 
     /// The send queue of a link that is about to post `count` requests.
     fn posting(&mut self, link: LinkId, count: usize) -> Result<&mut Connection<A>> {
-        let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
+        let connection = self.connections.get_mut(link).ok_or(Error::Invalid("the link is not open"))?;
         self.posted += count;
         Ok(connection)
     }
@@ -156,11 +156,7 @@ impl<A: QueueAccess> Rc<A> {
             ..port.contact()
         };
 
-        place(
-            &mut self.connections,
-            link,
-            Connection { queue, first_psn: contact.secret, wake_every: 1, unsolicited: 0 },
-        );
+        self.connections.insert(link, Connection { queue, first_psn: contact.secret, wake_every: 1, unsolicited: 0 });
         self.links.insert(contact.queue, link);
         self.open += 1;
         Ok(contact)
@@ -196,7 +192,7 @@ impl<A: QueueAccess> Device for Rc<A> {
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
         let (port, reads) = (self.queues.domain.port(), self.reads());
-        let connection = find(&mut self.connections, link).ok_or(Error::Invalid("the link is not open"))?;
+        let connection = self.connections.get_mut(link).ok_or(Error::Invalid("the link is not open"))?;
         connection.wake_every = contact.window;
         let attributes = ibv_qp_attr {
             ah_attr: port.route(contact)?,
@@ -220,7 +216,7 @@ impl<A: QueueAccess> Device for Rc<A> {
     }
 
     fn close(&mut self, link: LinkId, pool: &mut Pool) {
-        let Some(Connection { queue, .. }) = take(&mut self.connections, link) else { return };
+        let Some(Connection { queue, .. }) = self.connections.remove(link) else { return };
         if let Err(error) = queue.pair.enter(IBV_QPS_ERR, 0, ibv_qp_attr::default()) {
             tracing::debug!("a queue pair did not stop: {error}");
         }
@@ -286,7 +282,7 @@ impl<A: QueueAccess> Device for Rc<A> {
         let sent = self.queues.sent.ring.poll(|completion, _| {
             let Some(&link) = self.links.get(&completion.pair) else { return };
             // The link's index may have been given to a new connection since.
-            let connection = find(&mut self.connections, link).filter(|it| it.queue.pair.number() == completion.pair);
+            let connection = self.connections.get_mut(link).filter(|it| it.queue.pair.number() == completion.pair);
             let Some(Connection { queue, .. }) = connection else { return };
             // What came before a refused request has been done.
             let refused = completion.is_denial().then(|| queue.work_of(completion)).flatten();

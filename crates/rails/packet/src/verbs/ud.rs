@@ -18,7 +18,7 @@ use super::rings::CompletionRing;
 use crate::datagram::Recovery;
 use crate::device::{Abilities, Contact, Device, Packet, Report};
 use crate::pool::Pool;
-use crate::{find, place, take};
+use crate::table::Table;
 
 /// Every receive starts with room for a global route header.
 const GRH_LEN: usize = 40;
@@ -33,7 +33,7 @@ pub(super) struct Ud {
     intake: Receives,
     queue: SendQueue<Sends>,
     key: u32,
-    destinations: Vec<Option<Destination>>,
+    destinations: Table<Destination>,
     /// Addresses of closed links, each kept until `completed` has reached a count.
     retired: VecDeque<(u64, Owned<ibv_ah>)>,
     completed: u64,
@@ -49,7 +49,7 @@ impl Ud {
         let queue = queues.open_pair(depth, None)?;
         let (key, mut intake) = (queue.pair.start_datagrams(&queues.domain, None)?, Receives::Own(queue.pair.get()));
         queues.stock(&mut intake)?;
-        Ok(Self { intake, queue, key, destinations: Vec::new(), retired: VecDeque::new(), completed: 0, queues })
+        Ok(Self { intake, queue, key, destinations: Table::default(), retired: VecDeque::new(), completed: 0, queues })
     }
 }
 
@@ -66,12 +66,12 @@ impl Device for Ud {
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
         let address = self.queues.domain.address(contact)?;
-        place(&mut self.destinations, link, Destination { address, queue: contact.queue, key: contact.secret });
+        self.destinations.insert(link, Destination { address, queue: contact.queue, key: contact.secret });
         Ok(())
     }
 
     fn close(&mut self, link: LinkId, _: &mut Pool) {
-        if let Some(destination) = take(&mut self.destinations, link) {
+        if let Some(destination) = self.destinations.remove(link) {
             self.retired.push_back((self.completed + self.queue.len() as u64, destination.address));
         }
     }
@@ -81,7 +81,7 @@ impl Device for Ud {
     }
 
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
-        let Some(to) = find(&mut self.destinations, link) else { return Ok(()) };
+        let Some(to) = self.destinations.get_mut(link) else { return Ok(()) };
         self.queue.send(packets, pool, |_, request| {
             request.address = to.address.get().expose_provenance() as u64;
             (request.key, request.queue_key) = (to.queue, to.key);
