@@ -5,9 +5,9 @@ use std::time::Duration;
 use selvedge_base::error::Error;
 use selvedge_wire::LinkId;
 
+use crate::fault::{Fault, Loss};
 use crate::handshake::{Call, FORGOTTEN, Resumption, dial};
 use crate::link::{self, End, Link, Need, Phase};
-use crate::rail::{Fault, Loss};
 use crate::service::sleep;
 use crate::{Event, Links};
 

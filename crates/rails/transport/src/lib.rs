@@ -5,6 +5,7 @@
 mod crowding;
 mod events;
 mod failover;
+mod fault;
 mod generation;
 mod handshake;
 mod install;

@@ -17,10 +17,10 @@ use selvedge_base::error::Error;
 use selvedge_wire::replay::Replay;
 use selvedge_wire::{Address, LinkId};
 
+use crate::fault::Loss;
 use crate::handshake::{Call, LinkClaim, Resumable, Turn};
 use crate::interfaces::Advert;
 use crate::packet::Standing;
-use crate::rail::Loss;
 use crate::service::Task;
 use crate::striping::Striping;
 use crate::tally::Tallies;

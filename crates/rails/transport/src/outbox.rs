@@ -7,9 +7,10 @@ use selvedge_wire::replay::Replay;
 use selvedge_wire::{Copying, Head, Keys, LinkId, Loan, Name, Outbox, Pulled, Recall, Transfer};
 
 use crate::Links;
+use crate::fault::BAD_SOURCE;
 use crate::generation::Generation;
 use crate::link::{self, Link};
-use crate::rail::{BAD_SOURCE, Rail};
+use crate::rail::Rail;
 
 /// For this long after a peer is lost, sends to it fail at once.
 const MOURNING: Duration = Duration::from_secs(1);

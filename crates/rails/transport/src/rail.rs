@@ -1,10 +1,7 @@
 //! One way to a peer. A link has one rail at a time, and outlives it.
 
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::io::Errno;
-use selvedge_base::error::Error;
 use selvedge_base::settings::Path;
 
 use crate::Traffic;
@@ -12,10 +9,6 @@ use crate::loopback::LoopbackRail;
 use crate::packet::PacketRail;
 use crate::shm::ShmRail;
 use crate::tcp::{Stream, TcpRail};
-
-/// Why a link ends when the kernel cannot reach a caller's buffer. A frame is then half done, and cannot be finished.
-pub(crate) const BAD_SOURCE: Error = Error::System("sending from a bad buffer", libc::EFAULT);
-pub(crate) const BAD_TARGET: Error = Error::System("receiving into a bad buffer", libc::EFAULT);
 
 #[expect(clippy::large_enum_variant, reason = "the fast path reaches a ring without following a pointer")]
 #[derive(Default)]
@@ -27,23 +20,6 @@ pub(crate) enum Rail {
     Loopback(Box<LoopbackRail>),
     #[default]
     None,
-}
-
-/// Why a rail has gone, though its peer may live.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Loss {
-    /// The peer's kernel closed it in good order.
-    HungUp,
-    Broken(Errno),
-    Silent,
-    Device(Error),
-}
-
-/// What a failure ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
-    Rail(Loss),
-    Link(Error),
 }
 
 impl Rail {
@@ -93,32 +69,5 @@ impl Rail {
             _ => (None, None),
         };
         tcp.into_iter().flatten().chain(notes)
-    }
-}
-
-impl From<Errno> for Loss {
-    fn from(error: Errno) -> Self {
-        match error {
-            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN => Self::Silent,
-            _ => Self::Broken(error),
-        }
-    }
-}
-
-impl fmt::Display for Loss {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::HungUp => out.write_str("the peer hung up"),
-            Self::Broken(Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED) => out.write_str("it had been reset"),
-            Self::Broken(error) => error.fmt(out),
-            Self::Silent => out.write_str("the network had gone silent"),
-            Self::Device(error) => error.fmt(out),
-        }
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Link(error)
     }
 }

@@ -18,9 +18,10 @@ use selvedge_packet::{Adapters, Event};
 use selvedge_wire::replay::Replay;
 use selvedge_wire::{Inbox, LinkId};
 
+use crate::fault::{Fault, Loss};
 use crate::link;
 use crate::poll::LinkSet;
-use crate::rail::{Fault, Loss, Rail};
+use crate::rail::Rail;
 use crate::tcp::Stream;
 use crate::{Links, Traffic, limits};
 use arrivals::Arrivals;

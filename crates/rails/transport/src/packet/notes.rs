@@ -7,7 +7,7 @@ use selvedge_packet::Note;
 use selvedge_wire::WHOLE_MAX;
 use selvedge_wire::replay::GATHER;
 
-use crate::rail::Fault;
+use crate::fault::Fault;
 use crate::tcp::Stream;
 
 /// A note's kind and the length of its payload.

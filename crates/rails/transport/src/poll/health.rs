@@ -6,8 +6,9 @@ use selvedge_base::error::Error;
 use selvedge_wire::{Inbox, LinkId};
 
 use crate::Links;
+use crate::fault::Loss;
 use crate::link::{self, Phase};
-use crate::rail::{Loss, Rail};
+use crate::rail::Rail;
 
 /// How soon to look again at a socket that has just begun to drain, since no event announces its end.
 const SOON: Duration = Duration::from_millis(1);

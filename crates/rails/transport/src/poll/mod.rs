@@ -12,7 +12,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_base::settings::Path;
 use selvedge_wire::{Inbox, LinkId};
 
-use crate::rail::{Fault, Rail};
+use crate::fault::Fault;
+use crate::rail::Rail;
 use crate::shm::{BELLS, CHORES, SOCKETS};
 use crate::tcp::{Round, Stream};
 use crate::{Links, limits, link};

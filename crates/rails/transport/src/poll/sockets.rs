@@ -8,7 +8,8 @@ use rustix::event::epoll::{self, EventFlags};
 use selvedge_wire::{Inbox, LinkId};
 
 use super::LinkSet;
-use crate::rail::{BAD_SOURCE, Loss, Rail};
+use crate::fault::{BAD_SOURCE, Loss};
+use crate::rail::Rail;
 use crate::service::timespec;
 use crate::tcp::{Round, Scratch};
 use crate::{Links, link, packet};

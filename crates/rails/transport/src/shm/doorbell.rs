@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::*;
 use selvedge_base::error::Result;
 use selvedge_base::system::process::Descriptor;
 
-use super::PAGE;
-use super::mapping::Mapping;
+use super::mapping::{Mapping, PAGE};
 use crate::sync::{AtomicU32, AtomicU64};
 
 /// The bits that stand for rings. Several rings may share one.

@@ -9,6 +9,8 @@ use selvedge_base::system::process::{self, Descriptor};
 
 use selvedge_base::system::pages::{Pages, SharedFile, Spot};
 
+pub const PAGE: usize = 4096;
+
 pub struct Mapping {
     pages: ManuallyDrop<Pages>,
     life: u32,

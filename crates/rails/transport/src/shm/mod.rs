@@ -21,14 +21,12 @@ use selvedge_wire::{Head, Inbox, LinkId, Pulled};
 
 pub use direct::{allow_ptrace, direct_copy_allowed};
 pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
-use mapping::Mapping;
+use mapping::{Mapping, PAGE};
 use ring::{Consumer, Producer};
 pub use ring::{INLINE, SLOTS_MAX};
 use tuner::{Tuner, Way};
 
 use crate::{Socket, Traffic};
-
-const PAGE: usize = 4096;
 
 /// The first page of a pair's memory. Each array has the dialler's direction first.
 #[repr(C)]

@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll;
 use selvedge_wire::{Inbox, LinkId};
 
+use crate::fault::Loss;
 use crate::handshake::{Joined, join};
 use crate::link::{self, Open, Phase};
 use crate::mailbox::{Attempt, Ending};
-use crate::rail::{Loss, Rail};
+use crate::rail::Rail;
 use crate::tcp::{Stage, Stream, TcpRail};
 use crate::{Links, crowding};
 use plan::{Plan, STALLED_AFTER};

@@ -29,7 +29,7 @@ pub use stream::Stream;
 pub use subflow::{Ends, Stage, Subflow};
 
 use crate::Traffic;
-use crate::rail::Fault;
+use crate::fault::Fault;
 
 /// A rail that may be striped asks after each of these whether its bytes wait, so no more are bound to a slow socket.
 const BULK: u64 = 256 << 10;

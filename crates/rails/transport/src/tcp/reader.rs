@@ -9,7 +9,7 @@ use selvedge_wire::replay::LINE;
 use super::early::Early;
 use super::framer::{Framer, Target};
 use super::subflow::{self, Stage, Subflow};
-use crate::rail::Fault;
+use crate::fault::Fault;
 
 const SCRATCH: usize = 128 << 10;
 /// What is left of a payload is read in place if it is this long.

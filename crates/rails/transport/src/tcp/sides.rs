@@ -6,7 +6,7 @@ use selvedge_wire::replay::Replay;
 
 use super::stripes::{self, Stripes};
 use super::{Ends, Sample, Stage, Stream, Subflow, TcpRail};
-use crate::rail::Loss;
+use crate::fault::Loss;
 
 /// A further socket that gets no answer for this long is given up. Its pieces have gone to others long before.
 const UNANSWERED: Duration = Duration::from_secs(1);

@@ -10,7 +10,7 @@ use selvedge_domain::{Room, Segment};
 
 use super::health::{self, Hearing};
 use crate::Socket;
-use crate::rail::{BAD_SOURCE, BAD_TARGET, Fault, Loss};
+use crate::fault::{BAD_SOURCE, BAD_TARGET, Fault, Loss};
 
 pub struct Stream {
     pub(super) socket: Socket,

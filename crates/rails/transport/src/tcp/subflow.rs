@@ -14,7 +14,7 @@ use selvedge_wire::replay::Replay;
 use super::Stream;
 use super::load::Load;
 use super::piece::{self, Arriving, HEADER};
-use crate::rail::Loss;
+use crate::fault::Loss;
 use crate::service::timespec;
 
 /// The most runs of the log in one write.

@@ -17,7 +17,7 @@ use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 use super::piece::{HEADER, header};
 use super::{Round, Scratch, Stage, Stream, Subflow, TcpRail};
 use crate::Socket;
-use crate::rail::{Fault, Loss};
+use crate::fault::{Fault, Loss};
 
 /// Collects frames, and checks the promises that a link makes to its inbox.
 #[derive(Default)]

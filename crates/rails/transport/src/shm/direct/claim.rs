@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::*;
 
-use crate::shm::PAGE;
+use crate::shm::mapping::PAGE;
 use crate::sync::AtomicU64;
 
 /// Bounds how long one call copies, and how long a revocation waits for a running peer.

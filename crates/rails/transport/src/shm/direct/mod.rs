@@ -21,8 +21,8 @@ use selvedge_base::system::{foreign, process, random};
 use selvedge_wire::Pulled;
 
 use crate::Socket;
+use crate::fault::BAD_TARGET;
 use crate::generation::Generation;
-use crate::rail::BAD_TARGET;
 use crate::sync::{AtomicU32, fence};
 use claim::{Claim, State, chunk};
 use guard::{Guard, write_guarded};
