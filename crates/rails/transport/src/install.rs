@@ -8,8 +8,8 @@ use selvedge_base::settings::Path;
 use selvedge_wire::{Inbox, LinkId, PeerInfo};
 
 use crate::fault::Loss;
-use crate::handshake::{Medium, Turn};
-use crate::link::{self, Link, Open, Phase, Route};
+use crate::handshake::{Medium, Route, Turn};
+use crate::link::{self, Link, Open, Phase};
 use crate::rail::Rail;
 use crate::tcp::{Stream, TcpRail};
 use crate::{Handshake, Links, limits};

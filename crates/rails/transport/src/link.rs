@@ -10,16 +10,14 @@
 //! The peer may call at any time. That makes an open link of any other, and gives an open one a rail.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use selvedge_base::error::Error;
+use selvedge_wire::LinkId;
 use selvedge_wire::replay::Replay;
-use selvedge_wire::{Address, LinkId};
 
 use crate::fault::Loss;
-use crate::handshake::{Call, LinkClaim, Resumable, Turn};
-use crate::interfaces::Advert;
+use crate::handshake::{Call, LinkClaim, Route, Turn};
 use crate::packet::Standing;
 use crate::service::Task;
 use crate::striping::Striping;
@@ -85,14 +83,6 @@ pub(crate) struct Open {
     /// That of its first handshake.
     pub serial: u64,
     pub _claim: Option<LinkClaim>,
-}
-
-pub(crate) struct Route {
-    pub link: Arc<Resumable>,
-    pub address: Address,
-    pub candidates: Vec<SocketAddr>,
-    /// The peer's interfaces. A local one's are left out.
-    pub adverts: Vec<Advert>,
 }
 
 pub(crate) enum Phase {

@@ -13,12 +13,12 @@ use selvedge_base::settings::Paths;
 use selvedge_base::system::random;
 use selvedge_wire::{Address, Identity};
 
-use super::binding::Sockets;
+use super::directory::{self, Found};
 use super::local_port::{LinkClaim, LocalPort, uses_network};
 use super::message::{Header, Message, Prover, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};
-use super::resume::{Resumable, Turn};
-use super::{Handshake, Joined, Shared, open_doorbell};
+use super::resume::{Joined, Turn};
+use super::{Handshake, Shared, open_doorbell};
 use crate::mailbox::{Ending, Mail, Mailbox};
 use crate::service::{Service, Task, sleep, within};
 use crate::shm::{Doorbell, Memory};
@@ -66,9 +66,16 @@ pub struct Credentials {
     prover: Prover,
     shm: Option<(Memory, Doorbell)>,
     /// The link for which it wants another rail.
-    resumed: Option<Arc<Resumable>>,
+    resumed: Option<Found>,
     /// Our end and the caller's.
     pub ends: (SocketAddr, SocketAddr),
+}
+
+/// Where a port listens.
+#[derive(Default)]
+pub(crate) struct Sockets {
+    pub network: Option<Socket>,
+    pub local: Option<Socket>,
 }
 
 impl Sockets {
@@ -148,10 +155,10 @@ impl<A: Admit> Acceptor<A> {
     async fn greet(self: Arc<Self>, socket: Socket, permit: Permit) {
         let refusal = match within(PATIENCE, self.examine(&socket, permit)).await {
             Some(Ok(mut credentials)) => match credentials.resumed.take() {
-                Some(link) if credentials.commit.header.has(Header::JOIN) => {
-                    return Caller { socket, credentials }.join(link).await;
+                Some(found) if credentials.commit.header.has(Header::JOIN) => {
+                    return Caller { socket, credentials }.join(found).await;
                 }
-                Some(link) => return Caller { socket, credentials }.resume(link).await,
+                Some(found) => return Caller { socket, credentials }.resume(found).await,
                 None => return self.admit.admit(Caller { socket, credentials }),
             },
             Some(Err(Stop::Refusing(refusal))) => refusal,
@@ -197,19 +204,19 @@ impl<A: Admit> Acceptor<A> {
     }
 
     async fn challenge(&self, socket: &Socket, hello: Header) -> Result<Credentials, Stop> {
-        let resumed = hello.has(Header::RESUME).then(|| Resumable::find(&hello)).flatten();
-        let resumed = resumed.filter(|link| link.is_local == self.local);
+        let resumed = hello.has(Header::RESUME).then(|| directory::find(&hello)).flatten();
+        let resumed = resumed.filter(|found| found.link.is_local == self.local);
         if let Some(refusal) = self.objection(&hello).filter(|_| resumed.is_none()) {
             return Err(Stop::Refusing(refusal));
         }
-        let port = resumed.as_ref().map_or(&self.port, |link| &link.port);
+        let port = resumed.as_ref().map_or(&self.port, |found| &found.link.port);
         // Until the caller has proved the secret, it learns only a hash of the incarnation.
         let mut challenge = Header::new(Step::Challenge);
         (challenge.identity, challenge.nonce) = (port.identity.0, random()?);
         Message::new(challenge, &[]).send(socket, &[]).await?;
         let mut commit = Message::receive(socket, Step::Commit).await?;
         let prover = match &resumed {
-            Some(link) => link.prover(&hello, &challenge),
+            Some(found) => found.link.prover(&hello, &challenge),
             None => Prover::new(hello.has(Header::INVITED).then_some(port.incarnation), &port.key, &hello, &challenge),
         };
         prover.verify(&commit)?;
@@ -246,15 +253,15 @@ impl Caller {
         data: &[u8],
     ) -> Result<Handshake, Stop> {
         let Credentials { prover, shm, .. } = &self.credentials;
-        let turn = Resumable::open(prover, false, shm.is_some(), port, mailbox);
+        let turn = directory::open(prover, false, shm.is_some(), port, mailbox);
         self.finish(turn, claim, mailbox, data).await
     }
 
     /// Gives a link its next rail, unless another call has got there first.
-    async fn resume(self, link: Arc<Resumable>) {
+    async fn resume(self, Found { link, mailbox }: Found) {
         let number = self.credentials.commit.header.rail;
         let turn = if link.leads { link.grant(number) } else { Some(Turn { link: link.clone(), number }) };
-        let (Some(turn), Some(mailbox)) = (turn, link.mailbox.upgrade()) else {
+        let (Some(turn), Some(mailbox)) = (turn, mailbox.upgrade()) else {
             return refuse(&self.socket, Refusal::Linked, &[]);
         };
         if let Ok(handshake) = self.finish(turn, None, &mailbox, &[]).await {
@@ -267,9 +274,9 @@ impl Caller {
     }
 
     /// Gives a link's rail a further socket, if descriptors are plentiful. The caller does without it otherwise.
-    async fn join(self, link: Arc<Resumable>) {
+    async fn join(self, Found { link, mailbox }: Found) {
         let Self { socket, credentials: Credentials { commit, prover, .. } } = self;
-        let Some(mailbox) = link.mailbox.upgrade().filter(|_| !link.is_local && crowding::spare() > 0) else { return };
+        let Some(mailbox) = mailbox.upgrade().filter(|_| !link.is_local && crowding::spare() > 0) else { return };
         if prover.sign(link.port.introduction(Step::Welcome, &[])).send(&socket, &[]).await.is_ok() {
             let theirs = Duration::from_secs(commit.header.timeout_s.into());
             tcp::keep_alive(&socket, link.port.settings.silence_timeout(), theirs);

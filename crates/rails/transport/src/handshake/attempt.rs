@@ -12,8 +12,8 @@ use selvedge_base::system::{lock, random};
 
 use selvedge_wire::Address;
 
+use super::call::Call;
 use super::candidates::Candidate;
-use super::dial::Call;
 use super::local_port::LocalPort;
 use super::message::{Header, Message, Refusal, Step, Stop};
 use super::permits::{Permit, has_spare_descriptors};

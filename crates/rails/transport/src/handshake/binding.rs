@@ -9,7 +9,7 @@ use selvedge_base::settings::{Path, Settings};
 use selvedge_base::system::{Singleton, random};
 use selvedge_wire::{Address, Incarnation};
 
-use super::accept::Nobody;
+use super::accept::{Nobody, Sockets};
 use super::local_port::LocalPort;
 use super::message::Header;
 use super::permits::AllPermits;
@@ -34,14 +34,8 @@ pub struct Binding {
     pub(crate) sockets: Sockets,
 }
 
-#[derive(Default)]
-pub(crate) struct Sockets {
-    pub network: Option<Socket>,
-    pub local: Option<Socket>,
-}
-
 /// Listens for the ports that do not, so that their connections can be resumed from either end. It admits nobody new.
-pub(super) struct Switchboard {
+struct Switchboard {
     port: Arc<LocalPort>,
     _tasks: Vec<Task>,
 }

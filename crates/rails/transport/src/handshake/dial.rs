@@ -1,7 +1,6 @@
 //! The dialler's side of the handshake. It runs the tries that its search asks for, and commits to the first answer.
 
 use std::future::poll_fn;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
@@ -12,13 +11,15 @@ use rustix::io::Errno;
 use selvedge_base::error::Error;
 use selvedge_base::system::clock::RunTime;
 use selvedge_base::system::lock;
-use selvedge_wire::{Address, Identity};
+use selvedge_wire::Identity;
 
 use super::attempt::{Answer, Attempt, Connected};
-use super::candidates::{Candidate, Standing, arrange};
-use super::local_port::{LocalPort, uses_network};
+use super::call::Call;
+use super::candidates::{Candidate, Standing};
+use super::directory;
+use super::local_port::uses_network;
 use super::message::{Message, Prover, Refusal, Step, Stop};
-use super::resume::{Resumable, Resumption, Turn};
+use super::resume::{Resumption, Turn};
 use super::search::{Action, Failure, Search};
 use super::{Handshake, Shared, open_doorbell};
 use crate::mailbox::{Ending, Mailbox};
@@ -30,68 +31,6 @@ pub const FORGOTTEN: Error = Error::NoAnswer(Refusal::Forgotten.cause());
 const WARN_AFTER: Duration = Duration::from_secs(10);
 /// How long the descriptor that the `Welcome` will need is kept free for it.
 const WELCOME_SOON: Duration = Duration::from_millis(250);
-
-/// Whom to dial, and how.
-#[derive(Clone)]
-pub struct Call {
-    pub port: Arc<LocalPort>,
-    pub address: Address,
-    /// Where to look for it, best first.
-    pub candidates: Vec<SocketAddr>,
-    /// Whether to wait for somebody to start listening.
-    pub patient: bool,
-    pub connection: Option<Connection>,
-    pub resumption: Option<Resumption>,
-    /// How long it may keep failing, and how long the peer has been out of reach before it.
-    pub timeout: Duration,
-    pub failing_for: Duration,
-}
-
-/// What a call to a listener has.
-#[derive(Clone)]
-pub struct Connection {
-    /// Our end. The address may be the wildcard, and the port zero.
-    pub from: SocketAddr,
-    /// Our end and the listener's, from the moment that the server may hear of the request.
-    pub ends: Arc<Mutex<Option<(SocketAddr, SocketAddr)>>>,
-    pub data: Vec<u8>,
-}
-
-impl Call {
-    /// A call to wherever `address` says.
-    pub fn new(port: Arc<LocalPort>, address: Address) -> Self {
-        let candidates = match address.is_plain() {
-            true => vec![address.socket_addr()],
-            false => address.hosts().map(|ip| SocketAddr::new(ip, address.port())).collect(),
-        };
-        let (timeout, failing_for) = (port.settings.timeout(true), Duration::ZERO);
-        Self { port, address, candidates, patient: false, connection: None, resumption: None, timeout, failing_for }
-    }
-
-    /// Whether it must go through shared memory or must not, if that is settled.
-    pub(super) fn is_local(&self) -> Option<bool> {
-        self.resumption.as_ref().map(|resumption| resumption.link.is_local)
-    }
-
-    fn arrange(&self) -> Vec<Candidate> {
-        let mut candidates =
-            arrange(&self.candidates, !self.address.is_plain(), &self.port.interfaces, &self.port.settings);
-        match &self.resumption {
-            Some(Resumption { link, .. }) if link.is_local => {
-                let own = candidates.iter().find(|it| it.own).map(|it| it.address);
-                let address = own.unwrap_or((Ipv4Addr::LOCALHOST, self.address.port()).into());
-                candidates = vec![Candidate { address, own: true, standing: Standing::Likely }];
-            }
-            // Its process has probably ended, so a refusal where it was need not wait for addresses that stay silent.
-            Some(Resumption { hung_up: true, .. }) => {
-                let others = candidates.iter_mut().filter(|it| it.standing != Standing::Ambiguous).skip(1);
-                others.for_each(|other| other.standing = Standing::Guess);
-            }
-            _ => {}
-        }
-        candidates
-    }
-}
 
 pub async fn dial(call: Call, mailbox: &Arc<Mailbox>) -> Ending {
     let port = &call.port;
@@ -205,7 +144,7 @@ impl Dialler<'_> {
         };
         let prover = Prover::new(address.incarnation(), &port.key, &answer.hello, &answer.challenge);
         // The peer may call for a second rail before we have read its welcome to the first.
-        let turn = Some(Resumable::open(&prover, true, answer.connected.local, port, mailbox));
+        let turn = Some(directory::open(&prover, true, answer.connected.local, port, mailbox));
         let serial = claim.as_ref().map_or(0, |claim| claim.serial);
         let handshake = match self.finish(answer, &prover, serial, mailbox).await {
             Err(Stop::Refused(Refusal::Linked, _)) if connection.is_none() => return Ok(Ending::Linked(peer)),

@@ -1,7 +1,6 @@
 //! Calls for a further socket of a link's rail. It proves what a call for a new rail does, and is tried only once.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use selvedge_wire::Address;
@@ -16,14 +15,6 @@ use crate::{Socket, tcp};
 /// The kernel would wait a second before it called again, and ever longer after that.
 const CONNECT_PATIENCE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(2);
-
-/// How such a call has ended.
-pub struct Joined {
-    pub link: Arc<Resumable>,
-    /// The number of the rail that it was for.
-    pub rail: u64,
-    pub socket: Option<Socket>,
-}
 
 pub async fn join(link: &Resumable, peer: Address, rail: u64, from: IpAddr, to: SocketAddr) -> Option<Socket> {
     let port = &link.port;

@@ -9,7 +9,6 @@ use selvedge_base::settings::{Path, Paths, Settings};
 use selvedge_base::system::lock;
 use selvedge_wire::{Address, Identity, Incarnation, PortId};
 
-use super::binding::Switchboard;
 use super::message::{Header, Message, Step};
 use super::permits::AllPermits;
 use crate::Interface;
@@ -36,8 +35,8 @@ pub struct LocalPort {
     /// What its worker calls it, once it has one.
     pub id: OnceLock<PortId>,
     pub is_closing: AtomicBool,
-    /// Where its links are resumed, if it does not listen itself.
-    pub(super) _switchboard: Option<Arc<Switchboard>>,
+    /// Keeps open the listener at which its links are resumed, if it does not listen itself.
+    pub(super) _switchboard: Option<Arc<dyn Send + Sync>>,
 }
 
 /// A peer's right to the one link with a port. The link keeps it.

@@ -17,14 +17,17 @@
 mod accept;
 mod attempt;
 mod binding;
+mod call;
 mod candidates;
 mod dial;
+mod directory;
 mod join;
 mod listener;
 mod local_port;
 mod message;
 mod permits;
 mod resume;
+mod route;
 mod search;
 mod source;
 #[cfg(test)]
@@ -38,13 +41,15 @@ use selvedge_base::settings::{Path, Paths};
 use selvedge_wire::{Address, PeerInfo};
 
 pub use binding::{Binding, PortOptions};
-pub(crate) use dial::{Call, Connection, FORGOTTEN, dial};
-pub(crate) use join::{Joined, join};
+pub(crate) use call::{Call, Connection};
+pub(crate) use dial::{FORGOTTEN, dial};
+pub(crate) use join::join;
 pub use listener::{ConnectRequest, Listener};
 pub(crate) use local_port::{LinkClaim, LocalPort};
 pub use message::CONNECT_DATA_MAX;
 use message::{Header, Message};
-pub(crate) use resume::{Resumable, Resumption, Turn};
+pub(crate) use resume::{Joined, Resumption, Turn};
+pub(crate) use route::Route;
 pub use source::check_source;
 
 use crate::interfaces::Advert;

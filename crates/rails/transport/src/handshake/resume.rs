@@ -1,19 +1,19 @@
-//! Lets either end of a link call the other for a new rail. Any listening socket of the process takes such a call.
+//! Lets either end of a link call the other for a new rail.
 
-use std::collections::HashMap;
-use std::convert::Infallible;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use selvedge_base::system::{Singleton, lock};
+use selvedge_base::system::lock;
 use selvedge_wire::LinkId;
 use selvedge_wire::replay::Arbiter;
 
 use super::local_port::LocalPort;
 use super::message::{Header, Prover};
-use crate::Mailbox;
+use crate::Socket;
 
 /// One end of a link, as handshakes see it. It can be called while it exists.
 pub struct Resumable {
+    /// Dropping it takes the link out of the directory.
+    _listing: Box<dyn Send + Sync>,
     /// Both ends derive these from their first handshake.
     pub(super) name: u64,
     secret: [u8; 32],
@@ -22,11 +22,9 @@ pub struct Resumable {
     /// A link within a host keeps nothing to send again, so its rails are all of shared memory. Another's are none.
     pub is_local: bool,
     pub port: Arc<LocalPort>,
-    pub(super) mailbox: Weak<Mailbox>,
     /// Its place in the worker, once it has one.
     pub id: OnceLock<LinkId>,
     arbiter: Mutex<Arbiter>,
-    directory: Arc<Directory>,
 }
 
 /// A call for a link's next rail.
@@ -45,46 +43,38 @@ pub struct Turn {
     pub number: u64,
 }
 
-/// The links of this process, by their names and whether they lead. Both ends of one may be here.
-#[derive(Default)]
-struct Directory(Mutex<HashMap<(u64, bool), Weak<Resumable>>>);
-
-impl Directory {
-    fn get() -> Arc<Self> {
-        static DIRECTORY: Singleton<Directory> = Singleton::new();
-        let Ok(directory) = DIRECTORY.get_or_make(|| Ok::<_, Infallible>(Self::default()));
-        directory
-    }
+/// How a call for a further socket has ended.
+pub struct Joined {
+    pub link: Arc<Resumable>,
+    /// The number of the rail that it was for.
+    pub rail: u64,
+    pub socket: Option<Socket>,
 }
 
 impl Resumable {
-    /// The turn of a new link's first rail.
-    pub(super) fn open(
+    /// The name of the link that a first handshake makes.
+    pub(super) fn name_from(prover: &Prover) -> u64 {
+        u64::from_le_bytes(*prover.derive(b"name").first_chunk().expect("a hash is longer than a word"))
+    }
+
+    pub(super) fn new(
+        name: u64,
         prover: &Prover,
         leads: bool,
         is_local: bool,
         port: &Arc<LocalPort>,
-        mailbox: &Arc<Mailbox>,
-    ) -> Turn {
-        let name = u64::from_le_bytes(*prover.derive(b"name").first_chunk().expect("a hash is longer than a word"));
-        let link = Arc::new(Self {
+        listing: Box<dyn Send + Sync>,
+    ) -> Self {
+        Self {
+            _listing: listing,
             name,
             secret: prover.derive(b"secret"),
             leads,
             is_local,
             port: port.clone(),
-            mailbox: Arc::downgrade(mailbox),
             id: OnceLock::new(),
             arbiter: Mutex::default(),
-            directory: Directory::get(),
-        });
-        lock(&link.directory.0).insert((name, leads), Arc::downgrade(&link));
-        Turn { link, number: 0 }
-    }
-
-    /// The end that a caller wants.
-    pub(super) fn find(hello: &Header) -> Option<Arc<Self>> {
-        lock(&Directory::get().0).get(&(hello.link, !hello.has(Header::LEADS)))?.upgrade()
+        }
     }
 
     pub(super) fn prover(&self, hello: &Header, challenge: &Header) -> Prover {
@@ -95,12 +85,6 @@ impl Resumable {
     pub(super) fn grant(self: &Arc<Self>, last: u64) -> Option<Turn> {
         let number = lock(&self.arbiter).grant(last)?;
         Some(Turn { link: self.clone(), number })
-    }
-}
-
-impl Drop for Resumable {
-    fn drop(&mut self) {
-        lock(&self.directory.0).remove(&(self.name, self.leads));
     }
 }
 

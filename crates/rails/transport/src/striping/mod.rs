@@ -12,7 +12,7 @@ use rustix::event::epoll;
 use selvedge_wire::{Inbox, LinkId};
 
 use crate::fault::Loss;
-use crate::handshake::{Joined, join};
+use crate::handshake::{Joined, Route, join};
 use crate::link::{self, Open, Phase};
 use crate::mailbox::{Attempt, Ending};
 use crate::rail::Rail;
@@ -73,7 +73,7 @@ impl Striping {
 impl Open {
     /// Within a host there is only one way, and more sockets would only cost.
     fn could_stripe(&self, rail: &TcpRail) -> bool {
-        let is_remote = |route: &link::Route| {
+        let is_remote = |route: &Route| {
             route.link.port.settings.rails != Some(1) && !route.link.port.is_local(rail.subflows()[0].ends.1)
         };
         self.route.as_ref().is_some_and(is_remote)

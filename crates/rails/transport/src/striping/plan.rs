@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::growth::{Conditions, Growth};
 use super::pairs::{self, Pair};
+use crate::handshake::Route;
 use crate::interfaces::{self, is_slow};
-use crate::link::Route;
 use crate::service::Task;
 use crate::tcp::{Ends, Stage, TcpRail};
 

@@ -1,0 +1,73 @@
+//! What a dialler is asked to do.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use selvedge_wire::Address;
+
+use super::candidates::{Candidate, Standing, arrange};
+use super::local_port::LocalPort;
+use super::resume::Resumption;
+
+/// Whom to dial, and how.
+#[derive(Clone)]
+pub struct Call {
+    pub port: Arc<LocalPort>,
+    pub address: Address,
+    /// Where to look for it, best first.
+    pub candidates: Vec<SocketAddr>,
+    /// Whether to wait for somebody to start listening.
+    pub patient: bool,
+    pub connection: Option<Connection>,
+    pub resumption: Option<Resumption>,
+    /// How long it may keep failing, and how long the peer has been out of reach before it.
+    pub timeout: Duration,
+    pub failing_for: Duration,
+}
+
+/// What a call to a listener has.
+#[derive(Clone)]
+pub struct Connection {
+    /// Our end. The address may be the wildcard, and the port zero.
+    pub from: SocketAddr,
+    /// Our end and the listener's, from the moment that the server may hear of the request.
+    pub ends: Arc<Mutex<Option<(SocketAddr, SocketAddr)>>>,
+    pub data: Vec<u8>,
+}
+
+impl Call {
+    /// A call to wherever `address` says.
+    pub fn new(port: Arc<LocalPort>, address: Address) -> Self {
+        let candidates = match address.is_plain() {
+            true => vec![address.socket_addr()],
+            false => address.hosts().map(|ip| SocketAddr::new(ip, address.port())).collect(),
+        };
+        let (timeout, failing_for) = (port.settings.timeout(true), Duration::ZERO);
+        Self { port, address, candidates, patient: false, connection: None, resumption: None, timeout, failing_for }
+    }
+
+    /// Whether it must go through shared memory or must not, if that is settled.
+    pub(super) fn is_local(&self) -> Option<bool> {
+        self.resumption.as_ref().map(|resumption| resumption.link.is_local)
+    }
+
+    pub(super) fn arrange(&self) -> Vec<Candidate> {
+        let mut candidates =
+            arrange(&self.candidates, !self.address.is_plain(), &self.port.interfaces, &self.port.settings);
+        match &self.resumption {
+            Some(Resumption { link, .. }) if link.is_local => {
+                let own = candidates.iter().find(|it| it.own).map(|it| it.address);
+                let address = own.unwrap_or((Ipv4Addr::LOCALHOST, self.address.port()).into());
+                candidates = vec![Candidate { address, own: true, standing: Standing::Likely }];
+            }
+            // Its process has probably ended, so a refusal where it was need not wait for addresses that stay silent.
+            Some(Resumption { hung_up: true, .. }) => {
+                let others = candidates.iter_mut().filter(|it| it.standing != Standing::Ambiguous).skip(1);
+                others.for_each(|other| other.standing = Standing::Guess);
+            }
+            _ => {}
+        }
+        candidates
+    }
+}
