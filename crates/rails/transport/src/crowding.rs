@@ -1,13 +1,13 @@
 //! Keeps a process within its share of descriptors, by having its workers park rails.
 
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use selvedge_base::system::process::descriptor_use;
 use selvedge_base::system::{Singleton, lock, push_weak};
 
-use crate::Mailbox;
 use crate::service::{sleep, within};
 
 /// If nothing can be parked for this long, a handshake goes beyond the share, and does not hang.
@@ -16,9 +16,51 @@ const PAUSE: Duration = Duration::from_millis(2);
 /// What one handshake may hold beside its socket and its memory's file.
 const MARGIN: usize = 4;
 
+/// How one worker is asked to park rails.
+pub(crate) struct Crowding {
+    /// Whether it has a rail that it could park, and whether descriptors are so short that it should.
+    has_rails: AtomicBool,
+    crowded: AtomicBool,
+    alert: Box<dyn Fn() + Send + Sync>,
+    _workers: Arc<Workers>,
+}
+
+impl Crowding {
+    /// Adds a worker for as long as it keeps the result. `alert` makes it look at that soon.
+    pub fn join(alert: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        let workers = Workers::get();
+        let crowding = Arc::new(Self {
+            has_rails: false.into(),
+            crowded: false.into(),
+            alert: Box::new(alert),
+            _workers: workers.clone(),
+        });
+        push_weak(&mut lock(&workers.0), Arc::downgrade(&crowding));
+        crowding
+    }
+
+    fn has_rails(&self) -> bool {
+        self.has_rails.load(Relaxed)
+    }
+
+    pub fn set_has_rails(&self, has_rails: bool) {
+        self.has_rails.store(has_rails, Relaxed);
+    }
+
+    /// Whether descriptors are short, so that the worker should park rails.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded.load(Relaxed)
+    }
+
+    pub fn set_crowded(&self, crowded: bool) {
+        self.crowded.store(crowded, Relaxed);
+    }
+}
+
 /// The workers of this process.
 #[derive(Default)]
-pub(crate) struct Workers(Mutex<Vec<Weak<Mailbox>>>);
+struct Workers(Mutex<Vec<Weak<Crowding>>>);
 
 impl Workers {
     fn get() -> Arc<Self> {
@@ -27,17 +69,13 @@ impl Workers {
         workers
     }
 
-    /// Adds a worker, which must keep the result.
-    pub fn join(mailbox: &Arc<Mailbox>) -> Arc<Self> {
-        let workers = Self::get();
-        push_weak(&mut lock(&workers.0), Arc::downgrade(mailbox));
-        workers
-    }
-
     /// Says whether any has a rail.
     fn ask_to_park(&self) -> bool {
         let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).filter(|it| it.has_rails()).collect();
-        all.iter().for_each(|mailbox| mailbox.ask_to_park());
+        for worker in &all {
+            worker.set_crowded(true);
+            (worker.alert)();
+        }
         !all.is_empty()
     }
 }

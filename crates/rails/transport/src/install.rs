@@ -107,7 +107,7 @@ impl Links {
         };
         if let Some(socket) = self.rails[id as usize].socket() {
             self.mailbox.watch(socket, id)?;
-            self.parking.add_railed(id, &self.mailbox);
+            self.parking.add_railed(id);
         }
         if self.rails[id as usize].stream().is_some() {
             self.sockets.add(id);

@@ -9,7 +9,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::{LinkId, PortId};
 
-use crate::crowding::Workers;
+use crate::crowding::Crowding;
 use crate::link::{End, Link};
 use crate::mailbox::Mail;
 use crate::packet::Packets;
@@ -48,7 +48,6 @@ pub struct Links {
     past: [Traffic; Path::ALL.len()],
     /// And the links that have gone, by our address.
     pub(crate) past_ways: Tallies,
-    _workers: Arc<Workers>,
 }
 
 impl Links {
@@ -58,18 +57,23 @@ impl Links {
             crate::shm::allow_ptrace();
         }
         let (service, mailbox) = (Service::get()?, Arc::new(Mailbox::new()?));
+        let to_alert = Arc::downgrade(&mailbox);
+        let crowding = Crowding::join(move || {
+            if let Some(mailbox) = to_alert.upgrade() {
+                mailbox.alert();
+            }
+        });
         Ok(Self {
             service,
             rails: Vec::new(),
             table: Vec::new(),
             rings: Rings::default(),
-            _workers: Workers::join(&mailbox),
             mailbox,
             slow_work: false,
             sockets: Sockets::default(),
             packets: None,
             loops: LinkSet::default(),
-            parking: Parking::default(),
+            parking: Parking::new(crowding),
             changed: VecDeque::new(),
             mail: VecDeque::new(),
             ports: HashMap::new(),
@@ -127,7 +131,7 @@ impl Links {
             _ => {}
         }
         self.sockets.remove(id);
-        self.parking.remove(id, &self.mailbox);
+        self.parking.remove(id);
         if let (Some((path, traffic)), Link::Open(link)) = (rail.traffic(), &mut self.table[id as usize]) {
             self.past[path as usize].add(traffic, !link.was_up && greeted);
             link.was_up |= greeted;

@@ -57,9 +57,6 @@ pub struct Mailbox {
     /// Whether the background task looks that often anyway.
     brisk: AtomicBool,
     background_task: Mutex<Option<Waker>>,
-    /// Whether the worker has a rail that it could park, and whether descriptors are so short that it should.
-    has_rails: AtomicBool,
-    crowded: AtomicBool,
 }
 
 impl Mailbox {
@@ -75,8 +72,6 @@ impl Mailbox {
             urgent: false.into(),
             brisk: false.into(),
             background_task: Mutex::default(),
-            has_rails: false.into(),
-            crowded: false.into(),
         })
     }
 
@@ -92,31 +87,11 @@ impl Mailbox {
 
     pub(crate) fn post(&self, mail: Mail) {
         lock(&self.mail).push(mail);
-        self.ask_for_chores();
-        self.urgent.store(true, SeqCst);
-        self.poke();
+        self.alert();
     }
 
-    pub(crate) fn has_rails(&self) -> bool {
-        self.has_rails.load(Relaxed)
-    }
-
-    pub(crate) fn set_has_rails(&self, has_rails: bool) {
-        self.has_rails.store(has_rails, Relaxed);
-    }
-
-    /// Whether descriptors are short, so that the worker should park rails.
-    #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.crowded.load(Relaxed)
-    }
-
-    pub(crate) fn set_crowded(&self, crowded: bool) {
-        self.crowded.store(crowded, Relaxed);
-    }
-
-    pub(crate) fn ask_to_park(&self) {
-        self.set_crowded(true);
+    /// Has the worker do its slow work at once, even if its owner stays away.
+    pub(crate) fn alert(&self) {
         self.ask_for_chores();
         self.urgent.store(true, SeqCst);
         self.poke();

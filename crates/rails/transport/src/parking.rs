@@ -1,14 +1,16 @@
 //! Chooses the rails to let go of, and keeps an eye on the links that have none.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use selvedge_wire::LinkId;
 
+use crate::Links;
+use crate::crowding::{self, Crowding};
 use crate::link::{self, Need, Phase};
 use crate::poll::LinkSet;
 use crate::rail::Rail;
-use crate::{Links, Mailbox, crowding};
 
 /// How long a rail stays after its last channel has closed, in case another opens.
 const UNUSED_FOR: Duration = Duration::from_millis(300);
@@ -21,8 +23,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 const LOOKS_MAX: usize = 1024;
 const PROBES_MAX: usize = 8;
 
-#[derive(Default)]
 pub(crate) struct Parking {
+    pub crowding: Arc<Crowding>,
     railed: Round,
     parked: Round,
     /// The links whose peers have been asked because descriptors are short, and when.
@@ -47,20 +49,31 @@ impl Round {
 }
 
 impl Parking {
-    pub fn add_railed(&mut self, id: LinkId, mailbox: &Mailbox) {
-        self.railed.links.push(id);
-        mailbox.set_has_rails(true);
+    pub fn new(crowding: Arc<Crowding>) -> Self {
+        Self {
+            crowding,
+            railed: Round::default(),
+            parked: Round::default(),
+            asked: VecDeque::new(),
+            unused: VecDeque::new(),
+            is_unused: LinkSet::default(),
+        }
     }
 
-    pub fn remove(&mut self, id: LinkId, mailbox: &Mailbox) {
+    pub fn add_railed(&mut self, id: LinkId) {
+        self.railed.links.push(id);
+        self.crowding.set_has_rails(true);
+    }
+
+    pub fn remove(&mut self, id: LinkId) {
         self.railed.links.remove(id);
         self.parked.links.remove(id);
-        mailbox.set_has_rails(!self.railed.links.is_empty());
+        self.crowding.set_has_rails(!self.railed.links.is_empty());
     }
 
     /// When a sleeper must look at it.
-    pub fn next_look(&self, mailbox: &Mailbox) -> Option<Instant> {
-        let crowded = mailbox.is_crowded().then(|| Instant::now() + ANSWER_WITHIN);
+    pub fn next_look(&self) -> Option<Instant> {
+        let crowded = self.crowding.is_crowded().then(|| Instant::now() + ANSWER_WITHIN);
         let probe = (!self.parked.links.is_empty()).then(|| Instant::now() + LOOK_EVERY);
         [crowded, probe, self.unused.front().map(|&(_, due, _)| due)].into_iter().flatten().min()
     }
@@ -70,16 +83,16 @@ impl Links {
     /// Whether [`park_idle`](Self::park_idle) and the calls after it have anything to do.
     #[inline]
     pub fn has_parking(&self) -> bool {
-        self.mailbox.is_crowded() || !(self.parking.unused.is_empty() && self.parking.parked.links.is_empty())
+        self.parking.crowding.is_crowded() || !(self.parking.unused.is_empty() && self.parking.parked.links.is_empty())
     }
 
     /// While descriptors are short, offers rails to `ask`, the least used first. That says whether it asked the peer.
     pub fn park_idle(&mut self, mut ask: impl FnMut(&mut Self, LinkId) -> bool) {
-        if !self.mailbox.is_crowded() {
+        if !self.parking.crowding.is_crowded() {
             return;
         }
         let (now, excess) = (Instant::now(), crowding::excess());
-        self.mailbox.set_crowded(excess > 0 && !self.parking.railed.links.is_empty());
+        self.parking.crowding.set_crowded(excess > 0 && !self.parking.railed.links.is_empty());
         let Parking { asked, railed, .. } = &mut self.parking;
         asked.retain(|&(id, at)| railed.links.contains(id) && now - at < ANSWER_WITHIN);
         // A rail that was used since the hand last passed is spared once.

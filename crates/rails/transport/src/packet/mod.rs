@@ -143,7 +143,7 @@ impl Links {
             && let Some(stream) = rail.notes.close()
         {
             _ = epoll::delete(&self.mailbox.epoll, &stream);
-            self.parking.remove(id, &self.mailbox);
+            self.parking.remove(id);
         }
     }
 

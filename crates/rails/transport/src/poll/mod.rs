@@ -125,7 +125,7 @@ impl Links {
     fn do_chores(&mut self, inbox: &mut impl Inbox) {
         let now = Instant::now();
         self.cool_idle_rings(now);
-        self.chores_done |= self.mailbox.is_crowded();
+        self.chores_done |= self.parking.crowding.is_crowded();
         if now < self.next_chores {
             return;
         }
@@ -181,7 +181,7 @@ impl Links {
         if self.look_again() || !is_quiet || self.mailbox.doorbell.has_rung() {
             return Sleep::No;
         }
-        let (sockets, parking) = (self.next_socket_check(), self.parking.next_look(&self.mailbox));
+        let (sockets, parking) = (self.next_socket_check(), self.parking.next_look());
         let alarms = [self.rings.second_look, sockets, parking, self.next_look_at_cards()];
         Sleep::Until(alarms.into_iter().flatten().min())
     }

@@ -126,7 +126,7 @@ impl Links {
 
     fn tend(&mut self, id: LinkId, now: Instant) {
         let (most, is_crowded, is_one_of_many) =
-            (self.sockets_max(), self.mailbox.is_crowded(), self.sockets.striped.len() > LINKS_MAX);
+            (self.sockets_max(), self.parking.crowding.is_crowded(), self.sockets.striped.len() > LINKS_MAX);
         let Some((link, rail)) = self.tcp(id) else { return };
         let stays = link.is_staying() && !is_crowded;
         let Open { striping: Some(striping), route: Some(route), replay, rail: number, tallies, .. } = link else {
