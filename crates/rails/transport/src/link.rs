@@ -18,7 +18,7 @@ use selvedge_wire::replay::Replay;
 
 use crate::fault::Loss;
 use crate::handshake::{Call, LinkClaim, Route, Turn};
-use crate::packet::Standing;
+use crate::packet_rail::Standing;
 use crate::service::Task;
 use crate::striping::Striping;
 use crate::tally::Tallies;

@@ -6,7 +6,7 @@ use selvedge_base::settings::Path;
 
 use crate::Traffic;
 use crate::loopback::LoopbackRail;
-use crate::packet::PacketRail;
+use crate::packet_rail::PacketRail;
 use crate::shm::ShmRail;
 use crate::tcp::{Stream, TcpRail};
 

@@ -3,10 +3,7 @@
 use std::net::IpAddr;
 
 use selvedge_base::settings::Path;
-use selvedge_wire::LinkId;
 
-use crate::Links;
-use crate::link::{Link, Open};
 use crate::rail::Rail;
 use crate::tcp::{Sample, Subflow};
 
@@ -37,6 +34,10 @@ pub struct Tally {
 pub(crate) struct Tallies(Vec<Tally>);
 
 impl Tallies {
+    pub fn into_ways(self) -> Vec<Tally> {
+        self.0
+    }
+
     fn entry(&mut self, path: Path, local: Option<IpAddr>, remote: Option<IpAddr>) -> &mut Tally {
         self.find(path, local, remote, None)
     }
@@ -122,34 +123,5 @@ impl Tallies {
             total.rate = total.rate.into_iter().chain(way.rate).reduce(f64::max);
             total.losses += way.losses;
         }
-    }
-}
-
-impl Open {
-    pub(crate) fn ways(&self, rail: &Rail) -> Vec<Tally> {
-        let mut tallies = self.tallies.clone();
-        tallies.add_rail(rail, true);
-        let interfaces = self.route.as_ref().map_or(&[][..], |route| &route.link.port.interfaces);
-        for tally in tallies.0.iter_mut().filter(|tally| tally.local.is_some()) {
-            tally.interface = interfaces.iter().find(|it| Some(it.ip) == tally.local).map(|it| it.name.clone());
-        }
-        tallies.0
-    }
-}
-
-impl Links {
-    /// The ways across a network that a link has, or has had.
-    pub fn ways_of(&self, id: LinkId) -> Vec<Tally> {
-        match self.table.get(id as usize) {
-            Some(Link::Open(link)) => link.ways(&self.rails[id as usize]),
-            _ => Vec::new(),
-        }
-    }
-
-    /// The totals of all links so far, for each of our addresses. A rate is the highest that any link has had.
-    pub fn ways(&self) -> Vec<Tally> {
-        let mut totals = self.past_ways.clone();
-        (0..self.table.len() as LinkId).for_each(|id| totals.add_link(self.ways_of(id)));
-        totals.0
     }
 }

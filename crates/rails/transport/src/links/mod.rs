@@ -1,4 +1,17 @@
-//! The links of one worker, and their rails.
+//! The links of one worker, and their rails. Each module here but `state` adds one job to [`Links`].
+
+mod events;
+mod failover;
+mod install;
+mod outbox;
+mod packet_rail;
+mod parking;
+mod poll;
+mod ports;
+mod shortcut;
+mod state;
+mod striping;
+mod ways;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -10,16 +23,19 @@ use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::{LinkId, PortId};
 
 use crate::crowding::Crowding;
+use crate::handshake::LocalPort;
 use crate::link::{End, Link};
+use crate::link_set::LinkSet;
 use crate::mailbox::Mail;
-use crate::packet::Packets;
-use crate::parking::Parking;
-use crate::poll::{LinkSet, Rings, Sockets};
-use crate::ports::Port;
+use crate::packet_rail::Packets;
 use crate::rail::Rail;
-use crate::service::Service;
+use crate::service::{Service, Task};
 use crate::tally::Tallies;
 use crate::{Mailbox, Traffic};
+pub use events::Event;
+pub use poll::Sleep;
+pub use shortcut::{Owed, Polled, SHORT_MAX};
+use state::{Parking, Rings, Sockets};
 
 /// The links of one worker, by the index of their peer.
 pub struct Links {
@@ -48,6 +64,11 @@ pub struct Links {
     past: [Traffic; Path::ALL.len()],
     /// And the links that have gone, by our address.
     pub(crate) past_ways: Tallies,
+}
+
+pub(crate) struct Port {
+    pub local: Arc<LocalPort>,
+    _listening: Vec<Task>,
 }
 
 impl Links {

@@ -4,15 +4,8 @@ use selvedge_packet::Adapters;
 use selvedge_wire::{Copying, LinkId, Purpose, Transfer};
 
 use crate::Links;
+use crate::packet_rail::Carried;
 use crate::rail::Rail;
-
-/// What one card has copied for a rail.
-pub struct Carried {
-    pub card: String,
-    pub written: u64,
-    pub read: u64,
-    pub losses: u64,
-}
 
 impl Links {
     /// Does something to a link's adapter, if the link has a packet rail.

@@ -2,17 +2,16 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::epoll::{self, EventFlags};
 use selvedge_wire::{Inbox, LinkId};
 
-use super::LinkSet;
 use crate::fault::{BAD_SOURCE, Loss};
+use crate::links::state::Sockets;
 use crate::rail::Rail;
 use crate::service::timespec;
-use crate::tcp::{Round, Scratch};
-use crate::{Links, link, packet};
+use crate::{Links, link, packet_rail};
 
 /// While one socket is hot, the others are looked at in one of this many polls.
 const OTHERS_EVERY: u64 = 8;
@@ -21,41 +20,6 @@ const HITS_TO_UNWATCH: u32 = 32;
 /// After this many empty polls, sockets are looked at seldom, so as not to slow the rings.
 const SOCKETS_IDLE: u32 = 1024;
 const IDLE_SOCKETS_EVERY: u64 = 32;
-#[derive(Default)]
-pub(crate) struct Sockets {
-    pub(super) all: LinkSet,
-    hot: Option<LinkId>,
-    /// How often the hot socket has had news.
-    hits: u32,
-    /// The only socket that had news when `epoll` last had any.
-    last_alone: Option<LinkId>,
-    pub(super) empty_polls: u32,
-    pub round: Round,
-    /// The links that hold bytes, or found no room.
-    pub unflushed: LinkSet,
-    /// The links that have carried something lately, or whose peers' kernels lack something.
-    pub active: LinkSet,
-    /// The links whose rails have turned to stripes.
-    pub striped: LinkSet,
-    pub(super) draining: LinkSet,
-    /// When the newest of those began to drain.
-    pub(super) draining_since: Option<Instant>,
-    pub scratch: Scratch,
-}
-
-impl Sockets {
-    pub fn add(&mut self, id: LinkId) {
-        self.all.push(id);
-        self.empty_polls = 0;
-    }
-
-    pub fn remove(&mut self, id: LinkId) {
-        self.hot.take_if(|hot| *hot == id);
-        for list in [&mut self.all, &mut self.unflushed, &mut self.active, &mut self.striped, &mut self.draining] {
-            list.remove(id);
-        }
-    }
-}
 
 impl Links {
     pub(super) fn poll_sockets(&mut self, inbox: &mut impl Inbox) -> bool {
@@ -112,7 +76,7 @@ impl Links {
         let Ok((events, _)) = epoll::wait(&self.mailbox.epoll, &mut space, Some(&timespec(Duration::ZERO))) else {
             return false;
         };
-        for event in events.iter().filter(|event| event.data.u64() != u64::from(packet::TOKEN)) {
+        for event in events.iter().filter(|event| event.data.u64() != u64::from(packet_rail::TOKEN)) {
             let (id, flags) = (event.data.u64() as LinkId, event.flags);
             if self.rails[id as usize].stream().is_some() {
                 for stream in

@@ -6,7 +6,7 @@ use selvedge_wire::replay::Replay;
 use selvedge_wire::{Head, Inbox, LinkId};
 
 use crate::link::{self, Link};
-use crate::poll::LinkSet;
+use crate::link_set::LinkSet;
 use crate::rail::Rail;
 
 pub struct Arrivals<'a, I> {

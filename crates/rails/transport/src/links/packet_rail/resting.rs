@@ -6,10 +6,10 @@ use selvedge_base::settings::Path;
 use selvedge_wire::LinkId;
 
 use crate::link::{self, Phase};
+use crate::packet_rail::LOOK_EVERY;
 use crate::rail::Rail;
 use crate::{Links, Traffic};
 
-pub const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// A peer on which nothing depends is probed at one look in so many.
 const SELDOM: u32 = 30;
 /// A link is busy if it carries this much between two looks. A frame counts as a KiB more than it has.
@@ -20,40 +20,6 @@ const PROVEN: u32 = 5;
 /// It has left its device, or it is on TCP and has had a card, or it has never had one, which may be for good.
 const RENEWALS: [(Duration, u32); 3] =
     [(Duration::from_millis(500), 7), (Duration::from_secs(2), 5), (Duration::from_secs(64), 4)];
-
-/// What the looks at one rail have seen.
-#[derive(Default)]
-pub struct Looks {
-    count: u32,
-    /// How many in a row have found it idle, and busy.
-    idle: u32,
-    busy: u32,
-    weight: u64,
-    /// Its connection is wanted for a busier link.
-    is_displaced: bool,
-}
-
-/// What a link keeps of the paths that its rails have had.
-#[derive(Default)]
-pub struct Standing {
-    /// Since when its rail has been worse than it might be.
-    demoted_at: Option<Instant>,
-    /// Whether the path that was last agreed on is below the best that both ends allow.
-    is_second_best: bool,
-    has_had_card: bool,
-    /// How many rails it has given up for a better one.
-    renewals: u32,
-    pub is_busy: bool,
-}
-
-impl Standing {
-    pub fn note_path(&mut self, path: Path, best: Path) {
-        // Between `efa` and `rc` there is little to gain.
-        self.is_second_best = path != best && !path.has_copies();
-        self.has_had_card |= path.is_rdma();
-        self.demoted_at = None;
-    }
-}
 
 fn weight(traffic: &Traffic) -> u64 {
     traffic.bytes_sent + traffic.bytes_received + ((traffic.frames_sent + traffic.frames_received) << 10)

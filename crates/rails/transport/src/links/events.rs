@@ -6,7 +6,8 @@ use std::time::Instant;
 use selvedge_base::error::Error;
 use selvedge_wire::{Identity, LinkId, PortId};
 
-use crate::link::{End, Link, Need, Open, Phase};
+use crate::handshake::FORGOTTEN;
+use crate::link::{self, End, Link, Need, Open, Phase};
 use crate::mailbox::{Attempt, Ending, Mail};
 use crate::{Handshake, Links};
 
@@ -116,6 +117,21 @@ impl Links {
         };
         let is_final = dialling.is_connection() || error == Error::PeerReplaced;
         self.replace(id, Link::Ended(Box::new(End { error, data, is_final })));
+        None
+    }
+
+    fn handle_failed_resumption(&mut self, id: LinkId, error: Error) -> Option<Event> {
+        let link = link::open(&mut self.table, id)?;
+        match error {
+            FORGOTTEN if !(link.was_up || link.is_connection) => {
+                self.remove(id);
+                return Some(Event::Unmade(id));
+            }
+            Error::PeerReplaced => self.end(id, Error::PeerDied),
+            FORGOTTEN | Error::NobodyListens => self.give_up(id, Error::PeerDied),
+            Error::NoAnswer(_) => self.give_up(id, Error::NetworkSilent),
+            _ => self.give_up(id, error),
+        }
         None
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use selvedge_base::error::Error;
 use selvedge_wire::{Address, LinkId, PortId};
 
+use super::Port;
 use crate::handshake::{Call, Connection, LocalPort, dial};
 use crate::link::{Dialling, Link, Role};
 use crate::mailbox::{Attempt, Ending, Mail};
@@ -17,11 +18,6 @@ use crate::{Binding, ConnectRequest, Links};
 /// How long to wait before dialling a peer again that says it has a link with us which we do not know:
 /// at first, and at most.
 const LINKED_PAUSES: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(200));
-
-pub(crate) struct Port {
-    pub local: Arc<LocalPort>,
-    _listening: Vec<Task>,
-}
 
 impl Links {
     /// Starts to answer a binding's callers.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use selvedge_base::error::Error;
 use selvedge_wire::LinkId;
 
+use crate::Links;
 use crate::fault::{Fault, Loss};
-use crate::handshake::{Call, FORGOTTEN, Resumption, dial};
+use crate::handshake::{Call, Resumption, dial};
 use crate::link::{self, End, Link, Need, Phase};
 use crate::service::sleep;
-use crate::{Event, Links};
 
 /// Both ends notice a loss at about the same time. The one that does not lead lets the other call first.
 const FOLLOWERS_PAUSE: Duration = Duration::from_millis(50);
@@ -91,23 +91,8 @@ impl Links {
         }
     }
 
-    pub(crate) fn handle_failed_resumption(&mut self, id: LinkId, error: Error) -> Option<Event> {
-        let link = link::open(&mut self.table, id)?;
-        match error {
-            FORGOTTEN if !(link.was_up || link.is_connection) => {
-                self.remove(id);
-                return Some(Event::Unmade(id));
-            }
-            Error::PeerReplaced => self.end(id, Error::PeerDied),
-            FORGOTTEN | Error::NobodyListens => self.give_up(id, Error::PeerDied),
-            Error::NoAnswer(_) => self.give_up(id, Error::NetworkSilent),
-            _ => self.give_up(id, error),
-        }
-        None
-    }
-
     /// Ends a link whose peer may live, so that a later send tries afresh.
-    fn give_up(&mut self, id: LinkId, error: Error) {
+    pub(super) fn give_up(&mut self, id: LinkId, error: Error) {
         let is_final = link::open(&mut self.table, id).is_some_and(|link| link.is_connection);
         self.replace(id, Link::Ended(Box::new(End { error, data: Vec::new(), is_final })));
     }

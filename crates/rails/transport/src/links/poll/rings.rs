@@ -4,10 +4,8 @@ use std::time::{Duration, Instant};
 
 use selvedge_wire::{Inbox, LinkId};
 
-use super::LinkSet;
 use crate::Links;
 use crate::rail::Rail;
-use crate::shm::BELLS;
 
 const HOT_MAX: usize = 16;
 /// A ring is polled directly once it has rung this often without our sleeping.
@@ -18,36 +16,6 @@ const COOL_AFTER: Duration = Duration::from_millis(15);
 /// A peer's store is visible this long after it has missed our wish for a bell. It takes less than a microsecond, but only
 /// a barrier could prove that, and one between processes interrupts every rank on the host.
 const SECOND_LOOK: Duration = Duration::from_millis(1);
-
-#[derive(Default)]
-pub(crate) struct Rings {
-    /// The rings that are polled directly, each with how far it had come at the last chores.
-    pub(crate) hot: Vec<(LinkId, u32)>,
-    /// Which of those gave a frame to the last poll for one.
-    pub(crate) turn: usize,
-    pub(super) all: LinkSet,
-    by_bell: Vec<Vec<LinkId>>,
-    /// Counts our naps, and says whether the doorbell shows one.
-    pub(super) naps: u32,
-    pub(super) napping: bool,
-    last_cooling: Option<Instant>,
-    /// When the latest wish for a bell is sure to be known, if the rings have not been looked at since then.
-    pub(crate) second_look: Option<Instant>,
-}
-
-impl Rings {
-    pub fn add(&mut self, id: LinkId, bell: u8) {
-        self.all.push(id);
-        self.by_bell.resize_with(BELLS.into(), Vec::new);
-        self.by_bell[usize::from(bell)].push(id);
-    }
-
-    pub fn remove(&mut self, id: LinkId, bell: u8) {
-        self.all.remove(id);
-        self.hot.retain(|&(hot, _)| hot != id);
-        self.by_bell[usize::from(bell)].retain(|&other| other != id);
-    }
-}
 
 impl Links {
     /// Delivers what the hot rings hold, and says whether they held anything.

@@ -1,83 +1,22 @@
 //! Chooses the rails to let go of, and keeps an eye on the links that have none.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use selvedge_wire::LinkId;
 
+use super::state::{ANSWER_WITHIN, Parking};
 use crate::Links;
-use crate::crowding::{self, Crowding};
+use crate::crowding;
 use crate::link::{self, Need, Phase};
-use crate::poll::LinkSet;
 use crate::rail::Rail;
 
 /// How long a rail stays after its last channel has closed, in case another opens.
 const UNUSED_FOR: Duration = Duration::from_millis(300);
-/// A peer that has not agreed to park by then may be stopped, so another is asked.
-const ANSWER_WITHIN: Duration = Duration::from_millis(200);
 /// How often a parked link's peer is called, if something depends on it and if not.
 const PROBE_EVERY: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
-const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// The most links that one look considers, and the most that it probes.
 const LOOKS_MAX: usize = 1024;
 const PROBES_MAX: usize = 8;
-
-pub(crate) struct Parking {
-    pub crowding: Arc<Crowding>,
-    railed: Round,
-    parked: Round,
-    /// The links whose peers have been asked because descriptors are short, and when.
-    asked: VecDeque<(LinkId, Instant)>,
-    /// The links that may have no channel left: when to look, and the mark that their rails had.
-    unused: VecDeque<(LinkId, Instant, u64)>,
-    is_unused: LinkSet,
-}
-
-/// Links that are visited in turn.
-#[derive(Default)]
-struct Round {
-    links: LinkSet,
-    hand: usize,
-}
-
-impl Round {
-    fn next(&mut self) -> Option<LinkId> {
-        self.hand = (self.hand + 1).checked_rem(self.links.len())?;
-        Some(self.links[self.hand])
-    }
-}
-
-impl Parking {
-    pub fn new(crowding: Arc<Crowding>) -> Self {
-        Self {
-            crowding,
-            railed: Round::default(),
-            parked: Round::default(),
-            asked: VecDeque::new(),
-            unused: VecDeque::new(),
-            is_unused: LinkSet::default(),
-        }
-    }
-
-    pub fn add_railed(&mut self, id: LinkId) {
-        self.railed.links.push(id);
-        self.crowding.set_has_rails(true);
-    }
-
-    pub fn remove(&mut self, id: LinkId) {
-        self.railed.links.remove(id);
-        self.parked.links.remove(id);
-        self.crowding.set_has_rails(!self.railed.links.is_empty());
-    }
-
-    /// When a sleeper must look at it.
-    pub fn next_look(&self) -> Option<Instant> {
-        let crowded = self.crowding.is_crowded().then(|| Instant::now() + ANSWER_WITHIN);
-        let probe = (!self.parked.links.is_empty()).then(|| Instant::now() + LOOK_EVERY);
-        [crowded, probe, self.unused.front().map(|&(_, due, _)| due)].into_iter().flatten().min()
-    }
-}
 
 impl Links {
     /// Whether [`park_idle`](Self::park_idle) and the calls after it have anything to do.

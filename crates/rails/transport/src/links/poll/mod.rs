@@ -2,7 +2,6 @@
 
 mod health;
 mod rings;
-mod set;
 mod sockets;
 
 use std::os::fd::AsFd;
@@ -17,9 +16,6 @@ use crate::rail::Rail;
 use crate::shm::{BELLS, CHORES, SOCKETS};
 use crate::tcp::{Round, Stream};
 use crate::{Links, limits, link};
-pub(crate) use rings::Rings;
-pub(crate) use set::LinkSet;
-pub(crate) use sockets::Sockets;
 
 const CHORES_EVERY: Duration = Duration::from_millis(100);
 

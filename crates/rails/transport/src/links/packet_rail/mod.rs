@@ -1,107 +1,29 @@
-//! Rails whose frames go by UDP or RDMA.
-//!
-//! Each keeps the socket of its handshake for [`Notes`], until it falls idle. The two ends first agree on a path. If that
-//! is TCP, the socket becomes a TCP rail.
+//! Sets packet rails up, polls them and sends on them.
 
 mod arrivals;
-mod notes;
 mod resting;
 mod transfers;
 
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_base::error::{Error, Result};
-use selvedge_base::settings::{Path, Paths, Settings};
+use selvedge_base::settings::{Path, Paths};
 use selvedge_packet::{Adapters, Event};
-use selvedge_wire::replay::Replay;
 use selvedge_wire::{Inbox, LinkId};
 
+use crate::Links;
 use crate::fault::{Fault, Loss};
 use crate::link;
-use crate::poll::LinkSet;
+use crate::packet_rail::{PacketRail, Packets, TOKEN};
 use crate::rail::Rail;
 use crate::tcp::Stream;
-use crate::{Links, Traffic, limits};
 use arrivals::Arrivals;
-use notes::Notes;
-pub use resting::Standing;
-use resting::{LOOK_EVERY, Looks};
-use transfers::Carried;
 
-/// Stands for all adapters in the worker's `epoll`.
-pub const TOKEN: LinkId = LinkId::MAX;
 /// Sockets that only wait for a hang-up are looked at in one of this many polls.
 const SOCKETS_EVERY: u64 = 256;
 /// The most notes that one delivery reads.
 const NOTES_MAX: usize = 64;
-
-pub struct PacketRail {
-    /// The path that is agreed, or on trial.
-    pub path: Path,
-    pub traffic: Traffic,
-    pub notes: Notes,
-    /// The card that carries its frames, and what each card has copied.
-    pub card: Option<String>,
-    pub carried: Vec<Carried>,
-    /// The best path that both ends allow.
-    best: Path,
-    is_attached: bool,
-    looks: Looks,
-}
-
-impl PacketRail {
-    #[inline]
-    fn attach(&mut self, replay: &mut Replay, settings: &Settings) {
-        if !std::mem::replace(&mut self.is_attached, true) {
-            replay.attach(self.path, limits(settings, self.path));
-        }
-    }
-}
-
-/// What a worker's packet rails share. It exists while there are any, and a little longer.
-pub struct Packets {
-    adapters: Adapters,
-    all: LinkSet,
-    next_look: Instant,
-    /// It has had no rail since the last look.
-    was_unused: bool,
-    /// The links whose logs hold more than their adapters have taken.
-    unfed: LinkSet,
-}
-
-impl Packets {
-    pub fn remove(&mut self, id: LinkId) {
-        self.adapters.remove(id);
-        self.unfed.remove(id);
-        self.all.remove(id);
-    }
-
-    /// Gives a link's adapter what it takes of the log.
-    ///
-    /// # Safety
-    /// It is the link's own log, which [`Links`] changes only after it has revoked or removed the adapter.
-    #[inline]
-    pub unsafe fn feed(&mut self, id: LinkId, replay: &mut Replay) {
-        replay.acknowledge_if_due();
-        // SAFETY: the caller's promise.
-        unsafe { self.adapters.feed(id, replay) };
-        if replay.has_unsent() {
-            self.unfed.push(id);
-        }
-    }
-
-    #[inline]
-    pub fn is_gathering(&self) -> bool {
-        self.adapters.is_gathering() || !self.unfed.is_empty()
-    }
-
-    /// Whether all that a link's adapter took has arrived, or has gone to its notes.
-    pub fn is_drained(&mut self, id: LinkId) -> bool {
-        self.adapters.is_drained(id)
-    }
-}
 
 impl Links {
     /// Starts to agree on one of the `shared` paths with the peer at the other end of a new socket.
@@ -119,15 +41,13 @@ impl Links {
                 let adapters = Adapters::new(&self.settings)?;
                 epoll::add(&self.mailbox.epoll, &adapters, EventData::new_u64(TOKEN.into()), EventFlags::ONESHOT)
                     .map_err(Error::system("watching the adapters"))?;
-                let (next_look, (all, unfed)) = (Instant::now() + LOOK_EVERY, Default::default());
-                self.packets.insert(Box::new(Packets { adapters, all, next_look, was_unused: false, unfed }))
+                self.packets.insert(Box::new(Packets::new(adapters)))
             }
         };
         packets.adapters.meet(id, peer, shared, link::open(&mut self.table, id).is_some_and(|it| it.standing.is_busy));
         packets.all.push(id);
         packets.was_unused = false;
-        let (notes, (traffic, card, carried, is_attached, looks)) = (Notes::new(stream), Default::default());
-        Ok(Rail::Packet(Box::new(PacketRail { path, traffic, notes, card, carried, best: path, is_attached, looks })))
+        Ok(Rail::Packet(Box::new(PacketRail::new(stream, path))))
     }
 
     /// Prepares to let go of a link's rail. Its last packets go as notes, if it has a socket.
