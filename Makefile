@@ -93,6 +93,7 @@ gauge: stage $(TOOLS) $(PEERS) ## Count the fast path's instructions (ARGS=--upd
 bench: stage $(TOOLS) $(PEERS) $(WHEELS) ## Race UCX, libfabric and Open MPI's own transports (ARGS=--help)
 	PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
 
+include fuzz/fuzz.mk
 include packaging/package.mk
 include tests/arm/arm.mk
 include tests/gpu/gpu.mk

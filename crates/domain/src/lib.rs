@@ -17,6 +17,8 @@ pub use atomic::{Atomic, AtomicOp, Datatype};
 use buffer::wait_for;
 pub use buffer::{Buffer, Passage, STAGED_WHOLE, Segment, Staged};
 pub use copy::{SHORT_COPY_MAX, cache_size, copy, copy_past_cache, copy_short};
+#[cfg(fuzzing)]
+pub use device::fuzz::OFFERS;
 pub use device::{DeviceMemory, release_mappings_of};
 pub use extent::{DmaBuf, Extent};
 pub use lasting::Lasting;

@@ -30,7 +30,7 @@ impl Settings {
         paths.iter().flat_map(read).collect()
     }
 
-    fn read_toml(&mut self, path: &Path, text: &str) -> Vec<SettingError> {
+    pub(super) fn read_toml(&mut self, path: &Path, text: &str) -> Vec<SettingError> {
         let in_file = |reason| SettingError::File { path: path.to_owned(), reason };
         let table = match text.parse::<Table>() {
             Ok(table) => table,

@@ -3,6 +3,8 @@
 mod environment;
 mod fault;
 mod file;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod interfaces;
 mod log;
 mod path;

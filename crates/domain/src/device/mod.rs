@@ -1,5 +1,7 @@
 //! What is the same for every driver: staging through the host, and sharing between processes.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gpu;
 mod mappings;
 mod memory;

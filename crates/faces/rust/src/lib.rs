@@ -65,6 +65,9 @@ mod completion_table;
 mod elements;
 mod endpoint;
 mod failure;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod key;
 mod memory;
 mod message;

@@ -13,7 +13,7 @@ use crate::fault::{Result, Status, invalid};
 pub struct Config {
     pub settings: Settings,
     /// UCX's settings as they were spelled, since callers read them back.
-    given: BTreeMap<String, String>,
+    pub given: BTreeMap<String, String>,
 }
 
 /// One of UCX's settings, for printing.
@@ -62,7 +62,7 @@ impl Config {
     }
 
     /// Applies one of UCX's settings, and says whether it means anything here.
-    fn set(&mut self, name: &str, value: &str) -> std::result::Result<bool, SettingError> {
+    pub fn set(&mut self, name: &str, value: &str) -> std::result::Result<bool, SettingError> {
         let (alias, value) = (Alias::named(name), value.trim());
         match alias {
             _ if value.is_empty() => return Ok(false),

@@ -31,7 +31,7 @@ fn read(path: &Path) -> Vec<(String, String)> {
     }
 }
 
-fn parse(text: &str, mut malformed: impl FnMut(usize)) -> Vec<(String, String)> {
+pub fn parse(text: &str, mut malformed: impl FnMut(usize)) -> Vec<(String, String)> {
     let (mut settings, mut is_conditional) = (Vec::new(), false);
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         let is_comment = |&(at, _): &(usize, &str)| at == 0 || line[..at].ends_with(char::is_whitespace);

@@ -26,6 +26,8 @@ mod endpoint;
 mod estimate;
 mod fault;
 mod flush;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod generic;
 mod handle;
 mod listener;

@@ -13,7 +13,7 @@ use crate::fault::{Fault, Result, Status, invalid, unsupported};
 use crate::memory::Memory;
 use crate::packed::{self, Form};
 
-const KEY: Form<32> = Form {
+pub const KEY: Form<32> = Form {
     mark: *b"\xEFSvK",
     status: UCS_ERR_INVALID_PARAM,
     foreign: "the key is not Selvedge's: the peer may be running UCX itself",

@@ -26,7 +26,7 @@ use crate::stream::Readable;
 use crate::wakeup::Wakeup;
 
 /// UCX reads its version from the low bits of an address's first byte, and has none this high.
-const ADDRESS: Form<ADDRESS_LEN> = Form {
+pub const ADDRESS: Form<ADDRESS_LEN> = Form {
     mark: *b"\xEFSvA",
     status: UCS_ERR_INVALID_ADDR,
     foreign: "the address is not Selvedge's: the peer may be running UCX itself",

@@ -1,14 +1,12 @@
 //! Memory and work grow with the pairs that talk, and with nothing else.
 
-mod support;
-
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use selvedge_base::settings::Settings;
 use selvedge_engine::{Engine, Envelope, How, Pattern, QueueId};
+use selvedge_sim::support::{LIMITS, Sink, Tally, info_of};
 use selvedge_wire::{Inbox, PeerId};
-use support::{LIMITS, Sink, Tally, info_of};
 
 thread_local! {
     static BYTES: Cell<isize> = const { Cell::new(0) };

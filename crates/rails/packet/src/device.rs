@@ -99,7 +99,7 @@ pub enum Report<'a> {
         word: u32,
         bytes: &'a [u8],
     },
-    Outcome(LinkId, WorkCompletion),
+    Completion(LinkId, WorkCompletion),
 }
 
 /// What became of a send or a copy.

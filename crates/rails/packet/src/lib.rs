@@ -19,6 +19,8 @@ mod table;
 mod udp;
 mod verbs;
 
+#[cfg(fuzzing)]
+pub use adapters::fuzz;
 pub use adapters::{Adapters, Event, Note};
 pub use cards::Site;
 pub use limits::limits;
@@ -28,9 +30,7 @@ pub use verbs::{DeviceInfo, devices};
 /// What a model of a card implements, in place of `libibverbs`.
 pub mod hardware {
     pub use crate::cards::{Card, Cards, Role};
-    pub use crate::device::{
-        Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion, WorkCompletion as Outcome,
-    };
+    pub use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
     pub use crate::memory::{Access, Pinned, Registrar, Span};
     pub use crate::pool::{Pool, Slot};
 }

@@ -106,7 +106,7 @@ impl Pool {
         Ok(())
     }
 
-    fn used(&self) -> usize {
+    pub(crate) fn used(&self) -> usize {
         self.holders.len() - self.free.len()
     }
 

@@ -36,3 +36,5 @@ pub use shm::direct_copy_allowed;
 pub use socket::{LocalName, Socket};
 pub use tally::Tally;
 pub use traffic::Traffic;
+#[cfg(fuzzing)]
+pub use {handshake::fuzz::HANDSHAKE, shm::RING, tcp::fuzz::STREAM};

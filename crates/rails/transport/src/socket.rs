@@ -254,8 +254,9 @@ impl Socket {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Socket {
+    #[cfg(test)]
     pub(crate) fn listen(address: SocketAddr) -> io::Result<Self> {
         Self::bind(address, true)?.start_listening()
     }

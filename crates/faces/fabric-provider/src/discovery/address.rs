@@ -139,6 +139,10 @@ fn lookup(node: Option<&str>, service: Option<&str>, flags: u64) -> Result<Vec<S
     hints.ai_socktype = libc::SOCK_STREAM;
     hints.ai_flags = if flags & FI_NUMERICHOST != 0 { libc::AI_NUMERICHOST } else { 0 }
         | if flags & FI_SOURCE != 0 { libc::AI_PASSIVE } else { 0 };
+    if cfg!(any(test, fuzzing)) {
+        // A name that a fuzzer has made up must not reach a name server.
+        hints.ai_flags |= libc::AI_NUMERICHOST | libc::AI_NUMERICSERV;
+    }
     let (mut list, mut found) = (ptr::null_mut(), Vec::new());
     // SAFETY: the strings outlive the call, and the list is read before it is freed.
     unsafe {

@@ -3,6 +3,8 @@
 pub mod address;
 mod attributes;
 mod errors;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod getinfo;
 mod info;
 pub mod limits;

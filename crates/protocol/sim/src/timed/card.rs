@@ -50,7 +50,7 @@ struct QueuePair {
     wire: (usize, usize),
     peer: usize,
     /// In their order: when each request completes, with the slot that it holds.
-    sent: VecDeque<(Time, Outcome, Option<Slot>)>,
+    sent: VecDeque<(Time, WorkCompletion, Option<Slot>)>,
     reads: VecDeque<Time>,
     /// When its last packet arrives.
     arrives: Time,
@@ -173,7 +173,7 @@ impl Device for Queues {
             let left = fabric.transmit(self.card.wire, now, bytes.len()).min(now + on_wire(MTU) + on_wire(bytes.len()));
             let pair = &mut fabric.pairs[ours];
             pair.arrives = (left + LATENCY).max(pair.arrives + on_wire(bytes.len()));
-            pair.sent.push_back((pair.arrives + LATENCY, Outcome::Delivered(packet.sequence), None));
+            pair.sent.push_back((pair.arrives + LATENCY, WorkCompletion::Delivered(packet.sequence), None));
             let (peer, arrives) = (pair.peer, pair.arrives);
             fabric.pairs[peer].received.push_back((arrives, packet.word, bytes));
         }
@@ -201,7 +201,7 @@ impl Device for Queues {
             if let Some(slot) = slot {
                 pool.hold(slot);
             }
-            fabric.pairs[ours].sent.push_back((done, Outcome::Copied(id), slot));
+            fabric.pairs[ours].sent.push_back((done, WorkCompletion::Copied(id), slot));
         }
         Ok(())
     }
@@ -209,7 +209,7 @@ impl Device for Queues {
     fn probe(&mut self, link: LinkId) -> Result<()> {
         let fabric = &mut *lock(&self.card.fabric);
         let done = self.ring(fabric, 1, 0) + 2.0 * LATENCY;
-        fabric.pairs[self.pairs[&link]].sent.push_back((done, Outcome::Reached, None));
+        fabric.pairs[self.pairs[&link]].sent.push_back((done, WorkCompletion::Reached, None));
         Ok(())
     }
 
@@ -240,7 +240,7 @@ impl Device for Queues {
             if let Some(slot) = slot {
                 pool.release(slot);
             }
-            report(Report::Outcome(link, outcome));
+            report(Report::Completion(link, outcome));
         }
         arrivals.len() + completions.len() > 0
     }

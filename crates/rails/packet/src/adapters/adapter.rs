@@ -251,10 +251,10 @@ impl Adapter {
             let link = match report {
                 Report::Packet(packet) => receive(links, packet, *recovery, now(), inbox, signals),
                 Report::Next { link, queue, .. } => links.get_mut(link).filter(|link| link.queue == queue),
-                Report::Outcome(link, _) => links.get_mut(link),
+                Report::Completion(link, _) => links.get_mut(link),
             };
             let Some(link) = link else { return };
-            if let Report::Outcome(_, completion) = report {
+            if let Report::Completion(_, completion) = report {
                 link.handle_completion(completion, &mut now);
             } else if let Report::Next { word, bytes, .. } = report
                 && let Some(sequence) = link.handle_word(word)
@@ -353,7 +353,7 @@ fn list(listed: &mut Vec<LinkId>, link: &mut Link) {
 
 /// Gives a packet to the link whose ticket it has, if there is one.
 #[inline]
-fn receive<'a>(
+pub(super) fn receive<'a>(
     links: &'a mut Table<Link>,
     packet: &[u8],
     recovery: Recovery,

@@ -2,6 +2,8 @@
 
 mod adapter;
 mod feed;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod negotiate;
 mod negotiation;
 mod notes;

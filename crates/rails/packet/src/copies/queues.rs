@@ -93,7 +93,7 @@ impl CopyQueues {
         let mut any = false;
         for CardQueues { device, pool, owners, .. } in self.iter_mut().filter(|it| !it.device.is_idle()) {
             any |= device.poll(pool, &mut |report| {
-                if let Report::Outcome(index, completion) = report {
+                if let Report::Completion(index, completion) = report {
                     completions.extend(owners.get(index as usize).map(|owner| (*owner, completion)));
                 }
             });

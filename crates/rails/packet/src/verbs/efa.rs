@@ -233,7 +233,7 @@ impl Device for Efa {
                 (IBV_WC_RNR_RETRY_EXC_ERR, Work::Send { sequence, .. }) => WorkCompletion::Refused(sequence),
                 _ => WorkCompletion::Broken(completion.failure()),
             };
-            report(Report::Outcome(link, ended));
+            report(Report::Completion(link, ended));
         });
         received || sent
     }

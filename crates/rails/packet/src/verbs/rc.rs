@@ -289,13 +289,13 @@ impl<A: QueueAccess> Device for Rc<A> {
             if completion.status == IBV_WC_SUCCESS || completion.status == IBV_WC_REM_ACCESS_ERR {
                 queue.complete(completion, refused.is_none(), pool, |work| {
                     self.posted -= 1;
-                    report(Report::Outcome(link, work.success()));
+                    report(Report::Completion(link, work.success()));
                 });
             }
             match refused {
                 _ if completion.status == IBV_WC_SUCCESS => {}
-                Some(Work::Copy { id, .. }) => report(Report::Outcome(link, WorkCompletion::Denied(id))),
-                _ => report(Report::Outcome(link, WorkCompletion::Broken(completion.failure()))),
+                Some(Work::Copy { id, .. }) => report(Report::Completion(link, WorkCompletion::Denied(id))),
+                _ => report(Report::Completion(link, WorkCompletion::Broken(completion.failure()))),
             }
         });
         received || sent || self.needs_poll && self.note_polled()

@@ -121,10 +121,10 @@ impl Admit for MakeLinks {
 }
 
 /// Answers the callers of one listening socket.
-struct Acceptor<A> {
-    port: Arc<LocalPort>,
-    local: bool,
-    admit: Arc<A>,
+pub struct Acceptor<A> {
+    pub port: Arc<LocalPort>,
+    pub local: bool,
+    pub admit: Arc<A>,
 }
 
 impl<A: Admit> Acceptor<A> {
@@ -203,7 +203,7 @@ impl<A: Admit> Acceptor<A> {
         objections.into_iter().find_map(|(holds, refusal)| holds.then_some(refusal))
     }
 
-    async fn challenge(&self, socket: &Socket, hello: Header) -> Result<Credentials, Stop> {
+    pub async fn challenge(&self, socket: &Socket, hello: Header) -> Result<Credentials, Stop> {
         let resumed = hello.has(Header::RESUME).then(|| directory::find(&hello)).flatten();
         let resumed = resumed.filter(|found| found.link.is_local == self.local);
         if let Some(refusal) = self.objection(&hello).filter(|_| resumed.is_none()) {

@@ -21,6 +21,8 @@ mod call;
 mod candidates;
 mod dial;
 mod directory;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod join;
 mod listener;
 mod local_port;

@@ -1,8 +1,6 @@
 //! Whatever bytes a caller sends, the handshake's parser takes one message or refuses.
 
 use std::net::IpAddr;
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -10,20 +8,9 @@ use proptest::test_runner::RngSeed;
 use selvedge_wire::Incarnation;
 use zerocopy::IntoBytes;
 
+use super::fuzz::parse;
 use super::message::{ADDRESSES_MAX, CONNECT_DATA_MAX, Header, Message, Prover, Refusal, Step, Stop};
-use crate::Socket;
 use crate::interfaces::Advert;
-
-fn at_once<T>(future: impl Future<Output = T>) -> T {
-    let Poll::Ready(value) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else { panic!("it waits") };
-    value
-}
-
-fn everything_on(socket: &Socket) -> Vec<u8> {
-    let mut bytes = vec![0; 8192];
-    let len = socket.receive(&mut bytes).unwrap_or(0);
-    bytes[..len].into()
-}
 
 fn commit(data: &[u8], adverts: &[Advert]) -> Message {
     Message { adverts: adverts.into(), ..Message::new(Header::new(Step::Commit), data) }
@@ -32,14 +19,6 @@ fn commit(data: &[u8], adverts: &[Advert]) -> Message {
 fn addresses(most: usize) -> impl Strategy<Value = Vec<Advert>> {
     let parts = (any::<IpAddr>(), prop::option::of(1u32..), prop::option::of(1u32..));
     prop::collection::vec(parts.prop_map(|(ip, card, speed)| Advert { ip: ip.to_canonical(), card, speed }), 0..=most)
-}
-
-/// Parses a stream that ends after `bytes`, and returns what was left unread too.
-fn parse(bytes: &[u8]) -> (Result<Message, Stop>, Vec<u8>) {
-    let [near, far] = Socket::pair();
-    assert_eq!(near.send(bytes), Ok(bytes.len()));
-    drop(near);
-    (at_once(Message::receive(&far, Step::Commit)), everything_on(&far))
 }
 
 fn prover(incarnation: u128, key: &[u8]) -> Prover {

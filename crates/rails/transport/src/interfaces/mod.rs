@@ -83,7 +83,7 @@ impl Interface {
         self.prefix == if self.ip.is_ipv4() { 32 } else { 128 }
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn example(ip: &str, prefix: u8, index: u32) -> Self {
         Self {
             name: format!("eth{index}"),

@@ -22,6 +22,8 @@ use selvedge_wire::{Head, Inbox, LinkId, Pulled};
 pub use direct::{allow_ptrace, direct_copy_allowed};
 pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
 use mapping::{Mapping, PAGE};
+#[cfg(fuzzing)]
+pub use ring::fuzz::RING;
 use ring::{Consumer, Producer};
 pub use ring::{INLINE, SLOTS_MAX};
 use tuner::{Tuner, Way};

@@ -1,7 +1,7 @@
 //! Decides which further sockets a TCP rail should have. `links::striping` opens and closes them.
 
 mod growth;
-mod pairs;
+pub mod pairs;
 mod plan;
 
 use std::time::{Duration, Instant};

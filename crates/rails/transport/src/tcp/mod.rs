@@ -5,6 +5,8 @@
 mod cork;
 mod early;
 mod framer;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod health;
 mod load;
 mod piece;

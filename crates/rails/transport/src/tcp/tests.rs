@@ -8,65 +8,15 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::net::sockopt::tcp_cork;
-use selvedge_base::error::{Error, Result};
-use selvedge_base::settings::Path;
-use selvedge_domain::Room;
+use selvedge_base::error::Error;
 use selvedge_wire::replay::{LINE, Replay};
-use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
+use selvedge_wire::{Head, WHOLE_MAX};
 
+use super::fuzz::{Frames, open};
 use super::piece::{HEADER, header};
 use super::{Round, Scratch, Stage, Stream, Subflow, TcpRail};
 use crate::Socket;
 use crate::fault::{Fault, Loss};
-
-/// Collects frames, and checks the promises that a link makes to its inbox.
-#[derive(Default)]
-struct Frames(Vec<(Head, Vec<u8>)>);
-
-impl Frames {
-    fn lacking(&self) -> usize {
-        self.0.last().map_or(0, |(head, bytes)| head.len as usize - bytes.len())
-    }
-}
-
-impl Inbox for Frames {
-    fn frame(&mut self, _: LinkId, head: &Head, part: &[u8]) -> Result<()> {
-        let len = head.len as usize;
-        assert!(self.lacking() == 0 && len <= FRAME_MAX && (part.len() == len || len > WHOLE_MAX.max(part.len())));
-        self.0.push((*head, part.into()));
-        Ok(())
-    }
-
-    fn more(&mut self, _: LinkId, part: &[u8]) -> Result<()> {
-        assert!(part.len() <= self.lacking());
-        self.0.last_mut().unwrap().1.extend(part);
-        Ok(())
-    }
-
-    /// Frames with an odd id land.
-    fn land(&mut self, link: LinkId, fill: &mut dyn FnMut(&mut Room) -> usize) -> bool {
-        let mut bytes = vec![0; self.lacking().min(10_000)];
-        self.0.last().unwrap().0.id % 2 == 1 && {
-            let mut room = Room::default();
-            assert!(bytes.chunks_mut(3000).all(|run| room.add_run(run)));
-            let len = fill(&mut room);
-            drop(room);
-            self.more(link, &bytes[..len]).is_ok()
-        }
-    }
-}
-
-/// One end of a new link, which has heard from the other if `resumed`.
-fn open(socket: Socket, resumed: bool) -> (TcpRail, Replay) {
-    let mut replay = Replay::default();
-    replay.attach(Path::Tcp, Default::default());
-    if resumed {
-        // Both ends start a new link with the same words.
-        let (head, _) = zerocopy::FromBytes::read_from_prefix(replay.stream_from(0).next().unwrap()).unwrap();
-        replay.arrivals(&mut Frames::default()).frame(0, &head, &[]).unwrap();
-    }
-    (TcpRail::new(Stream::new(socket)), replay)
-}
 
 /// Adds as much of `part` as is taken, as a loan if it is long enough.
 fn add(rail: &mut TcpRail, replay: &mut Replay, part: &[u8], zero_copy: usize, round: Round) -> usize {
@@ -113,7 +63,7 @@ fn wrap(stream: &[u8], piece: Range<usize>) -> Vec<u8> {
 }
 
 /// Reads a stream that arrives in pieces of these lengths, by turns.
-fn read(mut stream: &[u8], cuts: &[usize]) -> std::result::Result<Frames, Fault> {
+fn read(mut stream: &[u8], cuts: &[usize]) -> Result<Frames, Fault> {
     let [near, far] = Socket::pair();
     let ((mut rail, mut replay), mut frames, mut scratch) = (open(far, false), Frames::default(), Scratch::default());
     for &cut in cuts.iter().cycle() {

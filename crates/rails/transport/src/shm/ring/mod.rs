@@ -8,6 +8,8 @@
 //! has just asked for one may miss news that is still on its way, and must look again a little later.
 
 mod consumer;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub mod fuzz;
 mod producer;
 #[cfg(all(test, not(loom)))]
 mod tests;

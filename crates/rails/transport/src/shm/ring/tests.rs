@@ -1,31 +1,12 @@
 //! Whatever the sizes and the ways of sending, a ring delivers every byte in order, and an empty one takes any frame.
 
-use std::collections::VecDeque;
-
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use selvedge_base::error::Result;
-use selvedge_wire::{Head, INLINE_MAX, Inbox, LinkId};
 
+use super::fuzz::{Expected, send};
 use super::*;
 use crate::Traffic;
 use crate::shm::mapping::Mapping;
-
-/// The pieces that are in the ring, each with whether it begins a frame.
-#[derive(Default)]
-struct Expected<'a>(VecDeque<(bool, &'a [u8])>);
-
-impl Inbox for Expected<'_> {
-    fn frame(&mut self, _: LinkId, _: &Head, part: &[u8]) -> Result<()> {
-        assert!(self.0.pop_front() == Some((true, part)), "a frame began wrongly");
-        Ok(())
-    }
-
-    fn more(&mut self, _: LinkId, part: &[u8]) -> Result<()> {
-        assert!(self.0.pop_front() == Some((false, part)), "a frame went on wrongly");
-        Ok(())
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Step {
@@ -45,24 +26,6 @@ fn step() -> impl Strategy<Value = Step> {
         leaves_gap,
         delivers,
     })
-}
-
-fn send<'a>(producer: &mut Producer, expected: &mut Expected<'a>, bytes: &'a [u8], piece: Option<usize>) -> bool {
-    let head = Head { kind: 1, len: bytes.len() as u32, ..Head::default() };
-    let Some(piece) = piece else {
-        let sent = match bytes.len() {
-            ..=INLINE_MAX => producer.put(&head, bytes, &[]),
-            _ => producer.put_piece(Some(&head), bytes).is_some(),
-        };
-        expected.0.extend(sent.then_some((true, bytes)));
-        return sent;
-    };
-    let reserved = producer.reserve(bytes.len(), piece);
-    for (number, part) in bytes.chunks(piece).enumerate().filter(|_| reserved) {
-        producer.put_reserved((number == 0).then_some(&head), part);
-        expected.0.push_back((number == 0, part));
-    }
-    reserved
 }
 
 proptest! {
