@@ -13,7 +13,7 @@ from .marks import shm_only
 
 
 def test_it_allocates_nothing(cast):
-    # On TCP, a batch this long also spans the chores that a poll does ten times a second.
+    # On TCP, a batch this long also spans the housekeeping that a poll does ten times a second.
     result = cast.sandbox.run(compile_on_face(cast.face, HERE / "steady.c"), 3, 15000, env=cast.env)
     allocations = [int(line) for line in result.stdout.split()]
     assert len(allocations) == 3 and min(allocations) == 0

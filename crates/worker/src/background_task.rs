@@ -17,9 +17,9 @@ use selvedge_transport::service::{pause, readable};
 use crate::worker::Shared;
 
 const TICK: Duration = Duration::from_millis(10);
-const BRISK_TICK: Duration = Duration::from_millis(1);
-/// Ticks stay brisk for this long after something was urgent, so that a run of bursts needs no wake-up for each.
-const BRISK_FOR: Duration = Duration::from_millis(20);
+const FAST_TICK: Duration = Duration::from_millis(1);
+/// Ticks stay fast for this long after something was urgent, so that a run of bursts needs no wake-up for each.
+const FAST_FOR: Duration = Duration::from_millis(20);
 /// How long to wait for a caller to leave. If it has not, its next entry finds the way in by the mutex.
 const PATIENCE: Duration = Duration::from_micros(50);
 /// The most rounds of progress before other tasks get their turn.
@@ -34,7 +34,7 @@ pub async fn stand_in<F: Face>(shared: Arc<Shared<F>>) {
             match sleep {
                 Some(Sleep::Until(alarm)) => readable(shared.mailbox.as_fd(), alarm).await,
                 Some(Sleep::No) => pause(Some(Instant::now())).await,
-                None => pause(Some(Instant::now() + BRISK_TICK)).await,
+                None => pause(Some(Instant::now() + FAST_TICK)).await,
             }
             // A caller that was in the way may only have been sending, and then its work is still ours.
             let back = if sleep.is_some() { !shared.parked.load(SeqCst) } else { shared.gate.polled.load(Relaxed) };
@@ -48,29 +48,29 @@ pub async fn stand_in<F: Face>(shared: Arc<Shared<F>>) {
 /// Returns when the worker needs progress that its owner does not make.
 async fn watch<F: Face>(shared: &Shared<F>) {
     let (mailbox, start) = (&shared.mailbox, Instant::now());
-    let (mut last_poll, mut last_look, mut brisk_until) = (start, start, start);
+    let (mut last_poll, mut last_look, mut fast_until) = (start, start, start);
     let mut urgent_since = None;
     loop {
         let now = Instant::now();
         if shared.gate.polled.swap(false, Relaxed) {
             (last_poll, urgent_since) = (now, None);
         }
-        let brisk = shared.settings.auto_progress || now < brisk_until;
-        if mailbox.take_urgency(brisk) {
+        let ticks_fast = shared.settings.auto_progress || now < fast_until;
+        if mailbox.take_urgency(ticks_fast) {
             urgent_since.get_or_insert(now);
-            brisk_until = now + BRISK_FOR;
+            fast_until = now + FAST_FOR;
         }
-        let absence = if shared.settings.auto_progress { BRISK_TICK } else { TICK };
-        let overdue = now - last_poll >= absence || urgent_since.is_some_and(|since| now - since >= BRISK_TICK);
+        let absence = if shared.settings.auto_progress { FAST_TICK } else { TICK };
+        let overdue = now - last_poll >= absence || urgent_since.is_some_and(|since| now - since >= FAST_TICK);
         if overdue || shared.handed_over.load(SeqCst) {
             return;
         }
         if now - last_look >= TICK {
             last_look = now;
             mailbox.check_sockets();
-            mailbox.ask_for_chores();
+            mailbox.ask_for_housekeeping();
         }
-        pause(Some(now + if brisk || urgent_since.is_some() { BRISK_TICK } else { TICK })).await;
+        pause(Some(now + if ticks_fast || urgent_since.is_some() { FAST_TICK } else { TICK })).await;
     }
 }
 
@@ -81,14 +81,14 @@ fn serve<F: Face>(shared: &Shared<F>) -> Option<Sleep> {
     }
     let mut session = shared.visit(PATIENCE)?;
     shared.mailbox.take_urgency(false);
-    shared.mailbox.ask_for_chores();
+    shared.mailbox.ask_for_housekeeping();
     shared.mailbox.check_sockets();
     let idle = (0..ROUNDS).take_while(|&round| round == 0 || !shared.gate.is_wanted()).any(|_| !session.progress());
     let state = session.state();
     state.ages.mark(state.engine.sequence());
     let sleep = match state.arm() {
         _ if !idle => Sleep::No,
-        Sleep::Until(_) if state.engine.needs_polling() => Sleep::Until(Some(Instant::now() + BRISK_TICK)),
+        Sleep::Until(_) if state.engine.needs_polling() => Sleep::Until(Some(Instant::now() + FAST_TICK)),
         sleep => sleep,
     };
     shared.gate.polled.store(false, Relaxed);

@@ -3,7 +3,7 @@
 //! The favourite says that it is inside, and then checks that its pass is still valid. Anybody else takes a mutex,
 //! withdraws the pass, raises a barrier, and waits until the favourite is outside. Without the barrier there is no pass.
 //!
-//! A former favourite may say that it is inside long after it has lost its pass. So each says it in a seat of its own.
+//! A former favourite may say that it is inside long after it has lost its pass. So each says it in a slot of its own.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -18,18 +18,18 @@ use selvedge_base::system::barrier;
 
 use crate::sync::{AtomicBool, AtomicU32, AtomicUsize, Mutex, MutexGuard, compiler_fence, this_thread, yield_now};
 
-/// A pass is a thread's number plus that of its seat.
-const SEATS: usize = 8;
+/// A pass is a thread's number plus that of its slot.
+const SLOTS: usize = 8;
 const NOBODY: usize = 0;
-/// The pass of a gate whose callers take turns by themselves. The first seat is theirs alone.
-const ANY_CALLER: usize = SEATS;
+/// The pass of a gate whose callers take turns by themselves. The first slot is theirs alone.
+const ANY_CALLER: usize = SLOTS;
 /// A thread gets the pass after entering this many times in a row. So withdrawals are rare, however threads mix.
 const STREAK: u32 = if cfg!(loom) { 1 } else { 128 };
 
 #[repr(C)]
 pub struct Gate<T> {
     pass: AtomicUsize,
-    inside: [AtomicBool; SEATS],
+    inside: [AtomicBool; SLOTS],
     /// Free for the holder. It is here to share the line that every entry touches.
     pub polled: AtomicBool,
     value: UnsafeCell<T>,
@@ -48,17 +48,17 @@ pub struct Gate<T> {
 struct Streak {
     thread: usize,
     entries: u32,
-    /// The thread that has each seat.
-    seated: [usize; SEATS],
+    /// The thread that has each slot.
+    holders: [usize; SLOTS],
 }
 
 impl Streak {
-    /// The pass for its thread, if that has earned one and there is a seat for it.
+    /// The pass for its thread, if that has earned one and there is a slot for it.
     fn earned_pass(&mut self) -> Option<usize> {
-        let seat_of = |thread| (1..SEATS).find(|&seat| self.seated[seat] == thread);
-        let seat = seat_of(self.thread).or(seat_of(NOBODY)).filter(|_| self.entries >= STREAK)?;
-        self.seated[seat] = self.thread;
-        Some(self.thread + seat)
+        let slot_of = |thread| (1..SLOTS).find(|&slot| self.holders[slot] == thread);
+        let slot = slot_of(self.thread).or(slot_of(NOBODY)).filter(|_| self.entries >= STREAK)?;
+        self.holders[slot] = self.thread;
+        Some(self.thread + slot)
     }
 }
 
@@ -71,14 +71,14 @@ unsafe impl<T: Send> Send for Gate<T> {}
 pub struct Entry<'a, T> {
     gate: &'a Gate<T>,
     /// It has none if it came by the mutex.
-    seat: Option<&'a AtomicBool>,
+    slot: Option<&'a AtomicBool>,
     on_this_thread: PhantomData<*mut ()>,
 }
 
 /// The right to the value, by the pass.
 pub struct Passage<'a, T> {
     value: &'a UnsafeCell<T>,
-    seat: &'a AtomicBool,
+    slot: &'a AtomicBool,
 }
 
 impl<T> Gate<T> {
@@ -106,31 +106,31 @@ impl<T> Gate<T> {
         self.show(pass, self.inside.get(if pass == ANY_CALLER { 0 } else { pass ^ this_thread() })?)
     }
 
-    /// As [`pass`](Self::pass), for a gate that is serial. No other has this pass, or heeds its seat.
+    /// As [`pass`](Self::pass), for a gate that is serial. No other has this pass, or heeds its slot.
     #[inline(always)]
     pub fn pass_as_any_caller(&self) -> Option<Passage<'_, T>> {
         self.show(ANY_CALLER, &self.inside[0])
     }
 
     #[inline(always)]
-    fn show<'a>(&'a self, pass: usize, seat: &'a AtomicBool) -> Option<Passage<'a, T>> {
-        if seat.load(Relaxed) {
+    fn show<'a>(&'a self, pass: usize, slot: &'a AtomicBool) -> Option<Passage<'a, T>> {
+        if slot.load(Relaxed) {
             return None;
         }
-        seat.store(true, Relaxed);
+        slot.store(true, Relaxed);
         compiler_fence(SeqCst);
-        Some(Passage { value: &self.value, seat }).filter(|_| self.pass.load(Acquire) == pass)
+        Some(Passage { value: &self.value, slot }).filter(|_| self.pass.load(Acquire) == pass)
     }
 
     #[inline(always)]
     pub fn enter(&self) -> Result<Entry<'_, T>> {
         if let Some(passage) = self.pass() {
-            let seat = Some(ManuallyDrop::new(passage).seat);
-            return Ok(Entry { gate: self, seat, on_this_thread: PhantomData });
+            let slot = Some(ManuallyDrop::new(passage).slot);
+            return Ok(Entry { gate: self, slot, on_this_thread: PhantomData });
         }
         std::hint::cold_path();
         match self.enter_slowly() {
-            Turn::Taken => Ok(Entry { gate: self, seat: None, on_this_thread: PhantomData }),
+            Turn::Taken => Ok(Entry { gate: self, slot: None, on_this_thread: PhantomData }),
             Turn::Forked => Err(Error::Forked),
             Turn::Nested => Err(Error::Invalid("the endpoint was called from inside one of its own calls")),
         }
@@ -139,11 +139,11 @@ impl<T> Gate<T> {
     #[cold]
     fn enter_slowly(&self) -> Turn {
         let me = this_thread();
-        let is_mine = |pass: usize| pass == ANY_CALLER || pass ^ me < SEATS;
+        let is_mine = |pass: usize| pass == ANY_CALLER || pass ^ me < SLOTS;
         let favourite = self.favourite.load(Relaxed);
         if self.forked.load(Relaxed) {
             return Turn::Forked;
-        } else if self.holder.load(Relaxed) == me || is_mine(favourite) && self.inside[favourite % SEATS].load(Relaxed)
+        } else if self.holder.load(Relaxed) == me || is_mine(favourite) && self.inside[favourite % SLOTS].load(Relaxed)
         {
             return Turn::Nested;
         }
@@ -159,7 +159,7 @@ impl<T> Gate<T> {
         let favoured = is_mine(self.favourite.load(Relaxed));
         if !favoured {
             // It is here, so no store of its own is still to come.
-            streak.seated.iter_mut().filter(|seated| **seated == me).for_each(|seated| *seated = NOBODY);
+            streak.holders.iter_mut().filter(|holder| **holder == me).for_each(|holder| *holder = NOBODY);
         }
         self.withdraw_pass(favoured, None);
         self.keep(streak);
@@ -179,7 +179,7 @@ impl<T> Gate<T> {
         };
         self.withdraw_pass(false, Some(deadline)).then(|| {
             self.keep(streak);
-            Entry { gate: self, seat: None, on_this_thread: PhantomData }
+            Entry { gate: self, slot: None, on_this_thread: PhantomData }
         })
     }
 
@@ -191,7 +191,7 @@ impl<T> Gate<T> {
                 barrier::raise();
             }
         }
-        while self.inside[self.favourite.load(Relaxed) % SEATS].load(Acquire) {
+        while self.inside[self.favourite.load(Relaxed) % SLOTS].load(Acquire) {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return false;
             }
@@ -234,7 +234,7 @@ impl<T> Entry<'_, T> {
     /// Whether it came by the mutex.
     #[inline(always)]
     pub fn is_locked(&self) -> bool {
-        self.seat.is_none()
+        self.slot.is_none()
     }
 
     /// Leaves. If `watched`, everybody must come by the mutex until somebody leaves without it.
@@ -243,11 +243,11 @@ impl<T> Entry<'_, T> {
     /// It must not be used again.
     #[inline(always)]
     pub unsafe fn leave(&mut self, watched: bool) {
-        let Some(seat) = self.seat else { return self.gate.unlock(watched) };
+        let Some(slot) = self.slot else { return self.gate.unlock(watched) };
         if watched {
             self.gate.pass.store(NOBODY, Release);
         }
-        seat.store(false, Release);
+        slot.store(false, Release);
     }
 }
 
@@ -308,7 +308,7 @@ impl<T> DerefMut for Passage<'_, T> {
 impl<T> Drop for Passage<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.seat.store(false, Release);
+        self.slot.store(false, Release);
     }
 }
 

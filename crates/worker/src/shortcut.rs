@@ -39,7 +39,7 @@ impl<F: Face> Worker<F> {
     /// What any thread may call to make the next [`Shortcut::poll_expected`] decline.
     pub fn interrupter(&self) -> impl Fn() + Send + Sync + use<F> {
         let mailbox = self.shared.mailbox.clone();
-        move || mailbox.ask_for_chores()
+        move || mailbox.ask_for_housekeeping()
     }
 
     /// Pays what a shortcut's send has [owed](Owed::Bell).

@@ -44,7 +44,7 @@ impl<F: Face> State<F> {
             self.handle(event);
             any = true;
         }
-        if self.links.take_chores_done() {
+        if self.links.take_housekeeping_done() {
             if self.links.has_parking() {
                 self.park_rails();
             }
@@ -125,15 +125,23 @@ impl<F: Face> State<F> {
             && let Some(old) = self.engine.link_with(port, identity)
             && !self.make_way(old, &handshake)
         {
-            return attempt.into_iter().for_each(|link| self.linked(link, identity));
+            if let Some(link) = attempt {
+                self.linked(link, identity);
+            }
+            return;
         }
-        attempt.into_iter().for_each(|link| self.links.remove(link));
+        if let Some(link) = attempt {
+            self.links.remove(link);
+        }
         let attempt = attempt.filter(|&link| self.engine.dialling(link).is_some());
         let link = match handshake.connection {
             true => attempt,
             false => {
                 let admitted = self.engine.admit(port, &handshake.info, attempt);
-                admitted.inspect_err(|&error| attempt.into_iter().for_each(|link| self.down(link, error, &[]))).ok()
+                if let (Some(link), &Err(error)) = (attempt, &admitted) {
+                    self.down(link, error, &[]);
+                }
+                admitted.ok()
             }
         };
         let Some(link) = link else { return };
@@ -163,7 +171,9 @@ impl<F: Face> State<F> {
             self.doom = lost::exit_for(self.engine.dial_target(link).1, error);
         }
         self.engine.link_down(link, error, data);
-        pid.into_iter().for_each(selvedge_domain::release_mappings_of);
+        if let Some(pid) = pid {
+            selvedge_domain::release_mappings_of(pid);
+        }
     }
 
     /// Starts to close a port.

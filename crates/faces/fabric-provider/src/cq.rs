@@ -19,7 +19,7 @@ use crate::report::{self, ErrorBuffer};
 use crate::wait::{self, Bell, Sleeper, Waitable, Waiting};
 
 /// The part of a queue that one worker fills.
-struct Feed {
+struct CqPart {
     owner: Owner,
     cq: CqId,
 }
@@ -38,7 +38,7 @@ unsafe fn put_entry<E>(entries: *mut E, sources: *mut fi_addr_t, at: usize, comp
     }
 }
 
-impl Feed {
+impl CqPart {
     /// As [`read`](Self::read) with room for an entry, if at most one message has come and nothing else waits.
     /// With `EXPECTED`, that must be a short one for the oldest receive.
     ///
@@ -118,7 +118,7 @@ impl Feed {
     }
 }
 
-impl Drop for Feed {
+impl Drop for CqPart {
     fn drop(&mut self) {
         if let Ok(mut session) = self.owner.enter() {
             session.face().close_cq(self.cq);
@@ -128,13 +128,13 @@ impl Drop for Feed {
 
 pub struct CompletionQueue {
     /// There is more than one only if an endpoint joined queues that already had different workers.
-    feeds: Chain<Feed>,
-    /// The feed to read first, so that none starves.
+    parts: Chain<CqPart>,
+    /// The part to read first, so that none starves.
     turn: AtomicUsize,
     pub domain: Arc<Domain>,
     waiting: Waiting,
     by_threshold: bool,
-    /// Rings on a signal and on a new feed.
+    /// Rings on a signal and on a new part.
     bell: Bell,
     /// A signal ends every wait in progress, or else the next one.
     signals: AtomicU64,
@@ -144,22 +144,22 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     pub fn home(&self) -> Option<&Owner> {
-        self.feeds.iter().next().map(|feed| &feed.owner)
+        self.parts.iter().next().map(|part| &part.owner)
     }
 
     /// The buffer through which the endpoints of `owner` report here.
     pub fn attach(&self, owner: &Owner) -> Result<CqId> {
-        if let Some(feed) = self.feeds.iter().find(|feed| feed.owner.id == owner.id) {
-            return Ok(feed.cq);
+        if let Some(part) = self.parts.iter().find(|part| part.owner.id == owner.id) {
+            return Ok(part.cq);
         }
         let cq = owner.enter()?.face().open_cq();
-        self.feeds.push(Feed { owner: owner.clone(), cq });
+        self.parts.push(CqPart { owner: owner.clone(), cq });
         self.bell.ring();
         Ok(cq)
     }
 
     /// # Safety
-    /// As [`Feed::read`], but `entries` may be null.
+    /// As [`CqPart::read`], but `entries` may be null.
     #[inline(always)]
     unsafe fn read_one<const EXPECTED: bool, E>(
         &self,
@@ -167,36 +167,36 @@ impl CompletionQueue {
         count: usize,
         sources: *mut fi_addr_t,
     ) -> Option<isize> {
-        let feed = self.feeds.only().filter(|_| count > 0 && !entries.is_null())?;
+        let part = self.parts.only().filter(|_| count > 0 && !entries.is_null())?;
         // SAFETY: there is room for `count` entries, which is at least one.
-        unsafe { feed.read_one::<EXPECTED, E>(entries, sources) }
+        unsafe { part.read_one::<EXPECTED, E>(entries, sources) }
     }
 
     /// # Safety
-    /// As [`Feed::read`], but `entries` may be null.
+    /// As [`CqPart::read`], but `entries` may be null.
     #[inline(always)]
     unsafe fn read<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
-        match self.feeds.only() {
+        match self.parts.only() {
             // SAFETY: the caller's promise, and `entries` is not null.
-            Some(feed) if !entries.is_null() => unsafe { feed.read(entries, count, sources) },
+            Some(part) if !entries.is_null() => unsafe { part.read(entries, count, sources) },
             // SAFETY: the caller's promise.
             _ => unsafe { self.read_any(entries, count, sources) },
         }
     }
 
     /// # Safety
-    /// As [`Feed::read`], but `entries` may be null.
+    /// As [`CqPart::read`], but `entries` may be null.
     #[cold]
     unsafe fn read_any<E>(&self, entries: *mut E, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
         if entries.is_null() && count > 0 {
             return refuse(FI_EINVAL, "the buffer for completions is null");
         }
-        let feeds = self.feeds.iter().count();
-        let first = self.turn.fetch_add(1, Relaxed) % feeds.max(1);
+        let parts = self.parts.iter().count();
+        let first = self.turn.fetch_add(1, Relaxed) % parts.max(1);
         let mut outcome = Err(Errno(FI_EAGAIN));
-        for feed in self.feeds.iter().cycle().skip(first).take(feeds) {
+        for part in self.parts.iter().cycle().skip(first).take(parts) {
             // SAFETY: the caller's promise, and `entries` is null only if `count` is zero.
-            match unsafe { feed.read(entries, count, sources) } {
+            match unsafe { part.read(entries, count, sources) } {
                 Err(Errno(FI_EAGAIN)) => {}
                 Ok(0) => outcome = Ok(0),
                 found => return found,
@@ -206,8 +206,8 @@ impl CompletionQueue {
     }
 
     fn pop_failure(&self) -> Result<Failure> {
-        for feed in self.feeds.iter() {
-            if let Some(failure) = feed.owner.enter()?.face().cq(feed.cq).pop_failure() {
+        for part in self.parts.iter() {
+            if let Some(failure) = part.owner.enter()?.face().cq(part.cq).pop_failure() {
                 return Ok(failure);
             }
         }
@@ -217,10 +217,10 @@ impl CompletionQueue {
     /// Makes progress, and says whether `wanted` completions or a failure wait to be read.
     fn holds(&self, wanted: usize) -> Result<bool> {
         let (mut held, mut failed) = (0, false);
-        for feed in self.feeds.iter() {
-            let mut session = feed.owner.enter()?;
+        for part in self.parts.iter() {
+            let mut session = part.owner.enter()?;
             let progressed = session.progress();
-            let cq = session.face().cq(feed.cq);
+            let cq = session.face().cq(part.cq);
             (held, failed) = (held + cq.len(), failed || cq.has_failure());
             if !progressed {
                 session.leave_idle();
@@ -233,12 +233,12 @@ impl CompletionQueue {
     fn watch(&self, sleeper: &Sleeper, wanted: usize) -> Result<bool> {
         self.bell.listen(sleeper.waker());
         let mut held = 0;
-        self.feeds.iter().try_fold(true, |armed, feed| {
+        self.parts.iter().try_fold(true, |armed, part| {
             let is_ready = |completion_table: &mut CompletionTable| {
-                held += completion_table.cq(feed.cq).len();
-                held >= wanted || completion_table.cq(feed.cq).has_failure()
+                held += completion_table.cq(part.cq).len();
+                held >= wanted || completion_table.cq(part.cq).has_failure()
             };
-            Ok(armed && sleeper.watch(&feed.owner, is_ready)?)
+            Ok(armed && sleeper.watch(&part.owner, is_ready)?)
         })
     }
 
@@ -327,7 +327,7 @@ pub unsafe extern "C" fn open(
             return refuse(FI_EINVAL, "the completion queue has a flag that is not supported");
         }
         let queue = CompletionQueue {
-            feeds: Chain::default(),
+            parts: Chain::default(),
             turn: AtomicUsize::new(0),
             domain: domain?.clone(),
             // SAFETY: with `FI_WAIT_SET`, the attributes name an open wait set.

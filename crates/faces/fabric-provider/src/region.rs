@@ -154,8 +154,8 @@ fn place_of(locator: Locator, attr: &fi_mr_attr, first: Option<&Extent>) -> Resu
     }
 }
 
-fn allocate(domain: &Domain, wished: &[Extent], place: Place, rights: Rights) -> Result<RegionMemory> {
-    let (&[Extent { start: 0, len, .. }], Place::Host) = (wished, place) else {
+fn allocate(domain: &Domain, wanted: &[Extent], place: Place, rights: Rights) -> Result<RegionMemory> {
+    let (&[Extent { start: 0, len, .. }], Place::Host) = (wanted, place) else {
         return refuse(FI_EINVAL, "SELVEDGE_MR_ALLOCATE takes one range of host memory, whose address is null");
     };
     Ok(RegionMemory::new(&domain.regions, len, rights, domain.settings.transports.contains(Path::Shm))?)

@@ -104,12 +104,12 @@ impl Short {
 pub struct Accepted(Handler, Box<Short>);
 
 /// What the caller has kept.
-enum Kept {
+enum Held {
     Message(ActiveMessage),
     Short(Box<Short>),
 }
 
-impl Kept {
+impl Held {
     fn recycle(self, worker: &Worker) {
         if let Self::Message(active_message) = self {
             active_message.recycle(worker);
@@ -126,7 +126,7 @@ pub struct Handlers {
     /// The message whose handler is running, until the handler receives or releases it.
     running: Cell<Option<Descriptor>>,
     /// Messages and stream data that the caller keeps, by the address that it has.
-    kept: RefCell<HashMap<*const u8, Kept>>,
+    kept: RefCell<HashMap<*const u8, Held>>,
     /// Room for the next short message, unless a handler has it.
     spare: Cell<Option<Box<Short>>>,
 }
@@ -181,7 +181,7 @@ impl Handlers {
         let descriptor = short.descriptor();
         if self.run(handler, &short.header[..short.header_len], descriptor, ptr::null_mut()) == Some(UCS_INPROGRESS) {
             std::hint::cold_path();
-            self.kept.borrow_mut().insert(descriptor.data, Kept::Short(std::mem::replace(&mut short, Short::new())));
+            self.kept.borrow_mut().insert(descriptor.data, Held::Short(std::mem::replace(&mut short, Short::new())));
         }
         self.spare.set(Some(short));
     }
@@ -207,11 +207,11 @@ impl Handlers {
     }
 
     pub fn keep(&self, data: *const u8, active_message: ActiveMessage) {
-        self.kept.borrow_mut().insert(data, Kept::Message(active_message));
+        self.kept.borrow_mut().insert(data, Held::Message(active_message));
     }
 
     /// Takes back the caller's `data`. There is no message if its handler is still running.
-    fn take(&self, data: *const u8) -> Result<(Descriptor, Option<Kept>)> {
+    fn take(&self, data: *const u8) -> Result<(Descriptor, Option<Held>)> {
         if let Some(running) = self.running.get().filter(|running| running.data == data) {
             self.running.set(None);
             return Ok((running, None));
@@ -219,8 +219,8 @@ impl Handlers {
         let kept = self.kept.borrow_mut().remove(&data);
         let kept = kept.ok_or(invalid("the data is not from this worker, or was released already"))?;
         let descriptor = match &kept {
-            Kept::Message(active_message) => Descriptor::of(active_message),
-            Kept::Short(short) => short.descriptor(),
+            Held::Message(active_message) => Descriptor::of(active_message),
+            Held::Short(short) => short.descriptor(),
         };
         Ok((descriptor, Some(kept)))
     }
@@ -388,12 +388,12 @@ fn transmit(
     header: &[u8],
     data: Data,
     param: Param,
-    wish: Protocol,
+    protocol: Protocol,
 ) -> Result<Reply> {
     if param.may_finish() && send_now(&ep, word, header, data.host_bytes(ep.worker(), param)) {
         return Ok(Reply::DONE);
     }
-    transmit_any(ep, word, header, data, param, wish)
+    transmit_any(ep, word, header, data, param, protocol)
 }
 
 #[inline(never)]
@@ -403,7 +403,7 @@ fn transmit_any(
     header: &[u8],
     data: Data,
     param: Param,
-    wish: Protocol,
+    protocol: Protocol,
 ) -> Result<Reply> {
     if header.len() > ACTIVE_HEADER_MAX {
         return Err(invalid("the header is longer than `max_am_header`"));
@@ -411,10 +411,10 @@ fn transmit_any(
     let worker = ep.worker();
     let _held = worker.hold();
     let source = data.source(param)?;
-    if wish != Protocol::Rendezvous && send_now(&ep, word, header, source.buffer.contiguous()) {
+    if protocol != Protocol::Rendezvous && send_now(&ep, word, header, source.buffer.contiguous()) {
         return worker.finished(param);
     }
-    let how = How { protocol: wish, ..queued() };
+    let how = How { protocol, ..queued() };
     worker.post(param, ep.channel, |session, request| {
         session.send_active(ep.channel, word.0, header, source.for_request(request), how, request)
     })

@@ -28,7 +28,7 @@ pub struct Memory {
 }
 
 /// The parameters of `ucp_mem_map`, with their defaults.
-pub struct Wish {
+pub struct MapParams {
     pub address: *mut u8,
     pub len: usize,
     pub flags: u32,
@@ -36,7 +36,7 @@ pub struct Wish {
     pub memory_type: Option<u32>,
 }
 
-impl Wish {
+impl MapParams {
     pub fn allocation(len: usize, memory_type: u32) -> Self {
         let (address, memory_type) = (ptr::null_mut(), Some(memory_type));
         Self { address, len, flags: UCP_MEM_MAP_ALLOCATE, prot: ALL_RIGHTS, memory_type }
@@ -46,21 +46,21 @@ impl Wish {
         if params.has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
             return Err(unsupported("exported memory handles are not supported"));
         }
-        let wish = Self {
+        let read = Self {
             address: given!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or(ptr::null_mut()),
             len: given!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH).ok_or(invalid("`length` is required"))?,
             flags: given!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0),
             prot: given!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT).unwrap_or(ALL_RIGHTS),
             memory_type: given!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE),
         };
-        let on_a_page = !wish.address.is_null() && wish.address.addr().is_multiple_of(rustix::param::page_size());
-        if wish.has(UCP_MEM_MAP_FIXED) && !(wish.has(UCP_MEM_MAP_ALLOCATE) && on_a_page) {
+        let on_a_page = !read.address.is_null() && read.address.addr().is_multiple_of(rustix::param::page_size());
+        if read.has(UCP_MEM_MAP_FIXED) && !(read.has(UCP_MEM_MAP_ALLOCATE) && on_a_page) {
             return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page"));
         }
-        if wish.has(UCP_MEM_MAP_LOCK) && wish.has(UCP_MEM_MAP_NONBLOCK) {
+        if read.has(UCP_MEM_MAP_LOCK) && read.has(UCP_MEM_MAP_NONBLOCK) {
             return Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"));
         }
-        Ok(wish)
+        Ok(read)
     }
 
     fn has(&self, flag: u32) -> bool {
@@ -76,9 +76,9 @@ impl Wish {
 impl Memory {
     /// # Safety
     /// Memory to register must be valid until the handle is dropped, and nothing may use a fixed address.
-    pub unsafe fn map(context: &Context, wish: &Wish) -> Result<Self> {
+    pub unsafe fn map(context: &Context, params: &MapParams) -> Result<Self> {
         let key = selvedge_base::system::random::<u64>()?.max(1);
-        let (regions, extent) = (Arc::clone(&context.regions), Extent::host(wish.address, 0));
+        let (regions, extent) = (Arc::clone(&context.regions), Extent::host(params.address, 0));
         let mut memory = Self {
             regions,
             registration: Registration::new(Vec::new()),
@@ -87,21 +87,21 @@ impl Memory {
             allocation: None,
             locked: false,
         };
-        match (wish.len, wish.has(UCP_MEM_MAP_ALLOCATE)) {
+        match (params.len, params.has(UCP_MEM_MAP_ALLOCATE)) {
             (0, _) => {}
-            (len, false) => memory.extent = Hint::of_type(wish.memory_type)?.extent(wish.address, len)?,
+            (len, false) => memory.extent = Hint::of_type(params.memory_type)?.extent(params.address, len)?,
             (_, true) => {
                 // SAFETY: the caller's promise.
-                memory.extent = memory.allocation.insert(unsafe { allocate(context, wish, key) }?).extent();
+                memory.extent = memory.allocation.insert(unsafe { allocate(context, params, key) }?).extent();
             }
         }
-        if wish.has(UCP_MEM_MAP_LOCK) && memory.extent.place.is_host() {
+        if params.has(UCP_MEM_MAP_LOCK) && memory.extent.place.is_host() {
             // SAFETY: locking changes no memory.
             unsafe { mlock(memory.address().cast(), memory.extent.len) }.map_err(Error::system("lock memory"))?;
             memory.locked = true;
         }
         memory.registration = Registration::new(vec![memory.extent]);
-        let (base, rights) = (memory.extent.start as u64, wish.rights());
+        let (base, rights) = (memory.extent.start as u64, params.rights());
         let region = Region { memory: vec![memory.extent], base, rights, ..Region::default() };
         // SAFETY: the memory is the caller's or the handle's, and dropping the handle deregisters it first.
         memory.region = Some(unsafe { OpenRegion::new(&memory.regions, key, region) }?);
@@ -121,16 +121,16 @@ impl Memory {
 
 /// # Safety
 /// Nothing may use a fixed address.
-unsafe fn allocate(context: &Context, wish: &Wish, key: u64) -> Result<Allocation> {
-    let spot = Spot { address: wish.address, fixed: wish.has(UCP_MEM_MAP_FIXED) };
-    match place::allocate(wish.memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), wish.len)? {
+unsafe fn allocate(context: &Context, params: &MapParams, key: u64) -> Result<Allocation> {
+    let spot = Spot { address: params.address, fixed: params.has(UCP_MEM_MAP_FIXED) };
+    match place::allocate(params.memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), params.len)? {
         Some(_) if spot.fixed => Err(unsupported("device memory cannot be allocated at a fixed address")),
         Some(device) => Ok(Allocation::device(&context.regions, device)),
         None => {
             // Nobody checks a peer's loads and stores, so only memory with every right may be mapped.
-            let open = wish.prot & ALL_RIGHTS == ALL_RIGHTS && context.settings.transports.contains(Path::Shm);
+            let open = params.prot & ALL_RIGHTS == ALL_RIGHTS && context.settings.transports.contains(Path::Shm);
             // SAFETY: the caller's promise.
-            Ok(unsafe { Allocation::host(&context.regions, wish.len, spot, open.then_some(key)) }?)
+            Ok(unsafe { Allocation::host(&context.regions, params.len, spot, open.then_some(key)) }?)
         }
     }
 }
@@ -149,7 +149,7 @@ impl Drop for Memory {
 exports! {
     fn ucp_mem_map(context: &Context, params: Record<ucp_mem_map_params_t>, memh_p: Out<Box<Memory>>) -> Status {
         // SAFETY: `ucp.h` asks that of the caller.
-        memh_p.set(Box::new(unsafe { Memory::map(context, &Wish::read(&params)?) }?));
+        memh_p.set(Box::new(unsafe { Memory::map(context, &MapParams::read(&params)?) }?));
         Ok(UCS_OK)
     }
 

@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::export::Text;
 use crate::fault::{Result, invalid};
-use crate::memory::{Memory, Wish};
+use crate::memory::{MapParams, Memory};
 use crate::place;
 use crate::worker::Worker;
 
@@ -51,7 +51,7 @@ fn allocate(context: &Context, spec: &str) -> Result<Memory> {
     let (size, kind) = spec.split_once(',').unwrap_or((spec, "host"));
     let len = parse_size(size).map_err(|_| invalid("the size is not a number of bytes"))?;
     // SAFETY: the memory is allocated, at no fixed address.
-    unsafe { Memory::map(context, &Wish::allocation(len, place::named(kind)?)) }
+    unsafe { Memory::map(context, &MapParams::allocation(len, place::named(kind)?)) }
 }
 
 exports! {

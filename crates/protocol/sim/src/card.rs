@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use selvedge_domain::{Extent, NicPin, Registration, Rights};
-use selvedge_wire::{Carrier, Copying, Keys, PortKey, Purpose, Transfer};
+use selvedge_wire::{Completer, Copying, Keys, PortKey, Purpose, Transfer};
 
 use crate::coverage::Seen;
 use crate::network::Luck;
@@ -37,7 +37,7 @@ struct Opened {
 }
 
 struct Job {
-    carrier: Carrier,
+    completer: Completer,
     purpose: Purpose,
     writes: bool,
     ended: Arc<Ended>,
@@ -79,18 +79,18 @@ impl Card {
     pub fn start(&mut self, Copying { purpose, writes, handle, spans }: Copying) -> Option<Transfer> {
         let left = spans.iter().map(|it| Some((it.local, it.keys.all().first()?.address, it.offset)));
         let ended = Ended::with(handle.filter(|_| matches!(purpose, Purpose::Serving(_))));
-        let (transfer, carrier) = Transfer::begin();
-        self.jobs.push(Job { carrier, purpose, writes, ended, left: left.collect::<Option<_>>()? });
+        let (transfer, completer) = Transfer::begin();
+        self.jobs.push(Job { completer, purpose, writes, ended, left: left.collect::<Option<_>>()? });
         Some(transfer)
     }
 
     /// Moves some of each transfer that may go on. Without the far end's cards they fail. Says whether any has ended.
     pub fn advance(&mut self, far: Option<&Card>, luck: &mut Luck) -> bool {
         let (mut any, mut is_behind, mut has_failed) = (false, false, false);
-        self.jobs.retain(|job| job.carrier.is_held() || !job.carrier.has_ended());
+        self.jobs.retain(|job| job.completer.is_held() || !job.completer.has_ended());
         for job in self.jobs.iter_mut() {
             let waits = job.purpose == Purpose::Access { waits: true };
-            if !(job.carrier.has_ended() || waits && is_behind) {
+            if !(job.completer.has_ended() || waits && is_behind) {
                 luck.stirred = true;
                 let outcome = match far.filter(|_| !(waits && has_failed || luck.rng.percent(20) && luck.fails_copy()))
                 {
@@ -101,8 +101,8 @@ impl Card {
                 any |= outcome.is_some();
             }
             if let Purpose::Access { .. } = job.purpose {
-                is_behind |= !job.carrier.has_ended();
-                has_failed |= job.carrier.has_ended() && !job.left.is_empty() && job.carrier.is_held();
+                is_behind |= !job.completer.has_ended();
+                has_failed |= job.completer.has_ended() && !job.left.is_empty() && job.completer.is_held();
             }
         }
         any
@@ -138,7 +138,7 @@ impl Job {
     }
 
     fn end(&self, is_done: bool, luck: &mut Luck) {
-        self.carrier.end(is_done);
+        self.completer.end(is_done);
         luck.coverage.note(match (self.purpose, self.writes) {
             (Purpose::Access { .. }, _) if !is_done => Seen::OneSidedFailure,
             _ if !is_done => Seen::CardFailure,

@@ -144,7 +144,11 @@ impl Victim<'_> {
                     1 => engine.cancel_channel(sink, peer.into()),
                     2 => engine.cancel_all(queue),
                     3 => engine.fence(),
-                    _ => engine.peek(queue, Pattern::plain()).into_iter().for_each(|(id, _)| engine.discard(id, 1)),
+                    _ => {
+                        if let Some((id, _)) = engine.peek(queue, Pattern::plain()) {
+                            engine.discard(id, 1);
+                        }
+                    }
                 }
                 false
             }
@@ -221,7 +225,9 @@ impl Victim<'_> {
             5 => payload.resize(self.len(), 0x55),
             6 => {
                 let (at, word) = (self.input.below(6), self.word());
-                payload.as_chunks_mut().0.get_mut(at).into_iter().for_each(|field| *field = word.to_le_bytes());
+                if let Some(field) = payload.as_chunks_mut().0.get_mut(at) {
+                    *field = word.to_le_bytes();
+                }
             }
             7 => self.heard.push_front((head, payload.clone())),
             _ => {}

@@ -137,11 +137,11 @@ pub struct Commit {
     rail: Rail,
     from: usize,
     pub to: usize,
-    wish: Wish,
+    goal: Goal,
     answer: Rc<Cell<Option<Answer>>>,
 }
 
-enum Wish {
+enum Goal {
     Link(Rc<Pair>),
     /// With the rail's number if the caller leads, and else that of its last.
     Rail(Rc<End>, u64),
@@ -298,7 +298,7 @@ impl World {
             return Err(Ending::Connected(Handshake { rail, turn, claim }));
         }
         trace!(self, "endpoint {near} calls endpoint {far} for a link");
-        Ok(self.commit(rail, turn.end.clone(), Some(turn), claim, Wish::Link(pair)))
+        Ok(self.commit(rail, turn.end.clone(), Some(turn), claim, Goal::Link(pair)))
     }
 
     fn call_for_rail(&mut self, end: Rc<End>, last: u64) -> Result<Step, Ending> {
@@ -317,7 +317,7 @@ impl World {
         let number = turn.as_ref().map_or(last, |turn| turn.number);
         trace!(self, "endpoint {} calls endpoint {} with rail {number}, leads: {}", end.endpoint, end.far, end.leads());
         let rail = self.new_rail(end.endpoint, end.far, true);
-        Ok(self.commit(rail, end, turn, None, Wish::Rail(callee, number)))
+        Ok(self.commit(rail, end, turn, None, Goal::Rail(callee, number)))
     }
 
     /// Stands back for the peer's own call.
@@ -326,24 +326,24 @@ impl World {
         Step::Start(self.pause())
     }
 
-    fn commit(&mut self, rail: Rail, end: Rc<End>, turn: Option<Turn>, claim: Claim, wish: Wish) -> Step {
+    fn commit(&mut self, rail: Rail, end: Rc<End>, turn: Option<Turn>, claim: Claim, goal: Goal) -> Step {
         let (from, to, answer) = (end.endpoint, end.far, Rc::<Cell<_>>::default());
-        self.network.commits.push(Commit { rail: rail.other_end(), from, to, wish, answer: answer.clone() });
+        self.network.commits.push(Commit { rail: rail.other_end(), from, to, goal, answer: answer.clone() });
         Step::Committed(Box::new(Committed { rail, end, turn, claim, answer }))
     }
 
-    fn answer(&mut self, Commit { rail, from, to, wish, answer }: Commit) {
-        let (dead, is_first) = (rail.is_dead(), matches!(wish, Wish::Link(_)));
+    fn answer(&mut self, Commit { rail, from, to, goal, answer }: Commit) {
+        let (dead, is_first) = (rail.is_dead(), matches!(goal, Goal::Link(_)));
         if dead && self.rng.bool() || self.network.luck.cuts_handshake() {
             return self.note(Seen::CommitLost);
         }
-        let made = match wish {
-            Wish::Link(pair) => self
+        let made = match goal {
+            Goal::Link(pair) => self
                 .claim(to, from, &pair)
                 .ok()
                 .map(|claim| (Self::open_end(&pair, 1, (to, from), &rail, false), claim)),
-            Wish::Rail(end, last) if end.leads() => end.grant(last).map(|turn| (turn, None)),
-            Wish::Rail(end, number) => Some((Turn { end, number }, None)),
+            Goal::Rail(end, last) if end.leads() => end.grant(last).map(|turn| (turn, None)),
+            Goal::Rail(end, number) => Some((Turn { end, number }, None)),
         };
         answer.set(Some(made.as_ref().map_or(Answer::Linked, |(turn, _)| Answer::Welcome(turn.number))));
         trace!(self, "endpoint {to} answers {from} with rail {:?}, dead: {dead}", made.as_ref().map(|it| it.0.number));

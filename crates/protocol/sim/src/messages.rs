@@ -110,13 +110,13 @@ impl World {
         } else {
             let level = if active { how.level.min(Level::Delivery) } else { how.level };
             let (block, fate) = (Some(block).filter(|_| !how.copy), Fate::Travelling);
-            let wished = if how.copy && how.protocol == Protocol::Auto { Protocol::Eager } else { how.protocol };
+            let wanted = if how.copy && how.protocol == Protocol::Auto { Protocol::Eager } else { how.protocol };
             let short =
-                wished == Protocol::Auto && len + header.map_or(0, <[u8]>::len) < self.scenario.limits.rendezvous;
-            let eager = (short || matches!(wished, Protocol::Eager | Protocol::Paced)) && level != Level::Match;
+                wanted == Protocol::Auto && len + header.map_or(0, <[u8]>::len) < self.scenario.limits.rendezvous;
+            let eager = (short || matches!(wanted, Protocol::Eager | Protocol::Paced)) && level != Level::Match;
             let message = Message {
                 eager,
-                whole: eager && wished != Protocol::Paced,
+                whole: eager && wanted != Protocol::Paced,
                 aborted: false,
 
                 name,

@@ -104,13 +104,13 @@ const FAILED: u8 = 2;
 pub struct Transfer(Arc<AtomicU8>);
 
 /// The link's end. Dropping it fails a transfer that has not ended.
-pub struct Carrier(Arc<AtomicU8>);
+pub struct Completer(Arc<AtomicU8>);
 
 impl Transfer {
     /// Both ends of a new one.
-    pub fn begin() -> (Self, Carrier) {
+    pub fn begin() -> (Self, Completer) {
         let state = Arc::new(AtomicU8::new(MOVING));
-        (Self(state.clone()), Carrier(state))
+        (Self(state.clone()), Completer(state))
     }
 
     /// Whether all bytes are in place, once it has ended. Nothing touches our memory then.
@@ -119,7 +119,7 @@ impl Transfer {
     }
 }
 
-impl Carrier {
+impl Completer {
     /// Gives the transfer its outcome, unless it has one.
     pub fn end(&self, is_done: bool) {
         if !self.has_ended() {
@@ -138,7 +138,7 @@ impl Carrier {
     }
 }
 
-impl Drop for Carrier {
+impl Drop for Completer {
     fn drop(&mut self) {
         self.end(false);
     }

@@ -12,7 +12,7 @@ mod peer;
 pub mod replay;
 
 pub use address::{ADDRESS_LEN, Address, Identity, Incarnation};
-pub use card::{Carrier, Copying, Keys, PORTS_MAX, PortKey, Purpose, Span, Transfer};
+pub use card::{Completer, Copying, Keys, PORTS_MAX, PortKey, Purpose, Span, Transfer};
 pub use head::{FRAME_MAX, HEAD_LEN, Head, INLINE_MAX, WHOLE_MAX};
 pub use link::{Arrival, Inbox, Limits, LinkId, Loan, Name, Outbox, Pulled, Recall};
 pub use peer::{PeerId, PeerInfo, PortId};

@@ -120,7 +120,9 @@ impl Device for Udp {
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
         let port = contact.queue.try_into().map_err(|_| Error::Malformed("a UDP port is out of range"))?;
-        self.peers.get_mut(link).into_iter().for_each(|peer| peer.set_port(port));
+        if let Some(peer) = self.peers.get_mut(link) {
+            peer.set_port(port);
+        }
         Ok(())
     }
 

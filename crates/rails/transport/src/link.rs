@@ -18,7 +18,7 @@ use selvedge_wire::replay::Replay;
 
 use crate::fault::Loss;
 use crate::handshake::{Call, LinkClaim, Route, Turn};
-use crate::packet_rail::Standing;
+use crate::packet_rail::PathHistory;
 use crate::service::Task;
 use crate::striping::Striping;
 use crate::tally::Tallies;
@@ -75,9 +75,9 @@ pub(crate) struct Open {
     pub striping: Option<Box<Striping>>,
     /// What its sockets and rails that have gone carried.
     pub tallies: Tallies,
-    /// The rail's [mark](crate::rail::Rail::mark) at the last chores, and since when it has been that.
+    /// The rail's [mark](crate::rail::Rail::mark) at the last housekeeping, and since when it has been that.
     pub idle: (u64, Instant),
-    pub standing: Standing,
+    pub history: PathHistory,
     /// Its mark when it was last considered for parking.
     pub spared_at: u64,
     /// That of its first handshake.

@@ -107,7 +107,7 @@ fn pair() -> [Side; 2] {
     let witnesses = Arc::new(std::array::from_fn(|_| Witness(UnsafeCell::new(()))));
     let mut sides = all.map(|mut links| {
         // Every run of a model must take the same steps, so the clock may not decide any.
-        links.next_chores += Duration::from_secs(1 << 20);
+        links.next_housekeeping += Duration::from_secs(1 << 20);
         let (dialled, pid) = (sockets.len() == 2, Some(std::process::id()));
         let terms = Terms { dialled, their_bell: 0, our_bell: 0, direct: true, pid };
         let memory = Memory::open(&file, SLOTS).unwrap();

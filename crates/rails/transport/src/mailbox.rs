@@ -15,11 +15,11 @@ use selvedge_wire::{Identity, LinkId};
 use crate::Handshake;
 use crate::handshake::{Joined, LocalPort};
 use crate::service::timespec;
-use crate::shm::{BELLS, CHORES, Doorbell, SOCKETS};
+use crate::shm::{BELLS, Doorbell, HOUSEKEEPING, SOCKETS};
 
 /// Names one attempt to make a link, so that a late answer is not taken for the next attempt's.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Attempt {
+pub(crate) struct AttemptId {
     pub link: LinkId,
     pub serial: u64,
 }
@@ -41,7 +41,7 @@ pub(crate) enum Ending {
 pub(crate) struct Mail {
     pub local: Arc<LocalPort>,
     /// `None` if the peer called us.
-    pub attempt: Option<Attempt>,
+    pub attempt: Option<AttemptId>,
     pub ending: Ending,
 }
 
@@ -55,7 +55,7 @@ pub struct Mailbox {
     /// Whether something must happen within a millisecond, even if the owner stays away.
     urgent: AtomicBool,
     /// Whether the background task looks that often anyway.
-    brisk: AtomicBool,
+    ticks_fast: AtomicBool,
     background_task: Mutex<Option<Waker>>,
 }
 
@@ -70,7 +70,7 @@ impl Mailbox {
             bells_given: 0.into(),
             mail: Mutex::default(),
             urgent: false.into(),
-            brisk: false.into(),
+            ticks_fast: false.into(),
             background_task: Mutex::default(),
         })
     }
@@ -92,7 +92,7 @@ impl Mailbox {
 
     /// Has the worker do its slow work at once, even if its owner stays away.
     pub(crate) fn alert(&self) {
-        self.ask_for_chores();
+        self.ask_for_housekeeping();
         self.urgent.store(true, SeqCst);
         self.poke();
     }
@@ -102,8 +102,8 @@ impl Mailbox {
     }
 
     /// Makes the next poll look at the mail and the clock.
-    pub fn ask_for_chores(&self) {
-        self.doorbell.ring(CHORES);
+    pub fn ask_for_housekeeping(&self) {
+        self.doorbell.ring(HOUSEKEEPING);
     }
 
     /// Says whether a socket has news, and if so makes the next poll look at every socket.
@@ -121,15 +121,15 @@ impl Mailbox {
     pub fn hurry(&self) {
         if !self.urgent.load(SeqCst) {
             self.urgent.store(true, SeqCst);
-            if !self.brisk.load(SeqCst) {
+            if !self.ticks_fast.load(SeqCst) {
                 self.poke();
             }
         }
     }
 
-    /// Whether [`hurry`](Self::hurry) was called since the last call. `brisk` promises another within a millisecond.
-    pub fn take_urgency(&self, brisk: bool) -> bool {
-        self.brisk.store(brisk, SeqCst);
+    /// Whether [`hurry`](Self::hurry) was called since the last call. `ticks_fast` promises another within 1 ms.
+    pub fn take_urgency(&self, ticks_fast: bool) -> bool {
+        self.ticks_fast.store(ticks_fast, SeqCst);
         self.urgent.swap(false, SeqCst)
     }
 
@@ -140,7 +140,9 @@ impl Mailbox {
 
     /// Makes that task run.
     pub fn poke(&self) {
-        lock(&self.background_task).iter().for_each(Waker::wake_by_ref);
+        if let Some(task) = &*lock(&self.background_task) {
+            task.wake_by_ref();
+        }
     }
 }
 

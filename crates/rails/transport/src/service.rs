@@ -309,7 +309,9 @@ fn set_alarm(at: Instant) {
 /// Waits until the task runs again, which is at `alarm` at the latest.
 pub async fn pause(alarm: Option<Instant>) {
     let mut paused = false;
-    alarm.into_iter().for_each(set_alarm);
+    if let Some(alarm) = alarm {
+        set_alarm(alarm);
+    }
     poll_fn(|_| if std::mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending }).await
 }
 

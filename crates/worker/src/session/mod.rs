@@ -188,7 +188,9 @@ fn leave_slowly<F: Face>(shared: &Shared<F>, mut entry: Entry<State<F>>, news: b
     if !parks && (was_parked || handed_over) {
         shared.mailbox.poke();
     }
-    woken.into_iter().for_each(Waker::wake);
+    for task in woken {
+        selvedge_base::system::contain_panic(|| task.wake());
+    }
 }
 
 impl<F: Face> Drop for Session<'_, F> {

@@ -25,7 +25,7 @@ pub(crate) struct Ends {
 }
 
 /// One entry's share of the addressing.
-pub(crate) struct Place {
+pub(crate) struct Addressing {
     fabric: String,
     domain: String,
     source: SocketAddr,
@@ -64,7 +64,7 @@ impl Ends {
         let full = hints.addr_format == FI_FORMAT_UNSPEC && !self.plain && info.ep.r#type != FI_EP_MSG;
         let named =
             |hint: &Option<CString>, name: &str| hint.as_ref().is_none_or(|it| it.as_bytes() == name.as_bytes());
-        let mut places: Vec<Place> = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
+        let mut places: Vec<Addressing> = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
             .into_iter()
             .filter(|any: &IpAddr| hints.addr_format != if any.is_ipv4() { FI_SOCKADDR_IN6 } else { FI_SOCKADDR_IN })
             .flat_map(|any| self.places(any, full, interfaces))
@@ -94,7 +94,7 @@ impl Ends {
     }
 
     /// The places in the family of `any`, which is its wildcard.
-    fn places(&self, any: IpAddr, full: bool, interfaces: &[Interface]) -> Vec<Place> {
+    fn places(&self, any: IpAddr, full: bool, interfaces: &[Interface]) -> Vec<Addressing> {
         let in_family = |ip: IpAddr| ip.is_ipv4() == any.is_ipv4();
         let pick = |list: &[Address]| list.iter().copied().find(|address| in_family(address.socket_addr().ip()));
         let (source, destination) = (pick(&self.sources), pick(&self.destinations));
@@ -102,7 +102,7 @@ impl Ends {
             return Vec::new();
         }
         let source = source.map_or(SocketAddr::new(any, 0), |address| address.socket_addr());
-        let on = |interface: &Interface, source| Place {
+        let on = |interface: &Interface, source| Addressing {
             fabric: format!("{}/{}", subnet(interface.ip, interface.prefix), interface.prefix),
             domain: interface.name.clone(),
             source,
@@ -119,13 +119,13 @@ impl Ends {
         }
         let routed = destination.and_then(|address| route_to(address.socket_addr()));
         usable.sort_by_key(|interface| Some(interface.ip) != routed);
-        let everywhere = Place { fabric: EVERYWHERE.into(), domain: EVERYWHERE.into(), source, destination };
+        let everywhere = Addressing { fabric: EVERYWHERE.into(), domain: EVERYWHERE.into(), source, destination };
         let each = usable.into_iter().map(|interface| on(interface, SocketAddr::new(interface.ip, source.port())));
         std::iter::once(everywhere).chain(each).collect()
     }
 }
 
-impl Place {
+impl Addressing {
     fn complete(self, info: Info, asked: u32, full: bool) -> Info {
         let (addr_format, format) = match asked {
             _ if full => (FI_FORMAT_UNSPEC, Format::Full),

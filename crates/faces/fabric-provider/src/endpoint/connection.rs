@@ -84,7 +84,9 @@ unsafe fn begin(
         port.connection.take().inspect(|connection| connection.eq.forget(endpoint.address()));
     })?;
     port.peers = vec![Some(peer)];
-    port.connection.iter_mut().for_each(|connection| connection.remote = remote);
+    if let Some(connection) = &mut port.connection {
+        connection.remote = remote;
+    }
     handle.named_in_events.store(true, Relaxed);
     // The caller now waits on its event queue, which makes no progress.
     session.hand_over(Waker::noop());
@@ -141,7 +143,9 @@ unsafe extern "C" fn accept(object: *mut fid_ep, data: *const c_void, len: usize
             let request = request.take()?;
             let (local, remote) = request.ends();
             // Before the client can hear, so that the event comes ahead of that client's next request.
-            session.face().port(port).connection.iter_mut().for_each(|connection| connection.came_up(Some(local), &[]));
+            if let Some(connection) = &mut session.face().port(port).connection {
+                connection.came_up(Some(local), &[]);
+            }
             Ok((session.accept(port, request, data)?, remote))
         };
         // SAFETY: the object is open.

@@ -129,7 +129,9 @@ impl OneSend {
         let mut session = channel.owner.enter().ok()?;
         let peer = channel.known_peer(session.face(), self.addr)?;
         session.try_send(peer, self.envelope, bytes).then(|| {
-            completion.into_iter().for_each(|completion| session.face().complete(channel.tx_cq, completion));
+            if let Some(completion) = completion {
+                session.face().complete(channel.tx_cq, completion);
+            }
         })
     }
 }

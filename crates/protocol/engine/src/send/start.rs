@@ -94,7 +94,7 @@ impl<F: Face> Engine<F> {
         let most = operation.buffer.as_staged().map_or(FRAME_MAX, whole_max);
         let eager = match operation.protocol {
             Protocol::Auto => len < peer.limits().rendezvous && !operation.buffer.needs_card(),
-            wish => wish != Protocol::Rendezvous,
+            protocol => protocol != Protocol::Rendezvous,
         };
         if !eager || len > most {
             self.announce(out, id, message, eager, false)

@@ -63,7 +63,9 @@ impl Adapter {
             Some(card) => card.clone().open(path, Role::Frames, settings)?,
             None => Box::new(Udp::new(settings)?),
         };
-        hardware.iter().for_each(|card| tracing::info!("{path} uses {}", card.site().name));
+        if let Some(card) = &hardware {
+            tracing::info!("{path} uses {}", card.site().name);
+        }
         let abilities = device.abilities();
         let (pool, batch) = (Pool::new(abilities.packet, hardware.map(|card| card as _))?, Vec::with_capacity(BATCH));
         let timeout = settings.timeout(true).min(settings.silence_timeout());
@@ -156,7 +158,9 @@ impl Adapter {
     }
 
     pub fn shrink_window(&mut self, id: LinkId) {
-        self.links.get_mut(id).into_iter().for_each(|link| link.shrink_window(&mut self.shared));
+        if let Some(link) = self.links.get_mut(id) {
+            link.shrink_window(&mut self.shared);
+        }
     }
 
     pub fn close(&mut self, id: LinkId) {

@@ -214,9 +214,15 @@ impl Adapters {
     }
 
     fn leave_adapter(&mut self, link: LinkId) {
-        self.copier.iter_mut().for_each(|copier| copier.remove(link));
-        self.adapter(link).into_iter().for_each(|adapter| adapter.close(link));
-        self.peers.get_mut(link).into_iter().for_each(|peer| peer.adapter = None);
+        if let Some(copier) = &mut self.copier {
+            copier.remove(link);
+        }
+        if let Some(adapter) = self.adapter(link) {
+            adapter.close(link);
+        }
+        if let Some(peer) = self.peers.get_mut(link) {
+            peer.adapter = None;
+        }
     }
 
     /// Delivers what has come and sends what is due. Says whether anything happened.

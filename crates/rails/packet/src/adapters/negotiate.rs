@@ -69,7 +69,9 @@ impl Adapters {
             }
             self.adapters[index].open(link, address)
         });
-        self.negotiation(link).into_iter().for_each(|negotiation| negotiation.set_tries(tries));
+        if let Some(negotiation) = self.negotiation(link) {
+            negotiation.set_tries(tries);
+        }
         self.report_step(link, offer.as_ref().map(Offer::as_bytes).map_err(|&error| error));
     }
 
@@ -136,7 +138,9 @@ impl Adapters {
                 self.report_step(link, connected.map(|()| DONE));
             }
             Some(Verdict::Next(..)) => {
-                self.adapter(link).into_iter().for_each(|adapter| adapter.greet(link));
+                if let Some(adapter) = self.adapter(link) {
+                    adapter.greet(link);
+                }
                 self.watch_probe(link);
             }
         }

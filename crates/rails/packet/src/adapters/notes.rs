@@ -72,11 +72,17 @@ impl Adapters {
                     selvedge_base::fault!("{} to {} failed: {error}", peer.path, peer.address);
                     return Err(Error::NetworkSilent);
                 }
-                None => self.end(link).into_iter().for_each(|end| end.watchdog.handle_answer()),
+                None => {
+                    if let Some(end) = self.end(link) {
+                        end.watchdog.handle_answer();
+                    }
+                }
             },
             (Note::Halt, None) => self.halt(link),
             (Note::Packet, None) => {
-                self.adapter(link).into_iter().for_each(|adapter| adapter.receive_spilled(payload, inbox));
+                if let Some(adapter) = self.adapter(link) {
+                    adapter.receive_spilled(payload, inbox);
+                }
                 self.handle_signals();
                 self.pass_news();
             }
@@ -119,7 +125,9 @@ impl Adapters {
         if !self.has_socket(link) {
             return self.events.push_back((link, Event::Down(error)));
         }
-        self.peers.get_mut(link).into_iter().for_each(|peer| peer.broken = Some(error));
+        if let Some(peer) = self.peers.get_mut(link) {
+            peer.broken = Some(error);
+        }
         self.halt(link);
         self.say(link, Note::Ask, Vec::new());
         self.say(link, Note::Halt, Vec::new());
@@ -140,14 +148,20 @@ impl Adapters {
             self.halt(link);
             self.say(link, Note::Halt, Vec::new());
         } else {
-            self.adapter(link).into_iter().for_each(|adapter| adapter.halt(link));
+            if let Some(adapter) = self.adapter(link) {
+                adapter.halt(link);
+            }
             self.events.push_back((link, Event::Stalled));
         }
     }
 
     fn halt(&mut self, link: LinkId) {
-        self.peers.get_mut(link).into_iter().for_each(|peer| peer.socket = Socket::Open);
-        self.adapter(link).into_iter().for_each(|adapter| adapter.halt(link));
+        if let Some(peer) = self.peers.get_mut(link) {
+            peer.socket = Socket::Open;
+        }
+        if let Some(adapter) = self.adapter(link) {
+            adapter.halt(link);
+        }
         self.attend(link);
     }
 
@@ -214,8 +228,10 @@ impl Adapters {
 
     /// Finds out whether the peer of a link without a socket is still there. If not, an event will say so.
     pub fn keep_alive(&mut self, link: LinkId) {
-        if !self.has_socket(link) {
-            self.agreed(link).into_iter().for_each(|adapter| adapter.probe(link));
+        if !self.has_socket(link)
+            && let Some(adapter) = self.agreed(link)
+        {
+            adapter.probe(link);
         }
     }
 }

@@ -59,7 +59,9 @@ impl Adapters {
 
     /// Ends an offer with which the peer has done.
     pub fn conceal(&mut self, link: LinkId, offer: u64) {
-        self.copier.iter_mut().for_each(|copier| copier.conceal(link, offer));
+        if let Some(copier) = &mut self.copier {
+            copier.conceal(link, offer);
+        }
     }
 
     /// As [`Outbox::pin`](selvedge_wire::Outbox::pin).

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use selvedge_domain::{Extent, NicPin, Place, Registration};
-use selvedge_wire::{Carrier, Copying, Keys, Purpose};
+use selvedge_wire::{Completer, Copying, Keys, Purpose};
 
 use super::lane::{Flight, Lane, Part, Via};
 use super::lanes::{Choice, Lanes, Route};
@@ -52,7 +52,7 @@ pub enum Stop {
 }
 
 pub struct Job {
-    pub carrier: Carrier,
+    pub completer: Completer,
     pub purpose: Purpose,
     handle: Option<Registration>,
     keys: Vec<Keys>,
@@ -73,7 +73,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(copying: Copying, carrier: Carrier) -> Self {
+    pub fn new(copying: Copying, completer: Completer) -> Self {
         let Copying { purpose, writes, handle, spans } = copying;
         let (mut keys, mut runs) = (Vec::<Keys>::new(), Vec::<Extent>::new());
         let part = |span: &selvedge_wire::Span| {
@@ -100,7 +100,7 @@ impl Job {
         let (handle, (route, pins, ties, closed, in_flight, breaks, has_failed)) =
             (handle.cloned(), Default::default());
         Self {
-            carrier,
+            completer,
             purpose,
             handle,
             keys,
@@ -276,6 +276,6 @@ impl Job {
     /// Gives the engine the outcome, and lets go of the memory.
     pub fn end(&mut self) {
         (self.handle, self.pins, self.ties) = Default::default();
-        self.carrier.end(!self.has_failed && (self.writes || Extent::flush_card_writes(&self.runs).is_ok()));
+        self.completer.end(!self.has_failed && (self.writes || Extent::flush_card_writes(&self.runs).is_ok()));
     }
 }

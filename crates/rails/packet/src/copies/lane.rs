@@ -138,7 +138,9 @@ impl Lane {
             let (local, slot) = (card_queues.pool.span(card_queues.sink, 1), Some(card_queues.sink));
             self.push(None, Piece { id: 0, writes: false, local, slot, remote, is_awaited: true });
         }
-        self.chain.last_mut().into_iter().for_each(|last| last.is_awaited = true);
+        if let Some(last) = self.chain.last_mut() {
+            last.is_awaited = true;
+        }
         let posted = card_queues.device.copy(end.index, &self.chain, &mut card_queues.pool);
         self.chain.clear();
         posted

@@ -181,7 +181,9 @@ impl Lanes {
     }
 
     fn accept(&mut self, queues: &mut CopyQueues, control: &Control) -> Result<Contact> {
-        self.targets.remove(control.lane.into()).into_iter().for_each(|end| queues.close(end));
+        if let Some(end) = self.targets.remove(control.lane.into()) {
+            queues.close(end);
+        }
         let (end, contact) = queues.open(control.card, self.home.path, (self.link, None))?;
         self.targets.insert(control.lane.into(), end);
         queues.get(end.card).device.connect(end.index, &control.contact).map(|()| contact)

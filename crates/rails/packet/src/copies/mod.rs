@@ -108,7 +108,9 @@ impl Copier {
     }
 
     pub fn conceal(&mut self, link: LinkId, offer: u64) {
-        self.movers.get_mut(link).into_iter().for_each(|mover| mover.offers.remove(offer));
+        if let Some(mover) = self.movers.get_mut(link) {
+            mover.offers.remove(offer);
+        }
     }
 
     /// # Safety
@@ -198,7 +200,9 @@ impl Copier {
     /// Passes on the descriptors of devices that have been opened since the last call.
     pub fn take_descriptors(&mut self, mut watch: impl FnMut(BorrowedFd)) {
         while let Some(card) = self.queues.fresh.pop() {
-            self.queues.get(card).device.descriptor().into_iter().for_each(&mut watch);
+            if let Some(descriptor) = self.queues.get(card).device.descriptor() {
+                watch(descriptor);
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use selvedge_base::error::Error;
-use selvedge_wire::{Carrier, Copying, Purpose, Transfer};
+use selvedge_wire::{Completer, Copying, Purpose, Transfer};
 
 use super::job::{Job, Stop};
 use super::lane::{Flight, State, Via};
@@ -40,25 +40,25 @@ struct Jobs {
     /// How many are wholly cut.
     cut: usize,
     /// The accesses that have failed, which later ones must not pass while the engine holds them.
-    failed: Vec<Carrier>,
+    failed: Vec<Completer>,
     has_ended_any: bool,
 }
 
 impl Jobs {
     fn end_if_over(&mut self, index: usize) {
         let job = &mut self.queue[index];
-        if job.is_cut() && job.in_flight == 0 && !job.carrier.has_ended() {
+        if job.is_cut() && job.in_flight == 0 && !job.completer.has_ended() {
             job.end();
             self.has_ended_any = true;
         }
     }
 
     fn drop_ended(&mut self) {
-        while let Some(job) = self.queue.pop_front_if(|job| job.carrier.has_ended()) {
+        while let Some(job) = self.queue.pop_front_if(|job| job.completer.has_ended()) {
             (self.first, self.cut) = (self.first + 1, self.cut.saturating_sub(1));
             if job.has_failed && matches!(job.purpose, Purpose::Access { .. }) {
-                self.failed.retain(Carrier::is_held);
-                self.failed.push(job.carrier);
+                self.failed.retain(Completer::is_held);
+                self.failed.push(job.completer);
             }
         }
     }
@@ -84,11 +84,14 @@ impl Jobs {
             return true;
         }
         let earlier = || self.queue.range(..self.cut).filter(|job| matches!(job.purpose, Purpose::Access { .. }));
-        if earlier().any(|job| !job.carrier.has_ended()) {
+        if earlier().any(|job| !job.completer.has_ended()) {
             return false;
         }
-        let has_failed =
-            earlier().filter(|job| job.has_failed).map(|job| &job.carrier).chain(&self.failed).any(Carrier::is_held);
+        let has_failed = earlier()
+            .filter(|job| job.has_failed)
+            .map(|job| &job.completer)
+            .chain(&self.failed)
+            .any(Completer::is_held);
         let job = &mut self.queue[self.cut];
         job.purpose = Purpose::Access { waits: false };
         if has_failed {
@@ -110,8 +113,8 @@ impl Mover {
     /// # Safety
     /// The memory must stay valid until the transfer has an outcome.
     pub unsafe fn start(&mut self, copying: Copying) -> Transfer {
-        let (transfer, carrier) = Transfer::begin();
-        self.jobs.queue.push_back(Job::new(copying, carrier));
+        let (transfer, completer) = Transfer::begin();
+        self.jobs.queue.push_back(Job::new(copying, completer));
         transfer
     }
 
@@ -216,7 +219,7 @@ impl Mover {
     /// Fails every transfer, and makes the keys to what is offered useless. With `closes` idle lanes go too.
     pub fn revoke(&mut self, queues: &mut CopyQueues, closes: bool) {
         self.offers.revoke();
-        self.jobs.queue.iter_mut().filter(|job| !job.carrier.has_ended()).for_each(Job::fail);
+        self.jobs.queue.iter_mut().filter(|job| !job.completer.has_ended()).for_each(Job::fail);
         for index in 0..self.lanes.all.len() {
             if closes || self.lanes.all[index].is_busy() {
                 self.lose_lane(queues, index, None);

@@ -115,7 +115,9 @@ impl Link {
     pub fn connect(&mut self, theirs: Ticket, contact: &Contact) {
         self.theirs = theirs;
         self.writer.packet = self.writer.packet.min(contact.packet as usize);
-        self.window.iter_mut().for_each(|window| window.open(contact.window));
+        if let Some(window) = &mut self.window {
+            window.open(contact.window);
+        }
     }
 
     /// Takes the word beside a packet of a connection, and returns the packet's place if it has one.

@@ -241,7 +241,9 @@ impl Pins {
 
     /// Lets go of memory that its owner has freed.
     pub fn sweep(&self) {
-        self.monitor.iter().for_each(Monitor::clear_signal);
+        if let Some(monitor) = &self.monitor {
+            monitor.clear_signal();
+        }
         self.updated().cache.sweep();
     }
 }

@@ -224,7 +224,9 @@ impl Device for Efa {
                 pool.release(slot);
             }
             let Some(link) = link else { return };
-            self.destinations.get_mut(link).into_iter().for_each(|to| to.posted -= 1);
+            if let Some(to) = self.destinations.get_mut(link) {
+                to.posted -= 1;
+            }
             let ended = match (completion.status, work) {
                 (IBV_WC_SUCCESS, _) => work.success(),
                 (_, Work::Copy { id, .. }) if completion.is_denial() || completion.vendor_status == BAD_ADDRESS => {

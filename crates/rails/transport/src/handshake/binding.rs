@@ -35,15 +35,15 @@ pub struct Binding {
 }
 
 /// Listens for the ports that do not, so that their connections can be resumed from either end. It admits nobody new.
-struct Switchboard {
+struct ResumeListener {
     port: Arc<LocalPort>,
     _tasks: Vec<Task>,
 }
 
-impl Switchboard {
+impl ResumeListener {
     fn get(settings: &Settings) -> Result<Arc<Self>> {
-        static SWITCHBOARD: Singleton<Switchboard> = Singleton::new();
-        SWITCHBOARD.get_or_make(|| {
+        static LISTENER: Singleton<ResumeListener> = Singleton::new();
+        LISTENER.get_or_make(|| {
             let Binding { port, sockets } = Binding::open(settings, &PortOptions::default())?;
             Ok(Self { _tasks: sockets.answer(&Service::get()?, &port, Nobody), port })
         })
@@ -61,21 +61,22 @@ impl Binding {
             // A plain address has room for one, which must be the one that strangers can reach.
             interfaces::demote_slow(&mut usable, settings);
         }
-        let wish = options.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, 0).into());
+        let wanted = options.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, 0).into());
         let mut hosts: Vec<_> = usable.iter().map(|interface| interface.ip).collect();
-        if !wish.ip().is_unspecified() {
-            hosts = vec![wish.ip().to_canonical()];
+        if !wanted.ip().is_unspecified() {
+            hosts = vec![wanted.ip().to_canonical()];
         } else if hosts.is_empty() && !settings.interfaces.is_empty() && settings.alias_of("INTERFACES").is_none() {
             // UCX and libfabric still serve local peers, so their variables are no reason to fail.
             return Err(Error::Invalid("no interface that SELVEDGE_INTERFACES allows is up and has an address"));
         }
-        let (sockets, bound) = bind(settings, with_scope(wish, &all)).map_err(Error::system("listening"))?;
+        let (sockets, bound) = bind(settings, with_scope(wanted, &all)).map_err(Error::system("listening"))?;
         // A caller that names a family gets its own plain address in that family.
-        let named = |ip: &IpAddr| options.listen.is_none_or(|wish| wish.ip().to_canonical().is_ipv4() == ip.is_ipv4());
+        let named =
+            |ip: &IpAddr| options.listen.is_none_or(|wanted| wanted.ip().to_canonical().is_ipv4() == ip.is_ipv4());
         hosts.retain(|ip| named(ip) && (bound.is_ipv6() || ip.is_ipv4()));
         if options.listen.is_some() && usable.iter().any(|it| !it.loopback && !needs_scope(it.ip)) {
             // Without a scope it is of no use to other programs, so it is the last resort of a plain address.
-            hosts.retain(|&ip| !needs_scope(ip) || ip == wish.ip());
+            hosts.retain(|&ip| !needs_scope(ip) || ip == wanted.ip());
         }
         if hosts.iter().any(|ip| !ip.is_loopback()) {
             hosts.retain(|ip| !ip.is_loopback());
@@ -83,16 +84,19 @@ impl Binding {
             let v6 = options.listen.is_some() && bound.is_ipv6();
             hosts.push(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() });
         }
-        let flags = if wish.ip().is_unspecified() { Header::EVERYWHERE } else { 0 };
+        let flags = if wanted.ip().is_unspecified() { Header::EVERYWHERE } else { 0 };
         Ok(Self { port: Arc::new(new_port(settings, options, bound.port(), &hosts, flags, &all)?), sockets })
     }
 
     /// Takes a new identity that only makes and accepts connections.
     pub fn private(settings: &Settings) -> Result<Self> {
-        let switchboard = Switchboard::get(settings)?;
-        let LocalPort { address, ips, interfaces, .. } = &*switchboard.port;
+        let resume_listener = ResumeListener::get(settings)?;
+        let LocalPort { address, ips, interfaces, .. } = &*resume_listener.port;
         let port = new_port(settings, &PortOptions::default(), address.port(), ips, Header::EVERYWHERE, interfaces)?;
-        Ok(Self { port: Arc::new(LocalPort { _switchboard: Some(switchboard), ..port }), sockets: Sockets::default() })
+        Ok(Self {
+            port: Arc::new(LocalPort { _resume_listener: Some(resume_listener), ..port }),
+            sockets: Sockets::default(),
+        })
     }
 
     /// Its full address.
@@ -131,21 +135,21 @@ fn new_port(
         claimed: Default::default(),
         id: Default::default(),
         is_closing: false.into(),
-        _switchboard: None,
+        _resume_listener: None,
     })
 }
 
-/// Takes the port that is wished for, or else the first free one that the settings allow.
-fn bind(settings: &Settings, wish: SocketAddr) -> io::Result<(Sockets, SocketAddr)> {
+/// Takes the port that is asked for, or else the first free one that the settings allow.
+fn bind(settings: &Settings, wanted: SocketAddr) -> io::Result<(Sockets, SocketAddr)> {
     /// A port that the kernel picks may have its local name taken, by a process that is just ending.
     const TRIES: usize = 16;
-    let ports: Vec<u16> = match (wish.port(), &settings.port_range) {
+    let ports: Vec<u16> = match (wanted.port(), &settings.port_range) {
         (0, Some(range)) => range.clone().collect(),
         (0, None) => vec![0; TRIES],
         (port, _) => vec![port],
     };
     let on_port = |port| {
-        let mut address = wish;
+        let mut address = wanted;
         address.set_port(port);
         match bind_at(settings, address) {
             Err(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) if address.ip() == Ipv6Addr::UNSPECIFIED => {

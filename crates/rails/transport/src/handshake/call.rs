@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use selvedge_wire::Address;
 
-use super::candidates::{Candidate, Standing, arrange};
+use super::candidates::{Candidate, Confidence, arrange};
 use super::local_port::LocalPort;
 use super::resume::Resumption;
 
@@ -59,12 +59,12 @@ impl Call {
             Some(Resumption { link, .. }) if link.is_local => {
                 let own = candidates.iter().find(|it| it.own).map(|it| it.address);
                 let address = own.unwrap_or((Ipv4Addr::LOCALHOST, self.address.port()).into());
-                candidates = vec![Candidate { address, own: true, standing: Standing::Likely }];
+                candidates = vec![Candidate { address, own: true, confidence: Confidence::Likely }];
             }
             // Its process has probably ended, so a refusal where it was need not wait for addresses that stay silent.
             Some(Resumption { hung_up: true, .. }) => {
-                let others = candidates.iter_mut().filter(|it| it.standing != Standing::Ambiguous).skip(1);
-                others.for_each(|other| other.standing = Standing::Guess);
+                let others = candidates.iter_mut().filter(|it| it.confidence != Confidence::Ambiguous).skip(1);
+                others.for_each(|other| other.confidence = Confidence::Guess);
             }
             _ => {}
         }

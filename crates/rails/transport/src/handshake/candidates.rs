@@ -15,11 +15,11 @@ pub struct Candidate {
     pub address: SocketAddr,
     /// Whether it leads to this host.
     pub own: bool,
-    pub standing: Standing,
+    pub confidence: Confidence,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Confidence {
     /// It should lead to the peer. Until it refuses, the peer is not lost.
     Likely,
     /// As `Likely`, but it lies in none of our networks, so it is no surprise if we have no route to it.
@@ -53,20 +53,20 @@ pub fn arrange(addresses: &[SocketAddr], named: bool, ours: &[Interface], settin
     let mut list = Vec::new();
     let is_here = addresses.iter().all(is_own);
     if let Some(&first) = addresses.iter().find(|address| is_own(address)) {
-        let standing = if is_here { Standing::Likely } else { Standing::Ambiguous };
+        let confidence = if is_here { Confidence::Likely } else { Confidence::Ambiguous };
         let address = with_scope(first, ours);
-        list.push(Candidate { address, own: true, standing });
+        list.push(Candidate { address, own: true, confidence });
     }
     for &address in addresses {
         if needs_scope(address.ip()) {
             list.extend(on_each_link(address, address == addresses[0] && !is_here, ours, settings));
         } else if !is_own(&address) {
-            let standing = match address.ip() {
-                ip if is_link_local(ip) && address != addresses[0] => Standing::Guess,
-                ip if address == addresses[0] || ours.iter().any(|it| it.is_neighbour(ip)) => Standing::Likely,
-                _ => Standing::Routed,
+            let confidence = match address.ip() {
+                ip if is_link_local(ip) && address != addresses[0] => Confidence::Guess,
+                ip if address == addresses[0] || ours.iter().any(|it| it.is_neighbour(ip)) => Confidence::Likely,
+                _ => Confidence::Routed,
             };
-            list.push(Candidate { address, own: false, standing });
+            list.push(Candidate { address, own: false, confidence });
         }
     }
     // Those that only an interface which is ruled out leads to are the last resort.
@@ -79,10 +79,10 @@ pub fn arrange(addresses: &[SocketAddr], named: bool, ours: &[Interface], settin
     if let Some(&Candidate { address: first, own: true, .. }) = list.first().filter(|_| named) {
         let loopback = if first.is_ipv4() { IpAddr::V4(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
         let others = addresses.iter().copied().filter(|address| is_here && !needs_scope(address.ip()));
-        let standing = if is_here { Standing::Guess } else { Standing::Ambiguous };
+        let confidence = if is_here { Confidence::Guess } else { Confidence::Ambiguous };
         for address in std::iter::once(SocketAddr::new(loopback, first.port())).chain(others) {
             if list.iter().all(|known| known.address != address) {
-                list.push(Candidate { address, own: true, standing });
+                list.push(Candidate { address, own: true, confidence });
             }
         }
     }
@@ -97,9 +97,9 @@ fn on_each_link(address: SocketAddr, best: bool, ours: &[Interface], settings: &
     links.dedup_by_key(|it| it.index);
     let told = links.iter().any(|it| it.index == v6.scope_id());
     links.retain(|it| it.ip != address.ip() && (!told || it.index == v6.scope_id()));
-    let standing = if best && links.len() == 1 { Standing::Likely } else { Standing::Guess };
+    let confidence = if best && links.len() == 1 { Confidence::Likely } else { Confidence::Guess };
     let on = |link: &Interface| SocketAddrV6::new(*v6.ip(), v6.port(), 0, link.index).into();
-    links.iter().take(SCOPES_MAX).map(|link| Candidate { address: on(link), own: false, standing }).collect()
+    links.iter().take(SCOPES_MAX).map(|link| Candidate { address: on(link), own: false, confidence }).collect()
 }
 
 #[cfg(test)]
@@ -111,7 +111,7 @@ mod tests {
         let ours = ours.map(|(ip, prefix, index)| Interface::example(ip, prefix, index));
         let addresses: Vec<_> = addresses.iter().map(|text| text.parse().unwrap()).collect();
         let list = arrange(&addresses, named, &ours, &Settings::default());
-        list.iter().map(|it| format!("{} {:?}", it.address, it.standing)).collect()
+        list.iter().map(|it| format!("{} {:?}", it.address, it.confidence)).collect()
     }
 
     #[test]

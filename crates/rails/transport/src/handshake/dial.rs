@@ -15,7 +15,7 @@ use selvedge_wire::Identity;
 
 use super::attempt::{Answer, Attempt, Connected};
 use super::call::Call;
-use super::candidates::{Candidate, Standing};
+use super::candidates::{Candidate, Confidence};
 use super::directory;
 use super::local_port::uses_network;
 use super::message::{Message, Prover, Refusal, Step, Stop};
@@ -42,7 +42,7 @@ pub async fn dial(call: Call, mailbox: &Arc<Mailbox>) -> Ending {
     if no_path {
         // Its last chance is to be here after all, on an interface that is newer than our port.
         candidates.retain(|candidate| candidate.own);
-        candidates.iter_mut().for_each(|candidate| candidate.standing = Standing::Likely);
+        candidates.iter_mut().for_each(|candidate| candidate.confidence = Confidence::Likely);
     }
     let _time = Timekeeper::start();
     let search = Mutex::new(Search::new(&candidates, call.patient, call.timeout, RunTime::now()));

@@ -58,7 +58,7 @@ fn port(number: u8, ips: &[&str]) -> Arc<LocalPort> {
         claimed: Default::default(),
         id: Default::default(),
         is_closing: false.into(),
-        _switchboard: None,
+        _resume_listener: None,
     })
 }
 

@@ -36,7 +36,7 @@ pub struct LocalPort {
     pub id: OnceLock<PortId>,
     pub is_closing: AtomicBool,
     /// Keeps open the listener at which its links are resumed, if it does not listen itself.
-    pub(super) _switchboard: Option<Arc<dyn Send + Sync>>,
+    pub(super) _resume_listener: Option<Arc<dyn Send + Sync>>,
 }
 
 /// A peer's right to the one link with a port. The link keeps it.

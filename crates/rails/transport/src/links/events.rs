@@ -8,7 +8,7 @@ use selvedge_wire::{Identity, LinkId, PortId};
 
 use crate::handshake::FORGOTTEN;
 use crate::link::{self, End, Link, Need, Open, Phase};
-use crate::mailbox::{Attempt, Ending, Mail};
+use crate::mailbox::{AttemptId, Ending, Mail};
 use crate::{Handshake, Links};
 
 /// Something that the worker must tell its engine, or ask it.
@@ -83,7 +83,7 @@ impl Links {
         }
     }
 
-    fn is_current(&self, attempt: &Attempt) -> bool {
+    fn is_current(&self, attempt: &AttemptId) -> bool {
         match &self.table[attempt.link as usize] {
             Link::Dialling(dialling) => dialling.serial == attempt.serial,
             Link::Open(link) => {

@@ -35,7 +35,7 @@ impl Links {
             striping: None,
             tallies: Default::default(),
             idle: (0, Instant::now()),
-            standing: Default::default(),
+            history: Default::default(),
             spared_at: 0,
             serial,
             _claim: claim,

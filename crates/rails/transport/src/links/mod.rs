@@ -58,8 +58,8 @@ pub struct Links {
     pub(crate) settings: Settings,
     pub(crate) service: Service,
     pub(crate) last_serial: u64,
-    pub(crate) next_chores: Instant,
-    pub(crate) chores_done: bool,
+    pub(crate) next_housekeeping: Instant,
+    pub(crate) housekeeping_done: bool,
     /// What the rails that have gone carried, by path.
     past: [Traffic; Path::ALL.len()],
     /// And the links that have gone, by our address.
@@ -100,8 +100,8 @@ impl Links {
             ports: HashMap::new(),
             settings: settings.clone(),
             last_serial: 0,
-            next_chores: Instant::now(),
-            chores_done: false,
+            next_housekeeping: Instant::now(),
+            housekeeping_done: false,
             past: Default::default(),
             past_ways: Tallies::default(),
         })
@@ -158,7 +158,9 @@ impl Links {
             link.was_up |= greeted;
             link.replay.detach();
             link.tallies.add_rail(&rail, false);
-            link.striping.iter_mut().for_each(|striping| striping.rest());
+            if let Some(striping) = &mut link.striping {
+                striping.rest();
+            }
         }
         rail
     }

@@ -13,7 +13,7 @@ use crate::link::{self, Link};
 use crate::rail::Rail;
 
 /// For this long after a peer is lost, sends to it fail at once.
-const MOURNING: Duration = Duration::from_secs(1);
+const FAIL_AT_ONCE_FOR: Duration = Duration::from_secs(1);
 /// A ticket has the number of its rail above these bits.
 const TICKET_BITS: u32 = 16;
 
@@ -186,7 +186,7 @@ impl Outbox for Links {
     }
 
     fn may_redial(&self, id: LinkId) -> bool {
-        matches!(self.table.get(id as usize), Some(Link::Lost(since)) if since.elapsed() >= MOURNING)
+        matches!(self.table.get(id as usize), Some(Link::Lost(since)) if since.elapsed() >= FAIL_AT_ONCE_FOR)
     }
 
     fn park(&mut self, id: LinkId) {

@@ -11,7 +11,7 @@ use selvedge_wire::{Address, LinkId, PortId};
 use super::Port;
 use crate::handshake::{Call, Connection, LocalPort, dial};
 use crate::link::{Dialling, Link, Role};
-use crate::mailbox::{Attempt, Ending, Mail};
+use crate::mailbox::{AttemptId, Ending, Mail};
 use crate::service::{Task, sleep};
 use crate::{Binding, ConnectRequest, Links};
 
@@ -150,7 +150,7 @@ impl Links {
         let (serial, mailbox) = (self.last_serial, self.mailbox.clone());
         let task = self.service.spawn(async move {
             let ending = work.await;
-            mailbox.post(Mail { local, attempt: Some(Attempt { link, serial }), ending });
+            mailbox.post(Mail { local, attempt: Some(AttemptId { link, serial }), ending });
         });
         (serial, task)
     }

@@ -10,7 +10,7 @@ use selvedge_wire::{Inbox, LinkId};
 use crate::fault::Loss;
 use crate::handshake::{Joined, Route, join};
 use crate::link::{self, Open, Phase};
-use crate::mailbox::{Attempt, Ending};
+use crate::mailbox::{AttemptId, Ending};
 use crate::rail::Rail;
 use crate::striping::{IDLE, STALLED_AFTER, Striping};
 use crate::tcp::{Stage, Stream, TcpRail};
@@ -141,7 +141,11 @@ impl Links {
     }
 
     /// Takes the outcome of a call for a further socket: ours if there is an `attempt`, and else the peer's.
-    pub(crate) fn handle_join(&mut self, Joined { link: end, rail: number, socket }: Joined, attempt: Option<Attempt>) {
+    pub(crate) fn handle_join(
+        &mut self,
+        Joined { link: end, rail: number, socket }: Joined,
+        attempt: Option<AttemptId>,
+    ) {
         let (Some(&id), most, mailbox, now) = (end.id.get(), self.sockets_max(), self.mailbox.clone(), Instant::now())
         else {
             return;
@@ -186,7 +190,7 @@ impl Links {
         }
     }
 
-    /// Looks for sockets that get no answer. It is for the chores.
+    /// Looks for sockets that get no answer. It is for housekeeping.
     pub(crate) fn check_sockets_of(&mut self, id: LinkId, now: Instant, inbox: &mut impl Inbox) {
         let silence = self.settings.silence_timeout();
         let Some((link, rail)) = self.tcp(id) else { return };
@@ -202,11 +206,15 @@ impl Links {
             link.striping.get_or_insert_with(|| Striping::new(now));
             rail.start_stripes(&mut link.replay, now);
         }
-        link.striping.iter_mut().for_each(|striping| striping.is_stalled = is_stalled);
+        if let Some(striping) = &mut link.striping {
+            striping.is_stalled = is_stalled;
+        }
         let silent = rail.find_silent(silence);
         if let Some(ends) = silent {
             self.drain(id, inbox);
-            self.tcp(id).into_iter().for_each(|(_, rail)| rail.lose(ends, Loss::Silent));
+            if let Some((_, rail)) = self.tcp(id) {
+                rail.lose(ends, Loss::Silent);
+            }
         }
         if is_stalled || silent.is_some() {
             self.sent_on(id);

@@ -18,7 +18,7 @@ pub struct Looks {
 
 /// What a link keeps of the paths that its rails have had.
 #[derive(Default)]
-pub struct Standing {
+pub struct PathHistory {
     /// Since when its rail has been worse than it might be.
     pub demoted_at: Option<Instant>,
     /// Whether the path that was last agreed on is below the best that both ends allow.
@@ -29,7 +29,7 @@ pub struct Standing {
     pub is_busy: bool,
 }
 
-impl Standing {
+impl PathHistory {
     pub fn note_path(&mut self, path: Path, best: Path) {
         // Between `efa` and `rc` there is little to gain.
         self.is_second_best = path != best && !path.has_copies();

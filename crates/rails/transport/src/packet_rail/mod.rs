@@ -13,7 +13,7 @@ use selvedge_wire::replay::Replay;
 use crate::tcp::Stream;
 use crate::{Traffic, limits};
 use history::Looks;
-pub use history::Standing;
+pub use history::PathHistory;
 use notes::Notes;
 pub use packets::{LOOK_EVERY, Packets, TOKEN};
 

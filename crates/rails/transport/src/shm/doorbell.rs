@@ -11,7 +11,7 @@ use crate::sync::{AtomicU32, AtomicU64};
 /// The bits that stand for rings. Several rings may share one.
 pub const BELLS: u8 = 61;
 /// The bits by which the service thread asks for a look at the mail and the clock, and at every socket.
-pub const CHORES: u8 = 61;
+pub const HOUSEKEEPING: u8 = 61;
 pub const SOCKETS: u8 = 62;
 /// It lies below the bells.
 const SLEEPING: u64 = 1;

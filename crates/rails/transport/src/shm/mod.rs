@@ -5,11 +5,11 @@
 
 mod direct;
 mod doorbell;
-mod lap;
 mod mapping;
 mod ring;
 mod stores;
 mod tuner;
+mod window;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -20,7 +20,7 @@ use selvedge_base::system::process::Descriptor;
 use selvedge_wire::{Head, Inbox, LinkId, Pulled};
 
 pub use direct::{allow_ptrace, direct_copy_allowed};
-pub use doorbell::{BELLS, CHORES, Doorbell, SOCKETS};
+pub use doorbell::{BELLS, Doorbell, HOUSEKEEPING, SOCKETS};
 use mapping::{Mapping, PAGE};
 #[cfg(fuzzing)]
 pub use ring::fuzz::RING;

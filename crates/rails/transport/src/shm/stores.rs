@@ -7,7 +7,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
-use super::lap::SHORT_LAP;
+use super::window::SHORT_LAP;
 
 /// Shorter payloads always go through the cache.
 pub const SHORTEST: usize = 512;
@@ -83,8 +83,8 @@ impl Choice {
             let streams = 10 * cached > WORTH_PASSING[Stores::class(from.len())] * streamed;
             // A new choice is soon checked again. A trial is dearer while the cache is passed, since it takes a lap.
             let unit = if streams { lap } else { SHORT_LAP };
-            let wish = if std::mem::replace(&mut self.streams, streams) == streams { 2 * self.period } else { 0 };
-            self.period = wish.clamp(unit + FIRST_PERIOD, LAPS_PER_TRIAL * unit);
+            let wanted = if std::mem::replace(&mut self.streams, streams) == streams { 2 * self.period } else { 0 };
+            self.period = wanted.clamp(unit + FIRST_PERIOD, LAPS_PER_TRIAL * unit);
             self.countdown = self.period;
         }
     }

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod bootstrap;
 mod channel;
 mod console;
 mod helper;
 mod info;
 mod inspect;
 mod manual;
-mod meeting;
 mod pair;
 mod pattern;
 mod perf;

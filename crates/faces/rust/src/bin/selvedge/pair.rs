@@ -7,8 +7,8 @@ use selvedge::{Address, Builder, Endpoint, Error, Filter, Next, Operation, Outco
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
-use crate::meeting::PATIENCE;
 use crate::status::Status;
 
 /// The tag of the messages that keep the sides in step. No other tag has this bit.

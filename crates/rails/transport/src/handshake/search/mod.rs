@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use selvedge_base::error::Error;
 use selvedge_base::system::clock::RunTime;
 
-use super::candidates::{Candidate, Standing};
+use super::candidates::{Candidate, Confidence};
 use super::message::Refusal;
 
 /// How long a candidate has to itself before the next is tried: to connect, and then to answer.
@@ -137,11 +137,11 @@ impl Track {
 
     /// Whether the peer may well be behind it, whatever the other candidates say.
     fn is_open(&self, now: RunTime) -> bool {
-        match self.candidate.standing {
+        match self.candidate.confidence {
             _ if self.refuses() => false,
-            Standing::Likely => true,
-            Standing::Routed => self.failure != Some(Failure::NoRoute),
-            Standing::Guess | Standing::Ambiguous => !self.was_tried_a_while_ago(now),
+            Confidence::Likely => true,
+            Confidence::Routed => self.failure != Some(Failure::NoRoute),
+            Confidence::Guess | Confidence::Ambiguous => !self.was_tried_a_while_ago(now),
         }
     }
 }
@@ -226,7 +226,7 @@ impl Search {
         self.count(now);
         let track = &mut self.tracks[at];
         (track.phase, track.refusals) = (Phase::Connected { since: now, local }, None);
-        if local || track.candidate.standing != Standing::Ambiguous {
+        if local || track.candidate.confidence != Confidence::Ambiguous {
             self.next_start = now + STAGGER_WHEN_CONNECTED;
         }
     }
@@ -303,7 +303,7 @@ impl Search {
             Phase::Connecting => track.failure.or(Some(Failure::Silent)),
             _ => track.failure,
         };
-        let telling = self.tracks.iter().filter(|track| track.candidate.standing != Standing::Ambiguous);
+        let telling = self.tracks.iter().filter(|track| track.candidate.confidence != Confidence::Ambiguous);
         // While other candidates are open, one that leads to somebody else may only be the wrong host.
         let failures = telling.filter_map(failure).filter(|&it| it != Failure::Wrong(Refusal::SomebodyElse));
         failures.max_by_key(|failure| failure.weight()).unwrap_or(Failure::NoRoute).error()
@@ -325,7 +325,7 @@ impl Search {
         if self.has_sign_of_life() {
             return None;
         }
-        let telling = || self.tracks.iter().filter(|track| track.candidate.standing != Standing::Ambiguous);
+        let telling = || self.tracks.iter().filter(|track| track.candidate.confidence != Confidence::Ambiguous);
         let refusal = telling().filter(|track| track.refuses()).filter_map(|track| track.failure);
         let refusal =
             refusal.max_by_key(|failure| failure.weight()).filter(|&it| !(self.patient && it == Failure::Refused));

@@ -20,16 +20,16 @@ enum Does {
     /// Its kernel takes the call.
     Hold,
 }
+use Confidence::*;
 use Does::*;
-use Standing::*;
 
-fn search_of(standings: &[Standing], patient: bool) -> Search {
-    let candidate = |&standing| Candidate { address: ([10, 0, 0, 2], 7).into(), own: false, standing };
+fn search_of(standings: &[Confidence], patient: bool) -> Search {
+    let candidate = |&confidence| Candidate { address: ([10, 0, 0, 2], 7).into(), own: false, confidence };
     Search::new(&standings.iter().map(candidate).collect::<Vec<_>>(), patient, TIMEOUT, RunTime::default())
 }
 
 /// Runs a search to its end, and says how many seconds that took. The script gets a candidate and the second.
-fn run(standings: &[Standing], patient: bool, script: impl Fn(usize, f64) -> Does) -> (Result<usize, Error>, f64) {
+fn run(standings: &[Confidence], patient: bool, script: impl Fn(usize, f64) -> Does) -> (Result<usize, Error>, f64) {
     let (mut search, start) = (search_of(standings, patient), RunTime::default());
     let (mut running, mut alarm) = (Vec::<(usize, bool)>::new(), Some(start));
     for now in (0..200_000).map(|step| start + step * STEP) {

@@ -44,7 +44,7 @@ impl Links {
                 self.packets.insert(Box::new(Packets::new(adapters)))
             }
         };
-        packets.adapters.meet(id, peer, shared, link::open(&mut self.table, id).is_some_and(|it| it.standing.is_busy));
+        packets.adapters.meet(id, peer, shared, link::open(&mut self.table, id).is_some_and(|it| it.history.is_busy));
         packets.all.push(id);
         packets.was_unused = false;
         Ok(Rail::Packet(Box::new(PacketRail::new(stream, path))))
@@ -154,7 +154,7 @@ impl Links {
             return;
         };
         rail.path = path;
-        link.standing.note_path(path, rail.best);
+        link.history.note_path(path, rail.best);
         if let Some(Packets { adapters, .. }) = self.packets.as_deref_mut() {
             rail.card = adapters.card_of(id).and_then(|card| adapters.card_name(card)).map(str::to_owned);
         }
@@ -164,7 +164,9 @@ impl Links {
             // A socket that has carried only a few notes has room for the last, unless it has failed.
             return self.lose_rail(id, Loss::HungUp);
         } else if let Some(stream) = rail.notes.close() {
-            self.packets.iter_mut().for_each(|packets| packets.remove(id));
+            if let Some(packets) = &mut self.packets {
+                packets.remove(id);
+            }
             self.rails[id as usize] = self.tcp_rail(id, stream);
         }
         self.send_log(id);

@@ -56,11 +56,11 @@ impl Links {
             looks.count += 1;
             looks.idle = if is_idle { looks.idle + 1 } else { 0 };
             looks.busy = if gain >= BUSY { looks.busy + 1 } else { 0 };
-            link.standing.is_busy = looks.busy > 0;
-            if looks.count == PROVEN && !link.standing.is_second_best && !packets.adapters.is_halted(id) {
-                link.standing.renewals = 0;
+            link.history.is_busy = looks.busy > 0;
+            if looks.count == PROVEN && !link.history.is_second_best && !packets.adapters.is_halted(id) {
+                link.history.renewals = 0;
             }
-            waiting += usize::from(looks.busy > 0 && rail.path == Path::Ud && link.standing.is_second_best);
+            waiting += usize::from(looks.busy > 0 && rail.path == Path::Ud && link.history.is_second_best);
             if is_idle && !link.leaving && matches!(link.phase, Phase::Railed(_)) {
                 packets.adapters.rest(id, link.leads());
             }
@@ -98,18 +98,18 @@ impl Links {
         if link.leaving || !matches!(link.phase, Phase::Railed(_)) || !link.replay.is_resumed() {
             return false;
         }
-        let (leads, standing) = (link.leads(), &mut link.standing);
+        let (leads, history) = (link.leads(), &mut link.history);
         let (pause, doublings) = match &self.rails[id as usize] {
             Rail::Packet(rail) if rail.looks.is_displaced => return true,
             _ if !leads => return false,
             Rail::Packet(_) if self.packets.as_mut().is_some_and(|it| it.adapters.is_halted(id)) => RENEWALS[0],
-            _ if !standing.is_second_best => return false,
+            _ if !history.is_second_best => return false,
             // By the second look the peer has made room too.
             Rail::Packet(rail) if rail.path == Path::Ud && rail.looks.busy < 2 => return false,
-            _ => RENEWALS[if standing.has_had_card { 1 } else { 2 }],
+            _ => RENEWALS[if history.has_had_card { 1 } else { 2 }],
         };
-        let is_due = now - *standing.demoted_at.get_or_insert(now) >= pause * (1 << standing.renewals.min(doublings));
-        standing.renewals += u32::from(is_due);
+        let is_due = now - *history.demoted_at.get_or_insert(now) >= pause * (1 << history.renewals.min(doublings));
+        history.renewals += u32::from(is_due);
         is_due
     }
 }

@@ -114,7 +114,7 @@ impl Links {
             Some(since) if !sockets.draining.is_empty() => {
                 Some(Instant::now() + (since.elapsed() / 2).min(seldom).max(SOON))
             }
-            _ => (!sockets.active.is_empty()).then(|| self.next_chores.max(Instant::now()) + seldom),
+            _ => (!sockets.active.is_empty()).then(|| self.next_housekeeping.max(Instant::now()) + seldom),
         };
         stripes.into_iter().chain(others).min()
     }

@@ -13,11 +13,11 @@ use selvedge_wire::{Inbox, LinkId};
 
 use crate::fault::Fault;
 use crate::rail::Rail;
-use crate::shm::{BELLS, CHORES, SOCKETS};
+use crate::shm::{BELLS, HOUSEKEEPING, SOCKETS};
 use crate::tcp::{Round, Stream};
 use crate::{Links, limits, link};
 
-const CHORES_EVERY: Duration = Duration::from_millis(100);
+const HOUSEKEEPING_EVERY: Duration = Duration::from_millis(100);
 
 /// Whether a worker may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,9 +45,9 @@ impl Links {
             bells = self.mailbox.doorbell.answer();
             self.rings.napping = false;
             any |= self.answer_bells(bells & ((1 << BELLS) - 1), inbox);
-            if bells & 1 << CHORES != 0 {
+            if bells & 1 << HOUSEKEEPING != 0 {
                 self.mail.extend(self.mailbox.collect());
-                self.do_chores(inbox);
+                self.do_housekeeping(inbox);
             }
         }
         if bells & 1 << SOCKETS != 0 {
@@ -118,14 +118,14 @@ impl Links {
     }
 
     #[inline(never)]
-    fn do_chores(&mut self, inbox: &mut impl Inbox) {
+    fn do_housekeeping(&mut self, inbox: &mut impl Inbox) {
         let now = Instant::now();
         self.cool_idle_rings(now);
-        self.chores_done |= self.parking.crowding.is_crowded();
-        if now < self.next_chores {
+        self.housekeeping_done |= self.parking.crowding.is_crowded();
+        if now < self.next_housekeeping {
             return;
         }
-        (self.next_chores, self.chores_done) = (now + CHORES_EVERY, true);
+        (self.next_housekeeping, self.housekeeping_done) = (now + HOUSEKEEPING_EVERY, true);
         self.check_active(now, inbox);
         for at in (0..self.rings.all.len()).rev() {
             let id = self.rings.all[at];
@@ -144,8 +144,8 @@ impl Links {
 
     /// Whether the clock was read since the last call, which is about ten times a second.
     #[inline]
-    pub fn take_chores_done(&mut self) -> bool {
-        std::mem::take(&mut self.chores_done)
+    pub fn take_housekeeping_done(&mut self) -> bool {
+        std::mem::take(&mut self.housekeeping_done)
     }
 
     /// Makes every link wake the worker's descriptor, and says whether the worker may sleep on it.

@@ -13,7 +13,7 @@ const RINGS_TO_HEAT: u32 = 8;
 /// A ring that has been idle for this long goes back to the doorbell.
 const COOL_AFTER: Duration = Duration::from_millis(15);
 
-/// A peer's store is visible this long after it has missed our wish for a bell. It takes less than a microsecond, but only
+/// A peer's store is visible this long after it has missed our request for a bell. It takes less than a microsecond, but only
 /// a barrier could prove that, and one between processes interrupts every rank on the host.
 const SECOND_LOOK: Duration = Duration::from_millis(1);
 
@@ -92,7 +92,7 @@ impl Links {
         }
     }
 
-    /// Rings for the frames whose senders may have missed our wish for that, and says whether any ring has got room.
+    /// Rings for the frames whose senders may have missed our request for that, and says whether any ring has got room.
     pub(super) fn look_again(&mut self) -> bool {
         let is_in_doubt = self.rings.second_look.is_some();
         self.rings.second_look.take_if(|due| Instant::now() >= *due);

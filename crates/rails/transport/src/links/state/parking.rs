@@ -15,8 +15,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 pub(crate) struct Parking {
     pub crowding: Arc<Crowding>,
-    pub railed: Round,
-    pub parked: Round,
+    pub railed: Rotation,
+    pub parked: Rotation,
     /// The links whose peers have been asked because descriptors are short, and when.
     pub asked: VecDeque<(LinkId, Instant)>,
     /// The links that may have no channel left: when to look, and the mark that their rails had.
@@ -26,12 +26,12 @@ pub(crate) struct Parking {
 
 /// Links that are visited in turn.
 #[derive(Default)]
-pub(crate) struct Round {
+pub(crate) struct Rotation {
     pub links: LinkSet,
     hand: usize,
 }
 
-impl Round {
+impl Rotation {
     pub fn next(&mut self) -> Option<LinkId> {
         self.hand = (self.hand + 1).checked_rem(self.links.len())?;
         Some(self.links[self.hand])
@@ -42,8 +42,8 @@ impl Parking {
     pub fn new(crowding: Arc<Crowding>) -> Self {
         Self {
             crowding,
-            railed: Round::default(),
-            parked: Round::default(),
+            railed: Rotation::default(),
+            parked: Rotation::default(),
             asked: VecDeque::new(),
             unused: VecDeque::new(),
             is_unused: LinkSet::default(),

@@ -9,7 +9,7 @@ use crate::shm::BELLS;
 
 #[derive(Default)]
 pub(crate) struct Rings {
-    /// The rings that are polled directly, each with how far it had come at the last chores.
+    /// The rings that are polled directly, each with how far it had come at the last housekeeping.
     pub hot: Vec<(LinkId, u32)>,
     /// Which of those gave a frame to the last poll for one.
     pub turn: usize,
@@ -19,7 +19,7 @@ pub(crate) struct Rings {
     pub naps: u32,
     pub napping: bool,
     pub last_cooling: Option<Instant>,
-    /// When the latest wish for a bell is sure to be known, if the rings have not been looked at since then.
+    /// When the latest request for a bell is sure to be known, if the rings have not been looked at since then.
     pub second_look: Option<Instant>,
 }
 

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::*;
 use selvedge_wire::Head;
 
 use super::*;
-use crate::shm::lap::{Lap, SHORT_LAP};
 use crate::shm::stores::{self, Stores};
+use crate::shm::window::{RingWindow, SHORT_LAP};
 use crate::sync::compiler_fence;
 
 /// Short payloads start over when they get this far and none is left, so the rest stays unmapped.
@@ -30,7 +30,7 @@ pub struct Producer {
     refused_at: Option<u64>,
     refused_position: u32,
     stores: Stores,
-    lap: Lap,
+    window: RingWindow,
 }
 
 impl Producer {
@@ -49,7 +49,7 @@ impl Producer {
             refused_at: None,
             refused_position: 0,
             stores: Stores::default(),
-            lap: Lap::default(),
+            window: RingWindow::default(),
         }
     }
 
@@ -97,14 +97,14 @@ impl Producer {
     /// Takes the lines for another `len` bytes in pieces of `piece`, as far as the consumer is done with them.
     /// They lie past a gap, because the consumer's processor reads beyond the last payload and would take them back.
     pub fn prepare(&mut self, len: usize, piece: usize) {
-        if self.lap.crowded {
+        if self.window.crowded {
             return;
         }
         let free = (self.data_limit.wrapping_sub(self.data) as usize)
-            .min(self.lap.len.saturating_sub(self.data as usize % DATA));
+            .min(self.window.len.saturating_sub(self.data as usize % DATA));
         let gap = if len > SHORT { (GAP_PER_BYTE * len).next_multiple_of(LINE).min(GAP_MAX).min(free) } else { 0 };
         self.data = self.data.wrapping_add(gap as u32);
-        if !self.stores.would_stream(piece, self.lap.len) {
+        if !self.stores.would_stream(piece, self.window.len) {
             stores::claim(self.area.data(self.data), len.min(free - gap).min(PIECE_MAX));
         }
     }
@@ -114,13 +114,13 @@ impl Producer {
     fn make_room(&mut self, len: usize) -> bool {
         let offset = self.data as usize % DATA;
         // Stores that pass the cache gain nothing from a long lap, and would pay for its pages.
-        let ended =
-            offset + len > SHORT_LAP && (offset + len > self.lap.len || self.stores.would_stream(len, self.lap.len));
+        let ended = offset + len > SHORT_LAP
+            && (offset + len > self.window.len || self.stores.would_stream(len, self.window.len));
         let skipped = if ended { DATA - offset } else { 0 };
         let room = self.has_room(skipped + len);
         if room && skipped > 0 {
             self.data = self.data.wrapping_add(skipped as u32);
-            self.lap.finish();
+            self.window.finish();
         }
         room
     }
@@ -128,7 +128,7 @@ impl Producer {
     /// Sends `part`, of at most [`PIECE_MAX`] bytes, as the first piece of a frame, or without a head as the next.
     /// Returns its length.
     pub fn put_piece(&mut self, head: Option<&Head>, part: &[u8]) -> Option<usize> {
-        if self.lap.crowded && head.is_some() {
+        if self.window.crowded && head.is_some() {
             self.start_over_if_crowded();
         }
         self.make_room(part.len()).then(|| {
@@ -143,7 +143,7 @@ impl Producer {
         if !(1..=PIECE_MAX).contains(&len) {
             return false;
         }
-        if self.lap.crowded {
+        if self.window.crowded {
             self.start_over_if_crowded();
         }
         let pieces = len.div_ceil(piece);
@@ -174,7 +174,7 @@ impl Producer {
         unsafe {
             let room = slice::from_raw_parts_mut(self.area.data(self.data), len);
             match (first, second) {
-                (whole, []) | ([], whole) if len >= stores::SHORTEST => self.stores.copy(room, whole, self.lap.len),
+                (whole, []) | ([], whole) if len >= stores::SHORTEST => self.stores.copy(room, whole, self.window.len),
                 _ => {
                     selvedge_domain::copy(room, first);
                     selvedge_domain::copy(&mut room[first.len()..], second);
@@ -228,14 +228,14 @@ impl Producer {
     fn look_at_consumer(&mut self) -> u64 {
         let consumed = self.area.control().consumed.0.load(Acquire);
         // Limits only move forward, and never further than a whole ring ahead.
-        let advance = |limit: u32, wish: u32, at: u32, size: u32| {
-            if (limit.wrapping_sub(at)..=size).contains(&wish.wrapping_sub(at)) { wish } else { limit }
+        let advance = |limit: u32, wanted: u32, at: u32, size: u32| {
+            if (limit.wrapping_sub(at)..=size).contains(&wanted.wrapping_sub(at)) { wanted } else { limit }
         };
         let slots = self.area.mask + STEP;
-        let wish = (consumed as u32 & !(STEP - 1)).wrapping_add(STEP).wrapping_add(slots);
-        self.limit = advance(self.limit, wish, self.position, slots);
-        let wish = ((consumed >> 32) as u32 & !(LINE as u32 - 1)).wrapping_add(DATA as u32);
-        self.data_limit = advance(self.data_limit, wish, self.data, DATA as u32);
+        let wanted = (consumed as u32 & !(STEP - 1)).wrapping_add(STEP).wrapping_add(slots);
+        self.limit = advance(self.limit, wanted, self.position, slots);
+        let wanted = ((consumed >> 32) as u32 & !(LINE as u32 - 1)).wrapping_add(DATA as u32);
+        self.data_limit = advance(self.data_limit, wanted, self.data, DATA as u32);
         consumed
     }
 
@@ -252,7 +252,7 @@ impl Producer {
     #[cold]
     fn start_over_if_crowded(&mut self) {
         self.start_over_if_empty();
-        self.lap.note_restart();
+        self.window.note_restart();
     }
 
     /// Checked after each slot.

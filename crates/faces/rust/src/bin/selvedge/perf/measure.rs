@@ -10,7 +10,7 @@ use super::pages::Pages;
 use super::row::Row;
 use super::traffic::Traffic;
 use super::{Op, Plan};
-use crate::meeting::PATIENCE;
+use crate::bootstrap::PATIENCE;
 use crate::pair::{Pair, Role};
 use crate::units::{self, Size};
 
@@ -83,8 +83,8 @@ fn rounds(
     let (mut total, mut measured) = (0, Duration::ZERO);
     let (mut count, mut warmed) = (2, Duration::ZERO);
     loop {
-        let wish = (measured < plan.time.0).then_some((count, warmed >= plan.warmup.0));
-        let next = if pair.role == Role::Client { pair.tell(&wish).map(|()| wish) } else { pair.hear() }?;
+        let wanted = (measured < plan.time.0).then_some((count, warmed >= plan.warmup.0));
+        let next = if pair.role == Role::Client { pair.tell(&wanted).map(|()| wanted) } else { pair.hear() }?;
         let Some((agreed, timed)) = next else { return Ok((total, measured)) };
         let took = round(pair, agreed, timed)?;
         if timed {

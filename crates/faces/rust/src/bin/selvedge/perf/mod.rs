@@ -14,10 +14,10 @@ use anyhow::{Context, Result};
 use selvedge::{Endpoint, Path, Settings};
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::{self, Bootstrap, Hello};
 use crate::channel::Channel;
 use crate::console::{self, Progress};
 use crate::helper::Job;
-use crate::meeting::{self, Hello, Meeting};
 use crate::pair::{Pair, Role, Route};
 use crate::placement::Placement;
 use crate::status::Status;
@@ -54,7 +54,7 @@ pub struct Args {
     #[command(flatten)]
     plan: Plan,
     #[command(flatten)]
-    meeting: Meeting,
+    bootstrap: Bootstrap,
 }
 
 #[derive(clap::Args, Serialize, Deserialize)]
@@ -122,7 +122,7 @@ impl Op {
     }
 }
 
-impl meeting::Plan for Plan {
+impl bootstrap::Plan for Plan {
     const COMMAND: &str = "perf";
     const HELPER: Job = Job::Perf;
 }
@@ -139,21 +139,21 @@ impl Plan {
     }
 }
 
-pub fn main(Args { csv, plot, no_pin, mut plan, meeting }: Args, given: &[String]) -> Result<Status> {
+pub fn main(Args { csv, plot, no_pin, mut plan, bootstrap }: Args, given: &[String]) -> Result<Status> {
     if ![0, 2].contains(&plan.cpus.len()) {
         return Err(Status::Usage.because("--cpus takes two processors: the client's and the server's"));
     }
     if cfg!(debug_assertions) {
         console::remark("this is a debug build, so the figures are far too low");
     }
-    if let Some(listener) = meeting.listener()? {
+    if let Some(listener) = bootstrap.listener()? {
         let (mut channel, plan) = listener.one_client(&plan, given)?;
         run(&mut channel, Role::Server, &plan, &mut |_| {})?;
         console::text(format_args!("{} has the results", channel.other));
         console::json(&serde_json::json!({ "served": channel.other }));
         return Ok(Status::Success);
     }
-    if meeting.is_local() {
+    if bootstrap.is_local() {
         let allowed = Settings::process().transports;
         if plan.transport.is_empty() {
             let usual = [Path::Shm, Path::Tcp].into_iter().filter(|&path| allowed.contains(path));
@@ -163,10 +163,10 @@ pub fn main(Args { csv, plot, no_pin, mut plan, meeting }: Args, given: &[String
             plan.cpus = pinning::two_cores();
         }
     }
-    plan.placement.check(Role::Client, meeting.is_local())?;
+    plan.placement.check(Role::Client, bootstrap.is_local())?;
     let plot = plot.as_deref().map(console::create).transpose()?;
 
-    let mut server = meeting.join(&plan)?;
+    let mut server = bootstrap.join(&plan)?;
     let (mut rows, progress) = (Vec::new(), Progress::new(plan.paths().len() * plan.steps().len()));
     console::text(if csv { row::CSV_HEADING } else { row::TABLE_HEADING });
     run(&mut server.channel, Role::Client, &plan, &mut |row| {

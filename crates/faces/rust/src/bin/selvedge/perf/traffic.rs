@@ -8,7 +8,7 @@ use selvedge::{AtomicOp, Error, Filter, Key, Level, Memory, Operation, Options, 
 use super::Op;
 use super::measure::Laps;
 use super::pages::Pages;
-use crate::meeting::PATIENCE;
+use crate::bootstrap::PATIENCE;
 use crate::pair::{Pair, Role};
 use crate::pattern;
 
@@ -85,7 +85,7 @@ impl Traffic {
         })
     }
 
-    /// Times `run` and the meeting that ends it, then checks that the data arrived.
+    /// Times `run` and the exchange that ends it, then checks that the data arrived.
     fn checked(
         &mut self,
         pair: &mut Pair,

@@ -36,7 +36,7 @@ pub fn leaves_room(choice: &OsStr, ours: &OsStr) -> bool {
 }
 
 /// The way onto Selvedge, or why there is none.
-pub fn route(job: &Job, command: &[OsString], wish: Option<Face>) -> Result<Route, String> {
+pub fn route(job: &Job, command: &[OsString], wanted: Option<Face>) -> Result<Route, String> {
     let is_on = |value: String| !["0", "no", "false"].contains(&&*value);
     let asks_for_ulfm = command.windows(2).any(|words| words[0] == "--with-ft" && words[1] != "no");
     if asks_for_ulfm || given(command, "mpi_ft_enable").is_some_and(is_on) {
@@ -55,7 +55,7 @@ pub fn route(job: &Job, command: &[OsString], wish: Option<Face>) -> Result<Rout
             _ => None,
         })
     };
-    let candidates = COMPONENTS.into_iter().filter(|(face, _)| wish.is_none_or(|wish| wish == *face));
+    let candidates = COMPONENTS.into_iter().filter(|(face, _)| wanted.is_none_or(|wanted| wanted == *face));
     let (open, closed): (Vec<_>, Vec<_>) = candidates.partition(|(face, parts)| obstacle(*face, parts).is_none());
     let Some(&(face, components)) = open.first() else {
         return Err(closed
@@ -67,7 +67,7 @@ pub fn route(job: &Job, command: &[OsString], wish: Option<Face>) -> Result<Rout
 
     let mut parameters = if face == Face::Ucp { ANY_DEVICE.to_vec() } else { Vec::new() };
     parameters.extend(PROVIDER_LISTS.into_iter().filter(|it| given(command, it).is_some()).map(|it| (it, "selvedge")));
-    let is_known = parts.is_some() || wish.is_some();
+    let is_known = parts.is_some() || wanted.is_some();
     if is_known {
         parameters.extend(components);
         // Each of these needs the other, so a choice of either leaves both to the user.

@@ -37,14 +37,14 @@ pub enum Verdict {
     Off(String),
 }
 
-fn mpich(job: &Job, wish: Option<Face>) -> Result<Route, String> {
+fn mpich(job: &Job, wanted: Option<Face>) -> Result<Route, String> {
     let on_path = || job::output(&job::locate("mpichversion".as_ref())?, "--device".as_ref());
     let device = job.ask("mpichversion", "--device").or_else(|| job.family.is_none().then(on_path)?);
     let given = std::env::var("MPIR_CVAR_CH4_NETMOD").ok().filter(|it| !it.is_empty());
     let is_open = |&(face, name): &(Face, &str)| {
-        wish.is_none_or(|wish| wish == face)
+        wanted.is_none_or(|wanted| wanted == face)
             && device.as_ref().is_none_or(|device| device.contains(name))
-            && (wish.is_some() || given.as_ref().is_none_or(|given| given.eq_ignore_ascii_case(name)))
+            && (wanted.is_some() || given.as_ref().is_none_or(|given| given.eq_ignore_ascii_case(name)))
     };
     let Some((face, name)) = [(Face::Fabric, "ofi"), (Face::Ucp, "ucx")].into_iter().find(is_open) else {
         let device = device.unwrap_or_default();
@@ -53,7 +53,7 @@ fn mpich(job: &Job, wish: Option<Face>) -> Result<Route, String> {
             device.split_whitespace().collect::<Vec<_>>().join(" ")
         ));
     };
-    if device.is_none() && wish.is_none() {
+    if device.is_none() && wanted.is_none() {
         return Ok(Route { faces: vec![Face::Fabric, Face::Ucp], ..Route::default() });
     }
     // It would keep local traffic to itself. On its UCX device it must, or a receive from any source hangs.
@@ -61,8 +61,8 @@ fn mpich(job: &Job, wish: Option<Face>) -> Result<Route, String> {
     Ok(Route { faces: vec![face], needed: vec![("MPIR_CVAR_CH4_NETMOD".into(), name)], wanted: Vec::from_iter(wanted) })
 }
 
-fn intel(wish: Option<Face>) -> Result<Route, String> {
-    if wish == Some(Face::Ucp) {
+fn intel(wanted: Option<Face>) -> Result<Route, String> {
+    if wanted == Some(Face::Ucp) {
         return Err("Intel MPI can use only --face fabric".into());
     }
     let (needed, wanted) = (vec![("I_MPI_OFI_LIBRARY_INTERNAL".into(), "0")], vec![("I_MPI_FABRICS", "ofi")]);
@@ -70,22 +70,22 @@ fn intel(wish: Option<Face>) -> Result<Route, String> {
 }
 
 impl Plan {
-    pub fn make(mut command: Vec<OsString>, wish: Option<Face>, lib: Option<&Path>) -> Result<Verdict> {
+    pub fn make(mut command: Vec<OsString>, wanted: Option<Face>, lib: Option<&Path>) -> Result<Verdict> {
         let job = Job::of(&command);
         let route_of = |family| match family {
-            Family::OpenMpi => open_mpi::route(&job, &command, wish),
-            Family::Mpich => mpich(&job, wish),
-            Family::Intel => intel(wish),
+            Family::OpenMpi => open_mpi::route(&job, &command, wanted),
+            Family::Mpich => mpich(&job, wanted),
+            Family::Intel => intel(wanted),
         };
         let routes = match job.family.map(route_of) {
             Some(Ok(route)) => vec![route],
-            Some(Err(reason)) if wish.is_some() => return Err(Status::Usage.because(reason)),
+            Some(Err(reason)) if wanted.is_some() => return Err(Status::Usage.because(reason)),
             Some(Err(reason)) => return Ok(Verdict::Off(reason)),
             None => [Family::OpenMpi, Family::Mpich, Family::Intel].into_iter().flat_map(route_of).collect(),
         };
         let is_loaded = |face: &Face| match job.family {
             Some(_) => routes[0].faces.contains(face),
-            None => wish.is_none_or(|wish| wish == *face),
+            None => wanted.is_none_or(|wanted| wanted == *face),
         };
         let faces: Vec<_> = [Face::Fabric, Face::Ucp].into_iter().filter(is_loaded).collect();
         let found = faces.iter().map(|&face| libraries::find(face, lib)).collect::<Result<Vec<_>>>()?;

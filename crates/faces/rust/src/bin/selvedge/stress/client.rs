@@ -12,8 +12,8 @@ use tokio::task::JoinSet;
 
 use super::Plan;
 use super::protocol::{Berth, News, Request, Tally};
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
-use crate::meeting::PATIENCE;
 use crate::pair::Role;
 use crate::pattern;
 use crate::status::Status;

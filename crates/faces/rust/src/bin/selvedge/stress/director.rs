@@ -10,10 +10,10 @@ use serde_json::json;
 
 use super::Plan;
 use super::protocol::{Berth, News, Order, Tally};
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
 use crate::console;
 use crate::helper::{Helper, Job};
-use crate::meeting::PATIENCE;
 use crate::status::Status;
 use crate::units;
 
@@ -173,9 +173,15 @@ impl Director<'_> {
             Err(error) if from == KEEPER => return Err(error),
             Err(error) => bail!("{error:#}"),
             Ok(News::Stopped) if from == KEEPER => self.keeper_stopped = true,
-            Ok(News::Stopped) => client.into_iter().for_each(|client| client.stopped = true),
+            Ok(News::Stopped) => {
+                if let Some(client) = client {
+                    client.stopped = true;
+                }
+            }
             Ok(News::Did(tally)) => {
-                client.into_iter().for_each(|client| client.heard = Instant::now());
+                if let Some(client) = client {
+                    client.heard = Instant::now();
+                }
                 self.recent += tally;
                 self.total += tally;
             }

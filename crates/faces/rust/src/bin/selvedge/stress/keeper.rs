@@ -8,9 +8,9 @@ use selvedge::Address;
 
 use super::Plan;
 use super::protocol::{Berth, News, Order};
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
 use crate::helper::{Helper, Job};
-use crate::meeting::PATIENCE;
 
 enum Heard {
     Order(Result<Order>),

@@ -12,10 +12,10 @@ mod server;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::{self, Bootstrap, Hello};
 use crate::channel::Channel;
 use crate::console;
 use crate::helper::Job;
-use crate::meeting::{self, Hello, Meeting};
 use crate::pair::Role;
 use crate::placement::Placement;
 use crate::status::Status;
@@ -42,7 +42,7 @@ pub struct Args {
     #[command(flatten)]
     plan: Plan,
     #[command(flatten)]
-    meeting: Meeting,
+    bootstrap: Bootstrap,
 }
 
 #[derive(Clone, clap::Args, Serialize, Deserialize)]
@@ -79,13 +79,13 @@ pub struct Plan {
     placement: Placement,
 }
 
-impl meeting::Plan for Plan {
+impl bootstrap::Plan for Plan {
     const COMMAND: &str = "stress";
     const HELPER: Job = Job::Stress;
 }
 
-pub fn main(Args { mut plan, meeting }: Args, given: &[String]) -> Result<Status> {
-    if let Some(listener) = meeting.listener()? {
+pub fn main(Args { mut plan, bootstrap }: Args, given: &[String]) -> Result<Status> {
+    if let Some(listener) = bootstrap.listener()? {
         let (mut channel, plan) = listener.one_client(&plan, given)?;
         let kept = keeper::keep(&mut channel, &plan);
         channel.share(kept)?;
@@ -93,9 +93,9 @@ pub fn main(Args { mut plan, meeting }: Args, given: &[String]) -> Result<Status
         console::json(&serde_json::json!({ "served": channel.other }));
         return Ok(Status::Success);
     }
-    plan.placement.check(Role::Client, meeting.is_local())?;
+    plan.placement.check(Role::Client, bootstrap.is_local())?;
     let seed = *plan.seed.get_or_insert_with(|| fastrand::u32(..).into());
-    let mut keeper = meeting.join(&plan)?;
+    let mut keeper = bootstrap.join(&plan)?;
     let directed = director::direct(&mut keeper.channel, &plan, seed);
     let status = keeper.channel.share(directed)?;
     keeper.part()?;

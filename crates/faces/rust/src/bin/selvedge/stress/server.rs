@@ -10,8 +10,8 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::Plan;
 use super::protocol::Request;
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
-use crate::meeting::PATIENCE;
 use crate::pair::Role;
 use crate::pattern;
 use crate::status::Status;

@@ -11,9 +11,9 @@ use selvedge::{
 use serde::{Deserialize, Serialize};
 
 use super::trial::{Guarded, Trial};
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
 use crate::helper::{Helper, Job};
-use crate::meeting::PATIENCE;
 use crate::pair::{CONTROL, Role};
 use crate::pattern;
 use crate::placement::Placement;

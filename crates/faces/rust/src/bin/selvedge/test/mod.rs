@@ -16,10 +16,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::{self, Bootstrap, Hello, Listener};
 use crate::channel::Channel;
 use crate::console::{self, Progress};
 use crate::helper::Job;
-use crate::meeting::{self, Hello, Listener, Meeting};
 use crate::pair::{Pair, Role, Route};
 use crate::placement::Placement;
 use crate::status::Status;
@@ -67,7 +67,7 @@ pub struct Args {
     #[command(flatten)]
     plan: Plan,
     #[command(flatten)]
-    meeting: Meeting,
+    bootstrap: Bootstrap,
     /// How many clients the server serves, in turn or at once, before it ends
     #[arg(long, value_name = "N", default_value = "1", requires = "listen", help_heading = "Between hosts")]
     clients: std::num::NonZeroUsize,
@@ -100,7 +100,7 @@ pub struct Plan {
     placement: Placement,
 }
 
-impl meeting::Plan for Plan {
+impl bootstrap::Plan for Plan {
     const COMMAND: &str = "test";
     const HELPER: Job = Job::Test;
 }
@@ -114,16 +114,16 @@ pub fn main(mut args: Args, given: &[String]) -> Result<Status> {
         return Ok(Status::Success);
     }
     let junit = Junit::create(args.junit.as_deref())?;
-    if let Some(listener) = args.meeting.listener()? {
+    if let Some(listener) = args.bootstrap.listener()? {
         let reports = serve(listener, args.plan, given, args.clients.get());
         junit.write(&reports)?;
         return Ok(report::conclude_clients(&reports));
     }
 
-    args.plan.placement.check(Role::Client, args.meeting.is_local())?;
-    args.plan.is_local = args.meeting.is_local();
+    args.plan.placement.check(Role::Client, args.bootstrap.is_local())?;
+    args.plan.is_local = args.bootstrap.is_local();
     let file = args.plan.qualify.then(|| console::create(&args.report)).transpose()?;
-    let mut server = args.meeting.join(&args.plan)?;
+    let mut server = args.bootstrap.join(&args.plan)?;
     let mut report = Report::new("selvedge test");
     let ran = if let Some(file) = file {
         let qualification = Qualification::run(&mut server.channel, Role::Client, &args.plan)?;

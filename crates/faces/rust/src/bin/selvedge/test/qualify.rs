@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::Plan;
 use super::report::{Report, Verdict};
+use crate::bootstrap::PATIENCE;
 use crate::channel::Channel;
-use crate::meeting::PATIENCE;
 use crate::pair::{Role, Route};
 use crate::status::Status;
 use crate::{console, info, perf};

@@ -79,7 +79,9 @@ impl Report {
     /// Prints the client's summary.
     pub fn conclude(&self) -> Status {
         console::text(self.counts());
-        self.error.iter().for_each(console::remark);
+        if let Some(error) = &self.error {
+            console::remark(error);
+        }
         console::json(self);
         self.status
     }
@@ -103,7 +105,9 @@ impl Report {
 
     pub fn summarise(&self) {
         console::text(format_args!("{}: {}", self.name, self.counts()));
-        self.error.iter().for_each(console::remark);
+        if let Some(error) = &self.error {
+            console::remark(error);
+        }
     }
 
     fn counts(&self) -> String {

@@ -24,7 +24,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Between hosts")]
-pub struct Meeting {
+pub struct Bootstrap {
     /// Be the server, and wait for a client [default: port 17400 on every interface]
     #[arg(long, value_name = "[HOST:]PORT", num_args = 0..=1, default_missing_value = "", conflicts_with = "connect")]
     listen: Option<String>,
@@ -51,13 +51,13 @@ pub struct Hello {
     plan: Value,
 }
 
-/// The client's side of a meeting.
+/// The client's side of a bootstrap.
 pub struct Server {
     pub channel: Channel,
     helper: Option<Helper>,
 }
 
-impl Meeting {
+impl Bootstrap {
     pub fn is_local(&self) -> bool {
         self.listen.is_none() && self.connect.is_none()
     }

@@ -16,7 +16,7 @@ const RESTARTS_PER_LAP: u32 = 16;
 
 static LONG_LAPS: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Lap {
+pub struct RingWindow {
     pub len: usize,
     finished: u32,
     /// Whether the thread lost its core more than once in the last short lap, and how often it had by its end.
@@ -25,13 +25,13 @@ pub struct Lap {
     restarts: u32,
 }
 
-impl Default for Lap {
+impl Default for RingWindow {
     fn default() -> Self {
         Self { len: SHORT_LAP, finished: 0, crowded: false, switches: 0, restarts: 0 }
     }
 }
 
-impl Lap {
+impl RingWindow {
     /// Notes that a crowded ring has started over. A number of those count as a lap.
     pub fn note_restart(&mut self) {
         self.restarts = self.restarts.wrapping_add(1);
@@ -68,7 +68,7 @@ fn involuntary_switches() -> i64 {
     }
 }
 
-impl Drop for Lap {
+impl Drop for RingWindow {
     fn drop(&mut self) {
         LONG_LAPS.fetch_sub(usize::from(self.len > SHORT_LAP), Relaxed);
     }
