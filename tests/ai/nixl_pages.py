@@ -40,7 +40,9 @@ def move(operation: str, first: int) -> None:
     handle.release()
 
 
-agent = nixl_cu12.nixl_agent(role, nixl_cu12.nixl_agent_config(backends=[backend]))
+# Device copies in flight are counted. A thread that polls between the posts would leave that to the scheduler.
+has_thread = (memory, role) != ("VRAM", "initiator")
+agent = nixl_cu12.nixl_agent(role, nixl_cu12.nixl_agent_config(enable_prog_thread=has_thread, backends=[backend]))
 pool = contents(role)
 base = pool.ctypes.data
 if memory == "VRAM":

@@ -15,10 +15,10 @@ pub const STAGED_WHOLE: usize = 64 << 10;
 /// How a caller wants staged memory to get to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Passage {
-    /// By a device's copy or a network card, where that pays.
+    /// By a device's copy or a NIC, where that pays.
     Best,
-    /// By a network card, however short it is.
-    Card,
+    /// By a NIC, however short it is.
+    Nic,
     /// Through the host.
     Host,
 }
@@ -80,7 +80,7 @@ pub unsafe trait Staged: Send {
         false
     }
 
-    /// The memory, if a network card may reach it.
+    /// The memory, if a NIC may reach it.
     fn extents(&self) -> Option<Vec<Extent>> {
         None
     }
@@ -250,7 +250,7 @@ impl Buffer {
             && self.registration() == next.registration()
     }
 
-    /// Whether it borrows device memory that a peer's device or a network card may reach.
+    /// Whether it borrows device memory that a peer's device or a NIC may reach.
     #[inline]
     pub fn is_on_device(&self) -> bool {
         matches!(self.backing(), Some(Backing::Staged(memory)) if memory.can_grow())
@@ -340,7 +340,7 @@ impl Buffer {
         Some(unsafe { slice::from_raw_parts_mut(NonNull::new_unchecked(self.start).as_ptr(), len) })
     }
 
-    /// The first `len` bytes, if they are one range that a network card may reach.
+    /// The first `len` bytes, if they are one range that a NIC may reach.
     pub fn as_extent(&self, len: usize) -> Option<Extent> {
         let whole = match self.backing() {
             Some(Backing::Staged(memory)) => memory.extents().filter(|all| all.len() == 1)?[0],
@@ -349,7 +349,7 @@ impl Buffer {
         Some(Extent { len: len.min(whole.len), ..whole })
     }
 
-    /// The first `len` bytes, if a network card may reach them. No range is empty.
+    /// The first `len` bytes, if a NIC may reach them. No range is empty.
     pub fn as_extents(&self, len: usize) -> Option<Vec<Extent>> {
         Some(match self.backing() {
             Some(Backing::Staged(memory)) => Extent::slice(&memory.extents()?, 0, len).collect(),
@@ -500,15 +500,15 @@ impl Buffer {
         }
     }
 
-    /// Whether a network card is to move it, however short it is.
+    /// Whether a NIC is to move it, however short it is.
     #[inline]
-    pub fn needs_card(&self) -> bool {
-        matches!(self.backing(), Some(Backing::Staged(memory)) if memory.passage() == Passage::Card)
+    pub fn needs_nic(&self) -> bool {
+        matches!(self.backing(), Some(Backing::Staged(memory)) if memory.passage() == Passage::Nic)
     }
 
-    /// As [`Extent::flush_card_writes`].
-    pub fn flush_card_writes(&mut self) -> Result<()> {
-        self.as_staged().and_then(|memory| memory.extents()).map_or(Ok(()), |all| Extent::flush_card_writes(&all))
+    /// As [`Extent::flush_nic_writes`].
+    pub fn flush_nic_writes(&mut self) -> Result<()> {
+        self.as_staged().and_then(|memory| memory.extents()).map_or(Ok(()), |all| Extent::flush_nic_writes(&all))
     }
 
     /// A buffer for a range of the same memory.

@@ -20,7 +20,7 @@ pub struct Extent {
     pub place: Place,
 }
 
-/// Device memory in the form that a network card registers.
+/// Device memory in the form that a NIC registers.
 #[derive(Debug)]
 pub struct DmaBuf {
     /// The dma-buf.
@@ -58,11 +58,11 @@ impl Extent {
         }
     }
 
-    /// Fails if a network card may not be given the range, since its pages move.
+    /// Fails if a NIC may not be given the range, since its pages move.
     pub fn check_pinnable(self) -> Result<()> {
         match self.place {
             Place::Device(device) if self.allocations(device)?[0].allocator == Allocator::Managed => {
-                Err(Error::Device("a network card cannot be given managed memory"))
+                Err(Error::Device("a NIC cannot be given managed memory"))
             }
             _ => Ok(()),
         }
@@ -84,11 +84,11 @@ impl Extent {
         Ok((Self { start: all[0].start, len: all[all.len() - 1].end() - all[0].start, ..self }, ids.finish()))
     }
 
-    /// Makes what a network card has written to `extents` visible to the kernels that are running on their devices.
-    pub fn flush_card_writes(extents: &[Self]) -> Result<()> {
+    /// Makes what a NIC has written to `extents` visible to the kernels that are running on their devices.
+    pub fn flush_nic_writes(extents: &[Self]) -> Result<()> {
         extents.chunk_by(|one, next| one.place == next.place).try_for_each(|alike| match alike[0].place {
             Place::Host => Ok(()),
-            Place::Device(device) => Gpu::of(device)?.context().flush_card_writes(),
+            Place::Device(device) => Gpu::of(device)?.context().flush_nic_writes(),
         })
     }
 

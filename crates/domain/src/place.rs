@@ -71,9 +71,9 @@ impl Device {
         driver::of(self).ok()?.pci_address(self.index)
     }
 
-    /// Whether a network card can be given its memory.
-    pub fn admits_cards(self) -> bool {
-        driver::of(self).is_ok_and(|driver| driver.admits_cards(self.index))
+    /// Whether a NIC can be given its memory.
+    pub fn admits_nics(self) -> bool {
+        driver::of(self).is_ok_and(|driver| driver.admits_nics(self.index))
     }
 }
 

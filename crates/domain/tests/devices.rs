@@ -304,7 +304,7 @@ fn a_pools_dma_buf_is_not_taken_for_an_allocations() {
 }
 
 #[test]
-fn a_card_is_not_given_managed_memory() {
+fn a_nic_is_not_given_managed_memory() {
     on_each_fake(|fake| {
         assert!(fake.allocate_from(c"plain", 100).check_pinnable().is_ok());
         assert!(fake.kind == Kind::Rocm || fake.allocate_from(c"managed", 100).check_pinnable().is_err());

@@ -11,7 +11,7 @@ SECTIONS {
         *(.text.*selvedge_packet?adapter* .text.*selvedge_packet?datagram* .text.*selvedge_packet?device*)
         *(.text.*selvedge_packet?framing* .text.*selvedge_packet?link* .text.*selvedge_packet?pool*)
         *(.text.*selvedge_packet?udp*)
-        /* All but `survey`, which looks for cards in programs that then use none. */
+        /* All but `survey`, which looks for NICs in programs that then use none. */
         *(.text.*selvedge_packet?verbs?[!s]*)
     }
 } INSERT AFTER .text;

@@ -48,7 +48,7 @@ impl<F: Face> State<F> {
             if self.links.has_parking() {
                 self.park_rails();
             }
-            self.links.look_at_cards(|link| self.engine.depends_on(link));
+            self.links.look_at_nics(|link| self.engine.depends_on(link));
             self.ages.mark(self.engine.sequence());
             if self.engine.needs_ticks() {
                 self.engine.tick(&mut self.links, RunTime::default().elapsed());

@@ -20,7 +20,7 @@ pub enum Path {
     Ud,
     /// The Elastic Fabric Adapter.
     Efa,
-    /// As [`Rc`](Self::Rc), with a ConnectX card's queues written directly. It is used only where it is named.
+    /// As [`Rc`](Self::Rc), with a ConnectX NIC's queues written directly. It is used only where it is named.
     Mlx5,
 }
 
@@ -39,7 +39,7 @@ impl Path {
         matches!(self, Self::Rc | Self::Ud | Self::Efa | Self::Mlx5)
     }
 
-    /// Whether its cards may read and write a peer's memory.
+    /// Whether its NICs may read and write a peer's memory.
     pub const fn has_copies(self) -> bool {
         matches!(self, Self::Rc | Self::Efa | Self::Mlx5)
     }

@@ -87,8 +87,8 @@ pub(crate) trait Driver: Send + Sync {
     /// Where a listed device lies on the PCI bus, as Linux writes that.
     fn pci_address(&self, index: u32) -> Option<String>;
 
-    /// Whether a network card can be given a listed device's memory.
-    fn admits_cards(&self, _index: u32) -> bool {
+    /// Whether a NIC can be given a listed device's memory.
+    fn admits_nics(&self, _index: u32) -> bool {
         true
     }
 
@@ -148,8 +148,8 @@ pub(crate) trait Context: Send + Sync {
     /// The range starts in the allocation.
     fn dma_buf(&self, allocation: &Allocation, start: usize, len: usize) -> Result<DmaBuf>;
 
-    /// Makes what network cards have written visible to the kernels that are running.
-    fn flush_card_writes(&self) -> Result<()> {
+    /// Makes what NICs have written visible to the kernels that are running.
+    fn flush_nic_writes(&self) -> Result<()> {
         Ok(())
     }
 }

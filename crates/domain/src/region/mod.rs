@@ -225,7 +225,7 @@ impl Domain {
         self.mappable.fetch_sub(removed.region.mappable.is_some().into(), Relaxed);
     }
 
-    /// Replaces the observer of the region under `key`. Cards lose their keys to it, since they would not tell.
+    /// Replaces the observer of the region under `key`. NICs lose their keys to it, since they would not tell.
     pub fn set_observer(&self, key: u64, observer: Observer) -> Result<()> {
         let mut table = self.write();
         let found = table.get_mut(&key).ok_or(Error::WrongKey)?;

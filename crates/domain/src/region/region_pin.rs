@@ -1,4 +1,4 @@
-//! Ranges of a region that a device or a network card holds across calls.
+//! Ranges of a region that a device or a NIC holds across calls.
 
 use std::sync::{Arc, Mutex};
 
@@ -48,7 +48,7 @@ impl NicPin for Held {
     }
 }
 
-/// A region that a peer's card may reach by itself.
+/// A region that a peer's NIC may reach by itself.
 pub struct Pinnable {
     /// All of it.
     pub memory: Extent,
@@ -93,8 +93,8 @@ impl Domain {
         Ok(Some(RegionPin(held)))
     }
 
-    /// Checks key, rights and bounds. A card may use the range under a pin that the handle [keeps](Registration::keep).
-    pub fn lend_to_card(&self, key: u64, address: u64, len: usize, need: Rights) -> Option<(Extent, Registration)> {
+    /// Checks key, rights and bounds. A NIC may use the range under a pin that the handle [keeps](Registration::keep).
+    pub fn lend_to_nic(&self, key: u64, address: u64, len: usize, need: Rights) -> Option<(Extent, Registration)> {
         let table = self.read();
         let found = table.get(&key)?;
         // SAFETY: the buffer is dropped before the lock.
@@ -102,7 +102,7 @@ impl Domain {
         Some((memory, found.handle.0.clone()))
     }
 
-    /// The region under `key`, if it is one range and has no observer, who would not hear of a card's access.
+    /// The region under `key`, if it is one range and has no observer, who would not hear of a NIC's access.
     pub fn pinnable(&self, key: u64) -> Option<Pinnable> {
         let table = self.read();
         let found = table.get(&key).filter(|it| it.region.observer.is_none())?;

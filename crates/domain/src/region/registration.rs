@@ -1,4 +1,4 @@
-//! A promise that some memory stays as it is mapped. A card may keep it pinned for that long.
+//! A promise that some memory stays as it is mapped. A NIC may keep it pinned for that long.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};

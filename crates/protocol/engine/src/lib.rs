@@ -10,7 +10,7 @@
 //! | `send/` | Our operations with their channels and flushes, and all that goes into a link |
 //! | `receive/` | Arriving frames, matching, and messages until a receive or a handler has them |
 //! | `access/` | Peers' writes, reads and atomics on our memory |
-//! | `remote/` | Peers' regions that we reach without frames: by a mapping, or by a card's keys |
+//! | `remote/` | Peers' regions that we reach without frames: by a mapping, or by a NIC's keys |
 //! | `credit` | Windows and budgets |
 //! | `progress` | The peers that have work, and their turns |
 //! | `frame/` | What each frame means, and its bytes |

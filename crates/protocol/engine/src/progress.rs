@@ -95,8 +95,8 @@ impl<F: Face> Engine<F> {
             return false;
         }
         let mut moved = self.peers[link].sends.has_one_sided() && self.retire_one_sided(link);
-        if self.peers[link].link.incoming.uses_cards() {
-            moved |= self.read_by_card(out, link);
+        if self.peers[link].link.incoming.uses_nics() {
+            moved |= self.read_by_nic(out, link);
         }
         let mut more = self.peers[link].link.incoming.is_throttled() && self.widen_windows(link);
         if self.peers[link].link.parking().may_send() {
@@ -117,9 +117,9 @@ impl<F: Face> Engine<F> {
             more = true;
         }
         let peer = &self.peers[link];
-        if peer.serves_by_card() || peer.sends.has_one_sided() || peer.link.incoming.uses_cards() {
-            moved |= self.serve_by_card(out, link);
-            moved |= self.sender.rings_cards() && out.advance_transfers(link);
+        if peer.serves_by_nic() || peer.sends.has_one_sided() || peer.link.incoming.uses_nics() {
+            moved |= self.serve_by_nic(out, link);
+            moved |= self.sender.rings_nics() && out.advance_transfers(link);
             self.work.keep_polling();
             more = true;
         }

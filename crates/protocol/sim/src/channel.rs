@@ -1,4 +1,4 @@
-//! The frames that travel one way on a ring, or between two cards.
+//! The frames that travel one way on a ring, or between two NICs.
 
 use std::collections::VecDeque;
 
@@ -19,7 +19,7 @@ struct Frame {
 #[derive(Default)]
 pub struct Channel {
     frames: VecDeque<Frame>,
-    /// How many of them are known to have reached the far card.
+    /// How many of them are known to have reached the far NIC.
     safe: usize,
     /// How much of the first frame's payload is delivered, once its head is.
     delivered: Option<usize>,
@@ -43,7 +43,7 @@ impl Channel {
     /// Takes some of `part`. If it is `late`, the bytes leave now, and later calls report them taken.
     pub fn extend(&mut self, part: &[u8], late: bool, temper: &Temper, rng: &mut Rng) -> usize {
         if self.is_taking_late() {
-            assert!(part == self.left_early, "bytes changed while a card was reading them");
+            assert!(part == self.left_early, "bytes changed while a NIC was reading them");
             return if rng.bool() { std::mem::take(&mut self.left_early).len() } else { 0 };
         }
         let written = if late { part.len() } else { part.len().min(temper.bytes.saturating_sub(self.held)) };

@@ -21,7 +21,7 @@ seen! {
     Write Read GatheredWrites GatheredReads Batch Atomic Flush RefusedAccess RegionClosed DeviceFailure
     TakenByShortcut PostedByShortcut ReceivedByShortcut
     BusyCaller BusyLink PutInPieces LateTaking Landed DirectPull DirectPush DirectFailure
-    CardReceived CardWrote CardRead CardFailure OneSidedWrite OneSidedRead OneSidedInTurn OneSidedFailure
+    NicReceived NicWrote NicRead NicFailure OneSidedWrite OneSidedRead OneSidedInTurn OneSidedFailure
     Merge SimultaneousConnect Connection Death Disconnect PortClosed Restart FailedByPeer DirectedFailure
     RailBroken BrokenAtOneEnd Stall Silence LostInFrame ReplayedAsBytes ReplayedAsFrames RailReplaced LateFromOldRail
     StaleRail StaleName Loan LoanCopied CallsCrossed CommitLost WelcomeLost LateCommit Unmade LinkReplaced

@@ -10,7 +10,7 @@ struct Transfer {
 
 #[derive(Default)]
 pub struct Direct {
-    /// Whether it copies nothing any more, as a card after a revocation.
+    /// Whether it copies nothing any more, as a NIC after a revocation.
     pub halted: bool,
     /// The last name that is revoked.
     revoked: u64,

@@ -156,7 +156,7 @@ impl World {
             };
             assert!(open.is_greeted() && open.replay.is_acknowledged(), "link {key:?} keeps what its peer has");
             let side = rail.near();
-            assert!(side.direct.exposes_nothing() && side.card.offers_nothing(), "memory stays exposed after its send");
+            assert!(side.direct.exposes_nothing() && side.nic.offers_nothing(), "memory stays exposed after its send");
         }
     }
 

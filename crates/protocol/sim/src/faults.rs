@@ -49,7 +49,7 @@ impl World {
         }
     }
 
-    /// Drops a rail that has been silent for too long, or has left its card.
+    /// Drops a rail that has been silent for too long, or has left its NIC.
     pub fn abandon_rail(&mut self) {
         let is_spent = |rail: &Rail| rail.wire.stalled.get() || rail.is_dead() || rail.near().direct.halted;
         let is_silent = |link: &Link| match link {

@@ -17,7 +17,6 @@ macro_rules! trace {
     };
 }
 
-mod card;
 mod channel;
 mod coverage;
 mod device;
@@ -34,6 +33,7 @@ mod matching;
 mod memory;
 mod messages;
 mod network;
+mod nic;
 mod outbox;
 mod rail;
 mod receives;

@@ -109,7 +109,7 @@ impl Link {
             Self::Open(open) if !(open.is_greeted() || open.was_up || open.rail.is_none()) => {}
             Self::Open(open) if open.network_rail().is_some() || !open.replay.is_acknowledged() => {
                 open.leaving = true;
-                open.leave_card();
+                open.leave_nic();
             }
             _ => *self = Self::CANCELLED,
         }
@@ -186,7 +186,7 @@ impl Open {
         (self.rail, self.number) = (Some(rail), turn.number);
         self.phase = Phase::Railed(Some(turn));
         if self.leaving {
-            self.leave_card();
+            self.leave_nic();
         }
     }
 
@@ -204,7 +204,7 @@ impl Open {
         self.rail.as_ref().filter(|rail| !rail.wire.is_local())
     }
 
-    pub fn leave_card(&self) {
+    pub fn leave_nic(&self) {
         if let Some(rail) = self.network_rail() {
             rail.near().direct.halted = true;
         }
@@ -228,7 +228,7 @@ impl Open {
             Phase::Railed(turn) => {
                 self.phase = Phase::Parking { woken: false, _turn: turn.take() };
                 self.replay.acknowledge();
-                self.leave_card();
+                self.leave_nic();
             }
             _ => {}
         }

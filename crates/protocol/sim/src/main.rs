@@ -1,4 +1,4 @@
-//! Runs many seeds, traces one, or times the model of a card.
+//! Runs many seeds, traces one, or times the model of a NIC.
 
 use std::ops::Range;
 use std::process::ExitCode;

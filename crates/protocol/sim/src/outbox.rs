@@ -46,7 +46,7 @@ impl Out<'_> {
         self.rail(link, &[Path::Shm, Path::Loopback])
     }
 
-    fn card(&mut self, link: LinkId) -> Option<(&Rail, u64, &mut Luck)> {
+    fn nic(&mut self, link: LinkId) -> Option<(&Rail, u64, &mut Luck)> {
         self.rail(link, &[Path::Rc])
     }
 
@@ -186,43 +186,43 @@ impl Outbox for Out<'_> {
     }
 
     unsafe fn offer(&mut self, link: LinkId, memory: Extent, _: Option<&Registration>, writable: bool) -> Option<Name> {
-        let (rail, number, luck) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
+        let (rail, number, luck) = self.nic(link).filter(|(_, _, luck)| luck.temper.direct)?;
         let bits = luck.rng.u64(..);
-        rail.near().card.open(bits, memory, if writable { Rights::WRITE } else { Rights::READ }, None);
+        rail.near().nic.open(bits, memory, if writable { Rights::WRITE } else { Rights::READ }, None);
         Some(Name { rail: number, bits })
     }
 
     fn keys(&mut self, _: LinkId, name: Name) -> Keys {
-        crate::card::keys(name.bits)
+        crate::nic::keys(name.bits)
     }
 
     unsafe fn pin(&mut self, link: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
-        let (rail, _, luck) = self.card(link).filter(|(_, _, luck)| luck.temper.direct)?;
+        let (rail, _, luck) = self.nic(link).filter(|(_, _, luck)| luck.temper.direct)?;
         let name = luck.rng.u64(..);
-        rail.near().card.open(name, memory, rights, Some(handle));
-        luck.rng.percent(70).then(|| crate::card::keys(name))
+        rail.near().nic.open(name, memory, rights, Some(handle));
+        luck.rng.percent(70).then(|| crate::nic::keys(name))
     }
 
     unsafe fn start_transfer(&mut self, link: LinkId, copying: Copying) -> Option<Transfer> {
-        let (rail, number, luck) = self.card(link)?;
+        let (rail, number, luck) = self.nic(link)?;
         if matches!(copying.purpose, Purpose::Message(name) | Purpose::Serving(name) if name.rail != number) {
             luck.coverage.note(Seen::StaleName);
             return None;
         }
-        (rail.may_copy() && !luck.fails_copy()).then(|| rail.near().card.start(copying))?
+        (rail.may_copy() && !luck.fails_copy()).then(|| rail.near().nic.start(copying))?
     }
 
     fn advance_transfers(&mut self, link: LinkId) -> bool {
-        let Some((rail, _, luck)) = self.card(link) else { return false };
+        let Some((rail, _, luck)) = self.nic(link) else { return false };
         let far = rail.may_copy().then(|| rail.far());
-        rail.near().card.advance(far.as_ref().map(|far| &far.card), luck)
+        rail.near().nic.advance(far.as_ref().map(|far| &far.nic), luck)
     }
 
     fn conceal(&mut self, link: LinkId, name: Name) {
         let Some((open, _)) = self.open(link).filter(|(open, _)| open.number == name.rail) else { return };
         match &open.rail {
             Some(rail) if open.end.is_local => rail.near().direct.conceal(name.bits),
-            Some(rail) => rail.near().card.conceal(name.bits),
+            Some(rail) => rail.near().nic.conceal(name.bits),
             None => {}
         }
     }
@@ -276,12 +276,12 @@ impl Outbox for Out<'_> {
         if let Some(rail) = &open.rail {
             let near = &mut *rail.near();
             near.direct.revoke();
-            near.card.revoke();
+            near.nic.revoke();
             if !near.frames.is_taking_late() && luck.rng.bool() && rail.wire.path == Path::Rc {
                 return open.replay.return_loans();
             }
         }
-        open.leave_card();
+        open.leave_nic();
         open.replay.return_loans();
     }
 }

@@ -9,11 +9,11 @@ use selvedge_base::settings::Path;
 use selvedge_wire::replay::{FrameRail, Replay};
 use selvedge_wire::{Head, Inbox, LinkId};
 
-use crate::card::Card;
 use crate::channel::Channel;
 use crate::coverage::Seen;
 use crate::direct::Direct;
 use crate::network::Luck;
+use crate::nic::Nic;
 use crate::scenario::Dice;
 use crate::stream::Stream;
 
@@ -23,7 +23,7 @@ pub struct Side {
     pub frames: Channel,
     bytes: Stream,
     pub direct: Direct,
-    pub card: Card,
+    pub nic: Nic,
     /// Whether its worker has it.
     pub installed: bool,
     closed: bool,
@@ -118,7 +118,7 @@ impl Rail {
         }
     }
 
-    /// Whether the far kernel or card has all that was written. What it has, no break loses.
+    /// Whether the far kernel or NIC has all that was written. What it has, no break loses.
     pub fn has_delivered(&self) -> bool {
         let near = &mut *self.near();
         if self.wire.broken.get() || self.wire.stalled.get() {
@@ -158,7 +158,7 @@ impl Rail {
 impl Drop for Rail {
     fn drop(&mut self) {
         self.near().closed = true;
-        self.near().card.revoke();
+        self.near().nic.revoke();
         // Shared memory outlives its user. What a socket has not delivered may not.
         if !self.wire.is_local() {
             self.wire.cut([false; 2]);

@@ -112,7 +112,7 @@ pub struct Temper {
     /// Whether links offer direct copies, and how often in a hundred a step of one fails.
     pub direct: bool,
     pub direct_failures: u8,
-    /// How often, in a hundred, a rail across the network is a card's, which takes frames and makes those copies.
+    /// How often, in a hundred, a rail across the network is a NIC's, which takes frames and makes those copies.
     pub packets: u8,
     /// How often, in a hundred, a step of a handshake fails.
     pub handshake_cuts: u8,

@@ -11,7 +11,7 @@ fn the_first_seeds_pass() {
 
 /// A link that is replaced before its first frame is read; a failed post that carried a fence; a flush of all channels
 /// that ends the close of one; and work under a second name for a peer whose link is closing, or about to be replaced;
-/// a write to bytes that are on loan for a cancelled read; and a read that a card makes after it has failed a write.
+/// a write to bytes that are on loan for a cancelled read; and a read that a NIC makes after it has failed a write.
 #[test]
 fn rare_seeds_pass() {
     for seed in [55887, 96426, 70398, 210749, 133707, 186635, 31509, 706522, 5486, 319840] {

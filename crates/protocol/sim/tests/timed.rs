@@ -1,8 +1,8 @@
-//! In the timed model, transfers keep cards of 400 Gb/s busy. Its clocks are its own, so the machine's load cannot matter.
+//! In the timed model, transfers keep NICs of 400 Gb/s busy. Its clocks are its own, so the machine's load cannot matter.
 
 use selvedge_sim::timed::{Traffic, Trial};
 
-const STREAM: Trial = Trial { traffic: Traffic::Messages, size: 64 << 10, window: 64, cards: 1, keeps_pins: true };
+const STREAM: Trial = Trial { traffic: Traffic::Messages, size: 64 << 10, window: 64, nics: 1, keeps_pins: true };
 
 fn assert_fills(trial: Trial) {
     let share = trial.share_of_wire();
@@ -10,21 +10,21 @@ fn assert_fills(trial: Trial) {
 }
 
 #[test]
-fn streams_fill_a_card_from_64_kib() {
+fn streams_fill_a_nic_from_64_kib() {
     assert_fills(STREAM);
     assert_fills(Trial { size: 1 << 20, window: 4, ..STREAM });
 }
 
 #[test]
-fn batches_of_16_kib_pages_fill_a_card() {
+fn batches_of_16_kib_pages_fill_a_nic() {
     for traffic in [Traffic::Writes(1024), Traffic::Reads(1024)] {
         assert_fills(Trial { traffic, size: 16 << 10, window: 1, ..STREAM });
     }
 }
 
 #[test]
-fn one_message_of_64_mib_fills_eight_cards() {
-    assert_fills(Trial { size: 64 << 20, window: 1, cards: 8, ..STREAM });
+fn one_message_of_64_mib_fills_eight_nics() {
+    assert_fills(Trial { size: 64 << 20, window: 1, nics: 8, ..STREAM });
 }
 
 #[test]

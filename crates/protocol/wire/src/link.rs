@@ -6,9 +6,8 @@ use selvedge_base::error::Result;
 use selvedge_domain::{Extent, MappedRegion, Registration, RemoteKey, Rights, Room};
 
 use selvedge_base::settings::Path;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Copying, Head, Keys, Transfer};
+use crate::{Copying, Head, Keys, Name, Transfer};
 
 /// Names a link. It is the index of its peer.
 pub type LinkId = u32;
@@ -26,16 +25,6 @@ pub struct Limits {
     pub direct: usize,
     /// Whether the peer is on this host.
     pub local: bool,
-}
-
-/// Names memory that is exposed or offered to a peer. It means nothing once its rail has gone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Name {
-    /// The number of the rail among those that the link has had.
-    pub rail: u64,
-    /// What that rail calls the memory.
-    pub bits: u64,
 }
 
 /// Names bytes that a link sends from the caller's memory, and holds until the peer has them.
@@ -141,7 +130,7 @@ pub trait Outbox {
         None
     }
 
-    /// Lets the peer's cards read `memory`, or write it, if that pays. Returns the name for its transfer.
+    /// Lets the peer's NICs read `memory`, or write it, if that pays. Returns the name for its transfer.
     ///
     /// # Safety
     /// The memory must stay valid for that until it is [concealed](Self::conceal).
@@ -160,7 +149,7 @@ pub trait Outbox {
         Keys::default()
     }
 
-    /// Lets the peer's cards reach a region until its handle ends.
+    /// Lets the peer's NICs reach a region until its handle ends.
     ///
     /// # Safety
     /// The memory must stay valid until then, for what the rights allow.
@@ -171,7 +160,7 @@ pub trait Outbox {
     /// Says that transfers may follow, so that the first needs nothing of the peer.
     fn prepare_transfers(&mut self, _link: LinkId) {}
 
-    /// Takes a transfer, if the link has cards that may make it.
+    /// Takes a transfer, if the link has NICs that may make it.
     ///
     /// # Safety
     /// Our memory must stay valid until the transfer has an outcome, or the handle of a serving one ends.
@@ -179,7 +168,7 @@ pub trait Outbox {
         None
     }
 
-    /// Gives the cards what they have room for of the transfers so far. Returns whether that has ended any.
+    /// Gives the NICs what they have room for of the transfers so far. Returns whether that has ended any.
     fn advance_transfers(&mut self, _link: LinkId) -> bool {
         false
     }

@@ -52,8 +52,8 @@ pub struct Contact {
     pub reads: u8,
     /// Whether this end takes writes.
     pub writes: u8,
-    /// Its number among the cards of its process.
-    pub card: u16,
+    /// Its number among the NICs of its process.
+    pub nic: u16,
     pub reserved: [u8; 2],
 }
 
@@ -111,9 +111,9 @@ pub enum WorkCompletion {
     Refused(u32),
     /// The piece with this id has been read or written.
     Copied(u32),
-    /// One of the two cards has refused a key of the piece with this id. That breaks a connection.
+    /// One of the two NICs has refused a key of the piece with this id. That breaks a connection.
     Denied(u32),
-    /// The peer's card has answered a probe.
+    /// The peer's NIC has answered a probe.
     Reached,
     /// The device cannot serve the link any more.
     Broken(Error),
@@ -147,7 +147,7 @@ pub trait Device: Send {
         Err(NO_COPIES)
     }
 
-    /// Has the peer's card answer on a connection that has room. It needs nothing of the peer's processor.
+    /// Has the peer's NIC answer on a connection that has room. It needs nothing of the peer's processor.
     fn probe(&mut self, _link: LinkId) -> Result<()> {
         Err(NO_COPIES)
     }

@@ -1,14 +1,14 @@
-//! Memory as a card knows it.
+//! Memory as a NIC knows it.
 
 use std::sync::Arc;
 
 use selvedge_base::error::Result;
 use selvedge_domain::{Extent, Rights};
 
-/// A card's number among those of its process. Hosts that are built alike number theirs alike.
-pub(crate) type CardId = u16;
+/// A NIC's number among those of its process. Hosts that are built alike number theirs alike.
+pub(crate) type NicId = u16;
 
-/// What a card may do with registered memory, besides reading it.
+/// What a NIC may do with registered memory, besides reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     /// Nothing more.
@@ -46,9 +46,9 @@ impl Access {
     }
 }
 
-/// Memory that a card may use until this is dropped.
+/// Memory that a NIC may use until this is dropped.
 pub struct Pinned {
-    /// What the card calls the first byte.
+    /// What the NIC calls the first byte.
     pub base: u64,
     /// The key for our own requests.
     pub local_key: u32,
@@ -68,11 +68,11 @@ pub struct Span {
     pub key: u32,
 }
 
-/// The part of a card that pins memory.
+/// The part of a NIC that pins memory.
 pub trait Registrar: Send + Sync {
     /// Pins memory of the host or of a GPU.
     ///
     /// # Safety
-    /// The card must be made to touch the memory only while it is the caller's to read or write in that way.
+    /// The NIC must be made to touch the memory only while it is the caller's to read or write in that way.
     unsafe fn register(self: Arc<Self>, memory: Extent, access: Access) -> Result<Pinned>;
 }

@@ -27,7 +27,7 @@ pub(crate) struct Buffers {
 unsafe impl Send for Buffers {}
 
 impl Buffers {
-    pub fn new(count: usize, size: usize, card: Option<&Arc<dyn Registrar>>) -> Result<Self> {
+    pub fn new(count: usize, size: usize, nic: Option<&Arc<dyn Registrar>>) -> Result<Self> {
         let size = size.next_multiple_of(64);
         let (len, rights) = (count * size, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping overlaps nothing.
@@ -35,12 +35,12 @@ impl Buffers {
             .map_err(Error::system("mapping packet buffers"))?;
         let start = NonNull::new(start.cast()).ok_or(Error::OutOfMemory)?;
         let mut buffers = Self { start, size, count, registration: None };
-        if let Some(card) = card {
+        if let Some(nic) = nic {
             // SAFETY: the mapping is ours, and outlives the registration.
             unsafe {
                 // Before Linux 5.12, a fork would otherwise leave the device with the child's pages.
                 let _ = mm::madvise(start.as_ptr().cast(), len, Advice::LinuxDontFork);
-                buffers.registration = Some(card.clone().register(Extent::host(start.as_ptr(), len), Access::Fill)?);
+                buffers.registration = Some(nic.clone().register(Extent::host(start.as_ptr(), len), Access::Fill)?);
             }
         }
         Ok(buffers)
@@ -82,7 +82,7 @@ pub struct Slot(u32);
 /// The slots that all links of an adapter share. It grows on demand.
 pub struct Pool {
     size: usize,
-    card: Option<Arc<dyn Registrar>>,
+    nic: Option<Arc<dyn Registrar>>,
     chunks: Vec<Buffers>,
     /// A link holds a slot until its packet has arrived, and a device for as long as it may read it.
     holders: Vec<u16>,
@@ -91,14 +91,14 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(size: usize, card: Option<Arc<dyn Registrar>>) -> Result<Self> {
-        let mut pool = Self { size, card, chunks: Vec::new(), holders: Vec::new(), free: Vec::new(), can_grow: true };
+    pub(crate) fn new(size: usize, nic: Option<Arc<dyn Registrar>>) -> Result<Self> {
+        let mut pool = Self { size, nic, chunks: Vec::new(), holders: Vec::new(), free: Vec::new(), can_grow: true };
         pool.grow()?;
         Ok(pool)
     }
 
     fn grow(&mut self) -> Result<()> {
-        self.chunks.push(Buffers::new(CHUNK_SLOTS, self.size, self.card.as_ref())?);
+        self.chunks.push(Buffers::new(CHUNK_SLOTS, self.size, self.nic.as_ref())?);
         let first = self.holders.len();
         self.holders.resize(first + CHUNK_SLOTS, 0);
         self.free.reserve(self.holders.len());

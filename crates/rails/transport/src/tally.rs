@@ -42,12 +42,12 @@ impl Tallies {
         self.find(path, local, remote, None)
     }
 
-    fn find(&mut self, path: Path, local: Option<IpAddr>, remote: Option<IpAddr>, card: Option<&str>) -> &mut Tally {
+    fn find(&mut self, path: Path, local: Option<IpAddr>, remote: Option<IpAddr>, nic: Option<&str>) -> &mut Tally {
         let is_it = |it: &Tally| (it.path, it.local, it.remote) == (path, local, remote);
-        let known = self.0.iter().position(|it| is_it(it) && (local.is_some() || it.interface.as_deref() == card));
+        let known = self.0.iter().position(|it| is_it(it) && (local.is_some() || it.interface.as_deref() == nic));
         let at = known.unwrap_or_else(|| {
             let (interface, (open, bytes_sent, bytes_received, losses, rate)) =
-                (card.map(str::to_owned), Default::default());
+                (nic.map(str::to_owned), Default::default());
             self.0.reserve_exact(1);
             self.0.push(Tally { path, local, interface, remote, open, bytes_sent, bytes_received, rate, losses });
             self.0.len() - 1
@@ -85,14 +85,14 @@ impl Tallies {
             Rail::Packet(rail) => {
                 let (mut sent, mut received) = (rail.traffic.bytes_sent, rail.traffic.bytes_received);
                 for carried in &rail.carried {
-                    let tally = self.find(rail.path, None, None, Some(&carried.card));
+                    let tally = self.find(rail.path, None, None, Some(&carried.nic));
                     tally.open += u64::from(is_open);
                     tally.bytes_sent += carried.written;
                     tally.bytes_received += carried.read;
                     tally.losses += carried.losses;
                     (sent, received) = (sent - carried.written, received - carried.read);
                 }
-                let tally = self.find(rail.path, None, None, rail.card.as_deref());
+                let tally = self.find(rail.path, None, None, rail.nic.as_deref());
                 tally.open += u64::from(is_open);
                 tally.bytes_sent += sent;
                 tally.bytes_received += received;
@@ -107,7 +107,7 @@ impl Tallies {
                 let (local, remote) = rail.subflows()[0].ends;
                 self.entry(Path::Tcp, Some(local), Some(remote)).losses += 1;
             }
-            Rail::Packet(rail) => self.find(rail.path, None, None, rail.card.as_deref()).losses += 1,
+            Rail::Packet(rail) => self.find(rail.path, None, None, rail.nic.as_deref()).losses += 1,
             _ => {}
         }
     }

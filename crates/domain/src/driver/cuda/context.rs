@@ -24,7 +24,7 @@ pub(super) struct CudaContext {
     id: Option<u64>,
     /// Whether the program's plain copies in this context return only when their bytes have landed.
     is_synchronous: bool,
-    /// Whether running kernels may miss what a card has written.
+    /// Whether running kernels may miss what a NIC has written.
     needs_flushes: bool,
     /// By [`Direction`].
     streams: [Opaque; 3],
@@ -211,7 +211,7 @@ impl Context for CudaContext {
         })
     }
 
-    fn flush_card_writes(&self) -> Result<()> {
+    fn flush_nic_writes(&self) -> Result<()> {
         if !self.needs_flushes {
             return Ok(());
         }

@@ -96,7 +96,7 @@ impl Driver for Cuda {
         (status == 0).then(|| text(&address).to_ascii_lowercase())
     }
 
-    fn admits_cards(&self, index: u32) -> bool {
+    fn admits_nics(&self, index: u32) -> bool {
         self.device_attribute(index, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED).is_ok_and(|admits| admits != 0)
     }
 

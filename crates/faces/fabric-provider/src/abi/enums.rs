@@ -23,7 +23,7 @@ selvedge_abi_check::constants! {
         FI_ADDR_UCX = 16, FI_SOCKADDR_IP = 17,
     }
 
-    CARDS: u32 { FI_BUS_PCI = 1, FI_LINK_UP = 2 }
+    NICS: u32 { FI_BUS_PCI = 1, FI_LINK_UP = 2 }
 
     AV_TYPES: u32 {
         FI_AV_UNSPEC = 0, FI_AV_MAP = 1, FI_AV_TABLE = 2,

@@ -1,4 +1,4 @@
-//! `struct fid_nic`: the card that an endpoint would use. Another libfabric copies and frees it through its operations.
+//! `struct fid_nic`: the NIC that an endpoint would use. Another libfabric copies and frees it through its operations.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
@@ -79,7 +79,7 @@ impl Nic {
         heap.record(nic)
     }
 
-    /// Has a card's description free itself, whoever made it.
+    /// Has a NIC's description free itself, whoever made it.
     ///
     /// # Safety
     /// `nic` is null or valid, and nobody uses it again.

@@ -114,9 +114,9 @@ fn set_option(endpoint: &Endpoint, name: c_int, from: Option<&[u8]>) -> Result {
                 let settings = &endpoint.domain.settings;
                 let paths = selvedge_worker::best_device(settings).and_then(|port| port.paths.ok());
                 let copies = |path: Path| path.has_copies() && settings.transports.contains(path);
-                let has_card = paths.is_some_and(|paths| paths.iter().any(copies));
-                if !has_card || setup.passage() == Passage::Host || !devices.iter().all(|it| it.device.admits_cards()) {
-                    return refuse(FI_EOPNOTSUPP, "no RDMA card can reach CUDA memory, so the CUDA API is needed");
+                let has_nic = paths.is_some_and(|paths| paths.iter().any(copies));
+                if !has_nic || setup.passage() == Passage::Host || !devices.iter().all(|it| it.device.admits_nics()) {
+                    return refuse(FI_EOPNOTSUPP, "no RDMA NIC can reach CUDA memory, so the CUDA API is needed");
                 }
                 setup.shuns_cuda = true;
             }

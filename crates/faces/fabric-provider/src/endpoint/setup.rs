@@ -44,7 +44,7 @@ impl Setup {
             .is_ok_and(|it| selvedge_base::settings::parse_switch(&it) == Some(true));
         match (is_forbidden || self.peer_to_peer == FI_HMEM_P2P_DISABLED, self.shuns_cuda) {
             (true, _) => Passage::Host,
-            (false, true) => Passage::Card,
+            (false, true) => Passage::Nic,
             (false, false) => Passage::Best,
         }
     }

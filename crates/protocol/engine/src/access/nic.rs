@@ -1,6 +1,6 @@
-//! Long writes and reads that the target's cards move, because the initiator has no keys to the region.
+//! Long writes and reads that the target's NICs move, because the initiator has no keys to the region.
 //!
-//! The initiator offers its own buffer, and the target checks the key. Whatever the cards cannot do goes as frames.
+//! The initiator offers its own buffer, and the target checks the key. Whatever the NICs cannot do goes as frames.
 
 use selvedge_domain::{Domain, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, Name, Outbox, Purpose, Span, Transfer};
@@ -20,7 +20,7 @@ pub enum NicCopy {
 impl<F: Face> Engine<F> {
     /// Returns whether a transfer has ended, for better or worse.
     #[cold]
-    pub(crate) fn serve_by_card(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+    pub(crate) fn serve_by_nic(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         self.advance_write(out, link) | self.advance_read(out, link)
     }
 
@@ -75,7 +75,7 @@ impl NicCopy {
         if let Self::Offered(name, keys) = self {
             let (purpose, writes) = (Purpose::Serving(*name), need == Rights::READ);
             let started = regions.and_then(|regions| {
-                let (local, handle) = regions.lend_to_card(key, address, len, need)?;
+                let (local, handle) = regions.lend_to_nic(key, address, len, need)?;
                 let spans = &[Span { local, keys, offset: 0 }];
                 // SAFETY: a region's memory is valid until its handle ends.
                 unsafe { out.start_transfer(link, Copying { purpose, writes, handle: Some(&handle), spans }) }

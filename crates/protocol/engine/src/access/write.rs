@@ -41,14 +41,14 @@ impl OpenWrite {
         !self.ranges.has_failed()
     }
 
-    /// Notes that the writer's card has put every byte in place.
+    /// Notes that the writer's NIC has put every byte in place.
     pub fn note_placed(&mut self, regions: &mut RegionCache) {
         let mut flushed = Vec::new();
         // One flush serves a device.
         let mut flush = |target: &mut Buffer| {
             let mut fresh = target.as_extents(target.len()).unwrap_or_default();
             fresh.retain(|it| !flushed.contains(&it.place));
-            Extent::flush_card_writes(&fresh).map(|()| flushed.extend(fresh.iter().map(|it| it.place)))
+            Extent::flush_nic_writes(&fresh).map(|()| flushed.extend(fresh.iter().map(|it| it.place)))
         };
         while self.ranges.left() > 0 {
             if self.admit(regions)

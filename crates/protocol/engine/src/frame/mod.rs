@@ -45,7 +45,7 @@ pub(crate) enum Frame {
         origin: Origin,
         remote: Remote,
     },
-    /// A write whose bytes follow as data, unless the sender's card has `placed` them. If its source is offered, the
+    /// A write whose bytes follow as data, unless the sender's NIC has `placed` them. If its source is offered, the
     /// body has the keys, and they come only after a pull.
     OpenWrite {
         origin: Origin,
@@ -55,7 +55,7 @@ pub(crate) enum Frame {
         offer: Option<Name>,
         placed: bool,
     },
-    /// `offer` names the reader's buffer for our cards, and the body has its keys.
+    /// `offer` names the reader's buffer for our NICs, and the body has its keys.
     Read {
         operation: WireId<OperationId>,
         remote: Remote,
@@ -148,7 +148,7 @@ pub(crate) enum Frame {
         key: u64,
         memory: RemoteKey,
     },
-    /// Cards can reach the region with this key, by the keys in the body.
+    /// NICs can reach the region with this key, by the keys in the body.
     Reachable {
         key: u64,
         bounds: Bounds,
@@ -166,7 +166,7 @@ pub(crate) enum Frame {
 }
 
 impl Frame {
-    /// The same write, once a card has moved its bytes.
+    /// The same write, once a NIC has moved its bytes.
     pub fn placed(mut self) -> Self {
         if let Self::OpenWrite { placed, .. } | Self::WriteList { placed, .. } = &mut self {
             *placed = true;

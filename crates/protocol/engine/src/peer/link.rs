@@ -105,7 +105,7 @@ impl Link {
         }
     }
 
-    /// Notes that the next request is a write, a read or an atomic. The cards meet while it travels.
+    /// Notes that the next request is a write, a read or an atomic. The NICs meet while it travels.
     #[cold]
     pub fn note_access_by_frames(&mut self, out: &mut impl Outbox, link: LinkId) {
         if let Some(reach) = &mut self.reach {
@@ -113,7 +113,7 @@ impl Link {
         }
     }
 
-    /// Whether a card would pass no access by frames.
+    /// Whether a NIC would pass no access by frames.
     pub fn has_served_frames(&self) -> bool {
         self.reach.as_ref().is_some_and(|it| it.unanswered_access().is_none_or(|last| self.has_confirmed(last)))
     }

@@ -169,7 +169,7 @@ impl Peer {
         matches!(self.state(), State::Up | State::Dialling)
     }
 
-    pub fn serves_by_card(&self) -> bool {
+    pub fn serves_by_nic(&self) -> bool {
         self.link.serving.has_nic_write() || self.link.outgoing.has_nic_read()
     }
 

@@ -97,7 +97,7 @@ impl<F: Face> Engine<F> {
             listed += count(peer.link.incoming.framed, |method| matches!(method, Method::Frame | Method::Stream));
             listed += count(peer.link.incoming.direct, |method| matches!(method, Method::Direct { .. }));
             listed += count(peer.link.incoming.offered, |method| method == Method::Offered);
-            listed += count(peer.link.incoming.by_card, |method| method == Method::Card);
+            listed += count(peer.link.incoming.by_nic, |method| method == Method::Nic);
         }
         assert_eq!(listed, self.receiver.matched.iter().count(), "a matched receive is in no list");
     }

@@ -64,9 +64,9 @@ pub enum Method {
         from: Name,
         is_open: bool,
     },
-    /// By our cards, from what the sender offered: until they have been asked, and then.
+    /// By our NICs, from what the sender offered: until they have been asked, and then.
     Offered,
-    Card,
+    Nic,
     /// By a device's copy from the sender's device, which it exposed under a name.
     Device(Name),
     /// They have come, and a device is storing them.
@@ -178,7 +178,7 @@ impl<F: Face> Engine<F> {
             Method::Settling
         } else if on_device && buffer.as_staged().is_some_and(|memory| memory.pull(&offer.device, len)) {
             Method::Device(offer.exposed)
-        } else if !offer.readable || len < peer.limits().direct && !buffer.needs_card() {
+        } else if !offer.readable || len < peer.limits().direct && !buffer.needs_nic() {
             Method::Stream
         } else if peer.limits().local {
             Method::Direct { from: offer.exposed, is_open: false }
@@ -258,7 +258,7 @@ impl<F: Face> Engine<F> {
             Method::Frame | Method::Stream => &mut incoming.framed,
             Method::Direct { .. } => &mut incoming.direct,
             Method::Offered => &mut incoming.offered,
-            Method::Card => &mut incoming.by_card,
+            Method::Nic => &mut incoming.by_nic,
             Method::Device(_) | Method::Settling => &mut self.receiver.settling,
         };
         (&mut self.receiver.matched, list)
@@ -327,7 +327,7 @@ impl<F: Face> Engine<F> {
                 std::mem::replace(&mut matched.target, nothing).with(token).0
             }
             (_, method) => {
-                if method == Method::Card {
+                if method == Method::Nic {
                     out.revoke(link);
                 } else if let Method::Direct { is_open: true, .. } = method {
                     out.revoke(link);

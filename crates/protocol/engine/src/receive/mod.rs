@@ -5,13 +5,13 @@ mod answer;
 mod arrival;
 mod bounce;
 mod cancel;
-mod card;
 mod direct;
 mod fetch;
 mod inspect;
 mod matched;
 pub mod matching;
 mod message;
+mod nic;
 mod partial;
 mod pool;
 mod post;
@@ -101,9 +101,9 @@ pub struct Incoming {
     throttled: Vec<MatchedId>,
     /// Matched receives that are copied directly, one at a time.
     direct: List<MatchedId>,
-    /// Those that our cards are to read, and those that they are reading.
+    /// Those that our NICs are to read, and those that they are reading.
     offered: List<MatchedId>,
-    by_card: List<MatchedId>,
+    by_nic: List<MatchedId>,
 }
 
 impl Incoming {
@@ -128,8 +128,8 @@ impl Incoming {
     }
 
     #[inline(always)]
-    pub fn uses_cards(&self) -> bool {
-        !(self.offered.is_empty() && self.by_card.is_empty())
+    pub fn uses_nics(&self) -> bool {
+        !(self.offered.is_empty() && self.by_nic.is_empty())
     }
 
     #[inline(always)]

@@ -79,8 +79,8 @@ impl<F: Face> Engine<F> {
         if !matches!(peer.link.incoming.arriving, Arriving::Write) {
             peer.link.incoming.arriving = Arriving::Skipped;
         }
-        let Incoming { framed, direct, offered, by_card, .. } = peer.link.incoming;
-        for id in [framed, direct, offered, by_card].map(|list| self.receiver.matched.ids(list)).concat() {
+        let Incoming { framed, direct, offered, by_nic, .. } = peer.link.incoming;
+        for id in [framed, direct, offered, by_nic].map(|list| self.receiver.matched.ids(list)).concat() {
             self.end_matched(id, Err(error));
         }
         for index in self.receiver.unanswered.of(link) {

@@ -1,4 +1,4 @@
-//! The regions that a peer's cards, and ours, can reach without their owner.
+//! The regions that a peer's NICs, and ours, can reach without their owner.
 //!
 //! The first access to a region goes as frames, and its owner answers with hardware keys. Whatever those cannot do goes
 //! as frames too, so the owner gives every error.
@@ -16,7 +16,7 @@ const REGIONS_MAX: usize = 4096;
 /// A peer that still sends frames may have lost the keys. It is told again ever more seldom, but this often.
 const REMIND_EVERY: u32 = 256;
 
-/// What a link has while its rail has cards that may copy.
+/// What a link has while its rail has NICs that may copy.
 #[derive(Default)]
 pub struct Reach {
     /// The peer's regions, by key.

@@ -188,7 +188,7 @@ impl<F: Face> Engine<F> {
         self.sender.closing = closing;
     }
 
-    /// Orders all later operations after all earlier ones. They are already, but for long reads and what cards move.
+    /// Orders all later operations after all earlier ones. They are already, but for long reads and what NICs move.
     pub fn fence(&mut self) {
         self.sender.fences = self.sender.fences.wrapping_add(1);
         for &link in &self.sender.unflushed {

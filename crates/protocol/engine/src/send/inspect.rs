@@ -40,7 +40,7 @@ impl<F: Face> Engine<F> {
         match operation.stage() {
             _ if operation.awaits_match() => "a matching receive at the peer",
             Stage::Sent | Stage::Shared | Stage::Returning => "the peer's answer",
-            Stage::OneSided => "a network card",
+            Stage::OneSided => "a NIC",
             Stage::Queued if peer.sends.has_one_sided() => "earlier operations",
             _ if operation.is_paused() => "the receiver's buffer",
             _ if !peer.is_up() || !peer.link.parking().may_send() => "a link to the peer",

@@ -62,7 +62,7 @@ pub struct Sender<T> {
     /// The operation that the caller is posting now. Its outcome is returned, not reported.
     posting: Option<OperationId>,
     posted: Option<Result<()>>,
-    /// Whether that caller has promised more, and the bytes that the cards have not been told of for that reason.
+    /// Whether that caller has promised more, and the bytes that the NICs have not been told of for that reason.
     more_follow: bool,
     unrung: usize,
     fences: u32,
@@ -104,8 +104,8 @@ impl<T> Sender<T> {
         self.posting.is_some()
     }
 
-    /// Whether the cards are to hear of new transfers now, rather than with those that are promised.
-    pub fn rings_cards(&mut self) -> bool {
+    /// Whether the NICs are to hear of new transfers now, rather than with those that are promised.
+    pub fn rings_nics(&mut self) -> bool {
         let rings = !self.more_follow || self.unrung >= gather::ENOUGH;
         self.unrung *= usize::from(!rings);
         rings

@@ -12,7 +12,7 @@ impl<T> Operation<T> {
     /// Offers a long buffer to the peer's NIC, and says whether the peer can reach it.
     #[inline]
     pub fn offer(&mut self, out: &mut impl Outbox, peer: &Peer) -> bool {
-        let long = !peer.limits().local && (self.wanted() >= peer.limits().direct.max(1) || self.buffer.needs_card());
+        let long = !peer.limits().local && (self.wanted() >= peer.limits().direct.max(1) || self.buffer.needs_nic());
         let may_wait = match self.work() {
             Work::Send => true,
             Work::Read => self.is_long_read(),

@@ -1,4 +1,4 @@
-//! Writes and reads that our cards make in the peer's regions, whatever the peer is doing.
+//! Writes and reads that our NICs make in the peer's regions, whatever the peer is doing.
 //!
 //! They start and end in their order, and many are under way. One waits for those before it if it meets their bytes,
 //! follows a fence, or writes a word, which may be a flag. Requests that go as frames wait for them all.
@@ -50,7 +50,7 @@ impl<T> Operation<T> {
             || self.list.as_ref().is_some_and(|list| of_batch(list.listing))
     }
 
-    /// Its ranges, if it is a write or read and the cards have keys to them all.
+    /// Its ranges, if it is a write or read and the NICs have keys to them all.
     fn reachable_ranges(&self, reach: &Reach) -> Option<Vec<RemoteRange>> {
         let lone = matches!(self.work(), Work::Write | Work::Read).then(|| self.place())??.range(self.wanted());
         let ranges = self.list.as_ref().map_or(std::slice::from_ref(&lone), |list| &list.ranges);
@@ -58,7 +58,7 @@ impl<T> Operation<T> {
         (self.wanted() > 0 && ranges.iter().all(is_reached)).then(|| ranges.to_vec())
     }
 
-    /// Pairs the ranges with its buffer, unless a card cannot reach that.
+    /// Pairs the ranges with its buffer, unless a NIC cannot reach that.
     fn spans<'a>(&self, ranges: &[RemoteRange], reach: &'a Reach) -> Option<Vec<Span<'a>>> {
         let (mut extents, mut spans) = (self.buffer.as_extents(self.wanted())?.into_iter(), Vec::new());
         let mut extent = extents.next()?;
@@ -77,7 +77,7 @@ impl<T> Operation<T> {
     }
 
     fn must_follow(&self, ranges: &[RemoteRange], earlier: &Self) -> bool {
-        let Some(moving) = earlier.route.card_ranges() else { return false };
+        let Some(moving) = earlier.route.nic_ranges() else { return false };
         let [writes, wrote] = [self, earlier].map(Self::sends_buffer);
         let is_flag = writes && wrote && self.wanted() <= WORD_MAX;
         self.fences != earlier.fences || is_flag || (writes || wrote) && meet(ranges, moving)
@@ -91,7 +91,7 @@ impl<F: Face> Engine<F> {
         let (peer, operation) = (&self.peers[link], &self.sender.operations[id]);
         let (is_busy, reach) = (peer.sends.has_one_sided(), peer.link.reach.as_deref());
         if operation.route.is_placed() {
-            // Its end tells that earlier accesses are done, and those that failed on a card have gone again as frames.
+            // Its end tells that earlier accesses are done, and those that failed on a NIC have gone again as frames.
             let waits = !(operation.has_notice() || peer.link.has_served_frames() || peer.link.is_closing());
             let step = if waits { self.await_frames(out, link, id) } else { None };
             return step.or_else(|| Some(self.end_placed(out, link, id)));
@@ -99,7 +99,7 @@ impl<F: Face> Engine<F> {
         let reach = reach.filter(|_| operation.route.is_open() && !peer.link.is_closing());
         if let Some(ranges) = reach.and_then(|reach| operation.reachable_ranges(reach)) {
             if peer.link.has_served_frames() {
-                return self.hand_to_cards(out, link, id, ranges).or(is_busy.then_some(Step::Idle));
+                return self.hand_to_nics(out, link, id, ranges).or(is_busy.then_some(Step::Idle));
             }
             // A short one is quicker as a frame than after a round trip.
             if operation.wanted() >= peer.limits().direct && !is_busy {
@@ -109,7 +109,7 @@ impl<F: Face> Engine<F> {
         if is_busy {
             return Some(Step::Idle);
         }
-        // A flush needs nothing of a peer that only cards have reached since it last answered.
+        // A flush needs nothing of a peer that only NICs have reached since it last answered.
         let is_answered = reach.is_some_and(Reach::knows_any) && peer.link.is_confirmed() && !peer.sends.has_waiting();
         (operation.work() == Work::Flush && is_answered).then(|| {
             self.on_ping_answered(link, id, Ok(()), 0);
@@ -133,7 +133,7 @@ impl<F: Face> Engine<F> {
         Some(step)
     }
 
-    fn hand_to_cards(
+    fn hand_to_nics(
         &mut self,
         out: &mut impl Outbox,
         link: LinkId,
@@ -165,7 +165,7 @@ impl<F: Face> Engine<F> {
             operation.route = Route::Frames;
             return None;
         };
-        (operation.route, operation.fence) = (Route::by_card(transfer, ranges), Fence::None);
+        (operation.route, operation.fence) = (Route::by_nic(transfer, ranges), Fence::None);
         self.sender.unrung += operation.wanted();
         self.set_stage(id, Stage::OneSided);
         Some(Step::Moved)
@@ -222,7 +222,7 @@ impl<F: Face> Engine<F> {
         for id in self.sender.operations.ids(peer.sends.one_sided()).into_iter().rev() {
             let operation = &mut self.sender.operations[id];
             let route = std::mem::replace(&mut operation.route, Route::Frames);
-            let Some(ranges) = route.card_ranges() else { continue };
+            let Some(ranges) = route.nic_ranges() else { continue };
             if route.outcome() == Some(true) {
                 operation.route = Route::Placed;
             } else if let Some(reach) = &mut peer.link.reach {

@@ -123,7 +123,7 @@ impl<F: Face> Engine<F> {
             list.failed = Failed::read_from_bytes(fetched).unwrap_or(Failed::ALL);
         }
         if done.placed && operation.lending.exposed().is_some() {
-            result = result.and_then(|()| operation.buffer.flush_card_writes());
+            result = result.and_then(|()| operation.buffer.flush_nic_writes());
         } else if result.is_ok() && !operation.sends_buffer() && !(done.placed && operation.pull == Pull::Copied) {
             if operation.cursor.moved() + fetched.len() != operation.wanted() {
                 return Err(Error::Malformed("a reply has the wrong length"));

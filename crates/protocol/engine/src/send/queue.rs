@@ -11,7 +11,7 @@ use crate::send::operation::{Fence, Operation, Operations, Stage};
 enum StageList {
     /// Not all sent, in order.
     Queue,
-    /// With the cards, in order.
+    /// With the NICs, in order.
     OneSided,
     /// Sent or announced, and not ended.
     Waiting,
@@ -183,7 +183,7 @@ impl Sends {
         }
     }
 
-    /// Takes the newest operation back from the cards, to the front of the queue.
+    /// Takes the newest operation back from the NICs, to the front of the queue.
     pub(super) fn requeue<T>(&mut self, operations: &mut Operations<T>, id: OperationId) {
         operations[id].stage.enter(Stage::Queued);
         self.joined += operations[id].joined();

@@ -93,7 +93,7 @@ impl<F: Face> Engine<F> {
             |memory: &mut dyn Staged| if peer.limits().local { memory.overlaps_from() } else { STAGED_WHOLE };
         let most = operation.buffer.as_staged().map_or(FRAME_MAX, whole_max);
         let eager = match operation.protocol {
-            Protocol::Auto => len < peer.limits().rendezvous && !operation.buffer.needs_card(),
+            Protocol::Auto => len < peer.limits().rendezvous && !operation.buffer.needs_nic(),
             protocol => protocol != Protocol::Rendezvous,
         };
         if !eager || len > most {

@@ -35,7 +35,7 @@ impl<F: Face> Engine<F> {
     /// Sends the next frame of the first stream.
     pub(super) fn start_stream(&mut self, out: &mut impl Outbox, link: LinkId) -> Step {
         let peer = &mut self.peers[link];
-        // To take a loan back from any other path costs the link its card.
+        // To take a loan back from any other path costs the link its NIC.
         let (may_lend, zero_copy) = (peer.path() == Some(Path::Tcp), peer.limits().zero_copy);
         match peer.link.outgoing.streams.front_mut() {
             None => return Step::Idle,

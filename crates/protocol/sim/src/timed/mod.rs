@@ -1,6 +1,6 @@
-//! Runs the real engine, replay, pins and lanes of two hosts on modelled cards, to see whether they keep a wire busy.
+//! Runs the real engine, replay, pins and lanes of two hosts on modelled NICs, to see whether they keep a wire busy.
 
-mod card;
+mod nic;
 mod rail;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -11,11 +11,11 @@ use selvedge_base::settings::{Path, Settings};
 use selvedge_base::system::lock;
 use selvedge_domain::{Buffer, Domain, Extent, Region, Registration, Rights};
 use selvedge_engine::{Batch, Engine, Envelope, Face, How, Pattern, Posted, QueueId, Received, Receiving, RemoteRange};
-use selvedge_packet::hardware::{Card, Cards};
+use selvedge_packet::hardware::{Nic, Nics};
 use selvedge_packet::{Adapters, Event, Site, limits};
 use selvedge_wire::{Address, Incarnation, LinkId, PeerId, PeerInfo};
 
-use card::{BYTES_PER_NS, Fabric, Modelled, Time};
+use nic::{BYTES_PER_NS, Fabric, Modelled, Time};
 use rail::Rail;
 
 const LINK: LinkId = 0;
@@ -23,7 +23,7 @@ const KEY: u64 = 1;
 /// The face's work for an operation, and for a poll.
 const OPERATION: Time = 100.0;
 const POLL: Time = 30.0;
-/// Each measurement moves this much for each card, after as much again to warm up.
+/// Each measurement moves this much for each NIC, after as much again to warm up.
 const VOLUME: usize = 32 << 20;
 
 /// What the first host does.
@@ -46,8 +46,8 @@ pub struct Trial {
     pub size: usize,
     /// How many operations are under way.
     pub window: usize,
-    /// How many cards each host has.
-    pub cards: usize,
+    /// How many NICs each host has.
+    pub nics: usize,
     /// Whether the buffers' pins are kept. A look-up costs as much as in the cache, but here a handle keeps them.
     pub keeps_pins: bool,
 }
@@ -80,14 +80,14 @@ struct Host {
 impl Host {
     fn new(host: usize, fabric: &Arc<Mutex<Fabric>>, trial: Trial, mut memory: Vec<u8>) -> Self {
         let settings = Settings { rdma_cache: false, ..Settings::default() };
-        let card = |number| Modelled {
+        let nic = |number| Modelled {
             fabric: fabric.clone(),
             wire: (host, number),
             site: Site::new(format!("model{number}"), 400),
         };
-        let cards = (0..trial.cards).map(|number| Arc::new(card(number)) as Arc<dyn Card>).collect();
+        let nics = (0..trial.nics).map(|number| Arc::new(nic(number)) as Arc<dyn Nic>).collect();
         let mut adapters = Adapters::new(&settings).expect("there are descriptors");
-        adapters.use_cards(Arc::new(Cards::new(cards, &settings))).expect("as above");
+        adapters.use_nics(Arc::new(Nics::new(nics, &settings))).expect("as above");
 
         let (regions, whole) = (Arc::new(Domain::default()), vec![Extent::host(memory.as_mut_ptr(), memory.len())]);
         let region = Region {
@@ -167,7 +167,7 @@ impl Trial {
         if let Traffic::Writes(pages) | Traffic::Reads(pages) = self.traffic { pages } else { 1 }
     }
 
-    /// The share of all the cards' rate that payloads get, once the buffers have been used before.
+    /// The share of all the NICs' rate that payloads get, once the buffers have been used before.
     pub fn share_of_wire(self) -> f64 {
         let (fabric, len) = (Arc::default(), self.size * self.pages());
         let (span, spread) = (len * self.window, if self.traffic == Traffic::Messages { 1 } else { 2 });
@@ -176,7 +176,7 @@ impl Trial {
         };
         let mut hosts =
             [Host::new(0, &fabric, self, filled(span, 1)), Host::new(1, &fabric, self, filled(spread * span, 2))];
-        let count = (VOLUME * self.cards / len).max(2 * self.window);
+        let count = (VOLUME * self.nics / len).max(2 * self.window);
         self.run(&mut hosts, count);
         let start = lock(&fabric).clocks.into_iter().fold(0.0, Time::max);
         lock(&fabric).clocks = [start; 2];
@@ -184,7 +184,7 @@ impl Trial {
         let pages = hosts[1].memory.chunks(self.size).step_by(spread);
         assert!(hosts[0].memory[..span].chunks(self.size).zip(pages).all(|(ours, theirs)| ours == theirs), "{self:?}");
         let elapsed = lock(&fabric).clocks[0] - start;
-        (count * len) as f64 / elapsed / (BYTES_PER_NS * self.cards as f64)
+        (count * len) as f64 / elapsed / (BYTES_PER_NS * self.nics as f64)
     }
 
     /// Gives the turn to the host whose clock is behind, until `total` operations have ended.
@@ -209,7 +209,7 @@ pub fn table() -> String {
         traffic: Traffic::Messages,
         size,
         window: ((64 << 20) / size).clamp(2, 64),
-        cards: 1,
+        nics: 1,
         keeps_pins: true,
     };
     let batch = |traffic, size| Trial { traffic, window: 2, ..stream(size) };
@@ -217,11 +217,11 @@ pub fn table() -> String {
     let batches =
         [4 << 10, 16 << 10].map(|size| [batch(Traffic::Writes(1024), size), batch(Traffic::Reads(1024), size)]);
     let trials =
-        streams.into_iter().chain(batches.into_iter().flatten()).chain([Trial { cards: 8, ..stream(64 << 20) }]);
+        streams.into_iter().chain(batches.into_iter().flatten()).chain([Trial { nics: 8, ..stream(64 << 20) }]);
     let row = |trial: Trial| {
         let [kept, unkept] = [true, false].map(|keeps_pins| 100.0 * Trial { keeps_pins, ..trial }.share_of_wire());
-        format!("| {:?} | {} KiB | {} | {kept:.0}% | {unkept:.0}% |\n", trial.traffic, trial.size >> 10, trial.cards)
+        format!("| {:?} | {} KiB | {} | {kept:.0}% | {unkept:.0}% |\n", trial.traffic, trial.size >> 10, trial.nics)
     };
-    let heading = "| Traffic | Size | Cards | Pins kept | Not kept |\n| --- | ---: | ---: | ---: | ---: |\n";
+    let heading = "| Traffic | Size | NICs | Pins kept | Not kept |\n| --- | ---: | ---: | ---: | ---: |\n";
     trials.map(row).fold(heading.to_owned(), |table, row| table + &row)
 }

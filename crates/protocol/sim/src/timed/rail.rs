@@ -8,7 +8,7 @@ use selvedge_packet::Adapters;
 use selvedge_wire::replay::Replay;
 use selvedge_wire::{Copying, Head, Keys, LinkId, Name, Outbox, Transfer};
 
-use super::card::{COPY_PER_BYTE, Fabric, Time};
+use super::nic::{COPY_PER_BYTE, Fabric, Time};
 
 /// The engine's work for a frame, at each end.
 const FRAME: Time = 150.0;

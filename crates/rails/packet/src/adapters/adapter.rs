@@ -13,13 +13,13 @@ use selvedge_domain::Extent;
 use selvedge_wire::{Head, Inbox, LinkId};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::cards::{Cards, PORT_DOWN, Role};
 use crate::copies::{Control, Home};
 use crate::datagram::{Header, Micros, Recovery};
 use crate::device::{Abilities, BATCH, Contact, Device, Report, WorkCompletion};
 use crate::limits::Worth;
 use crate::link::{Link, Loan, Prefix, Shared, Signal, Ticket};
-use crate::memory::{Access, CardId};
+use crate::memory::{Access, NicId};
+use crate::nics::{Nics, PORT_DOWN, Role};
 use crate::pins::Wanted;
 use crate::pool::Pool;
 use crate::table::Table;
@@ -46,7 +46,7 @@ pub(crate) struct Adapter {
     /// The links with something to send, to acknowledge or to wait for.
     listed: Vec<LinkId>,
     path: Path,
-    card: Option<(Arc<Cards>, CardId)>,
+    nic: Option<(Arc<Nics>, NicId)>,
     abilities: Abilities,
     /// From which lengths a frame's bytes leave without a copy, if they ever do.
     lending: Option<Worth>,
@@ -57,17 +57,17 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    pub fn new(settings: &Settings, path: Path, card: Option<(Arc<Cards>, CardId)>) -> Result<Self> {
-        let hardware = card.as_ref().and_then(|(cards, card)| cards.get(*card)).cloned();
+    pub fn new(settings: &Settings, path: Path, nic: Option<(Arc<Nics>, NicId)>) -> Result<Self> {
+        let hardware = nic.as_ref().and_then(|(nics, nic)| nics.get(*nic)).cloned();
         let device: Box<dyn Device> = match &hardware {
-            Some(card) => card.clone().open(path, Role::Frames, settings)?,
+            Some(nic) => nic.clone().open(path, Role::Frames, settings)?,
             None => Box::new(Udp::new(settings)?),
         };
-        if let Some(card) = &hardware {
-            tracing::info!("{path} uses {}", card.site().name);
+        if let Some(nic) = &hardware {
+            tracing::info!("{path} uses {}", nic.site().name);
         }
         let abilities = device.abilities();
-        let (pool, batch) = (Pool::new(abilities.packet, hardware.map(|card| card as _))?, Vec::with_capacity(BATCH));
+        let (pool, batch) = (Pool::new(abilities.packet, hardware.map(|nic| nic as _))?, Vec::with_capacity(BATCH));
         let timeout = settings.timeout(true).min(settings.silence_timeout());
         Ok(Self {
             shared: Shared { device, pool, recovery: abilities.recovery, batch, signals: VecDeque::new(), promised: 0 },
@@ -75,7 +75,7 @@ impl Adapter {
             len: 0,
             listed: Vec::new(),
             path,
-            card,
+            nic,
             abilities,
             lending: path.has_copies().then(|| Worth::new(settings.zero_copy_threshold)),
             timeout: timeout.as_micros().try_into().unwrap_or(Micros::MAX),
@@ -89,8 +89,8 @@ impl Adapter {
         self.path
     }
 
-    pub fn card(&self) -> Option<CardId> {
-        self.card.as_ref().map(|&(_, card)| card)
+    pub fn nic(&self) -> Option<NicId> {
+        self.nic.as_ref().map(|&(_, nic)| nic)
     }
 
     /// How many links it has.
@@ -99,7 +99,7 @@ impl Adapter {
     }
 
     fn is_active(&self) -> bool {
-        self.card.as_ref().is_none_or(|(cards, card)| cards.is_active(*card))
+        self.nic.as_ref().is_none_or(|(nics, nic)| nics.is_active(*nic))
     }
 
     fn now(&self) -> Micros {
@@ -111,14 +111,14 @@ impl Adapter {
             return Err(PORT_DOWN);
         }
         let ticket = Ticket { link: id.into(), secret: random()? };
-        let contact = Contact { card: self.card().unwrap_or(0), ..self.shared.device.open(id, peer)? };
+        let contact = Contact { nic: self.nic().unwrap_or(0), ..self.shared.device.open(id, peer)? };
         let link = Link::new(ticket, &contact, self.abilities, self.timeout, &mut self.shared);
         self.links.insert(id, link);
         self.len += 1;
         Ok(Offer { contact, ticket })
     }
 
-    /// Returns what the link's transfers need, if the two cards can make any.
+    /// Returns what the link's transfers need, if the two NICs can make any.
     pub fn connect(&mut self, id: LinkId, Offer { contact, ticket }: &Offer) -> Result<Option<Home>> {
         let link = self.links.get_mut(id).ok_or(Error::Invalid("the link is not open"))?;
         if contact.packet < PACKET_MIN {
@@ -128,8 +128,8 @@ impl Adapter {
         self.shared.device.connect(id, contact)?;
         let read = if contact.reads > 0 { self.abilities.read } else { 0 };
         let write = if contact.writes > 0 { self.abilities.write } else { 0 };
-        let home = |ours| Home { path: self.path, ours, theirs: contact.card, read, write };
-        Ok(self.card().filter(|_| read > 0).map(home))
+        let home = |ours| Home { path: self.path, ours, theirs: contact.nic, read, write };
+        Ok(self.nic().filter(|_| read > 0).map(home))
     }
 
     /// Sends an empty packet, from which the peer learns that the path works.
@@ -208,15 +208,14 @@ impl Adapter {
             link.unreported -= taken;
             return taken;
         }
-        if let (Some(worth), Some((cards, card))) = (self.lending, &self.card)
+        if let (Some(worth), Some((nics, nic))) = (self.lending, &self.nic)
             && part.len() >= worth.keeping.max(1)
             && std::mem::take(&mut link.stable)
             && !link.is_halted()
         {
             let memory = Extent::host(part.as_ptr(), part.len());
             // SAFETY: the caller's promise.
-            let pin =
-                unsafe { cards.pins.any(Wanted { card: *card, memory, access: Access::Send, handle: None }, worth) };
+            let pin = unsafe { nics.pins.any(Wanted { nic: *nic, memory, access: Access::Send, handle: None }, worth) };
             link.loan = pin.map(|pin| Loan::new(pin, memory));
         }
         let Some(loan) = &mut link.loan else { return link.writer.extend(part, &mut self.shared.pool) };

@@ -21,9 +21,9 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::{Head, Inbox, LinkId};
 
-use crate::cards::{Cards, Locality};
 use crate::copies::Copier;
 use crate::link::{Link, Signal};
+use crate::nics::{Locality, Nics};
 use crate::table::Table;
 use adapter::Adapter;
 use negotiation::Negotiation;
@@ -31,7 +31,7 @@ pub use notes::Note;
 
 /// Enough polls to empty any receive queue, and few enough to end while other peers keep sending.
 const DRAIN_POLLS: usize = 4096;
-/// How often the cards are looked after, even if they have had no event.
+/// How often the NICs are looked after, even if they have had no event.
 const TEND_EVERY: Duration = Duration::from_secs(1);
 /// How long a worker sleeps at a time if a device cannot wake it.
 const NAP: Duration = Duration::from_millis(1);
@@ -47,10 +47,10 @@ pub enum Event {
     Rested,
     /// The link has no socket, and cannot go on without one. Remove it, and meet the peer again.
     Stalled,
-    /// A card has copied these bytes for the link, or has lost so many lanes.
+    /// A NIC has copied these bytes for the link, or has lost so many lanes.
     Carried {
-        /// See [`Adapters::card_name`].
-        card: u16,
+        /// See [`Adapters::nic_name`].
+        nic: u16,
         /// To the peer.
         written: usize,
         /// From the peer.
@@ -95,7 +95,7 @@ struct Peer {
 pub struct Adapters {
     settings: Settings,
     locality: Locality,
-    /// It exists once a card has been needed.
+    /// It exists once a NIC has been needed.
     copier: Option<Box<Copier>>,
     adapters: Vec<Adapter>,
     peers: Table<Peer>,
@@ -103,8 +103,8 @@ pub struct Adapters {
     talking: Vec<LinkId>,
     events: VecDeque<(LinkId, Event)>,
     epoll: OwnedFd,
-    /// Readable when the cards have events.
-    card_events: OwnedFd,
+    /// Readable when the NICs have events.
+    nic_events: OwnedFd,
     tended_at: Instant,
     timer: OwnedFd,
 }
@@ -114,30 +114,30 @@ impl Adapters {
     pub fn new(settings: &Settings) -> Result<Self> {
         let failed = Error::system("making descriptors to wait on");
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(&failed)?;
-        let card_events = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(&failed)?;
+        let nic_events = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(&failed)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).map_err(&failed)?;
         watch(&epoll, timer.as_fd())?;
-        watch(&epoll, card_events.as_fd())?;
+        watch(&epoll, nic_events.as_fd())?;
         let (copier, adapters, peers, talking, events) = Default::default();
         let (settings, locality, tended_at) = (settings.clone(), Locality::here(), Instant::now());
-        Ok(Self { settings, locality, copier, adapters, peers, talking, events, epoll, card_events, tended_at, timer })
+        Ok(Self { settings, locality, copier, adapters, peers, talking, events, epoll, nic_events, tended_at, timer })
     }
 
-    /// Uses these cards, and not those of `libibverbs`. It must come before any link.
-    pub fn use_cards(&mut self, cards: Arc<Cards>) -> Result<()> {
-        cards.descriptors().try_for_each(|descriptor| watch(&self.card_events, descriptor))?;
-        self.copier = Some(Box::new(Copier::new(cards, self.locality, &self.settings)));
+    /// Uses these NICs, and not those of `libibverbs`. It must come before any link.
+    pub fn use_nics(&mut self, nics: Arc<Nics>) -> Result<()> {
+        nics.descriptors().try_for_each(|descriptor| watch(&self.nic_events, descriptor))?;
+        self.copier = Some(Box::new(Copier::new(nics, self.locality, &self.settings)));
         Ok(())
     }
 
-    /// The name of a card in an [`Event`].
-    pub fn card_name(&self, card: u16) -> Option<&str> {
-        Some(&self.copier.as_ref()?.cards().get(card)?.site().name)
+    /// The name of a NIC in an [`Event`].
+    pub fn nic_name(&self, nic: u16) -> Option<&str> {
+        Some(&self.copier.as_ref()?.nics().get(nic)?.site().name)
     }
 
-    /// The card that carries a link's frames.
-    pub fn card_of(&mut self, link: LinkId) -> Option<u16> {
-        self.adapter(link)?.card()
+    /// The NIC that carries a link's frames.
+    pub fn nic_of(&mut self, link: LinkId) -> Option<u16> {
+        self.adapter(link)?.nic()
     }
 
     /// The next change in a link's state.
@@ -232,7 +232,7 @@ impl Adapters {
         for index in 0..self.talking.len() {
             self.watch_probe(self.talking[index]);
         }
-        // A peer that has closed counts what our card holds as delivered.
+        // A peer that has closed counts what our NIC holds as delivered.
         if self.events.iter().any(|(_, event)| matches!(event, Event::Down(_) | Event::Stalled)) {
             self.drain(inbox);
         }
@@ -269,16 +269,16 @@ impl Adapters {
         any
     }
 
-    /// Reads the cards' events, and lets go of what nobody needs. Call it about ten times a second.
+    /// Reads the NICs' events, and lets go of what nobody needs. Call it about ten times a second.
     pub fn tend(&mut self) {
         let Some(copier) = &mut self.copier else { return };
         let mut space = [std::mem::MaybeUninit::uninit(); 1];
-        let ready = epoll::wait(&self.card_events, &mut space, Some(&Timespec::default()));
+        let ready = epoll::wait(&self.nic_events, &mut space, Some(&Timespec::default()));
         if ready.is_ok_and(|(events, _)| events.is_empty()) && self.tended_at.elapsed() < TEND_EVERY {
             return;
         }
         self.tended_at = Instant::now();
-        copier.cards().tend();
+        copier.nics().tend();
         copier.look();
         self.adapters.iter_mut().for_each(Adapter::look);
         self.pass_news();

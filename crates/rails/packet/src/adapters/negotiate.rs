@@ -13,8 +13,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::adapter::{Adapter, Offer};
 use super::negotiation::{Negotiation, Step, Verdict};
 use super::{Adapters, Event, Note, Peer, Socket, watch};
-use crate::cards::Cards;
-use crate::memory::CardId;
+use crate::memory::NicId;
+use crate::nics::Nics;
 use crate::verbs;
 
 const DONE: &[u8] = &[1];
@@ -59,11 +59,11 @@ impl Adapters {
         if next == Path::Tcp {
             return self.settle(link);
         }
-        let cards =
+        let nics =
             if yields && self.spare_connections(is_busy) == 0 { Err(Error::Busy) } else { self.candidates(next) };
-        let tries = cards.as_ref().map_or(0, Vec::len);
-        let offer = cards.and_then(|cards| {
-            let index = self.open(next, cards[attempt % tries])?;
+        let tries = nics.as_ref().map_or(0, Vec::len);
+        let offer = nics.and_then(|nics| {
+            let index = self.open(next, nics[attempt % tries])?;
             if let Some(peer) = self.peers.get_mut(link) {
                 (peer.adapter, peer.path) = (Some(index), self.adapters[index].path());
             }
@@ -79,29 +79,28 @@ impl Adapters {
         self.peers.get_mut(link)?.negotiation.as_mut()
     }
 
-    /// The cards to try in turn, of which there is at least one. UDP needs none.
-    fn candidates(&mut self, path: Path) -> Result<Vec<Option<CardId>>> {
+    /// The NICs to try in turn, of which there is at least one. UDP needs none.
+    fn candidates(&mut self, path: Path) -> Result<Vec<Option<NicId>>> {
         if path == Path::Udp {
             return Ok(vec![None]);
         } else if self.copier.is_none() {
-            self.use_cards(verbs::shared_cards(&self.settings)?)?;
+            self.use_nics(verbs::shared_nics(&self.settings)?)?;
         }
         self.tend();
         let path = if path == Path::Rc && !self.settings.transports.contains(path) { Path::Mlx5 } else { path };
-        let cards = self.copier.iter().flat_map(|copier| copier.cards().candidates(path, self.locality));
-        let cards = Some(cards.map(Some).collect::<Vec<_>>()).filter(|cards| !cards.is_empty());
-        cards.ok_or(Error::Device("no usable port serves this path: see `selvedge info`"))
+        let nics = self.copier.iter().flat_map(|copier| copier.nics().candidates(path, self.locality));
+        let nics = Some(nics.map(Some).collect::<Vec<_>>()).filter(|nics| !nics.is_empty());
+        nics.ok_or(Error::Device("no usable port serves this path: see `selvedge info`"))
     }
 
-    fn open(&mut self, path: Path, card: Option<CardId>) -> Result<usize> {
-        if let Some(index) = self.adapters.iter().position(|it| (it.path().on_wire(), it.card()) == (path, card)) {
+    fn open(&mut self, path: Path, nic: Option<NicId>) -> Result<usize> {
+        if let Some(index) = self.adapters.iter().position(|it| (it.path().on_wire(), it.nic()) == (path, nic)) {
             return Ok(index);
         }
-        let card = self.copier.as_ref().map(|copier| copier.cards().clone()).zip(card);
-        let (allowed, open) = (self.settings.transports, |path| Adapter::new(&self.settings, path, card.clone()));
-        let has_mlx5 =
-            |(cards, card): &(Arc<Cards>, _)| cards.get(*card).is_some_and(|it| it.paths().contains(Path::Mlx5));
-        let is_direct = path == Path::Rc && allowed.contains(Path::Mlx5) && card.as_ref().is_some_and(has_mlx5);
+        let nic = self.copier.as_ref().map(|copier| copier.nics().clone()).zip(nic);
+        let (allowed, open) = (self.settings.transports, |path| Adapter::new(&self.settings, path, nic.clone()));
+        let has_mlx5 = |(nics, nic): &(Arc<Nics>, _)| nics.get(*nic).is_some_and(|it| it.paths().contains(Path::Mlx5));
+        let is_direct = path == Path::Rc && allowed.contains(Path::Mlx5) && nic.as_ref().is_some_and(has_mlx5);
         let adapter = match open(if is_direct { Path::Mlx5 } else { path }) {
             Err(error) if is_direct && allowed.contains(path) => {
                 selvedge_base::fault!("mlx5 cannot be used, and rc takes its place: {error}");
@@ -115,12 +114,12 @@ impl Adapters {
     }
 
     fn report_step(&mut self, link: LinkId, outcome: Result<&[u8]>) {
-        let card = self.card_of(link).and_then(|card| self.card_name(card)).map(|name| format!(" on {name}"));
+        let nic = self.nic_of(link).and_then(|nic| self.nic_name(nic)).map(|name| format!(" on {name}"));
         let Some(Peer { negotiation: Some(negotiation), path, address, .. }) = self.peers.get_mut(link) else {
             return;
         };
         if let Some(error) = outcome.err().filter(|&error| error != Error::Busy) {
-            selvedge_base::fault!("{path}{} cannot be used with {address}: {error}", card.unwrap_or_default());
+            selvedge_base::fault!("{path}{} cannot be used with {address}: {error}", nic.unwrap_or_default());
         }
         let word = negotiation.speak(outcome);
         self.say(link, Note::Step, word);

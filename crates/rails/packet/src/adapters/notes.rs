@@ -176,9 +176,9 @@ impl Adapters {
             && self.end(link).is_none_or(|end| end.is_drained())
     }
 
-    /// Lets an idle link on a card give back buffers. If it `leads`, it also asks to do without its socket.
+    /// Lets an idle link on a NIC give back buffers. If it `leads`, it also asks to do without its socket.
     pub fn rest(&mut self, link: LinkId, leads: bool) {
-        let Some(adapter) = self.agreed(link).filter(|adapter| adapter.card().is_some()) else { return };
+        let Some(adapter) = self.agreed(link).filter(|adapter| adapter.nic().is_some()) else { return };
         adapter.shrink_window(link);
         if leads && self.may_rest(link) == Some(Socket::Open) {
             self.say(link, Note::Rest, Vec::new());

@@ -1,4 +1,4 @@
-//! The calls by which the engine has cards copy, and the passing of news between those and the links.
+//! The calls by which the engine has NICs copy, and the passing of news between those and the links.
 
 use selvedge_domain::{Extent, Registration, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, Transfer};
@@ -26,8 +26,8 @@ impl Adapters {
                 adapters[index].tell(link, control);
             }
         };
-        copier.take_news(tell, |link, Carried { card, written, read, losses }| {
-            events.push_back((link, Event::Carried { card, written, read, losses }));
+        copier.take_news(tell, |link, Carried { nic, written, read, losses }| {
+            events.push_back((link, Event::Carried { nic, written, read, losses }));
         });
     }
 
@@ -92,7 +92,7 @@ impl Adapters {
         self.with_copier(|copier| copier.advance(link)).unwrap_or(false)
     }
 
-    /// Ends a link's transfers, offers and loans so far. No card touches their memory when this returns.
+    /// Ends a link's transfers, offers and loans so far. No NIC touches their memory when this returns.
     pub fn revoke(&mut self, link: LinkId) {
         self.with_copier(|copier| copier.revoke(link));
         if self.end(link).is_some_and(|end| end.stop_lending()) {
@@ -100,12 +100,12 @@ impl Adapters {
         }
     }
 
-    /// Whether a card may be copying for a link.
+    /// Whether a NIC may be copying for a link.
     pub fn is_copying(&mut self, link: LinkId) -> bool {
         self.copier.as_mut().is_some_and(|copier| copier.is_busy(link))
     }
 
-    /// Whether either end of a link has had its cards copy. A target sees nothing of that, and only seems idle.
+    /// Whether either end of a link has had its NICs copy. A target sees nothing of that, and only seems idle.
     pub fn has_lanes(&mut self, link: LinkId) -> bool {
         self.copier.as_mut().is_some_and(|copier| copier.has_lanes(link))
     }

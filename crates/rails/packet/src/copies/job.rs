@@ -12,10 +12,10 @@ use super::lanes::{Choice, Lanes, Route};
 use super::queues::CopyQueues;
 use crate::device::PACKET_MAX;
 use crate::limits::Worth;
-use crate::memory::{Access, CardId, Span};
+use crate::memory::{Access, NicId, Span};
 use crate::pins::{Pin, Wanted};
 
-/// From this size a transfer uses every card that suits its memory.
+/// From this size a transfer uses every NIC that suits its memory.
 pub const STRIPES_FROM: usize = 1 << 20;
 const STRIPE: usize = 256 << 10;
 /// Memory that cannot stay pinned is registered in pieces of this size, each while those before it travel.
@@ -62,8 +62,8 @@ pub struct Job {
     writes: bool,
     stripes: bool,
     route: Option<(u32, Place, Route)>,
-    /// For each card, the last run that was looked up and its pin.
-    pins: Vec<(CardId, u32, Option<Arc<Pin>>)>,
+    /// For each NIC, the last run that was looked up and its pin.
+    pins: Vec<(NicId, u32, Option<Arc<Pin>>)>,
     ties: Vec<Arc<Tie>>,
     /// Which of its keys have been found closed.
     closed: Vec<u32>,
@@ -175,11 +175,11 @@ impl Job {
                 Poll::Ready(None) => break,
                 Poll::Pending => return Stop::Wait,
             };
-            let (card_queues, part) = (queues.get(lane.ours), Part { local: rest.local.take(longest), ..rest });
+            let (nic_queues, part) = (queues.get(lane.ours), Part { local: rest.local.take(longest), ..rest });
             if let (Via::Slot(slot), true) = (&via, part.writes) {
                 // SAFETY: the caller's promise, and the memory is the host's.
                 let bytes = unsafe { std::slice::from_raw_parts(part.local.pointer(), part.local.len) };
-                card_queues.pool.bytes(*slot)[..bytes.len()].copy_from_slice(bytes);
+                nic_queues.pool.bytes(*slot)[..bytes.len()].copy_from_slice(bytes);
             }
             rest.offset += part.local.len as u64;
             self.parts[0] = rest;
@@ -189,7 +189,7 @@ impl Job {
                 Span { address: key.address.wrapping_add(part.offset), len: part.local.len as u32, key: key.key };
             let flight =
                 Flight { job: id, part, via, is_relaxed: part.writes && !part.is_answered && key.relaxed != 0 };
-            lane.add(card_queues, flight, remote, self.is_cut() || part.local.len >= STRIPE / 4);
+            lane.add(nic_queues, flight, remote, self.is_cut() || part.local.len >= STRIPE / 4);
             if has_registered && !self.is_cut() {
                 return Stop::Ring;
             }
@@ -200,7 +200,7 @@ impl Job {
         Stop::Cut
     }
 
-    /// How a lane's card can reach the start of `part`, if it can.
+    /// How a lane's NIC can reach the start of `part`, if it can.
     ///
     /// # Safety
     /// As [`cut`](Self::cut).
@@ -228,7 +228,7 @@ impl Job {
                 let longest = longest.min(UNKEPT_PIECE);
                 let wanted = self.wanted(lane.ours, { part.local }.take(longest), part.writes);
                 // SAFETY: the caller's promise.
-                if let Some(pin) = unsafe { queues.cards.pins.once(wanted) }.filter(|pin| self.tie(pin)) {
+                if let Some(pin) = unsafe { queues.nics.pins.once(wanted) }.filter(|pin| self.tie(pin)) {
                     return way(Via::Pin(pin), longest, true);
                 }
             }
@@ -243,13 +243,13 @@ impl Job {
         }
     }
 
-    fn wanted(&self, card: CardId, memory: Extent, writes: bool) -> Wanted<'_> {
-        Wanted { card, memory, access: if writes { Access::Send } else { Access::Fill }, handle: self.handle.as_ref() }
+    fn wanted(&self, nic: NicId, memory: Extent, writes: bool) -> Wanted<'_> {
+        Wanted { nic, memory, access: if writes { Access::Send } else { Access::Fill }, handle: self.handle.as_ref() }
     }
 
-    unsafe fn kept_pin(&mut self, queues: &CopyQueues, card: CardId, part: Part, worth: Worth) -> Option<Arc<Pin>> {
+    unsafe fn kept_pin(&mut self, queues: &CopyQueues, nic: NicId, part: Part, worth: Worth) -> Option<Arc<Pin>> {
         let run = self.runs[part.run as usize];
-        if let Some(at) = self.pins.iter().position(|(known, ..)| *known == card) {
+        if let Some(at) = self.pins.iter().position(|(known, ..)| *known == nic) {
             match &self.pins[at] {
                 (_, _, Some(pin)) if pin.covers(run) => return Some(pin.clone()),
                 (_, asked, None) if *asked == part.run => return None,
@@ -258,8 +258,8 @@ impl Job {
         }
         // SAFETY: the caller's promise.
         let pin =
-            unsafe { queues.cards.pins.kept(self.wanted(card, run, part.writes), worth) }.filter(|pin| self.tie(pin));
-        self.pins.push((card, part.run, pin.clone()));
+            unsafe { queues.nics.pins.kept(self.wanted(nic, run, part.writes), worth) }.filter(|pin| self.tie(pin));
+        self.pins.push((nic, part.run, pin.clone()));
         pin
     }
 
@@ -276,6 +276,6 @@ impl Job {
     /// Gives the engine the outcome, and lets go of the memory.
     pub fn end(&mut self) {
         (self.handle, self.pins, self.ties) = Default::default();
-        self.completer.end(!self.has_failed && (self.writes || Extent::flush_card_writes(&self.runs).is_ok()));
+        self.completer.end(!self.has_failed && (self.writes || Extent::flush_nic_writes(&self.runs).is_ok()));
     }
 }

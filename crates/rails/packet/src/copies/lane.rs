@@ -1,4 +1,4 @@
-//! One way for our reads and writes: from one of our cards to one of the peer's.
+//! One way for our reads and writes: from one of our NICs to one of the peer's.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use selvedge_base::error::Result;
 use selvedge_domain::{Extent, NicPin};
 
-use super::queues::{CardQueues, CopyQueues, End};
+use super::queues::{CopyQueues, End, NicQueues};
 use crate::device::Piece;
-use crate::memory::{CardId, Span};
+use crate::memory::{NicId, Span};
 use crate::pins::Pin;
 use crate::pool::Slot;
 
@@ -22,7 +22,7 @@ pub enum State {
     Closed(Option<Instant>),
     /// The peer has been asked for its end.
     Opening(End),
-    /// Two cards may have no network between them, so an empty write goes first.
+    /// Two NICs may have no network between them, so an empty write goes first.
     Probing(End),
     Up(End),
 }
@@ -40,7 +40,7 @@ pub struct Part {
     pub offset: u64,
 }
 
-/// How a card reaches our side of a piece.
+/// How a NIC reaches our side of a piece.
 pub enum Via {
     Pin(Arc<Pin>),
     /// Through a copy in this slot.
@@ -49,18 +49,18 @@ pub enum Via {
     Nothing,
 }
 
-/// A piece of a job that a card has.
+/// A piece of a job that a NIC has.
 pub struct Flight {
     pub job: u64,
     pub part: Part,
     pub via: Via,
-    /// It is a write that may still be on its way to memory when the peer's card has answered.
+    /// It is a write that may still be on its way to memory when the peer's NIC has answered.
     pub is_relaxed: bool,
 }
 
 pub struct Lane {
-    pub ours: CardId,
-    pub theirs: CardId,
+    pub ours: NicId,
+    pub theirs: NicId,
     pub state: State,
     /// Tells the answer to this opening from those to earlier ones.
     pub serial: u32,
@@ -79,7 +79,7 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(ours: CardId, theirs: CardId) -> Self {
+    pub fn new(ours: NicId, theirs: NicId) -> Self {
         let (flights, chain, state) = (VecDeque::new(), Vec::new(), State::Closed(None));
         Self {
             ours,
@@ -103,23 +103,23 @@ impl Lane {
     /// Whether it is up and can take another piece. One place is kept for a read that settles the chain.
     pub fn has_room(&self, queues: &mut CopyQueues) -> bool {
         let State::Up(end) = self.state else { return false };
-        let card_queues = queues.get(end.card);
-        card_queues.device.room(end.index) > card_queues.chained + usize::from(self.chain.is_empty())
+        let nic_queues = queues.get(end.nic);
+        nic_queues.device.room(end.index) > nic_queues.chained + usize::from(self.chain.is_empty())
     }
 
     /// Adds a piece to the chain. `is_awaited` asks to hear of it without delay.
-    pub fn add(&mut self, card_queues: &mut CardQueues, flight: Flight, remote: Span, is_awaited: bool) {
+    pub fn add(&mut self, nic_queues: &mut NicQueues, flight: Flight, remote: Span, is_awaited: bool) {
         let writes = flight.part.writes && !flight.part.is_answered;
         let last_byte = Span { address: remote.address + u64::from(remote.len) - 1, len: 1, ..remote };
         let (local, slot, remote) = match &flight.via {
             Via::Pin(pin) => (pin.span(flight.part.local), None, remote),
-            Via::Slot(slot) => (card_queues.pool.span(*slot, remote.len), Some(*slot), remote),
-            Via::Nothing => (card_queues.pool.span(card_queues.sink, 1), Some(card_queues.sink), last_byte),
+            Via::Slot(slot) => (nic_queues.pool.span(*slot, remote.len), Some(*slot), remote),
+            Via::Nothing => (nic_queues.pool.span(nic_queues.sink, 1), Some(nic_queues.sink), last_byte),
         };
         if flight.is_relaxed || !writes {
             self.unsettled = writes.then_some(last_byte);
         }
-        card_queues.chained += 1 + usize::from(self.chain.is_empty());
+        nic_queues.chained += 1 + usize::from(self.chain.is_empty());
         self.bytes += flight.part.local.len;
         self.push(Some(flight), Piece { id: 0, writes, local, slot, remote, is_awaited });
     }
@@ -132,21 +132,21 @@ impl Lane {
     /// Posts the chain with one doorbell. A read drives relaxed writes into memory, so one follows them.
     pub fn ring(&mut self, queues: &mut CopyQueues) -> Result<()> {
         let (State::Up(end), 1..) = (self.state, self.chain.len()) else { return Ok(()) };
-        let card_queues = queues.get(end.card);
-        card_queues.chained -= self.chain.len() + 1;
+        let nic_queues = queues.get(end.nic);
+        nic_queues.chained -= self.chain.len() + 1;
         if let Some(remote) = self.unsettled.take() {
-            let (local, slot) = (card_queues.pool.span(card_queues.sink, 1), Some(card_queues.sink));
+            let (local, slot) = (nic_queues.pool.span(nic_queues.sink, 1), Some(nic_queues.sink));
             self.push(None, Piece { id: 0, writes: false, local, slot, remote, is_awaited: true });
         }
         if let Some(last) = self.chain.last_mut() {
             last.is_awaited = true;
         }
-        let posted = card_queues.device.copy(end.index, &self.chain, &mut card_queues.pool);
+        let posted = nic_queues.device.copy(end.index, &self.chain, &mut nic_queues.pool);
         self.chain.clear();
         posted
     }
 
-    /// Notes that the peer's card has answered a piece, and passes on those that have now landed.
+    /// Notes that the peer's NIC has answered a piece, and passes on those that have now landed.
     pub fn handle_answer(&mut self, id: u32, is_ordered: bool, mut landed: impl FnMut(Flight)) {
         let index = id.wrapping_sub(self.first) as usize;
         let Some(flight) = self.flights.get_mut(index) else { return };
@@ -182,7 +182,7 @@ impl Lane {
         self.first = self.first.wrapping_add(count as u32);
     }
 
-    /// Closes it, for a while if it `has_failed`, and returns its flights. The card touches their memory no more.
+    /// Closes it, for a while if it `has_failed`, and returns its flights. The NIC touches their memory no more.
     pub fn close(&mut self, queues: &mut CopyQueues, has_failed: bool) -> Vec<Flight> {
         let pause = has_failed.then(|| Instant::now() + (PAUSE.0 * (1 << self.failures.min(8))).min(PAUSE.1));
         self.failures += u32::from(has_failed);
@@ -192,7 +192,7 @@ impl Lane {
         let flights: Vec<_> = self.flights.drain(..).flatten().collect();
         (self.bytes, self.silent_since) = (0, None);
         // Only a connection can be stopped. On other devices a request fails once its memory is not registered.
-        for flight in flights.iter().filter(|_| !queues.get(end.card).abilities.is_connected) {
+        for flight in flights.iter().filter(|_| !queues.get(end.nic).abilities.is_connected) {
             if let Via::Pin(pin) = &flight.via {
                 pin.end();
             }

@@ -11,9 +11,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::lane::{Lane, State};
 use super::queues::{CopyQueues, End};
-use crate::cards::{Locality, Order};
 use crate::device::Contact;
-use crate::memory::CardId;
+use crate::memory::NicId;
+use crate::nics::{Locality, Order};
 use crate::table::Table;
 
 const LANES_MAX: usize = 64;
@@ -31,8 +31,8 @@ pub struct Control {
     kind: u8,
     /// The opener's number for it. Opening it again replaces the other end.
     lane: u8,
-    /// The card of the end that is asked.
-    card: CardId,
+    /// The NIC of the end that is asked.
+    nic: NicId,
     serial: u32,
     contact: Contact,
 }
@@ -41,8 +41,8 @@ pub struct Control {
 #[derive(Clone, Copy)]
 pub struct Home {
     pub path: Path,
-    pub ours: CardId,
-    pub theirs: CardId,
+    pub ours: NicId,
+    pub theirs: NicId,
     /// The longest read and write that both ends can make, or zero.
     pub read: usize,
     pub write: usize,
@@ -76,33 +76,33 @@ impl Lanes {
         Self { link, home, locality, all, targets: Table::default(), orders: Vec::new(), untold: Vec::new() }
     }
 
-    /// Our cards that are up, for memory in `place`.
-    pub fn cards_for(&mut self, queues: &CopyQueues, place: Place) -> Order {
+    /// Our NICs that are up, for memory in `place`.
+    pub fn nics_for(&mut self, queues: &CopyQueues, place: Place) -> Order {
         let known = self.orders.iter().position(|(known, _)| *known == place).unwrap_or_else(|| {
-            self.orders.push((place, queues.cards.order(place, self.home.ours, self.locality)));
+            self.orders.push((place, queues.nics.order(place, self.home.ours, self.locality)));
             self.orders.len() - 1
         });
-        self.orders[known].1.iter().copied().filter(|&card| queues.cards.is_active(card)).collect()
+        self.orders[known].1.iter().copied().filter(|&nic| queues.nics.is_active(nic)).collect()
     }
 
-    /// Pairs our cards with the ports of `keys`: the link's own two, then those of one number, and then the rest.
+    /// Pairs our NICs with the ports of `keys`: the link's own two, then those of one number, and then the rest.
     pub fn route(&mut self, queues: &CopyQueues, place: Place, keys: &Keys) -> Route {
         let (mut ours, mut theirs) =
-            (self.cards_for(queues, place), keys.all().iter().map(|key| key.port).collect::<Order>());
+            (self.nics_for(queues, place), keys.all().iter().map(|key| key.port).collect::<Order>());
         let home = (self.home.ours, self.home.theirs);
-        let rules: [&dyn Fn((CardId, CardId)) -> bool; 3] = [&|pair| pair == home, &|(a, b)| a == b, &|_| true];
+        let rules: [&dyn Fn((NicId, NicId)) -> bool; 3] = [&|pair| pair == home, &|(a, b)| a == b, &|_| true];
         let mut route = Route::new();
         for matches in rules {
-            ours.retain(|&mut card| {
-                let Some(at) = theirs.iter().position(|&port| matches((card, port))) else { return true };
-                route.extend(self.lane(card, theirs.remove(at)));
+            ours.retain(|&mut nic| {
+                let Some(at) = theirs.iter().position(|&port| matches((nic, port))) else { return true };
+                route.extend(self.lane(nic, theirs.remove(at)));
                 false
             });
         }
         route
     }
 
-    fn lane(&mut self, ours: CardId, theirs: CardId) -> Option<usize> {
+    fn lane(&mut self, ours: NicId, theirs: NicId) -> Option<usize> {
         self.all.iter().position(|lane| (lane.ours, lane.theirs) == (ours, theirs)).or_else(|| {
             (self.all.len() < LANES_MAX).then(|| {
                 self.all.push(Lane::new(ours, theirs));
@@ -141,7 +141,7 @@ impl Lanes {
                 self.untold.push(Control {
                     kind: OPEN,
                     lane: index as u8,
-                    card: lane.theirs,
+                    nic: lane.theirs,
                     serial: lane.serial,
                     contact,
                 });
@@ -165,12 +165,12 @@ impl Lanes {
         }
         let Some(lane) = self.all.get_mut(index).filter(|lane| lane.serial == control.serial) else { return Ok(()) };
         let State::Opening(end) = lane.state else { return Ok(()) };
-        let card_queues = queues.get(end.card);
-        // The link's frames have proved its own pair of cards.
-        let probes = card_queues.abilities.is_connected && (index > 0 || lane.failures > 0);
+        let nic_queues = queues.get(end.nic);
+        // The link's frames have proved its own pair of NICs.
+        let probes = nic_queues.abilities.is_connected && (index > 0 || lane.failures > 0);
         let accepted = if control.kind == ACCEPT { Ok(()) } else { Err(Error::Busy) };
-        let connected = accepted.and_then(|()| card_queues.device.connect(end.index, &control.contact));
-        match connected.and_then(|()| if probes { card_queues.device.probe(end.index) } else { Ok(()) }) {
+        let connected = accepted.and_then(|()| nic_queues.device.connect(end.index, &control.contact));
+        match connected.and_then(|()| if probes { nic_queues.device.probe(end.index) } else { Ok(()) }) {
             Ok(()) => lane.state = if probes { State::Probing(end) } else { State::Up(end) },
             Err(error) => {
                 warn(error);
@@ -184,9 +184,9 @@ impl Lanes {
         if let Some(end) = self.targets.remove(control.lane.into()) {
             queues.close(end);
         }
-        let (end, contact) = queues.open(control.card, self.home.path, (self.link, None))?;
+        let (end, contact) = queues.open(control.nic, self.home.path, (self.link, None))?;
         self.targets.insert(control.lane.into(), end);
-        queues.get(end.card).device.connect(end.index, &control.contact).map(|()| contact)
+        queues.get(end.nic).device.connect(end.index, &control.contact).map(|()| contact)
     }
 
     /// Whether either end has opened any.
@@ -201,6 +201,6 @@ impl Lanes {
 
 fn warn(error: Error) {
     if error != Error::Busy {
-        selvedge_base::fault!("a card cannot make reads and writes for now: {error}");
+        selvedge_base::fault!("a NIC cannot make reads and writes for now: {error}");
     }
 }

@@ -1,4 +1,4 @@
-//! The reads and writes that a worker's cards make in its peers' memory.
+//! The reads and writes that a worker's NICs make in its peers' memory.
 //!
 //! They go on lanes beside the links' frames. A transfer that cannot be made fails, and the engine then sends frames.
 
@@ -18,10 +18,10 @@ use selvedge_base::settings::Settings;
 use selvedge_domain::{Extent, Registration, Rights};
 use selvedge_wire::{Copying, Keys, LinkId, PORTS_MAX, Transfer};
 
-use crate::cards::{Cards, Locality, Order};
 use crate::device::WorkCompletion;
 use crate::limits::Worth;
 use crate::memory::Access;
+use crate::nics::{Locality, Nics, Order};
 use crate::pins::Wanted;
 use crate::table::Table;
 use job::STRIPES_FROM;
@@ -43,14 +43,14 @@ pub(crate) struct Copier {
 }
 
 impl Copier {
-    pub fn new(cards: Arc<Cards>, locality: Locality, settings: &Settings) -> Self {
+    pub fn new(nics: Arc<Nics>, locality: Locality, settings: &Settings) -> Self {
         let (worth, patience) = (Worth::new(settings.direct_threshold), settings.silence_timeout());
         let (movers, with_news, completions) = Default::default();
-        Self { queues: CopyQueues::new(cards, settings), movers, with_news, completions, locality, worth, patience }
+        Self { queues: CopyQueues::new(nics, settings), movers, with_news, completions, locality, worth, patience }
     }
 
-    pub fn cards(&self) -> &Arc<Cards> {
-        &self.queues.cards
+    pub fn nics(&self) -> &Arc<Nics> {
+        &self.queues.nics
     }
 
     pub fn add(&mut self, link: LinkId, home: Home) {
@@ -58,7 +58,7 @@ impl Copier {
         self.movers.insert(link, Box::new(Mover::new(Lanes::new(link, home, self.locality))));
     }
 
-    /// When this returns, no card touches the link's memory, and the peer's reach no region.
+    /// When this returns, no NIC touches the link's memory, and the peer's reach no region.
     pub fn remove(&mut self, link: LinkId) {
         if let Some(mut mover) = self.movers.remove(link) {
             mover.revoke(&mut self.queues, true);
@@ -75,12 +75,12 @@ impl Copier {
         Some(result)
     }
 
-    /// Our cards for `memory`, if the peer's can make the copy.
-    fn cards_for(&mut self, link: LinkId, memory: Extent, is_written: bool) -> Option<Order> {
+    /// Our NICs for `memory`, if the peer's can make the copy.
+    fn nics_for(&mut self, link: LinkId, memory: Extent, is_written: bool) -> Option<Order> {
         let lanes = &mut self.movers.get_mut(link)?.lanes;
-        let mut cards = lanes.cards_for(&self.queues, memory.place);
-        cards.truncate(if memory.len >= STRIPES_FROM { PORTS_MAX } else { 1 });
-        (memory.len > 0 && 0 < if is_written { lanes.home.write } else { lanes.home.read }).then_some(cards)
+        let mut nics = lanes.nics_for(&self.queues, memory.place);
+        nics.truncate(if memory.len >= STRIPES_FROM { PORTS_MAX } else { 1 });
+        (memory.len > 0 && 0 < if is_written { lanes.home.write } else { lanes.home.read }).then_some(nics)
     }
 
     /// # Safety
@@ -92,13 +92,13 @@ impl Copier {
         handle: Option<&Registration>,
         writable: bool,
     ) -> Option<u64> {
-        let (cards, all) = (self.cards_for(link, memory, writable)?, &self.queues.cards.pins);
+        let (nics, all) = (self.nics_for(link, memory, writable)?, &self.queues.nics.pins);
         let access = if writable { Access::PeerFills } else { Access::PeerReads };
-        let wanted = |card| Wanted { card, memory, access, handle };
-        // SAFETY: the caller's promise. Further cards would only slow a transfer for which each had to register.
+        let wanted = |nic| Wanted { nic, memory, access, handle };
+        // SAFETY: the caller's promise. Further NICs would only slow a transfer for which each had to register.
         let pins = unsafe {
-            let first = all.any(wanted(*cards.first()?), self.worth)?;
-            [first].into_iter().chain(cards[1..].iter().map_while(|&card| all.kept(wanted(card), self.worth))).collect()
+            let first = all.any(wanted(*nics.first()?), self.worth)?;
+            [first].into_iter().chain(nics[1..].iter().map_while(|&nic| all.kept(wanted(nic), self.worth))).collect()
         };
         Some(self.movers.get_mut(link)?.offers.add(memory, pins))
     }
@@ -122,11 +122,10 @@ impl Copier {
         handle: &Registration,
         rights: Rights,
     ) -> Option<Keys> {
-        let (cards, access) = (self.cards_for(link, memory, false)?, Access::granting(rights)?);
+        let (nics, access) = (self.nics_for(link, memory, false)?, Access::granting(rights)?);
         // SAFETY: the caller's promise.
-        let pin =
-            |&card| unsafe { self.queues.cards.pins.publish(Wanted { card, memory, access, handle: Some(handle) }) };
-        Some(cards.iter().map_while(pin).map(|pin| pin.key(memory)).collect::<Keys>())
+        let pin = |&nic| unsafe { self.queues.nics.pins.publish(Wanted { nic, memory, access, handle: Some(handle) }) };
+        Some(nics.iter().map_while(pin).map(|pin| pin.key(memory)).collect::<Keys>())
             .filter(|keys| !keys.all().is_empty())
     }
 
@@ -156,7 +155,7 @@ impl Copier {
         self.with(link, |mover, queues| mover.lanes.handle_control(queues, control)).unwrap_or(Ok(()))
     }
 
-    /// Whether a card may be copying for a link.
+    /// Whether a NIC may be copying for a link.
     pub fn is_busy(&mut self, link: LinkId) -> bool {
         self.movers.get_mut(link).is_some_and(|mover| mover.is_busy() || !mover.offers.is_empty())
     }
@@ -165,7 +164,7 @@ impl Copier {
         self.movers.get_mut(link).is_some_and(|mover| mover.lanes.are_used())
     }
 
-    /// Takes what the cards have done, and says whether there was anything.
+    /// Takes what the NICs have done, and says whether there was anything.
     #[inline]
     pub fn poll(&mut self) -> bool {
         let any = self.queues.poll(&mut self.completions);
@@ -187,7 +186,7 @@ impl Copier {
         any
     }
 
-    /// Passes on what peers are to be told, and what cards have carried.
+    /// Passes on what peers are to be told, and what NICs have carried.
     #[inline]
     pub fn take_news(&mut self, mut tell: impl FnMut(LinkId, Control), mut count: impl FnMut(LinkId, Carried)) {
         while let Some(link) = self.with_news.pop() {
@@ -199,8 +198,8 @@ impl Copier {
 
     /// Passes on the descriptors of devices that have been opened since the last call.
     pub fn take_descriptors(&mut self, mut watch: impl FnMut(BorrowedFd)) {
-        while let Some(card) = self.queues.fresh.pop() {
-            if let Some(descriptor) = self.queues.get(card).device.descriptor() {
+        while let Some(nic) = self.queues.fresh.pop() {
+            if let Some(descriptor) = self.queues.get(nic).device.descriptor() {
                 watch(descriptor);
             }
         }
@@ -208,7 +207,7 @@ impl Copier {
 
     /// Does what is due now and then.
     pub fn look(&mut self) {
-        self.queues.iter_mut().for_each(|card_queues| card_queues.device.tidy());
+        self.queues.iter_mut().for_each(|nic_queues| nic_queues.device.tidy());
         let patience = self.patience;
         for link in 0..self.movers.bound() {
             self.with(link, |mover, queues| mover.look(queues, patience));

@@ -13,12 +13,12 @@ use super::offers::Offers;
 use super::queues::CopyQueues;
 use crate::device::WorkCompletion;
 use crate::limits::Worth;
-use crate::memory::CardId;
+use crate::memory::NicId;
 
-/// What one of our cards has copied for a link.
+/// What one of our NICs has copied for a link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Carried {
-    pub card: CardId,
+    pub nic: NicId,
     pub written: usize,
     pub read: usize,
     pub losses: u32,
@@ -64,7 +64,7 @@ impl Jobs {
     }
 
     /// Takes a flight out of its job, and lets `settle` deal with it.
-    fn land(&mut self, queues: &mut CopyQueues, card: CardId, flight: Flight, settle: impl FnOnce(&mut Job)) {
+    fn land(&mut self, queues: &mut CopyQueues, nic: NicId, flight: Flight, settle: impl FnOnce(&mut Job)) {
         let index = (flight.job - self.first) as usize;
         self.queue[index].in_flight -= 1;
         settle(&mut self.queue[index]);
@@ -72,7 +72,7 @@ impl Jobs {
             self.cut = self.cut.min(index);
         }
         match flight.via {
-            Via::Slot(slot) => queues.get(card).pool.release(slot),
+            Via::Slot(slot) => queues.get(nic).pool.release(slot),
             Via::Pin(_) | Via::Nothing => {}
         }
         self.end_if_over(index);
@@ -118,7 +118,7 @@ impl Mover {
         transfer
     }
 
-    /// Gives the cards what they have room for. Says whether a transfer has ended since the last call.
+    /// Gives the NICs what they have room for. Says whether a transfer has ended since the last call.
     pub fn advance(&mut self, queues: &mut CopyQueues, worth: Worth) -> bool {
         while self.jobs.cut < self.jobs.queue.len() && self.jobs.clear_way() {
             let (index, id) = (self.jobs.cut, self.jobs.first + self.jobs.cut as u64);
@@ -148,24 +148,24 @@ impl Mover {
     pub fn handle_completion(&mut self, queues: &mut CopyQueues, index: usize, completion: WorkCompletion) {
         let (lane, jobs) = (&mut self.lanes.all[index], &mut self.jobs);
         let (State::Probing(end) | State::Up(end)) = lane.state else { return };
-        let is_connected = queues.get(end.card).abilities.is_connected;
+        let is_connected = queues.get(end.nic).abilities.is_connected;
         match completion {
             WorkCompletion::Reached => (lane.state, lane.failures) = (State::Up(end), 0),
             WorkCompletion::Copied(id) => lane.handle_answer(id, is_connected, |flight| {
-                let (local, carried) = (flight.part.local, entry(&mut self.carried, end.card));
+                let (local, carried) = (flight.part.local, entry(&mut self.carried, end.nic));
                 *(if flight.part.writes { &mut carried.written } else { &mut carried.read }) += local.len;
                 if let (Via::Slot(slot), false) = (&flight.via, flight.part.writes) {
-                    let bytes = &queues.get(end.card).pool.bytes(*slot)[..local.len];
+                    let bytes = &queues.get(end.nic).pool.bytes(*slot)[..local.len];
                     // SAFETY: the job has no outcome yet, and only host memory is copied through a slot.
                     unsafe { selvedge_domain::put(bytes.as_ptr(), local.pointer(), local.len) };
                 }
-                jobs.land(queues, end.card, flight, |_| {});
+                jobs.land(queues, end.nic, flight, |_| {});
             }),
             WorkCompletion::Denied(id) => {
                 // The region of a write may be closed as soon as its bytes show, and the read behind it is then refused.
                 if let Some(flight) = lane.take_refused(id) {
                     let part = flight.part;
-                    jobs.land(queues, end.card, flight, |job| {
+                    jobs.land(queues, end.nic, flight, |job| {
                         if part.is_answered { job.note_closed(part) } else { job.fail() }
                     });
                 }
@@ -181,10 +181,10 @@ impl Mover {
     /// Closes a lane, whose pieces then go on others. Without a `fault` it may be opened again at once.
     fn lose_lane(&mut self, queues: &mut CopyQueues, index: usize, fault: Option<Error>) {
         let lane = &mut self.lanes.all[index];
-        let card = lane.ours;
-        if let (Some(error), State::Up(_), Some(ours)) = (fault, lane.state, queues.cards.get(card)) {
+        let nic = lane.ours;
+        if let (Some(error), State::Up(_), Some(ours)) = (fault, lane.state, queues.nics.get(nic)) {
             selvedge_base::fault!("reads and writes through {} failed, and go another way: {error}", ours.site().name);
-            entry(&mut self.carried, card).losses += 1;
+            entry(&mut self.carried, nic).losses += 1;
         }
         let mut last = None;
         for flight in lane.close(queues, fault.is_some()).into_iter().rev() {
@@ -192,7 +192,7 @@ impl Mover {
             let mut part = flight.part;
             part.is_answered &= fault.is_none();
             let is_first = !part.is_answered && last.replace(flight.job) != Some(flight.job);
-            self.jobs.land(queues, card, flight, |job| {
+            self.jobs.land(queues, nic, flight, |job| {
                 if is_first {
                     job.note_break();
                 }
@@ -206,9 +206,9 @@ impl Mover {
         for index in 0..self.lanes.all.len() {
             let lane = &mut self.lanes.all[index];
             let (State::Probing(end) | State::Up(end)) = lane.state else { continue };
-            let is_watched = lane.is_busy() && !queues.get(end.card).abilities.is_connected;
-            if !queues.cards.is_active(end.card) {
-                self.lose_lane(queues, index, Some(crate::cards::PORT_DOWN));
+            let is_watched = lane.is_busy() && !queues.get(end.nic).abilities.is_connected;
+            if !queues.nics.is_active(end.nic) {
+                self.lose_lane(queues, index, Some(crate::nics::PORT_DOWN));
             } else if is_watched && lane.silent_since.get_or_insert_with(Instant::now).elapsed() > patience {
                 self.lose_lane(queues, index, Some(Error::NetworkSilent));
             }
@@ -233,9 +233,9 @@ impl Mover {
     }
 }
 
-fn entry(carried: &mut Vec<Carried>, card: CardId) -> &mut Carried {
-    let known = carried.iter().position(|it| it.card == card).unwrap_or_else(|| {
-        carried.push(Carried { card, ..Carried::default() });
+fn entry(carried: &mut Vec<Carried>, nic: NicId) -> &mut Carried {
+    let known = carried.iter().position(|it| it.nic == nic).unwrap_or_else(|| {
+        carried.push(Carried { nic, ..Carried::default() });
         carried.len() - 1
     });
     &mut carried[known]

@@ -1,4 +1,4 @@
-//! The buffers of a link's operations that the peer's cards may reach.
+//! The buffers of a link's operations that the peer's NICs may reach.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

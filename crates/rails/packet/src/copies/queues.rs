@@ -1,4 +1,4 @@
-//! A worker's queues for reads and writes: one device on each card that it has needed.
+//! A worker's queues for reads and writes: one device on each NIC that it has needed.
 
 use std::sync::Arc;
 
@@ -7,16 +7,16 @@ use selvedge_base::settings::{Path, Settings};
 use selvedge_wire::LinkId;
 use slab::Slab;
 
-use crate::cards::{Cards, Role};
 use crate::device::{Abilities, Contact, Device, PACKET_MAX, Report, WorkCompletion};
-use crate::memory::CardId;
+use crate::memory::NicId;
+use crate::nics::{Nics, Role};
 use crate::pool::{Pool, Slot};
 use crate::table::Table;
 
 /// One end of a lane.
 #[derive(Clone, Copy)]
 pub struct End {
-    pub card: CardId,
+    pub nic: NicId,
     /// What the device calls it.
     pub index: u32,
 }
@@ -24,8 +24,8 @@ pub struct End {
 /// Whose an end is: a link, and the lane unless it is the peer's.
 pub type Owner = (LinkId, Option<usize>);
 
-/// One card's queues.
-pub struct CardQueues {
+/// One NIC's queues.
+pub struct NicQueues {
     pub device: Box<dyn Device>,
     /// For memory that is copied rather than pinned.
     pub pool: Pool,
@@ -37,61 +37,61 @@ pub struct CardQueues {
     owners: Slab<Owner>,
 }
 
-/// Those of all cards.
+/// Those of all NICs.
 pub struct CopyQueues {
-    pub cards: Arc<Cards>,
+    pub nics: Arc<Nics>,
     settings: Settings,
-    all: Table<CardQueues>,
-    /// The cards whose devices are new, so that nobody waits on their descriptors yet.
-    pub fresh: Vec<CardId>,
+    all: Table<NicQueues>,
+    /// The NICs whose devices are new, so that nobody waits on their descriptors yet.
+    pub fresh: Vec<NicId>,
 }
 
 impl CopyQueues {
-    pub fn new(cards: Arc<Cards>, settings: &Settings) -> Self {
-        Self { cards, settings: settings.clone(), all: Table::default(), fresh: Vec::new() }
+    pub fn new(nics: Arc<Nics>, settings: &Settings) -> Self {
+        Self { nics, settings: settings.clone(), all: Table::default(), fresh: Vec::new() }
     }
 
-    /// The queues on the card of an end that is open.
-    pub fn get(&mut self, card: CardId) -> &mut CardQueues {
-        self.all.get_mut(card.into()).expect("the queues stay open")
+    /// The queues on the NIC of an end that is open.
+    pub fn get(&mut self, nic: NicId) -> &mut NicQueues {
+        self.all.get_mut(nic.into()).expect("the queues stay open")
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut CardQueues> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut NicQueues> {
         self.all.values_mut()
     }
 
-    pub fn open(&mut self, card: CardId, path: Path, owner: Owner) -> Result<(End, Contact)> {
-        let usable = self.cards.get(card).filter(|card| card.is_active() && card.paths().contains(path));
-        let usable = usable.ok_or(crate::cards::PORT_DOWN)?;
-        if self.all.get_mut(card.into()).is_none() {
+    pub fn open(&mut self, nic: NicId, path: Path, owner: Owner) -> Result<(End, Contact)> {
+        let usable = self.nics.get(nic).filter(|nic| nic.is_active() && nic.paths().contains(path));
+        let usable = usable.ok_or(crate::nics::PORT_DOWN)?;
+        if self.all.get_mut(nic.into()).is_none() {
             let device = usable.clone().open(path, Role::Copies, &self.settings)?;
             let mut pool = Pool::new(PACKET_MAX, Some(usable.clone()))?;
             let (sink, abilities) = (pool.take().ok_or(Error::OutOfMemory)?, device.abilities());
-            self.all.insert(card.into(), CardQueues { device, pool, sink, abilities, chained: 0, owners: Slab::new() });
-            self.fresh.push(card);
+            self.all.insert(nic.into(), NicQueues { device, pool, sink, abilities, chained: 0, owners: Slab::new() });
+            self.fresh.push(nic);
         }
         let most = 2 * self.settings.rdma_connections;
-        let card_queues = self.get(card);
-        let index = card_queues.owners.vacant_key();
-        if index >= most && card_queues.abilities.is_connected {
+        let nic_queues = self.get(nic);
+        let index = nic_queues.owners.vacant_key();
+        if index >= most && nic_queues.abilities.is_connected {
             return Err(Error::Busy);
         }
-        let contact = card_queues.device.open_lane(index as u32, owner.1.is_some())?;
-        card_queues.owners.insert(owner);
-        Ok((End { card, index: index as u32 }, contact))
+        let contact = nic_queues.device.open_lane(index as u32, owner.1.is_some())?;
+        nic_queues.owners.insert(owner);
+        Ok((End { nic, index: index as u32 }, contact))
     }
 
     pub fn close(&mut self, end: End) {
-        let card_queues = self.get(end.card);
-        card_queues.owners.try_remove(end.index as usize);
-        card_queues.device.close(end.index, &mut card_queues.pool);
+        let nic_queues = self.get(end.nic);
+        nic_queues.owners.try_remove(end.index as usize);
+        nic_queues.device.close(end.index, &mut nic_queues.pool);
     }
 
     /// Adds what has become of requests to `completions`. Says whether anything happened.
     #[inline]
     pub fn poll(&mut self, completions: &mut Vec<(Owner, WorkCompletion)>) -> bool {
         let mut any = false;
-        for CardQueues { device, pool, owners, .. } in self.iter_mut().filter(|it| !it.device.is_idle()) {
+        for NicQueues { device, pool, owners, .. } in self.iter_mut().filter(|it| !it.device.is_idle()) {
             any |= device.poll(pool, &mut |report| {
                 if let Report::Completion(index, completion) = report {
                     completions.extend(owners.get(index as usize).map(|owner| (*owner, completion)));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use selvedge_domain::{Device, Extent};
 
 use super::Pin;
-use crate::memory::{Access, CardId};
+use crate::memory::{Access, NicId};
 
 /// Why a pin is known to hold the pages that its addresses have now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,7 +24,7 @@ pub enum Keeper {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shelf {
     pub keeper: Keeper,
-    pub card: CardId,
+    pub nic: NicId,
     pub access: Access,
 }
 

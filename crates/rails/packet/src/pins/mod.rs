@@ -1,4 +1,4 @@
-//! Pins memory for cards, and keeps a pin for as long as something vouches for its pages.
+//! Pins memory for NICs, and keeps a pin for as long as something vouches for its pages.
 
 mod cache;
 mod mappings;
@@ -18,7 +18,7 @@ use selvedge_base::system::lock;
 use selvedge_domain::{Extent, Place, Registration};
 
 use crate::limits::Worth;
-use crate::memory::{Access, CardId, Registrar};
+use crate::memory::{Access, NicId, Registrar};
 use cache::{Cache, Keeper, Shelf};
 use mappings::Mappings;
 use monitor::Monitor;
@@ -27,7 +27,7 @@ pub(crate) use pin::Pin;
 /// Queues and registrations are locked in memory, and the kernel's word for too much of that does not say so.
 pub(crate) const MEMLOCK: Error =
     Error::Device("RLIMIT_MEMLOCK is too low for RDMA: raise it, as with `ulimit -l unlimited`");
-/// Beyond this many pins, idle ones make room. A card has a table of limited size for all processes.
+/// Beyond this many pins, idle ones make room. A NIC has a table of limited size for all processes.
 const PINS_MAX: usize = 8192;
 /// The most keepers whose memory is remembered not to fit.
 const REFUSED_MAX: usize = 1024;
@@ -36,7 +36,7 @@ pub(crate) struct Pins {
     /// Dropped first, so that freeing the rest waits for no thread.
     monitor: Option<Monitor>,
     state: Mutex<State>,
-    cards: Vec<Arc<dyn Registrar>>,
+    nics: Vec<Arc<dyn Registrar>>,
     total: Arc<AtomicUsize>,
     /// The bytes beyond which idle pins make room.
     budget: usize,
@@ -56,27 +56,27 @@ struct State {
     lasting: usize,
 }
 
-/// Memory that an operation uses, and what a card is to do with it.
+/// Memory that an operation uses, and what a NIC is to do with it.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
-    pub card: CardId,
+    pub nic: NicId,
     pub memory: Extent,
     pub access: Access,
     pub handle: Option<&'a Registration>,
 }
 
 impl Pins {
-    pub fn new(cards: Vec<Arc<dyn Registrar>>, settings: &Settings) -> Self {
+    pub fn new(nics: Vec<Arc<dyn Registrar>>, settings: &Settings) -> Self {
         let unwatched = |error: &Error| tracing::info!("only registered memory stays pinned: {error}");
         let monitor = settings.rdma_cache.then(|| Monitor::start().inspect_err(unwatched).ok()).flatten();
         let memory = rustix::system::sysinfo();
         let memory = (memory.totalram as usize).saturating_mul(memory.mem_unit as usize);
         let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        // The limit counts a page once for each card, and queues need the rest of it.
+        // The limit counts a page once for each NIC, and queues need the rest of it.
         let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt).map(|limit| limit as usize / 4 * 3);
-        let budget = limit.unwrap_or(usize::MAX).min(memory.saturating_mul(cards.len()));
+        let budget = limit.unwrap_or(usize::MAX).min(memory.saturating_mul(nics.len()));
         let (longest, (state, total, has_warned)) = (budget.min(memory), Default::default());
-        Self { monitor, state, cards, total, budget, longest, has_warned }
+        Self { monitor, state, nics, total, budget, longest, has_warned }
     }
 
     /// A pin that is kept, or else one for this operation alone, if either is worth it.
@@ -93,9 +93,9 @@ impl Pins {
     ///
     /// # Safety
     /// As [`Registrar::register`].
-    pub unsafe fn once(&self, Wanted { card, memory, access, .. }: Wanted) -> Option<Arc<Pin>> {
+    pub unsafe fn once(&self, Wanted { nic, memory, access, .. }: Wanted) -> Option<Arc<Pin>> {
         // SAFETY: the caller's promise.
-        let pin = unsafe { self.register(card, memory, access) };
+        let pin = unsafe { self.register(nic, memory, access) };
         if let Err(error) = &pin
             && !self.has_warned.swap(true, Relaxed)
         {
@@ -109,8 +109,8 @@ impl Pins {
     /// # Safety
     /// As [`Registrar::register`].
     pub unsafe fn kept(&self, wanted: Wanted, worth: Worth) -> Option<Arc<Pin>> {
-        let Wanted { card, memory, access, handle } = wanted;
-        let shelf = |keeper| Shelf { keeper, card, access };
+        let Wanted { nic, memory, access, handle } = wanted;
+        let shelf = |keeper| Shelf { keeper, nic, access };
         // SAFETY: the caller's promise. A pin that is larger than the memory is used only within that.
         unsafe {
             if let Some((handle, whole)) = handle.and_then(|handle| handle.covering(memory))
@@ -134,9 +134,9 @@ impl Pins {
     ///
     /// # Safety
     /// The memory must stay valid until then.
-    pub unsafe fn publish(&self, Wanted { card, memory, access, handle }: Wanted) -> Option<Arc<Pin>> {
+    pub unsafe fn publish(&self, Wanted { nic, memory, access, handle }: Wanted) -> Option<Arc<Pin>> {
         // SAFETY: the caller's promise.
-        unsafe { self.whole(Shelf { keeper: Keeper::Handle(handle?.id()), card, access }, memory, handle, true) }
+        unsafe { self.whole(Shelf { keeper: Keeper::Handle(handle?.id()), nic, access }, memory, handle, true) }
     }
 
     /// Pins all that a keeper vouches for, unless that has failed before.
@@ -205,7 +205,7 @@ impl Pins {
             return Err(MEMLOCK);
         }
         // SAFETY: the caller's promise.
-        let pin = unsafe { self.register(shelf.card, memory, shelf.access) }?;
+        let pin = unsafe { self.register(shelf.nic, memory, shelf.access) }?;
         if handle.is_some_and(|handle| !handle.keep(Arc::<Pin>::downgrade(&pin))) {
             return Err(Error::Cancelled);
         }
@@ -218,7 +218,7 @@ impl Pins {
     }
 
     /// Makes room if that is needed. No lock is held meanwhile, since a registration can take seconds.
-    unsafe fn register(&self, card: CardId, memory: Extent, access: Access) -> Result<Arc<Pin>> {
+    unsafe fn register(&self, nic: NicId, memory: Extent, access: Access) -> Result<Arc<Pin>> {
         memory.check_pinnable()?;
         let excess = self.total.load(Relaxed).saturating_add(memory.len).saturating_sub(self.budget);
         if excess > 0 && memory.place.is_host() {
@@ -226,8 +226,8 @@ impl Pins {
         }
         loop {
             // SAFETY: the caller's promise.
-            match unsafe { self.cards[usize::from(card)].clone().register(memory, access) } {
-                Ok(pinned) => return Ok(Arc::new(Pin::new(card, memory, pinned, &self.total))),
+            match unsafe { self.nics[usize::from(nic)].clone().register(memory, access) } {
+                Ok(pinned) => return Ok(Arc::new(Pin::new(nic, memory, pinned, &self.total))),
                 Err(MEMLOCK | Error::System(_, libc::ENOMEM)) if self.updated().cache.evict(memory.len, 1) => {}
                 Err(error) => return Err(error),
             }

@@ -7,10 +7,10 @@ use selvedge_base::system::{lock, process};
 use selvedge_domain::{Extent, NicPin};
 use selvedge_wire::PortKey;
 
-use crate::memory::{CardId, Pinned, Span};
+use crate::memory::{NicId, Pinned, Span};
 
 pub(crate) struct Pin {
-    card: CardId,
+    nic: NicId,
     pub(super) memory: Extent,
     base: u64,
     local_key: u32,
@@ -30,12 +30,12 @@ struct Hold {
 }
 
 impl Pin {
-    pub(super) fn new(card: CardId, memory: Extent, pinned: Pinned, total: &Arc<AtomicUsize>) -> Self {
+    pub(super) fn new(nic: NicId, memory: Extent, pinned: Pinned, total: &Arc<AtomicUsize>) -> Self {
         let Pinned { base, local_key, remote_key, is_relaxed, hold } = pinned;
         total.fetch_add(memory.len, Relaxed);
         let hold = Mutex::new(Some(Hold { _registration: hold, len: memory.len, total: total.clone() }));
         let (has_ended, life) = (AtomicBool::new(false), process::watch_life());
-        Self { card, memory, base, local_key, remote_key, is_relaxed, hold, has_ended, life }
+        Self { nic, memory, base, local_key, remote_key, is_relaxed, hold, has_ended, life }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -50,7 +50,7 @@ impl Pin {
         self.base + (part.start - self.memory.start) as u64
     }
 
-    /// Up to 4 GiB of a part, as our card names it.
+    /// Up to 4 GiB of a part, as our NIC names it.
     pub fn span(&self, part: Extent) -> Span {
         Span { address: self.address(part), len: part.len.try_into().unwrap_or(u32::MAX), key: self.local_key }
     }
@@ -62,7 +62,7 @@ impl Pin {
 
     /// What a peer needs to reach a part.
     pub fn key(&self, part: Extent) -> PortKey {
-        PortKey { address: self.address(part), key: self.remote_key, port: self.card, relaxed: self.is_relaxed.into() }
+        PortKey { address: self.address(part), key: self.remote_key, port: self.nic, relaxed: self.is_relaxed.into() }
     }
 }
 

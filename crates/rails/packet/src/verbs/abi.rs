@@ -187,7 +187,7 @@ declare! {
         qp as "qp.in": *mut ibv_qp, qp_out as "qp.out": *mut mlx5dv_qp, cq as "cq.in": *mut ibv_cq,
         cq_out as "cq.out": *mut mlx5dv_cq, srq as "srq.in": *mut ibv_srq, srq_out as "srq.out": *mut mlx5dv_srq,
     }
-    // The card's own formats are big-endian.
+    // The NIC's own formats are big-endian.
     whole mlx5_wqe_ctrl_seg { opmod_idx_opcode: u32, qpn_ds: u32, signature: u8 | _stream: [u8; 2], fm_ce_se: u8, imm: u32 }
     whole mlx5_wqe_raddr_seg { raddr: u64, rkey: u32, reserved: u32 }
     whole mlx5_wqe_data_seg { byte_count: u32, lkey: u32, addr: u64 }

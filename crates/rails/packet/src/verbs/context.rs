@@ -19,7 +19,7 @@ pub(super) struct Context {
     pub name: String,
     pub attributes: ibv_device_attr,
     pub efa: Option<efadv_device_attr>,
-    /// Its library, if it is a ConnectX card.
+    /// Its library, if it is a ConnectX NIC.
     pub mlx5: Option<Mlx5dv>,
     /// The queue pairs that have stopped, and will take no more buffers from their shared queues.
     drained: Mutex<BTreeSet<u32>>,
@@ -78,7 +78,7 @@ impl Context {
         }
     }
 
-    /// Whether a peer's card can write memory here. An EFA that cannot refuses to register memory for that.
+    /// Whether a peer's NIC can write memory here. An EFA that cannot refuses to register memory for that.
     pub fn takes_writes(&self) -> bool {
         self.efa.is_none_or(|efa| efa.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE != 0)
     }

@@ -16,11 +16,11 @@ use super::library::Verbs;
 use super::owned::Owned;
 use super::port::Port;
 use super::settings::VerbsSettings;
-use crate::cards::Site;
 use crate::device::Contact;
 use crate::memory::{Access, Pinned, Registrar};
+use crate::nics::Site;
 
-/// The card's address for a byte keeps these bits of ours, so that the kernel can still give it huge pages.
+/// The NIC's address for a byte keeps these bits of ours, so that the kernel can still give it huge pages.
 const KEPT_BITS: u32 = 30;
 /// Above these it has a serial number, so that a key that is used again leads nowhere from an old address.
 const SERIAL_SHIFT: u32 = 42;
@@ -87,7 +87,7 @@ impl Domain {
         *port = (now.unwrap_or(port.0), changes);
     }
 
-    /// Whether the kernel plays the card, as for Soft-RoCE.
+    /// Whether the kernel plays the NIC, as for Soft-RoCE.
     pub fn is_software(&self) -> bool {
         self.folder.canonicalize().is_ok_and(|real| real.iter().any(|name| name == "virtual"))
     }
@@ -99,7 +99,7 @@ impl Domain {
         unsafe { Owned::new((verbs.ibv_create_ah)(self.pd(), &mut route), verbs.ibv_destroy_ah, "finding a route") }
     }
 
-    /// What the card is to call the byte at `address`. It tells a peer little of ours.
+    /// What the NIC is to call the byte at `address`. It tells a peer little of ours.
     fn disguise(&self, address: u64) -> u64 {
         let serial = self.serial.fetch_add(1, Relaxed) % (1 << SERIAL_BITS);
         (serial << SERIAL_SHIFT) | (address % (1 << KEPT_BITS))
@@ -138,7 +138,7 @@ impl Registrar for Domain {
             Access::PeerShares if !self.context.takes_writes() => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ,
             Access::PeerShares => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
         };
-        // A completion settles our card's writes. A peer settles its own with a read, so it must be allowed one.
+        // A completion settles our NIC's writes. A peer settles its own with a read, so it must be allowed one.
         let is_relaxed = self.site.pci_address().is_some() && self.context.efa.is_none() && access != Access::PeerFills;
         let (rights, address) =
             (rights | if is_relaxed { IBV_ACCESS_RELAXED_ORDERING } else { 0 }, memory.start as u64);

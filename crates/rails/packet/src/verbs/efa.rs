@@ -17,10 +17,10 @@ use super::pair::{QueuePair, ranges};
 use super::provider::Receives;
 use super::queues::{Queues, Sizes};
 use super::rings::CompletionRing;
-use crate::cards::Role;
 use crate::datagram::Recovery;
 use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
 use crate::memory::Span;
+use crate::nics::Role;
 use crate::pool::Pool;
 use crate::table::Table;
 

@@ -1,12 +1,12 @@
 //! The devices that `libibverbs` reaches.
 
 mod abi;
-mod card;
 mod context;
 mod domain;
 mod efa;
 mod library;
 mod mlx5;
+mod nic;
 mod ordered;
 mod owned;
 mod pair;
@@ -20,4 +20,4 @@ mod survey;
 mod ud;
 
 pub use survey::{DeviceInfo, devices};
-pub(crate) use survey::{best_serving, served, shared_cards};
+pub(crate) use survey::{best_serving, served, shared_nics};

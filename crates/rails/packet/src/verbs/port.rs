@@ -10,8 +10,8 @@ use super::abi::*;
 use super::context::Context;
 use super::owned::check;
 use super::settings::VerbsSettings;
-use crate::cards::PORT_DOWN;
 use crate::device::Contact;
+use crate::nics::PORT_DOWN;
 
 /// DSCP 26 with ECN, to which RoCE fabrics commonly tie their lossless queue.
 const TRAFFIC_CLASS: u8 = 106;

@@ -1,4 +1,4 @@
-//! Reaches queues by the calls of their provider, which works on any card.
+//! Reaches queues by the calls of their provider, which works on any NIC.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;

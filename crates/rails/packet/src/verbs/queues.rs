@@ -146,7 +146,7 @@ impl<A: QueueAccess> Queues<A> {
         Ok(())
     }
 
-    /// Posts buffers that the card does not have.
+    /// Posts buffers that the NIC does not have.
     #[inline]
     fn post(&self, intake: &mut impl ReceiveRing, buffers: impl Iterator<Item = u32>) -> Result<()> {
         let Sizes { receives, skip, packet, .. } = self.sizes;

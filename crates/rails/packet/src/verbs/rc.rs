@@ -17,9 +17,9 @@ use super::owned::Owned;
 use super::pair::QueuePair;
 use super::queues::{Queues, Sizes};
 use super::rings::{CompletionRing, Opcode, QueueAccess};
-use crate::cards::Role;
 use crate::datagram::Recovery;
 use crate::device::{Abilities, Contact, Device, PACKET_MAX, Packet, Piece, Report, WorkCompletion};
+use crate::nics::Role;
 use crate::pool::Pool;
 use crate::table::Table;
 
@@ -34,7 +34,7 @@ const SHARE: usize = 8;
 const READS: i32 = 16;
 /// 4.096 µs × 2^18, about 1 s, for each of 7 tries, since a congested fabric may pause that long.
 const ACK_TIMEOUT: u8 = 18;
-/// A card in software has a network that drops packets and never pauses, so it tries again after 67 ms.
+/// A NIC in software has a network that drops packets and never pauses, so it tries again after 67 ms.
 const SOFTWARE_ACK_TIMEOUT: u8 = 14;
 /// A count of 7 would mean for ever to some devices.
 const RETRIES: u8 = 6;
@@ -137,7 +137,7 @@ impl<A: QueueAccess> Rc<A> {
         Ok(connection)
     }
 
-    /// Only the target of a lane lets the peer's card reach memory.
+    /// Only the target of a lane lets the peer's NIC reach memory.
     fn open_pair(&mut self, link: LinkId, depth: usize, qp_access_flags: u32) -> Result<Contact> {
         let (domain, port) = (&self.queues.domain, self.queues.domain.port());
         let queue = self.queues.open_pair(depth, Some(&self.shared))?;

@@ -1,4 +1,4 @@
-//! How requests get into a card's queues, and completions out of them: by its provider's calls, or directly.
+//! How requests get into a NIC's queues, and completions out of them: by its provider's calls, or directly.
 
 use selvedge_base::error::{Error, Result};
 
@@ -30,7 +30,7 @@ pub(super) struct Request {
     /// Its one range is to be copied into the request. That must then be our own memory, by our own address.
     pub is_inline: bool,
     pub word: u32,
-    /// None is empty, since some cards would take that for 2 GiB.
+    /// None is empty, since some NICs would take that for 2 GiB.
     pub ranges: [Span; 2],
     pub count: usize,
     /// The remote address and key, or a datagram's address handle and queue pair.
@@ -93,7 +93,7 @@ pub(super) trait ReceiveRing: Send {
     /// Posts up to [`POLL_BATCH`] buffers, each with its number.
     ///
     /// # Safety
-    /// The queue must have room, and the buffers must be the card's to write until they complete.
+    /// The queue must have room, and the buffers must be the NIC's to write until they complete.
     unsafe fn post(&mut self, buffers: impl Iterator<Item = (u32, Span)>) -> Result<()>;
 
     /// Frees the place of the buffer that has completed, and returns its number.
@@ -109,7 +109,7 @@ pub(super) trait CompletionRing: Send {
 
     fn is_empty(&mut self) -> bool;
 
-    /// Asks for an event at the next completion, and says whether the card could be asked.
+    /// Asks for an event at the next completion, and says whether the NIC could be asked.
     fn arm(&mut self, solicited_only: bool) -> bool;
 
     /// Notes that an event has been read from its channel.

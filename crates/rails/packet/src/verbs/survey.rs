@@ -16,7 +16,7 @@ use super::domain::Domain;
 use super::library::{self, Libraries};
 use super::port::Port;
 use super::settings::VerbsSettings;
-use crate::cards::{Cards, Locality, Site, ranking};
+use crate::nics::{Locality, Nics, Site, ranking};
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug)]
@@ -69,22 +69,20 @@ pub(crate) fn best_serving(settings: &Settings, path: Path) -> Option<DeviceInfo
     ranked(&usable(settings)).find(|port| port.paths.is_ok_and(|paths| paths.contains(path)))
 }
 
-/// The cards that the settings allow. They stay open while any worker has them.
-pub(crate) fn shared_cards(settings: &Settings) -> Result<Arc<Cards>> {
-    type Open = Vec<(VerbsSettings, Weak<Cards>)>;
+/// The NICs that the settings allow. They stay open while any worker has them.
+pub(crate) fn shared_nics(settings: &Settings) -> Result<Arc<Nics>> {
+    type Open = Vec<(VerbsSettings, Weak<Nics>)>;
     static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
 
     let (mut open, verbs_settings) = (lock(OPEN.get()), VerbsSettings::of(settings));
-    open.retain(|(_, cards)| cards.strong_count() > 0);
-    if let Some(cards) =
-        open.iter().filter(|(known, _)| *known == verbs_settings).find_map(|(_, cards)| cards.upgrade())
-    {
-        return Ok(cards);
+    open.retain(|(_, nics)| nics.strong_count() > 0);
+    if let Some(nics) = open.iter().filter(|(known, _)| *known == verbs_settings).find_map(|(_, nics)| nics.upgrade()) {
+        return Ok(nics);
     }
     let all = domains(&verbs_settings)?.into_iter().map(|domain| domain as _).collect();
-    let cards = Arc::new(Cards::new(all, settings));
-    open.push((verbs_settings, Arc::downgrade(&cards)));
-    Ok(cards)
+    let nics = Arc::new(Nics::new(all, settings));
+    open.push((verbs_settings, Arc::downgrade(&nics)));
+    Ok(nics)
 }
 
 /// Opens the usable ports, in the order of their names.

@@ -196,8 +196,8 @@ fn after_a_failed_probe_the_next_ports_are_tried() {
     card.controls.isolated.set(1);
     for only in ["soft_ib", "soft_twin"] {
         let mut pair = Pair::meet([&card.settings("soft_ib,soft_twin"), &card.settings(only)], &[Rc]);
-        let card = pair.a.adapters.card_of(LINK).unwrap();
-        assert_eq!(pair.a.adapters.card_name(card), Some(&*format!("{only}:1")));
+        let card = pair.a.adapters.nic_of(LINK).unwrap();
+        assert_eq!(pair.a.adapters.nic_name(card), Some(&*format!("{only}:1")));
         assert!(pair.stream() > 0);
     }
 }

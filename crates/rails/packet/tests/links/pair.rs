@@ -83,8 +83,8 @@ impl End {
                 match event {
                     Event::Up(path) => self.path = Some(path),
                     Event::Down(error) => self.error = Some(error),
-                    Event::Carried { card, losses: 0, .. } => {
-                        _ = self.carried.insert(self.adapters.card_name(card).unwrap().into())
+                    Event::Carried { nic, losses: 0, .. } => {
+                        _ = self.carried.insert(self.adapters.nic_name(nic).unwrap().into())
                     }
                     Event::Carried { .. } => {}
                     Event::Rested | Event::Stalled => unreachable!("no link rests"),

@@ -117,7 +117,7 @@ fn closing_a_region_cuts_off_the_transfer_that_serves_it() {
         let (name, keys) = pair.offer(bytes(1 << 19, 3).leak()).unwrap();
         pair.pull(&keys, 1).unwrap();
         let region = Published::new(&mut pair, 1 << 19, Rights::WRITE);
-        let (local, handle) = region.domain.lend_to_card(KEY, 0, 1 << 19, Rights::WRITE).unwrap();
+        let (local, handle) = region.domain.lend_to_nic(KEY, 0, 1 << 19, Rights::WRITE).unwrap();
         let held = card.hold();
         let transfer =
             pair.start(Purpose::Serving(name), false, Some(&handle), &[Span { local, keys: &keys, offset: 0 }]);
@@ -150,7 +150,7 @@ fn a_long_transfer_uses_both_ports_and_outlives_the_loss_of_one() {
     let Some(card) = SoftCard::start() else { return };
     let mut pair = Pair::on(Rc, &card.settings("soft_ib,soft_twin"));
     let ports = ["soft_ib:1", "soft_twin:1"];
-    let home = usize::from(pair.b.adapters.card_of(LINK).unwrap());
+    let home = usize::from(pair.b.adapters.nic_of(LINK).unwrap());
     let region = Published::new(&mut pair, 8 << 20, Rights::READ);
     read_through(&mut pair, &region, &ports);
 

@@ -90,7 +90,7 @@ pub fn arrange(addresses: &[SocketAddr], named: bool, ours: &[Interface], settin
 }
 
 /// A link-local address does not say which of our interfaces leads to it, unless it has one of them as its scope.
-/// Unless it is the peer's `best`, it may be that of a card which leads elsewhere.
+/// Unless it is the peer's `best`, it may be that of a NIC which leads elsewhere.
 fn on_each_link(address: SocketAddr, best: bool, ours: &[Interface], settings: &Settings) -> Vec<Candidate> {
     let SocketAddr::V6(v6) = address else { return Vec::new() };
     let mut links = allowed(ours.iter().filter(|it| needs_scope(it.ip)).cloned().collect(), settings);

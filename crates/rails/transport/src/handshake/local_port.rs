@@ -61,7 +61,7 @@ impl LocalPort {
         header.timeout_s = self.settings.silence_timeout().as_secs().try_into().unwrap_or(u32::MAX);
         let advert = |&ip: &IpAddr| {
             let interface = self.interfaces.iter().find(|it| it.ip == ip);
-            interface.map_or(Advert { ip, card: None, speed: None }, Interface::advert)
+            interface.map_or(Advert { ip, nic: None, speed: None }, Interface::advert)
         };
         Message { adverts: self.ips.iter().map(advert).collect(), ..Message::new(header, data) }
     }

@@ -46,19 +46,19 @@ pub struct WireSocket {
 #[repr(C)]
 struct WireAdvert {
     ip: WireIp,
-    card: u32,
+    nic: u32,
     speed: u32,
 }
 
 impl From<&Advert> for WireAdvert {
     fn from(advert: &Advert) -> Self {
-        Self { ip: to_wire(advert.ip), card: advert.card.unwrap_or(0), speed: advert.speed.unwrap_or(0) }
+        Self { ip: to_wire(advert.ip), nic: advert.nic.unwrap_or(0), speed: advert.speed.unwrap_or(0) }
     }
 }
 
 impl From<WireAdvert> for Advert {
-    fn from(WireAdvert { ip, card, speed }: WireAdvert) -> Self {
-        Self { ip: from_wire(ip), card: (card > 0).then_some(card), speed: (speed > 0).then_some(speed) }
+    fn from(WireAdvert { ip, nic, speed }: WireAdvert) -> Self {
+        Self { ip: from_wire(ip), nic: (nic > 0).then_some(nic), speed: (speed > 0).then_some(speed) }
     }
 }
 

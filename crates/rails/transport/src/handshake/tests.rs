@@ -18,7 +18,7 @@ fn commit(data: &[u8], adverts: &[Advert]) -> Message {
 
 fn addresses(most: usize) -> impl Strategy<Value = Vec<Advert>> {
     let parts = (any::<IpAddr>(), prop::option::of(1u32..), prop::option::of(1u32..));
-    prop::collection::vec(parts.prop_map(|(ip, card, speed)| Advert { ip: ip.to_canonical(), card, speed }), 0..=most)
+    prop::collection::vec(parts.prop_map(|(ip, nic, speed)| Advert { ip: ip.to_canonical(), nic, speed }), 0..=most)
 }
 
 fn prover(incarnation: u128, key: &[u8]) -> Prover {

@@ -18,7 +18,7 @@ const ROUTES_MAX: usize = 4096;
 pub struct Device {
     pub up: bool,
     pub adapter: bool,
-    /// Such as `veth` or `bridge`. A card has none.
+    /// Such as `veth` or `bridge`. A NIC has none.
     pub kind: String,
     /// The bridge or bond of which it is a port.
     pub master: Option<u32>,

@@ -37,8 +37,8 @@ pub struct Interface {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Advert {
     pub ip: IpAddr,
-    /// Its [`Interface::card`].
-    pub card: Option<u32>,
+    /// Its [`Interface::nic`].
+    pub nic: Option<u32>,
     pub speed: Option<u32>,
 }
 
@@ -71,12 +71,12 @@ impl Interface {
     }
 
     /// Tells its interface from the host's others, if that is a way of its own to other hosts. A tunnel is not.
-    pub fn card(&self) -> Option<u32> {
+    pub fn nic(&self) -> Option<u32> {
         (self.reach == Reach::Network).then_some(self.index)
     }
 
     pub(crate) fn advert(&self) -> Advert {
-        Advert { ip: self.ip, card: self.card(), speed: self.speed }
+        Advert { ip: self.ip, nic: self.nic(), speed: self.speed }
     }
 
     fn is_alone(&self) -> bool {
@@ -124,11 +124,11 @@ pub(crate) fn allowed(mut found: Vec<Interface>, settings: &Settings) -> Vec<Int
     found
 }
 
-/// Puts the cards that are [slow](is_slow) after the others, unless the settings give the order.
+/// Puts the NICs that are [slow](is_slow) after the others, unless the settings give the order.
 pub(crate) fn demote_slow(allowed: &mut [Interface], settings: &Settings) {
-    let best = allowed.iter().filter(|it| it.card().is_some()).filter_map(|it| it.speed).max();
-    let cards = allowed.iter().take_while(|it| it.card().is_some()).count();
-    allowed[..cards].sort_by_key(|it| (settings.rank_of(&it.name, it.ip), is_slow(it.speed, best)));
+    let best = allowed.iter().filter(|it| it.nic().is_some()).filter_map(|it| it.speed).max();
+    let nics = allowed.iter().take_while(|it| it.nic().is_some()).count();
+    allowed[..nics].sort_by_key(|it| (settings.rank_of(&it.name, it.ip), is_slow(it.speed, best)));
 }
 
 pub(crate) fn is_link_local(ip: IpAddr) -> bool {

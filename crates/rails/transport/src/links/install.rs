@@ -64,7 +64,7 @@ impl Links {
         }
         self.drain(id, inbox);
         if let Rail::Packet(_) = self.rails[id as usize] {
-            self.drain_cards(inbox);
+            self.drain_nics(inbox);
         }
         self.take_rail(id).streams().for_each(|stream| stream.abandon());
         let Some(link) = link::open(&mut self.table, id) else { return };

@@ -238,35 +238,35 @@ impl Outbox for Links {
         writable: bool,
     ) -> Option<Name> {
         // SAFETY: the caller's promise.
-        let bits = self.on_card(id, |adapters| unsafe { adapters.offer(id, memory, handle, writable) })?;
+        let bits = self.on_nic(id, |adapters| unsafe { adapters.offer(id, memory, handle, writable) })?;
         self.name(id, bits?)
     }
 
     fn keys(&mut self, id: LinkId, name: Name) -> Keys {
-        self.bits(id, name).and_then(|bits| self.on_card(id, |adapters| adapters.keys(id, bits))).unwrap_or_default()
+        self.bits(id, name).and_then(|bits| self.on_nic(id, |adapters| adapters.keys(id, bits))).unwrap_or_default()
     }
 
     unsafe fn pin(&mut self, id: LinkId, memory: Extent, handle: &Registration, rights: Rights) -> Option<Keys> {
         // SAFETY: the caller's promise.
-        self.on_card(id, |adapters| unsafe { adapters.pin(id, memory, handle, rights) })?
+        self.on_nic(id, |adapters| unsafe { adapters.pin(id, memory, handle, rights) })?
     }
 
     fn prepare_transfers(&mut self, id: LinkId) {
-        self.on_card(id, |adapters| adapters.prepare_transfers(id));
+        self.on_nic(id, |adapters| adapters.prepare_transfers(id));
     }
 
     unsafe fn start_transfer(&mut self, id: LinkId, copying: Copying) -> Option<Transfer> {
         // SAFETY: the caller's promise.
-        unsafe { self.start_on_card(id, copying) }
+        unsafe { self.start_on_nic(id, copying) }
     }
 
     fn advance_transfers(&mut self, id: LinkId) -> bool {
-        self.on_card(id, |adapters| adapters.advance_transfers(id)).unwrap_or(false)
+        self.on_nic(id, |adapters| adapters.advance_transfers(id)).unwrap_or(false)
     }
 
     fn conceal(&mut self, id: LinkId, name: Name) {
         if let Some(bits) = self.bits(id, name) {
-            self.on_card(id, |adapters| adapters.conceal(id, bits));
+            self.on_nic(id, |adapters| adapters.conceal(id, bits));
         }
     }
 
@@ -303,7 +303,7 @@ impl Outbox for Links {
         match self.rails.get_mut(id as usize) {
             Some(Rail::Shm(rail)) => rail.revoke(),
             Some(Rail::Loopback(rail)) => _ = rail.generation.advance(),
-            _ => _ = self.on_card(id, |adapters| adapters.revoke(id)),
+            _ => _ = self.on_nic(id, |adapters| adapters.revoke(id)),
         }
         if let Some(link) = link::open(&mut self.table, id) {
             link.replay.return_loans();

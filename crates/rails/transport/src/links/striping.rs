@@ -18,7 +18,7 @@ use crate::{Links, crowding};
 
 /// The most sockets for one peer, unless the settings say.
 const SOCKETS_MAX: usize = 32;
-/// A worker that sends bulk to more peers at once than this keeps its cards busy without further sockets.
+/// A worker that sends bulk to more peers at once than this keeps its NICs busy without further sockets.
 const LINKS_MAX: usize = 16;
 /// Calls begin once bytes have waited for this long.
 const WAITED: Duration = Duration::from_millis(1);

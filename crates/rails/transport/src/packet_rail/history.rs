@@ -23,7 +23,7 @@ pub struct PathHistory {
     pub demoted_at: Option<Instant>,
     /// Whether the path that was last agreed on is below the best that both ends allow.
     pub is_second_best: bool,
-    pub has_had_card: bool,
+    pub has_had_nic: bool,
     /// How many rails it has given up for a better one.
     pub renewals: u32,
     pub is_busy: bool,
@@ -33,7 +33,7 @@ impl PathHistory {
     pub fn note_path(&mut self, path: Path, best: Path) {
         // Between `efa` and `rc` there is little to gain.
         self.is_second_best = path != best && !path.has_copies();
-        self.has_had_card |= path.is_rdma();
+        self.has_had_nic |= path.is_rdma();
         self.demoted_at = None;
     }
 }

@@ -22,8 +22,8 @@ pub struct PacketRail {
     pub path: Path,
     pub traffic: Traffic,
     pub notes: Notes,
-    /// The card that carries its frames, and what each card has copied.
-    pub card: Option<String>,
+    /// The NIC that carries its frames, and what each NIC has copied.
+    pub nic: Option<String>,
     pub carried: Vec<Carried>,
     /// The best path that both ends allow.
     pub best: Path,
@@ -31,9 +31,9 @@ pub struct PacketRail {
     pub looks: Looks,
 }
 
-/// What one card has copied for a rail.
+/// What one NIC has copied for a rail.
 pub struct Carried {
-    pub card: String,
+    pub nic: String,
     pub written: u64,
     pub read: u64,
     pub losses: u64,
@@ -46,7 +46,7 @@ impl PacketRail {
             path: best,
             traffic: Traffic::default(),
             notes: Notes::new(stream),
-            card: None,
+            nic: None,
             carried: Vec::new(),
             best,
             is_attached: false,

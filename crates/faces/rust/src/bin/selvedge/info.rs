@@ -71,7 +71,7 @@ impl Interface {
         let all = interfaces(settings);
         let best = all.iter().filter_map(|it| it.speed).max();
         let describe = |it: selvedge_worker::Interface| {
-            let objection = match it.card() {
+            let objection = match it.nic() {
                 None if it.loopback => Some("for this host only"),
                 None => Some("only if no rail works: a tunnel, or a network of this host's own"),
                 Some(_) if is_slow(it.speed, best) => Some("only if no rail works: below a quarter of the best speed"),

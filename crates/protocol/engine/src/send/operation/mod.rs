@@ -37,7 +37,7 @@ pub enum Stage {
     Started,
     /// First in the queue, while the peer reads this write from its buffer. Later requests must not pass it.
     Offered,
-    /// Our cards move its bytes.
+    /// Our NICs move its bytes.
     OneSided,
     /// All sent, and waiting for the peer's acknowledgement.
     Sent,

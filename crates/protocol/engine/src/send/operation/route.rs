@@ -1,18 +1,18 @@
-//! How far a card or a device has come with an operation's bytes.
+//! How far a NIC or a device has come with an operation's bytes.
 
 use selvedge_wire::Transfer;
 
 use crate::RemoteRange;
 
-/// What an operation has to do with the cards.
+/// What an operation has to do with the NICs.
 #[derive(Default)]
 pub enum Route {
     #[default]
     Open,
     /// It has sent a ping, to learn that earlier accesses have been served.
     Probed,
-    Card(Box<Moving>),
-    /// A card has moved its bytes, and only its notice or its outcome is left.
+    Nic(Box<Moving>),
+    /// A NIC has moved its bytes, and only its notice or its outcome is left.
     Placed,
     /// As `Placed`, and it has sent a ping.
     PlacedAndProbed,
@@ -26,16 +26,16 @@ pub struct Moving {
 
 impl Route {
     /// The `ranges` are in the order of their keys and addresses.
-    pub fn by_card(transfer: Transfer, ranges: Vec<RemoteRange>) -> Self {
-        Self::Card(Box::new(Moving { transfer, ranges }))
+    pub fn by_nic(transfer: Transfer, ranges: Vec<RemoteRange>) -> Self {
+        Self::Nic(Box::new(Moving { transfer, ranges }))
     }
 
-    /// The sorted ranges of the transfer that the cards have.
-    pub fn card_ranges(&self) -> Option<&[RemoteRange]> {
-        if let Self::Card(moving) = self { Some(&moving.ranges) } else { None }
+    /// The sorted ranges of the transfer that the NICs have.
+    pub fn nic_ranges(&self) -> Option<&[RemoteRange]> {
+        if let Self::Nic(moving) = self { Some(&moving.ranges) } else { None }
     }
 
-    /// Whether no card has touched it.
+    /// Whether no NIC has touched it.
     pub fn is_open(&self) -> bool {
         matches!(self, Self::Open | Self::Probed)
     }
@@ -45,7 +45,7 @@ impl Route {
     }
 
     pub fn outcome(&self) -> Option<bool> {
-        if let Self::Card(moving) = self { moving.transfer.outcome() } else { None }
+        if let Self::Nic(moving) = self { moving.transfer.outcome() } else { None }
     }
 }
 

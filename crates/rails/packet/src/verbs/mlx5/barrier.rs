@@ -1,4 +1,4 @@
-//! Orders our accesses against a card's, as rdma-core's `util/udma_barrier.h` and `util/mmio.h` require.
+//! Orders our accesses against a NIC's, as rdma-core's `util/udma_barrier.h` and `util/mmio.h` require.
 //!
 //! No test here can tell whether these are right. Each also keeps the compiler from moving an access across it.
 
@@ -21,12 +21,12 @@ macro_rules! barrier {
 }
 
 barrier! {
-    /// A card that sees a later store to memory sees the earlier ones.
+    /// A NIC that sees a later store to memory sees the earlier ones.
     to_device: "", "dmb oshst"
 }
 
 barrier! {
-    /// Later loads see all that a card wrote before what we have just read.
+    /// Later loads see all that a NIC wrote before what we have just read.
     from_device: "lfence", "dmb oshld"
 }
 

@@ -19,7 +19,7 @@ pub struct Completions {
     doorbell: *mut u64,
     number: u32,
     taken: u32,
-    /// The card ignores a request for an event that does not know of the last.
+    /// The NIC ignores a request for an event that does not know of the last.
     events: u32,
 }
 
@@ -43,7 +43,7 @@ impl Completions {
         })
     }
 
-    /// The entry with this index, if the card has written it. It is then ours until the record passes it.
+    /// The entry with this index, if the NIC has written it. It is then ours until the record passes it.
     #[inline(always)]
     fn entry(&self, index: u32) -> Option<*mut mlx5_cqe64> {
         // SAFETY: the entry lies in the ring.
@@ -82,7 +82,7 @@ unsafe fn parse<'a>(place: *const mlx5_cqe64) -> (Completion, Option<&'a [u8]>) 
         MLX5_INLINE_SCATTER_32 => (place, ENTRY / 2),
         _ => (place.wrapping_sub(1), ENTRY),
     };
-    // SAFETY: the card has put the packet there.
+    // SAFETY: the NIC has put the packet there.
     (completion, Some(unsafe { std::slice::from_raw_parts(start.cast(), room.min(len as usize)) }))
 }
 
@@ -116,7 +116,7 @@ impl CompletionRing for Completions {
         if self.taken == first {
             return false;
         }
-        // Our loads of the entries must be done before the card may write them again.
+        // Our loads of the entries must be done before the NIC may write them again.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
         // SAFETY: the record is the queue's.
         unsafe { self.record.write_volatile((self.taken & LOW_BITS).to_be()) };

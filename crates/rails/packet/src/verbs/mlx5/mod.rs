@@ -1,4 +1,4 @@
-//! Reaches a ConnectX card's queues directly, in the formats of `infiniband/mlx5dv.h`.
+//! Reaches a ConnectX NIC's queues directly, in the formats of `infiniband/mlx5dv.h`.
 //!
 //! The provider still makes, connects and destroys them. `mlx5dv_init_obj` then tells where they lie.
 
@@ -25,7 +25,7 @@ use completions::Completions;
 use receives::Receives;
 use sends::Sends;
 
-/// With these, the provider has the card demand a checksum in every request.
+/// With these, the provider has the NIC demand a checksum in every request.
 const SIGNATURES: [&str; 2] = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"];
 const UNKNOWN_LAYOUT: Error = Error::Device("libmlx5 has laid a queue out in an unknown way");
 

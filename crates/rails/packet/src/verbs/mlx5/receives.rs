@@ -16,7 +16,7 @@ struct Entry {
 pub struct Receives {
     entries: *mut Entry,
     record: *mut u32,
-    /// The ends of the list of free entries. The last is never posted, since the card reads each link ahead.
+    /// The ends of the list of free entries. The last is never posted, since the NIC reads each link ahead.
     head: u16,
     tail: u16,
     posted: u16,

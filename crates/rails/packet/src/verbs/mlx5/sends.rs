@@ -22,7 +22,7 @@ pub struct Sends {
     /// The ring's length in bytes, which is a power of two.
     len: usize,
     record: *mut u32,
-    /// Writing a request's first word here rings the doorbell. Writing all of it (BlueFlame) saves the card a read.
+    /// Writing a request's first word here rings the doorbell. Writing all of it (BlueFlame) saves the NIC a read.
     register: *mut u8,
     /// The length of each half of the register, and which is next. Without BlueFlame both are zero.
     half_len: usize,
@@ -134,7 +134,7 @@ impl Sends {
         }
     }
 
-    /// Tells the card of what has been written. The last request lies at `start`.
+    /// Tells the NIC of what has been written. The last request lies at `start`.
     #[inline(always)]
     fn ring_doorbell(&mut self, start: usize, len: usize, is_alone: bool) {
         let half = self.half.load(Relaxed);

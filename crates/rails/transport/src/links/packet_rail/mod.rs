@@ -51,8 +51,8 @@ impl Links {
     }
 
     /// Prepares to let go of a link's rail. Its last packets go as notes, if it has a socket.
-    pub(crate) fn leave_card(&mut self, id: LinkId) {
-        if self.on_card(id, |adapters| adapters.leave(id)).is_some() {
+    pub(crate) fn leave_nic(&mut self, id: LinkId) {
+        if self.on_nic(id, |adapters| adapters.leave(id)).is_some() {
             self.mailbox.hurry();
         }
     }
@@ -88,7 +88,7 @@ impl Links {
     #[inline(never)]
     pub(crate) fn poll_packets(&mut self, inbox: &mut impl Inbox) -> bool {
         self.receive_packets(inbox, |adapters, arrivals| adapters.poll(arrivals)).unwrap_or(false)
-            | self.handle_card_events()
+            | self.handle_nic_events()
     }
 
     /// Reads the socket of a packet rail, and says whether anything happened.
@@ -104,17 +104,17 @@ impl Links {
                     };
                     self.receive_packets(inbox, handle).and_then(Result::err).map(fault_of)
                 }
-                Err(Fault::Rail(_)) if self.on_card(id, |adapters| adapters.outlives_socket(id)) == Some(true) => {
+                Err(Fault::Rail(_)) if self.on_nic(id, |adapters| adapters.outlives_socket(id)) == Some(true) => {
                     self.close_socket(id);
                     break;
                 }
                 Err(fault) => Some(fault),
             };
             if fault.is_some() {
-                self.drain_cards(inbox);
+                self.drain_nics(inbox);
             }
             // A goodbye among the last packets says more than the hang-up after it.
-            self.handle_card_events();
+            self.handle_nic_events();
             if let (Some(fault), Rail::Packet(_)) = (fault, &self.rails[id as usize]) {
                 self.fail(id, fault);
             }
@@ -122,12 +122,12 @@ impl Links {
         true
     }
 
-    /// Delivers what the cards hold, which peers count as delivered.
-    pub(crate) fn drain_cards(&mut self, inbox: &mut impl Inbox) {
+    /// Delivers what the NICs hold, which peers count as delivered.
+    pub(crate) fn drain_nics(&mut self, inbox: &mut impl Inbox) {
         self.receive_packets(inbox, |adapters, arrivals| adapters.drain(arrivals));
     }
 
-    pub(crate) fn handle_card_events(&mut self) -> bool {
+    pub(crate) fn handle_nic_events(&mut self) -> bool {
         let mut any = false;
         while let Some((id, event)) = self.packets.as_mut().and_then(|packets| packets.adapters.next_event()) {
             any = true;
@@ -139,8 +139,8 @@ impl Links {
                 Event::Down(error) => self.fail(id, fault_of(error)),
                 Event::Rested => self.close_socket(id),
                 Event::Stalled => self.lose_rail(id, Loss::HungUp),
-                Event::Carried { card, written, read, losses } => {
-                    self.count_carried(id, card, [written as u64, read as u64, losses.into()]);
+                Event::Carried { nic, written, read, losses } => {
+                    self.count_carried(id, nic, [written as u64, read as u64, losses.into()]);
                 }
             }
         }
@@ -156,7 +156,7 @@ impl Links {
         rail.path = path;
         link.history.note_path(path, rail.best);
         if let Some(Packets { adapters, .. }) = self.packets.as_deref_mut() {
-            rail.card = adapters.card_of(id).and_then(|card| adapters.card_name(card)).map(str::to_owned);
+            rail.nic = adapters.nic_of(id).and_then(|nic| adapters.nic_name(nic)).map(str::to_owned);
         }
         if path != Path::Tcp {
             rail.attach(&mut link.replay, &self.settings);

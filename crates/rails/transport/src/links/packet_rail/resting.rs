@@ -17,7 +17,7 @@ const BUSY: u64 = 1 << 20;
 /// A rail that has kept its device for so many looks makes up for earlier ones that did not.
 const PROVEN: u32 = 5;
 /// How long a link goes on with a worse path before it first tries again, and the most doublings of that.
-/// It has left its device, or it is on TCP and has had a card, or it has never had one, which may be for good.
+/// It has left its device, or it is on TCP and has had a NIC, or it has never had one, which may be for good.
 const RENEWALS: [(Duration, u32); 3] =
     [(Duration::from_millis(500), 7), (Duration::from_secs(2), 5), (Duration::from_secs(64), 4)];
 
@@ -26,13 +26,13 @@ fn weight(traffic: &Traffic) -> u64 {
 }
 
 impl Links {
-    /// When a sleeper must wake for [`look_at_cards`](Self::look_at_cards).
-    pub(crate) fn next_look_at_cards(&self) -> Option<Instant> {
+    /// When a sleeper must wake for [`look_at_nics`](Self::look_at_nics).
+    pub(crate) fn next_look_at_nics(&self) -> Option<Instant> {
         self.packets.as_ref().map(|packets| packets.next_look)
     }
 
     /// Without a socket only a probe tells of a death, so those are frequent where anything `depends_on` the peer.
-    pub fn look_at_cards(&mut self, depends_on: impl Fn(LinkId) -> bool) {
+    pub fn look_at_nics(&mut self, depends_on: impl Fn(LinkId) -> bool) {
         let Some(packets) = &mut self.packets else { return };
         packets.adapters.tend();
         if Instant::now() < packets.next_look {
@@ -106,7 +106,7 @@ impl Links {
             _ if !history.is_second_best => return false,
             // By the second look the peer has made room too.
             Rail::Packet(rail) if rail.path == Path::Ud && rail.looks.busy < 2 => return false,
-            _ => RENEWALS[if history.has_had_card { 1 } else { 2 }],
+            _ => RENEWALS[if history.has_had_nic { 1 } else { 2 }],
         };
         let is_due = now - *history.demoted_at.get_or_insert(now) >= pause * (1 << history.renewals.min(doublings));
         history.renewals += u32::from(is_due);

@@ -1,4 +1,4 @@
-//! The engine's calls for copies by cards. What is offered is named with its rail, and means nothing on a later one.
+//! The engine's calls for copies by NICs. What is offered is named with its rail, and means nothing on a later one.
 
 use selvedge_packet::Adapters;
 use selvedge_wire::{Copying, LinkId, Purpose, Transfer};
@@ -10,7 +10,7 @@ use crate::rail::Rail;
 impl Links {
     /// Does something to a link's adapter, if the link has a packet rail.
     #[inline]
-    pub(crate) fn on_card<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Adapters) -> R) -> Option<R> {
+    pub(crate) fn on_nic<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Adapters) -> R) -> Option<R> {
         let Rail::Packet(_) = self.rails.get(id as usize)? else { return None };
         let adapters = &mut self.packets.as_mut()?.adapters;
         let result = act(adapters);
@@ -22,23 +22,23 @@ impl Links {
 
     /// # Safety
     /// The memory must stay valid until the transfer has an outcome.
-    pub(crate) unsafe fn start_on_card(&mut self, id: LinkId, copying: Copying) -> Option<Transfer> {
+    pub(crate) unsafe fn start_on_nic(&mut self, id: LinkId, copying: Copying) -> Option<Transfer> {
         if let Purpose::Message(name) | Purpose::Serving(name) = copying.purpose {
             self.bits(id, name)?;
         }
         // SAFETY: the caller's promise.
-        self.on_card(id, |adapters| unsafe { adapters.start_transfer(id, copying) })?
+        self.on_nic(id, |adapters| unsafe { adapters.start_transfer(id, copying) })?
     }
 
-    pub(super) fn count_carried(&mut self, id: LinkId, card: u16, [written, read, losses]: [u64; 3]) {
+    pub(super) fn count_carried(&mut self, id: LinkId, nic: u16, [written, read, losses]: [u64; 3]) {
         let (Rail::Packet(rail), Some(packets)) = (&mut self.rails[id as usize], &self.packets) else { return };
-        let name = packets.adapters.card_name(card).unwrap_or_default();
+        let name = packets.adapters.nic_name(nic).unwrap_or_default();
         rail.traffic.bytes_sent += written;
         rail.traffic.bytes_received += read;
         rail.traffic.bytes_direct += read;
-        match rail.carried.iter_mut().find(|it| it.card == name) {
+        match rail.carried.iter_mut().find(|it| it.nic == name) {
             Some(it) => (it.written, it.read, it.losses) = (it.written + written, it.read + read, it.losses + losses),
-            None => rail.carried.push(Carried { card: name.to_owned(), written, read, losses }),
+            None => rail.carried.push(Carried { nic: name.to_owned(), written, read, losses }),
         }
     }
 }

@@ -27,7 +27,7 @@ impl Links {
         self.sent_on(id);
     }
 
-    /// Whether a link's rail crosses a network, and the peer's kernel or card has all of the log.
+    /// Whether a link's rail crosses a network, and the peer's kernel or NIC has all of the log.
     pub(crate) fn has_delivered(&mut self, id: LinkId) -> bool {
         let Some(link) = link::open(&mut self.table, id) else { return false };
         let written = match (&self.rails[id as usize], &mut self.packets) {
@@ -42,7 +42,7 @@ impl Links {
 
     /// Lets go of a link's rail once it has delivered everything.
     pub(crate) fn start_draining(&mut self, id: LinkId) {
-        self.leave_card(id);
+        self.leave_nic(id);
         self.sockets.draining.push(id);
         self.sockets.draining_since = Some(Instant::now());
     }
@@ -97,8 +97,8 @@ impl Links {
     fn give_up_rail(&mut self, id: LinkId, loss: Loss, inbox: &mut impl Inbox) {
         self.drain(id, inbox);
         if let Rail::Packet(_) = self.rails[id as usize] {
-            self.drain_cards(inbox);
-            self.handle_card_events();
+            self.drain_nics(inbox);
+            self.handle_nic_events();
         }
         if self.rails[id as usize].crosses_network() {
             self.lose_rail(id, loss);

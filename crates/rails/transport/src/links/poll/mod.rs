@@ -178,7 +178,7 @@ impl Links {
             return Sleep::No;
         }
         let (sockets, parking) = (self.next_socket_check(), self.parking.next_look());
-        let alarms = [self.rings.second_look, sockets, parking, self.next_look_at_cards()];
+        let alarms = [self.rings.second_look, sockets, parking, self.next_look_at_nics()];
         Sleep::Until(alarms.into_iter().flatten().min())
     }
 }

@@ -1,4 +1,4 @@
-//! One end's network cards. They copy the spans of their transfers in any order that the engine has not ruled out.
+//! One end's NICs. They copy the spans of their transfers in any order that the engine has not ruled out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ impl Ended {
     }
 }
 
-/// Memory that the far end's cards may reach.
+/// Memory that the far end's NICs may reach.
 struct Opened {
     memory: Extent,
     rights: Rights,
@@ -46,7 +46,7 @@ struct Job {
 }
 
 #[derive(Default)]
-pub struct Card {
+pub struct Nic {
     opened: BTreeMap<u64, Opened>,
     jobs: Vec<Job>,
 }
@@ -55,7 +55,7 @@ pub fn keys(name: u64) -> Keys {
     Keys::from_iter([PortKey { address: name, ..PortKey::default() }])
 }
 
-impl Card {
+impl Nic {
     /// Opens a buffer, or with its handle a region. No other rail has had `name`.
     pub fn open(&mut self, name: u64, memory: Extent, rights: Rights, region: Option<&Registration>) {
         self.opened.insert(name, Opened { memory, rights, is_offer: region.is_none(), ended: Ended::with(region) });
@@ -84,8 +84,8 @@ impl Card {
         Some(transfer)
     }
 
-    /// Moves some of each transfer that may go on. Without the far end's cards they fail. Says whether any has ended.
-    pub fn advance(&mut self, far: Option<&Card>, luck: &mut Luck) -> bool {
+    /// Moves some of each transfer that may go on. Without the far end's NICs they fail. Says whether any has ended.
+    pub fn advance(&mut self, far: Option<&Nic>, luck: &mut Luck) -> bool {
         let (mut any, mut is_behind, mut has_failed) = (false, false, false);
         self.jobs.retain(|job| job.completer.is_held() || !job.completer.has_ended());
         for job in self.jobs.iter_mut() {
@@ -110,7 +110,7 @@ impl Card {
 }
 
 impl Job {
-    fn advance(&mut self, far: &Card, luck: &mut Luck) -> Option<bool> {
+    fn advance(&mut self, far: &Nic, luck: &mut Luck) -> Option<bool> {
         for _ in 0..luck.rng.pick(&[0, 1, 50]) {
             let at = luck.rng.usize(..self.left.len());
             let (ours, name, offset) = &mut self.left[at];
@@ -141,10 +141,10 @@ impl Job {
         self.completer.end(is_done);
         luck.coverage.note(match (self.purpose, self.writes) {
             (Purpose::Access { .. }, _) if !is_done => Seen::OneSidedFailure,
-            _ if !is_done => Seen::CardFailure,
-            (Purpose::Message(_), _) => Seen::CardReceived,
-            (Purpose::Serving(_), false) => Seen::CardWrote,
-            (Purpose::Serving(_), true) => Seen::CardRead,
+            _ if !is_done => Seen::NicFailure,
+            (Purpose::Message(_), _) => Seen::NicReceived,
+            (Purpose::Serving(_), false) => Seen::NicWrote,
+            (Purpose::Serving(_), true) => Seen::NicRead,
             (Purpose::Access { waits: true }, _) => Seen::OneSidedInTurn,
             (Purpose::Access { .. }, false) => Seen::OneSidedRead,
             (Purpose::Access { .. }, true) => Seen::OneSidedWrite,

@@ -1,17 +1,17 @@
-//! Chooses cards by speed, and then by distance from the memory. Ranks on one host take equal cards by turns.
+//! Chooses NICs by speed, and then by distance from the memory. Ranks on one host take equal NICs by turns.
 
 use arrayvec::ArrayVec;
 use selvedge_wire::PORTS_MAX;
 
 use super::site::{Site, Slot};
-use crate::memory::CardId;
+use crate::memory::NicId;
 
 /// Where launchers put a rank's number on its host.
 const LOCAL_RANKS: [&str; 5] =
     ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "LOCAL_RANK", "SLURM_LOCALID"];
 
-/// The cards for some memory, best first.
-pub(crate) type Order = ArrayVec<CardId, PORTS_MAX>;
+/// The NICs for some memory, best first.
+pub(crate) type Order = ArrayVec<NicId, PORTS_MAX>;
 
 /// Where a worker runs.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +32,7 @@ impl Locality {
 }
 
 /// All of `sites`, best first for a worker's own memory.
-pub(crate) fn ranking(sites: &[(CardId, &Site)], locality: Locality) -> Vec<CardId> {
+pub(crate) fn ranking(sites: &[(NicId, &Site)], locality: Locality) -> Vec<NicId> {
     let merit = |site: &Site| (site.class(), site.is_on_other_node(locality.node));
     let mut sites = sites.to_vec();
     sites.sort_by_key(|(_, site)| merit(site));
@@ -42,15 +42,15 @@ pub(crate) fn ranking(sites: &[(CardId, &Site)], locality: Locality) -> Vec<Card
     sites.into_iter().map(|(id, _)| id).collect()
 }
 
-/// The link's own card, and then the others of the best class.
-pub(super) fn for_host(sites: &[(CardId, &Site)], locality: Locality, home: CardId) -> Order {
+/// The link's own NIC, and then the others of the best class.
+pub(super) fn for_host(sites: &[(NicId, &Site)], locality: Locality, home: NicId) -> Order {
     let best = sites.iter().map(|(_, site)| site.class()).min();
     let others: Vec<_> = sites.iter().copied().filter(|&(id, site)| id != home && Some(site.class()) == best).collect();
     [home].into_iter().chain(ranking(&others, locality)).take(PORTS_MAX).collect()
 }
 
-/// The fastest cards that are nearest to a GPU. Any other would send its bytes through the processor's own bridges.
-pub(super) fn for_gpu(sites: &[(CardId, &Site)], gpu: &Slot, home: CardId) -> Order {
+/// The fastest NICs that are nearest to a GPU. Any other would send its bytes through the processor's own bridges.
+pub(super) fn for_gpu(sites: &[(NicId, &Site)], gpu: &Slot, home: NicId) -> Order {
     let merit = |site: &Site| (std::cmp::Reverse(site.rate), site.distance_to(gpu));
     let best = sites.iter().map(|(_, site)| merit(site)).min();
     let mut nearest: Vec<_> = sites.iter().filter(|(_, site)| Some(merit(site)) == best).map(|&(id, _)| id).collect();

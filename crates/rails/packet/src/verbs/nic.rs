@@ -1,4 +1,4 @@
-//! A domain as a card: which device serves each path.
+//! A domain as a NIC: which device serves each path.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -10,13 +10,13 @@ use super::domain::Domain;
 use super::mlx5::Mlx5;
 use super::provider::Provider;
 use super::{efa, rc, ud};
-use crate::cards::{Card, Role, Site};
 use crate::device::Device;
+use crate::nics::{Nic, Role, Site};
 
 /// A lane's queue holds a chain, and the read that may follow it.
 const LANE_DEPTH_MIN: usize = 8;
 
-impl Card for Domain {
+impl Nic for Domain {
     fn site(&self) -> &Site {
         &self.site
     }

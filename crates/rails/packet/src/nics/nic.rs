@@ -1,4 +1,4 @@
-//! What is asked of one card, whether `libibverbs` or a model provides it.
+//! What is asked of one NIC, whether `libibverbs` or a model provides it.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub enum Role {
 }
 
 /// An open port with its protection domain.
-pub trait Card: Registrar {
+pub trait Nic: Registrar {
     /// Its name, speed and place.
     fn site(&self) -> &Site;
 

@@ -1,4 +1,4 @@
-//! Has our cards read matched messages from their senders' memory, many at a time.
+//! Has our NICs read matched messages from their senders' memory, many at a time.
 
 use selvedge_wire::{Copying, LinkId, Outbox, Purpose, Span};
 
@@ -9,7 +9,7 @@ use crate::{Engine, Face};
 impl<F: Face> Engine<F> {
     /// Starts the reads that are new, and ends the oldest that are over. Returns whether there were any.
     #[cold]
-    pub(crate) fn read_by_card(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
+    pub(crate) fn read_by_nic(&mut self, out: &mut impl Outbox, link: LinkId) -> bool {
         let mut any = false;
         for id in self.receiver.matched.ids(self.peers[link].link.incoming.offered) {
             let MatchedReceive { target, nic, len, .. } = &mut self.receiver.matched[id];
@@ -24,13 +24,13 @@ impl<F: Face> Engine<F> {
                 // SAFETY: the receive keeps its buffer until the transfer has an outcome, or it revokes the link.
                 unsafe { out.start_transfer(link, Copying { purpose, writes: false, handle, spans: &spans }) }
             });
-            let method = if started.is_some() { Method::Card } else { Method::Stream };
+            let method = if started.is_some() { Method::Nic } else { Method::Stream };
             *nic = started.map_or(NicCopy::Unused, NicCopy::Copying);
             self.change_method(id, method);
             any = true;
         }
         loop {
-            let id = self.peers[link].link.incoming.by_card.first;
+            let id = self.peers[link].link.incoming.by_nic.first;
             let Some(MatchedReceive { nic: NicCopy::Copying(transfer), .. }) = self.receiver.matched.get(id) else {
                 return any;
             };

@@ -81,7 +81,7 @@ impl Site {
         }
     }
 
-    /// Its PCI address, such as `0000:1b:00.0`. A card in software has none.
+    /// Its PCI address, such as `0000:1b:00.0`. A NIC in software has none.
     pub fn pci_address(&self) -> Option<&str> {
         Some(self.slot.as_ref()?.chain.last()?)
     }

@@ -1,4 +1,4 @@
-//! A card that takes time. It is a model: its costs are published figures and estimates, and none was measured here.
+//! A NIC that takes time. It is a model: its costs are published figures and estimates, and none was measured here.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -40,7 +40,7 @@ const POLL_BATCH: usize = 32;
 pub struct Fabric {
     /// How far each host's one processor has come.
     pub clocks: [Time; 2],
-    /// When each card of each host will have sent what it has.
+    /// When each NIC of each host will have sent what it has.
     wires: BTreeMap<(usize, usize), Time>,
     pairs: Vec<QueuePair>,
 }
@@ -62,7 +62,7 @@ fn on_wire(len: usize) -> Time {
 }
 
 impl Fabric {
-    /// Sends bytes behind all that a card has, and says when the last has left.
+    /// Sends bytes behind all that a NIC has, and says when the last has left.
     fn transmit(&mut self, wire: (usize, usize), from: Time, len: usize) -> Time {
         let free = self.wires.entry(wire).or_default();
         *free = free.max(from) + on_wire(len);
@@ -95,7 +95,7 @@ impl Registrar for Modelled {
     }
 }
 
-impl Card for Modelled {
+impl Nic for Modelled {
     fn site(&self) -> &Site {
         &self.site
     }
@@ -105,12 +105,12 @@ impl Card for Modelled {
     }
 
     fn open(self: Arc<Self>, _: Path, role: Role, _: &Settings) -> Result<Box<dyn Device>> {
-        Ok(Box::new(Queues { card: self, pairs: BTreeMap::new(), depth: DEPTHS[role as usize] }))
+        Ok(Box::new(Queues { nic: self, pairs: BTreeMap::new(), depth: DEPTHS[role as usize] }))
     }
 }
 
 struct Queues {
-    card: Arc<Modelled>,
+    nic: Arc<Modelled>,
     pairs: BTreeMap<LinkId, usize>,
     depth: usize,
 }
@@ -122,8 +122,8 @@ fn pointer(span: Span) -> *mut u8 {
 impl Queues {
     /// Charges the processor for requests and the bytes that it has copied, and says when the doorbell rings.
     fn ring(&self, fabric: &mut Fabric, requests: usize, copied: u32) -> Time {
-        fabric.clocks[self.card.wire.0] += REQUEST * requests as Time + COPY_PER_BYTE * Time::from(copied);
-        fabric.clocks[self.card.wire.0]
+        fabric.clocks[self.nic.wire.0] += REQUEST * requests as Time + COPY_PER_BYTE * Time::from(copied);
+        fabric.clocks[self.nic.wire.0]
     }
 }
 
@@ -138,15 +138,15 @@ impl Device for Queues {
     }
 
     fn open_lane(&mut self, lane: LinkId, _: bool) -> Result<Contact> {
-        let pairs = &mut lock(&self.card.fabric).pairs;
+        let pairs = &mut lock(&self.nic.fabric).pairs;
         let queue = pairs.len() as u32;
         self.pairs.insert(lane, pairs.len());
-        pairs.push(QueuePair { wire: self.card.wire, ..QueuePair::default() });
+        pairs.push(QueuePair { wire: self.nic.wire, ..QueuePair::default() });
         Ok(Contact { queue, packet: PACKET_MAX as u32, window: 16, reads: 16, writes: 1, ..Contact::default() })
     }
 
     fn connect(&mut self, link: LinkId, contact: &Contact) -> Result<()> {
-        lock(&self.card.fabric).pairs[self.pairs[&link]].peer = contact.queue as usize;
+        lock(&self.nic.fabric).pairs[self.pairs[&link]].peer = contact.queue as usize;
         Ok(())
     }
 
@@ -155,22 +155,22 @@ impl Device for Queues {
     }
 
     fn room(&self, link: LinkId) -> usize {
-        self.depth - lock(&self.card.fabric).pairs[self.pairs[&link]].sent.len()
+        self.depth - lock(&self.nic.fabric).pairs[self.pairs[&link]].sent.len()
     }
 
     fn stock(&mut self, buffers: usize) -> bool {
         buffers <= 4096
     }
 
-    /// A card takes its queues by turns, so a packet waits for one other and not for a long copy.
+    /// A NIC takes its queues by turns, so a packet waits for one other and not for a long copy.
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
-        let (fabric, ours) = (&mut *lock(&self.card.fabric), self.pairs[&link]);
+        let (fabric, ours) = (&mut *lock(&self.nic.fabric), self.pairs[&link]);
         let now = self.ring(fabric, packets.len(), packets.iter().map(|packet| packet.len).sum());
         for packet in packets {
             // SAFETY: what is lent stays valid until its packet has arrived.
             let lent = packet.lent.map(|span| unsafe { std::slice::from_raw_parts(pointer(span), span.len as usize) });
             let bytes = [&pool.bytes(packet.slot)[..packet.len as usize], lent.unwrap_or_default()].concat();
-            let left = fabric.transmit(self.card.wire, now, bytes.len()).min(now + on_wire(MTU) + on_wire(bytes.len()));
+            let left = fabric.transmit(self.nic.wire, now, bytes.len()).min(now + on_wire(MTU) + on_wire(bytes.len()));
             let pair = &mut fabric.pairs[ours];
             pair.arrives = (left + LATENCY).max(pair.arrives + on_wire(bytes.len()));
             pair.sent.push_back((pair.arrives + LATENCY, WorkCompletion::Delivered(packet.sequence), None));
@@ -181,16 +181,16 @@ impl Device for Queues {
     }
 
     fn copy(&mut self, link: LinkId, pieces: &[Piece], pool: &mut Pool) -> Result<()> {
-        let (fabric, ours) = (&mut *lock(&self.card.fabric), self.pairs[&link]);
+        let (fabric, ours) = (&mut *lock(&self.nic.fabric), self.pairs[&link]);
         let now =
             self.ring(fabric, pieces.len(), pieces.iter().filter(|it| it.slot.is_some()).map(|it| it.local.len).sum());
         let far_wire = fabric.pairs[fabric.pairs[ours].peer].wire;
         for &Piece { id, writes, local, slot, remote, .. } in pieces {
             let ((from, to), len) = (if writes { (local, remote) } else { (remote, local) }, local.len as usize);
-            // SAFETY: both are registered, and here a card's addresses are the process's.
+            // SAFETY: both are registered, and here a NIC's addresses are the process's.
             unsafe { std::ptr::copy(pointer(from), pointer(to), len) };
             let done = if writes {
-                fabric.transmit(self.card.wire, now, len) + 2.0 * LATENCY
+                fabric.transmit(self.nic.wire, now, len) + 2.0 * LATENCY
             } else {
                 let reads = &mut fabric.pairs[ours].reads;
                 let asked = if reads.len() == READS_AT_ONCE { reads.pop_front().unwrap_or(now).max(now) } else { now };
@@ -207,22 +207,22 @@ impl Device for Queues {
     }
 
     fn probe(&mut self, link: LinkId) -> Result<()> {
-        let fabric = &mut *lock(&self.card.fabric);
+        let fabric = &mut *lock(&self.nic.fabric);
         let done = self.ring(fabric, 1, 0) + 2.0 * LATENCY;
         fabric.pairs[self.pairs[&link]].sent.push_back((done, WorkCompletion::Reached, None));
         Ok(())
     }
 
     fn is_idle(&self) -> bool {
-        let fabric = lock(&self.card.fabric);
+        let fabric = lock(&self.nic.fabric);
         self.pairs.values().all(|&pair| fabric.pairs[pair].sent.is_empty())
     }
 
     fn poll(&mut self, pool: &mut Pool, report: &mut dyn FnMut(Report)) -> bool {
         let (mut arrivals, mut completions) = (Vec::new(), Vec::new());
         {
-            let Fabric { clocks, pairs, .. } = &mut *lock(&self.card.fabric);
-            let clock = &mut clocks[self.card.wire.0];
+            let Fabric { clocks, pairs, .. } = &mut *lock(&self.nic.fabric);
+            let clock = &mut clocks[self.nic.wire.0];
             for (&link, &number) in &self.pairs {
                 let QueuePair { sent, received, .. } = &mut pairs[number];
                 let due = std::iter::from_fn(|| received.pop_front_if(|(at, ..)| at <= clock));

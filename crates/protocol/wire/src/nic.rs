@@ -1,4 +1,4 @@
-//! What the engine and a link say about copies that network cards make.
+//! What the engine and a link say about copies that NICs make.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -15,9 +15,9 @@ pub const PORTS_MAX: usize = 8;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct PortKey {
-    /// What the card calls the first byte.
+    /// What the NIC calls the first byte.
     pub address: u64,
-    /// The card's key.
+    /// The NIC's key.
     pub key: u32,
     /// The owner's number for the port.
     pub port: u16,
@@ -82,7 +82,7 @@ pub enum Purpose {
     },
 }
 
-/// Asks a link's cards to copy.
+/// Asks a link's NICs to copy.
 #[derive(Clone, Copy)]
 pub struct Copying<'a> {
     /// What for.
