@@ -98,6 +98,7 @@ include packaging/package.mk
 include tests/arm/arm.mk
 include tests/gpu/gpu.mk
 include tests/rdma/rdma.mk
+include tests/sanitize/sanitize.mk
 
 $(TOOLS): tests/requirements.txt
 	python3 -m venv $(@D)

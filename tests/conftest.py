@@ -3,6 +3,16 @@
 import pytest
 
 from harness import Sandbox, Unavailable
+from harness.paths import SANITIZER
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsanitized(reason): cannot run on libraries that are built with a sanitizer")
+
+
+def pytest_runtest_setup(item):
+    if SANITIZER and (marker := item.get_closest_marker("unsanitized")):
+        pytest.skip(marker.args[0])
 
 
 def pytest_addoption(parser):

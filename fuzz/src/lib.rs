@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use selvedge_base::settings::{LevelFilter, Settings};
-use selvedge_fuzz_kit::Harness;
+use selvedge_test_kit::Harness;
 
 /// An input's first byte picks the harness.
 #[macro_export]

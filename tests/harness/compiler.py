@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .paths import HEADERS, INCLUDE, INCLUDES, OPENMPI, PARTS, ROOT, staged, upstream
+from .paths import HEADERS, INCLUDE, INCLUDES, OPENMPI, PARTS, PREFIX, ROOT, SANITIZER, staged, upstream
 
 PROGRAMS = ROOT / "target/test-programs"
 FACES = ["fabric", "ucp"]
@@ -28,6 +28,9 @@ def compile_c(
         staged(replaced)  # or the program would quietly run on upstream
     includes = dict.fromkeys(INCLUDES) if packages == OPENMPI else [packages / "include"]
     command = [os.environ.get("CC", "cc"), *FLAGS, *(f"-isystem{folder}" for folder in includes), *flags]
+    if SANITIZER and "-shared" not in flags:
+        # The runtime is rustc's, which the staged libraries find in the program.
+        command += [f"-fsanitize={SANITIZER}", f"-static-lib{SANITIZER[0]}san", f"-L{PREFIX}/runtime", "-rdynamic"]
     command += map(str, sources)
     if libs:
         command += [f"-L{packages}/lib", f"-Wl,--enable-new-dtags,--allow-shlib-undefined,-rpath,{packages}/lib"]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PREFIX = Path(os.environ.get("SELVEDGE_TEST_PREFIX", ROOT / "target/stage")).resolve()
+# "address" or "thread", if the libraries under PREFIX are built with that sanitizer.
+SANITIZER = os.environ.get("SELVEDGE_TEST_SANITIZER", "")
 CACHE = Path(os.environ.get("SELVEDGE_TEST_CACHE", Path.home() / ".cache/selvedge"))
 OPENMPI = CACHE / "openmpi"  # with upstream's libfabric and UCX
 MPICH = CACHE / "mpich"

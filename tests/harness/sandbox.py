@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from .paths import PREFIX
+from .paths import PREFIX, SANITIZER
 from .process import PATIENCE, Process, Result
 
 Word = str | int | Path
@@ -102,6 +102,9 @@ class Sandbox(Host):
         env["PATH"] += ":/usr/sbin:/sbin"
         logs = self.folder / "logs"
         logs.mkdir(exist_ok=True)
+        if SANITIZER:
+            options = f"{SANITIZER[0].upper()}SAN_OPTIONS"
+            env[options] = f"{env.get(options, '')} log_path={logs}/sanitizer"
         process = Process(wrapper, command, env, logs / str(len(list(logs.glob("*.out")))))
         self._processes.append(process)
         return process
@@ -114,3 +117,7 @@ class Sandbox(Host):
             os.kill(self.holder.pid, signal.SIGKILL)
         for process in reversed(self._processes):
             process.reap()
+        # Also those of programs whose failure a test expects.
+        reports = [file.read_text(errors="replace") for file in self.folder.glob("logs/sanitizer.*")]
+        findings = [report for report in reports if "SUMMARY: " in report]
+        assert not findings, "\n".join(findings)

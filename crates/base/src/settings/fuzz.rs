@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use selvedge_fuzz_kit::Harness;
+use selvedge_test_kit::Harness;
 
 use super::{Origin, SettingError, Settings};
 

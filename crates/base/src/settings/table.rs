@@ -44,7 +44,7 @@ pub(crate) const ROWS: &[Row] = &[
         |names| if names.is_empty() { "all".to_owned() } else { names.join(",") },
         "The network interfaces to use, by name or subnet, such as `eth0,ib*` or `10.1.0.0/16`. All after a `^` are \
          left out, as in `^docker0,virbr0` or `eth*,^eth3`."),
-    row!("RAILS", rails, |text| (!is_any(text, &["auto"])).then(|| size_in(text, 1..=RAILS_MAX)).transpose(),
+    row!("RAILS", rails, |text| (!is_any(text, &["auto"])).then(|| count_in(text, 1..=RAILS_MAX)).transpose(),
         |count| count.map_or("auto".to_owned(), |count| count.to_string()),
         "The most TCP connections to one peer while bulk data waits, up to 64. `auto` allows 32, and 1 keeps to one."),
     row!("PORT_RANGE", port_range, port_range,
@@ -68,7 +68,7 @@ pub(crate) const ROWS: &[Row] = &[
         "The size from which a transfer copies directly instead of streaming. With `auto`, local peers time both."),
     row!("FRAGMENT_SIZE", fragment_size, fragment_size, show_threshold,
         "The most payload in one frame, at least 64."),
-    row!("SEND_QUEUE", send_queue, |text| size_in(text, 1..=1 << 24), |count| count.to_string(),
+    row!("SEND_QUEUE", send_queue, |text| count_in(text, 1..=1 << 24), |count| count.to_string(),
         "How many operations may wait for room before a libfabric call returns `-FI_EAGAIN`."),
     row!("RING_SLOTS", ring_slots, ring_slots, |count| count.to_string(),
         "The slots in each shared-memory ring: a power of two from 2 to 256."),
@@ -84,11 +84,11 @@ pub(crate) const ROWS: &[Row] = &[
         "The service level of InfiniBand packets, from 0 to 15."),
     row!("RDMA_PKEY", rdma_pkey, pkey, |key| key.map_or("auto".to_owned(), |key| format!("{key:#06x}")),
         "The partition key, such as `0x8001`. `auto` takes the first of which the port is a full member."),
-    row!("RDMA_CONNECTIONS", rdma_connections, |text| size_in(text, 1..=1 << 20), |count| count.to_string(),
+    row!("RDMA_CONNECTIONS", rdma_connections, |text| count_in(text, 1..=1 << 20), |count| count.to_string(),
         "The most peers of an endpoint that use `rc`. The quiet ones beyond go by `ud`, if that is allowed."),
     row!("RDMA_CACHE", rdma_cache, switch, show_switch,
         "Keep host memory pinned between transfers although it is not registered, by watching it with `userfaultfd`."),
-    row!("RDMA_QUEUE_DEPTH", rdma_queue_depth, |text| size_in(text, 1..=4096), |count| count.to_string(),
+    row!("RDMA_QUEUE_DEPTH", rdma_queue_depth, |text| count_in(text, 1..=4096), |count| count.to_string(),
         "The most requests in each send and receive queue of an RDMA device. The receives of `rc` grow to eight times \
          as many. Each locks up to 8 KiB."),
     row!("VERBS_LIBRARY", verbs_library, |text| Ok((!text.is_empty()).then(|| text.into())),
@@ -97,7 +97,7 @@ pub(crate) const ROWS: &[Row] = &[
     row!("PAYLOAD_BUDGET", payload_budget, parse_size, format_size,
         "The bytes of unmatched messages that a receiver keeps. Beyond it, senders announce messages and keep the \
          data."),
-    row!("HEADER_BUDGET", header_budget, |text| size_in(text, 1..=1 << 30), |count| count.to_string(),
+    row!("HEADER_BUDGET", header_budget, |text| count_in(text, 1..=1 << 30), |count| count.to_string(),
         "The number of unmatched messages that a receiver keeps. Beyond it, new messages wait."),
     row!("NETWORK_TIMEOUT", network_timeout, network_timeout, |time| time.map_or("auto".to_owned(), format_duration),
         "How long a peer may be out of reach before it is lost. `auto` is 30 s for a caller that asks to hear of \
@@ -118,7 +118,7 @@ pub(crate) const ROWS: &[Row] = &[
 ];
 
 fn byte_or_auto(text: &str) -> Parsed<Option<u8>> {
-    (!is_any(text, &["auto"])).then(|| size_in(text, 0..=255).map(|value| value as u8)).transpose()
+    (!is_any(text, &["auto"])).then(|| count_in(text, 0..=255).map(|value| value as u8)).transpose()
 }
 
 fn show_or_auto(value: Option<u8>) -> String {
@@ -126,7 +126,7 @@ fn show_or_auto(value: Option<u8>) -> String {
 }
 
 fn service_level(text: &str) -> Parsed<u8> {
-    if is_any(text, &["auto"]) { Ok(0) } else { size_in(text, 0..=15).map(|level| level as u8) }
+    if is_any(text, &["auto"]) { Ok(0) } else { count_in(text, 0..=15).map(|level| level as u8) }
 }
 
 fn pkey(text: &str) -> Parsed<Option<u16>> {

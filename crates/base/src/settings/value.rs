@@ -103,6 +103,12 @@ pub(crate) fn size_in(text: &str, range: RangeInclusive<usize>) -> Parsed<usize>
     }
 }
 
+/// A number of things, which may be written as a size is.
+pub(crate) fn count_in(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
+    parse_size(text).map_err(|_| format!("expected a whole number from {} to {}", range.start(), range.end()))?;
+    size_in(text, range)
+}
+
 /// A size at which something starts: `auto` is `None`, and `inf` is never.
 pub(crate) fn threshold(text: &str) -> Parsed<Option<usize>> {
     match text {

@@ -1,6 +1,6 @@
 //! An offer of device memory is read whole or refused, and a run is never found outside its allocation.
 
-use selvedge_fuzz_kit::Harness;
+use selvedge_test_kit::Harness;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Process;

@@ -9,7 +9,7 @@ mod registration;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasherDefault, Hasher};
-use std::ops::{BitOr, BitOrAssign};
+
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
@@ -27,39 +27,20 @@ pub use registration::{Holder, Registration};
 /// Multiplying by it spreads a key over the high bits.
 const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// What peers may do to a region, or what one did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rights(u8);
+bitflags::bitflags! {
+    /// What peers may do to a region, or what one did.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Rights: u8 {
+        /// Reads, and atomics that fetch.
+        const READ = 1;
+        /// Writes, and atomics that may change the target.
+        const WRITE = 2;
+    }
+}
 
 impl Rights {
     /// No access.
-    pub const NONE: Self = Self(0);
-    /// Reads, and atomics that fetch.
-    pub const READ: Self = Self(1);
-    /// Writes, and atomics that may change the target.
-    pub const WRITE: Self = Self(2);
-
-    /// Whether all of `other` is granted.
-    #[inline]
-    pub fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-}
-
-impl BitOr for Rights {
-    type Output = Self;
-
-    #[inline]
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl BitOrAssign for Rights {
-    #[inline]
-    fn bitor_assign(&mut self, other: Self) {
-        *self = *self | other;
-    }
+    pub const NONE: Self = Self::empty();
 }
 
 /// Hears of each finished remote operation on a region. It must not call the [`Domain`] that holds it.

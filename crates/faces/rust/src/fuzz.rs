@@ -1,6 +1,6 @@
 //! A key that is taken, as bytes or as text, comes back the same from both forms.
 
-use selvedge_fuzz_kit::Harness;
+use selvedge_test_kit::Harness;
 
 use crate::Key;
 

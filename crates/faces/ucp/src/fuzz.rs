@@ -4,11 +4,11 @@ use std::ptr::NonNull;
 
 use selvedge_base::settings::Settings;
 use selvedge_domain::RemoteKey;
-use selvedge_fuzz_kit::{Harness, Input, noises};
+use selvedge_test_kit::{Harness, Input, noises};
 use selvedge_worker::Address;
 
-use crate::alias::{ALIASES, Alias};
 use crate::config::Config;
+use crate::config::alias::{ALIASES, Alias};
 use crate::packed::{self, Form};
 use crate::rkey::KEY;
 use crate::worker::{ADDRESS, unpack_address};
@@ -79,7 +79,7 @@ fn files() -> Vec<Vec<u8>> {
 
 fn read_file(bytes: &[u8]) {
     let (text, mut last) = (String::from_utf8_lossy(bytes), 0);
-    let pairs = crate::config_file::parse(&text, |line| assert!(std::mem::replace(&mut last, line) < line));
+    let pairs = crate::config::file::parse(&text, |line| assert!(std::mem::replace(&mut last, line) < line));
     let mut config = Config { settings: Settings::default(), given: Default::default() };
     for (name, value) in pairs {
         assert!(text.contains(&name) && text.contains(&value));

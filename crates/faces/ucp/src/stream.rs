@@ -9,8 +9,8 @@ use crate::abi::*;
 use selvedge_domain::Buffer;
 use selvedge_worker::{Completion, Fetched, How, Protocol};
 
+use crate::active::ActiveMessage;
 use crate::active::{self, Word};
-use crate::active_message::ActiveMessage;
 use crate::datatype::{Data, element_size};
 use crate::endpoint::Endpoint;
 use crate::export::{Out, Reply};

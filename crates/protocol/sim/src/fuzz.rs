@@ -12,7 +12,7 @@ use selvedge_engine::{
     AtomicRequest, BYTE_FLOOR, Batch, Engine, Envelope, Gather, How, Level, Pattern, Posted, Protocol, Receiving,
     Remote, Usage, frame,
 };
-use selvedge_fuzz_kit::{Harness, Input, noises};
+use selvedge_test_kit::{Harness, Input, noises};
 use selvedge_wire::replay::{FrameRail, LINE, OWN, Replay};
 use selvedge_wire::{Head, Inbox, Limits, LinkId, PeerId, PortId, WHOLE_MAX};
 
@@ -359,7 +359,7 @@ fn run(bytes: &[u8]) -> (usize, usize) {
 fn arbitrary_frames_do_no_harm() {
     let (mut taken, mut refused) = (0, 0);
     for seed in 0..600 {
-        let counts = std::panic::catch_unwind(|| run(&selvedge_fuzz_kit::noise(seed, 8000)));
+        let counts = std::panic::catch_unwind(|| run(&selvedge_test_kit::noise(seed, 8000)));
         let counts = counts.unwrap_or_else(|_| panic!("seed {seed} failed"));
         (taken, refused) = (taken + counts.0, refused + counts.1);
     }

@@ -1,38 +1,13 @@
 //! Memory and work grow with the pairs that talk, and with nothing else.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use selvedge_base::settings::Settings;
 use selvedge_engine::{Engine, Envelope, How, Pattern, QueueId};
 use selvedge_sim::support::{LIMITS, Sink, Tally, info_of};
+use selvedge_test_kit::Counting;
 use selvedge_wire::{Inbox, PeerId};
 
-thread_local! {
-    static BYTES: Cell<isize> = const { Cell::new(0) };
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        BYTES.set(BYTES.get() + layout.size() as isize);
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        BYTES.set(BYTES.get() - layout.size() as isize);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: Counting = Counting;
 
 /// What one endpoint spends on one peer.
 #[derive(Debug)]
@@ -88,7 +63,7 @@ fn far_end(endpoint: usize, link: usize, endpoints: usize) -> (usize, usize) {
 
 /// Has every endpoint send each of its peers one eager message and one announced one.
 fn measure(endpoints: usize, peers: usize) -> Cost {
-    let (bytes, allocations) = (BYTES.get(), ALLOCATIONS.get());
+    let (bytes, allocations) = (HEAP.bytes(), HEAP.allocations());
     let (mut ring, mut frames) = (Ring::new(endpoints, peers), 0);
     for len in [8, LIMITS.rendezvous] {
         for endpoint in 0..endpoints {
@@ -108,7 +83,7 @@ fn measure(endpoints: usize, peers: usize) -> Cost {
         assert_eq!((engine.usage().unfinished, engine.usage().messages, engine.face.failed), (0, 0, 0));
     }
     let pairs = (endpoints * peers) as f64;
-    let (bytes, allocations) = ((BYTES.get() - bytes) as f64, (ALLOCATIONS.get() - allocations) as f64);
+    let (bytes, allocations) = ((HEAP.bytes() - bytes) as f64, (HEAP.allocations() - allocations) as f64);
     let cost = Cost { bytes: bytes / pairs, allocations: allocations / pairs, frames: frames as f64 / pairs };
     println!("{endpoints} endpoints with {peers} peers each, for each peer: {cost:.1?}");
     cost

@@ -1,40 +1,18 @@
 //! Seeded runs of two ends over rails that break, and of one end against a peer that says anything.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fastrand::Rng;
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Path;
+use selvedge_test_kit::Counting;
 use selvedge_wire::replay::{Arbiter, FrameRail, GATHER, KEPT_MAX, LINE, Replay, padding};
 use selvedge_wire::{FRAME_MAX, HEAD_LEN, Head, Inbox, Limits, LinkId, Loan, Recall, WHOLE_MAX};
 use zerocopy::FromBytes;
 
-thread_local! {
-    static BYTES: Cell<isize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        BYTES.set(BYTES.get() + layout.size() as isize);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        BYTES.set(BYTES.get() - layout.size() as isize);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: Counting = Counting;
 
 const PATHS: [Path; 2] = [Path::Tcp, Path::Udp];
 
@@ -327,26 +305,26 @@ const MEMORY_MAX: isize = (2 * (KEPT_MAX + FRAME_MAX) + 16 * GATHER) as isize;
 fn memory_is_bounded_while_a_peer_acknowledges_nothing_and_freed_when_it_does() {
     let bytes = vec![1; FRAME_MAX];
     for len in [0, 1000, WHOLE_MAX + 1, GATHER + 1, FRAME_MAX] {
-        let (before, mut replay, mut position) = (BYTES.get(), resumed(Path::Tcp), 0);
+        let (before, mut replay, mut position) = (HEAP.bytes(), resumed(Path::Tcp), 0);
         while replay.begin(&Head { kind: 1, len: len as u32, ..Head::default() }) {
             let mut taken = 0;
             while replay.is_in_frame() || replay.has_unsent() {
                 taken += replay.extend(&bytes[taken..len]);
                 position += discard(&mut replay);
             }
-            assert!(BYTES.get() - before <= MEMORY_MAX, "frames of {len} bytes take too much");
+            assert!(HEAP.bytes() - before <= MEMORY_MAX, "frames of {len} bytes take too much");
         }
         assert!(position >= KEPT_MAX as u64, "frames of {len} bytes were refused early");
         hear(&mut replay, &own_heads(position)[1]).unwrap();
         replay.shrink();
-        assert!(replay.has_room() && BYTES.get() - before <= 8 << 10, "frames of {len} bytes left memory behind");
+        assert!(replay.has_room() && HEAP.bytes() - before <= 8 << 10, "frames of {len} bytes left memory behind");
     }
 }
 
 #[test]
 fn memory_is_bounded_while_acknowledgements_lag() {
     for_seeds(4, |rng| {
-        let (before, mut replay, mut ends) = (BYTES.get(), resumed(Path::Tcp), VecDeque::from([0]));
+        let (before, mut replay, mut ends) = (HEAP.bytes(), resumed(Path::Tcp), VecDeque::from([0]));
         for _ in 0..10_000 {
             let (len, [_, acknowledgement]) = (rng.usize(..=WHOLE_MAX), own_heads(0));
             assert!(replay.put(&Head { kind: 1, len: len as u32, ..Head::default() }, &[0; WHOLE_MAX][..len], &[]));
@@ -355,7 +333,7 @@ fn memory_is_bounded_while_acknowledgements_lag() {
                 let words = [ends.pop_front().unwrap(), 0];
                 hear(&mut replay, &Head { words, ..acknowledgement }).unwrap();
             }
-            assert!(BYTES.get() - before <= 1 << 20);
+            assert!(HEAP.bytes() - before <= 1 << 20);
         }
     });
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use selvedge_fuzz_kit::Harness;
+use selvedge_test_kit::Harness;
 use selvedge_wire::{ADDRESS_LEN, Address, Incarnation};
 
 use super::address::Format;

@@ -9,7 +9,7 @@ use std::sync::mpsc::{Sender, channel};
 
 use selvedge_base::error::Result;
 use selvedge_base::settings::Paths;
-use selvedge_fuzz_kit::{Harness, Input, noise, noises};
+use selvedge_test_kit::{Harness, Input, noise, noises};
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::FromBytes;
 

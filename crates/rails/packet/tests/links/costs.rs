@@ -1,37 +1,17 @@
 //! What a message costs in work requests, doorbells, copies and allocations.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use selvedge_base::settings::Path::{Mlx5, Rc};
 use selvedge_base::settings::Settings;
 use selvedge_domain::{Registration, Rights};
+use selvedge_test_kit::Counting;
 use selvedge_wire::Head;
 
 use crate::card::SoftCard;
 use crate::pair::{ACCESS, LINK, Pair, bytes, extent, whole};
 use crate::transfers::Published;
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
+static HEAP: Counting = Counting;
 
 #[test]
 fn a_small_send_is_one_inline_request_and_allocates_nothing() {
@@ -43,10 +23,10 @@ fn a_small_send_is_one_inline_request_and_allocates_nothing() {
             counters.iter().for_each(|counter| counter.set(0));
             let mut allocations = 0;
             for _ in 0..80 {
-                let before = ALLOCATIONS.get();
+                let before = HEAP.allocations();
                 assert!(pair.put(&[1; 8]));
                 pair.a.adapters.poll(&mut pair.a.frames);
-                allocations += ALLOCATIONS.get() - before;
+                allocations += HEAP.allocations() - before;
                 pair.expect(&[vec![1; 8]]);
                 pair.turn();
                 pair.send(&[]);

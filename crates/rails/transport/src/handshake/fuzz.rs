@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use rustix::net::{Shutdown, shutdown};
 use selvedge_base::settings::{Paths, Settings};
-use selvedge_fuzz_kit::Harness;
+use selvedge_test_kit::Harness;
 use selvedge_wire::{Address, Incarnation};
 
 use super::accept::{Acceptor, Nobody};

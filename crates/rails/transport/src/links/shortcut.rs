@@ -74,11 +74,14 @@ impl Links {
         };
         let Some(Rail::Shm(rail)) = self.rails.get_mut(link as usize) else { return Polled::More };
         let Some(next) = rail.consumer.next_frame() else { return Polled::Nothing };
-        let taken = rail.take_one::<SHORT, T>(
-            next,
-            #[inline(always)]
-            |head, payload, is_answer| take(Arrival { link, head, payload, is_answer }),
-        );
+        // SAFETY: it has just been found.
+        let taken = unsafe {
+            rail.take_one::<SHORT, T>(
+                next,
+                #[inline(always)]
+                |head, payload, is_answer| take(Arrival { link, head, payload, is_answer }),
+            )
+        };
         taken.map_or(Polled::More, Polled::Taken)
     }
 

@@ -248,19 +248,25 @@ impl ShmRail {
     }
 
     /// Lends `take` the frame that has come, if it is whole, with whether it seems to be an answer.
+    ///
+    /// # Safety
+    /// `next` must be the next frame of its consumer.
     #[inline(always)]
-    pub fn take_one<const SHORT: bool, T>(
+    pub unsafe fn take_one<const SHORT: bool, T>(
         &mut self,
         next: ring::NextFrame,
         take: impl FnOnce(&Head, &[u8], bool) -> Option<T>,
     ) -> Option<T> {
         let is_answer = self.producer.has_sent_one_since(self.last_said);
-        let (taken, len) = self.consumer.take_one::<SHORT, _>(
-            next,
-            is_answer,
-            #[inline(always)]
-            |head, payload| Some((take(head, payload, is_answer)?, payload.len())),
-        )?;
+        // SAFETY: the caller's promise.
+        let (taken, len) = unsafe {
+            self.consumer.take_one::<SHORT, _>(
+                next,
+                is_answer,
+                #[inline(always)]
+                |head, payload| Some((take(head, payload, is_answer)?, payload.len())),
+            )
+        }?;
         self.last_said = self.producer.progress();
         self.traffic.received(true, len);
         self.made_room();

@@ -3,7 +3,7 @@
 use selvedge_base::error::Result;
 use selvedge_base::settings::Path;
 use selvedge_domain::Room;
-use selvedge_fuzz_kit::{Harness, Input, noises};
+use selvedge_test_kit::{Harness, Input, noises};
 use selvedge_wire::replay::{OWN, Replay, WINDOW, padding};
 use selvedge_wire::{FRAME_MAX, Head, Inbox, LinkId, WHOLE_MAX};
 use zerocopy::IntoBytes;

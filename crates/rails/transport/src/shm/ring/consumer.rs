@@ -129,8 +129,11 @@ impl Consumer {
 
     /// Lends `take` the next frame, if all of it has come, and passes it if that gives a value.
     /// With `IN_SLOT`, it leaves any frame whose payload lies elsewhere.
+    ///
+    /// # Safety
+    /// The frame must be this consumer's [next](Self::next_frame).
     #[inline(always)]
-    pub fn take_one<const IN_SLOT: bool, T>(
+    pub unsafe fn take_one<const IN_SLOT: bool, T>(
         &mut self,
         NextFrame(slot, first, position): NextFrame,
         is_awaited: bool,

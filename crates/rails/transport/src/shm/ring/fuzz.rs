@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_base::error::Result;
 use selvedge_base::system::pages::{Pages, Spot};
-use selvedge_fuzz_kit::{Harness, Input, noise, noises};
+use selvedge_test_kit::{Harness, Input, noise, noises};
 use selvedge_wire::{Head, INLINE_MAX, Inbox, LinkId};
 
 use super::*;
@@ -137,8 +137,12 @@ fn run(bytes: &[u8]) {
                     inbox.frame(0, head, payload).ok()
                 };
                 match consumer.next_frame() {
-                    Some(next) if input.one_in(2) => consumer.take_one::<true, ()>(next, input.one_in(2), take),
-                    Some(next) => consumer.take_one::<false, ()>(next, input.one_in(2), take),
+                    // SAFETY: it has just been found.
+                    Some(next) if input.one_in(2) => unsafe {
+                        consumer.take_one::<true, ()>(next, input.one_in(2), take)
+                    },
+                    // SAFETY: it has just been found.
+                    Some(next) => unsafe { consumer.take_one::<false, ()>(next, input.one_in(2), take) },
                     None => None,
                 };
                 Ok(())

@@ -1,5 +1,7 @@
 //! Active messages. Streams travel as these too.
 
+mod message;
+
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::ptr;
@@ -8,7 +10,6 @@ use std::rc::Rc;
 use crate::abi::*;
 use selvedge_worker::{ACTIVE_HEADER_MAX, Active, Fetched, How, MessageId, Protocol, ShortActive};
 
-use crate::active_message::ActiveMessage;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::export::{Record, Reply, bytes};
@@ -18,6 +19,7 @@ use crate::operation::{Param, queued};
 use crate::progress::Session;
 use crate::request::Kind;
 use crate::worker::Worker;
+pub use message::ActiveMessage;
 
 /// What travels with a message: the handler's id (16 bits), flags, and the far endpoint's number (the top 32).
 #[derive(Clone, Copy)]

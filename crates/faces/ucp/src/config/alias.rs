@@ -2,7 +2,7 @@
 
 use selvedge_base::settings::{Origin, Path, Paths, SettingError, Settings, parse_size};
 
-use crate::net_devices::NetDevices;
+use super::net_devices::{NetDevices, selection};
 
 pub struct Alias {
     pub name: &'static str,
@@ -105,11 +105,6 @@ fn switch(value: &str) -> String {
         "n" => "off".to_owned(),
         other => other.to_owned(),
     }
-}
-
-/// Splits a list into whether it starts with `^`, which excludes, and its names.
-pub fn selection(list: &str) -> (bool, impl Iterator<Item = &str>) {
-    (list.starts_with('^'), list.trim_start_matches('^').split(',').map(str::trim))
 }
 
 /// The paths that `UCX_TLS` allows. Names of device back ends allow none.

@@ -14,7 +14,7 @@ pub struct NetDevices {
 
 impl NetDevices {
     pub fn parse(list: &str) -> Self {
-        let (excludes, names) = crate::alias::selection(list);
+        let (excludes, names) = selection(list);
         let is_rdma = |name: &String| name.contains(':') || has_device(name);
         let (ports, interfaces): (Vec<_>, Vec<_>) =
             names.filter(|it| !it.is_empty()).flat_map(expand).partition(is_rdma);
@@ -25,6 +25,11 @@ impl NetDevices {
             |names: Vec<String>| format!("{}{}", if excludes && !names.is_empty() { "^" } else { "" }, names.join(","));
         Self { ports: join(ports), interfaces: join(interfaces) }
     }
+}
+
+/// Splits a list into whether it starts with `^`, which excludes, and its names.
+pub fn selection(list: &str) -> (bool, impl Iterator<Item = &str>) {
+    (list.starts_with('^'), list.trim_start_matches('^').split(',').map(str::trim))
 }
 
 fn has_device(port: &str) -> bool {

@@ -1,13 +1,17 @@
 //! Configurations: where UCX's settings are read from, and which of them wins.
 
+pub mod alias;
+pub mod file;
+mod net_devices;
+
 use std::collections::BTreeMap;
 
 use crate::abi::*;
 use selvedge_base::settings::{PREFIX, SettingError, Settings};
 
-use crate::alias::{self, ALIASES, Alias};
 use crate::export::{Out, Text};
 use crate::fault::{Result, Status, invalid};
+use alias::{ALIASES, Alias};
 
 /// `ucp_config_t`.
 pub struct Config {
@@ -28,7 +32,7 @@ impl Config {
     /// Reads each `ucx.conf`, then `file`, then `UCX_*`, then `PREFIX_UCX_*`. A later value wins, and `SELVEDGE_*` wins over all.
     pub fn read(prefix: Option<&str>, file: Option<&str>) -> Self {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
-        let mut given = crate::config_file::read_all(file);
+        let mut given = file::read_all(file);
         given.extend(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
         let variables = given.iter().map(|(name, value)| (&**name, &**value)).filter(|(_, it)| !it.trim().is_empty());
         let prefixed =
