@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from harness.paths import SANITIZER
+
 from .cast import ENDLESS, KIB, MIB, SILENCE, deliver, greet, plain_address
 from .marks import fabric_only, network_only
 
@@ -110,8 +112,9 @@ def test_peers_come_and_go_without_a_trace(cast, soak, record_property):
     waves, count = (20, 500) if soak else (3, 50)
     before, *_, after = [host(count) for _ in range(1 + waves)]
     record_property("figures", f"{waves * count} peers, {(after[0] - before[0]) // KIB} KiB of growth")
-    assert after[0] - before[0] < MIB
-    assert after[1] - before[1] < 4 * MIB
+    if not SANITIZER:  # which holds on to freed memory, and looks for leaks itself
+        assert after[0] - before[0] < MIB
+        assert after[1] - before[1] < 4 * MIB
     visitors.return_to(before[2])
 
 

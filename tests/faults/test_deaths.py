@@ -36,7 +36,8 @@ def test_a_sender_leaves_in_the_middle_of_a_message(cast, way):
         sender = cast.actor()
         receiving = posted and receiver.start(receive, size=size, count=BURST)
         sent = interrupt(sender, receiver, way, send, size=size)
-        report = (receiving or receiver.start(receive, size=size, count=BURST)).cancel()
+        # A message that was only announced goes with its sender, though a later one may have come whole.
+        report = (receiving or receiver.start(receive, size=size, count=BURST, gaps=BURST)).cancel()
 
         assert report.ok + report.failed + report.cancelled == BURST
         if way != "kill":

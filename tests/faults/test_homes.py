@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import compile_c, staged
+from harness.sandbox import FORKS
 
 from .cast import HERE, KIB, MIB, deliver, exercise, greet
 from .marks import shm_only
@@ -35,6 +36,7 @@ def test_membarrier_and_pidfds_are_denied(cast):
     lost.lose_peer()
 
 
+@pytest.mark.unsanitized("a sanitizer handles signals")
 def test_a_tiny_dev_shm_is_enough_and_nothing_is_left(cast):
     cast.sandbox.shell("mount -t tmpfs -o size=1m shm /dev/shm")
     first, second = cast.actor(), cast.actor()
@@ -59,6 +61,7 @@ def test_separate_pid_namespaces(cast, apart):
 
 
 def test_a_child_disturbs_nothing_and_may_open_its_own_endpoint(cast):
+    cast.env |= FORKS
     parent, other = cast.actor(), cast.actor()
     words = {"count": 300, "size": 256 * KIB, "mixed": True, "window": 8}
     greet(parent, other)
@@ -126,6 +129,7 @@ def exchange(pairs):
         job.succeed()
 
 
+@pytest.mark.unsanitized("another user cannot write the reports")
 def test_many_processes_exchange_with_one(cast, soak):
     hub, *others = crowd(cast, 1 + (300 if soak else 16))
     hub.stop()  # so that all their hellos wait at once
@@ -137,5 +141,6 @@ def test_many_processes_exchange_with_one(cast, soak):
     exchange([pair for other in others for pair in [(other, hub), (hub, other)]])
 
 
+@pytest.mark.unsanitized("another user cannot write the reports")
 def test_all_exchange_with_all(cast, soak):
     exchange(list(itertools.permutations(crowd(cast, 64 if soak else 6), 2)))

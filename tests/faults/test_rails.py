@@ -6,10 +6,11 @@ import time
 import pytest
 
 from harness import wait_until
-from harness.faults import PORTS, outage, reset_at_random, resetting
+from harness.faults import PORTS, outage, reset_at_random, resetting, unplugged
+from harness.networks import several_links
 
 from .cast import KIB, MANY, MIB, deliver, exercise, greet
-from .marks import network_only
+from .marks import fabric_only, network_only
 
 
 @pytest.fixture
@@ -170,3 +171,62 @@ def test_the_death_of_a_parked_peer_is_noticed(hub, crowd):
         other.kill()
     for job in watching:
         job.lose_peer()
+
+
+@network_only
+@fabric_only
+def test_the_death_of_a_parked_peer_is_noticed_though_one_of_its_networks_is_silent(cast, sandbox, hub):
+    several_links(sandbox, ["1gbit"] * 2)
+    with unplugged(sandbox.remote, "eth1"):
+        crowd = [cast.actor(sandbox.remote) for _ in range(CROWD)]
+        for other in crowd:
+            deliver(hub, other)
+            other.ask("polling", on=False)
+        for other in crowd:
+            other.kill()
+        for job in [hub.watch(other) for other in crowd]:
+            job.lose_peer()
+
+
+@network_only
+@pytest.mark.parametrize("way", ["close", "exit"])
+def test_the_last_message_leaves_by_the_network_that_works(cast, sandbox, way):
+    several_links(sandbox, ["1gbit"] * 2)
+    cast.configure(close_timeout="8s")  # before the silence of 10 s ends the rail
+    sender, receiver = cast.actor(), cast.actor(sandbox.remote)
+    greet(sender, receiver)
+    receiving = receiver.start("receive")
+    with unplugged(sandbox.remote, "eth0" if "10.77.0.2" in sandbox.shell("ss -Htn state established") else "eth1"):
+        sender.start("send", receiver).succeed()
+        sender.leave(way)
+        assert "without waiting" not in sender.process.wait().stderr
+        receiving.succeed()
+
+
+@network_only
+def test_exit_names_a_peer_that_it_could_not_reach(cast, hosts):
+    cast.configure(close_timeout="200ms")
+    sender, receiver = cast.actor(hosts[0]), cast.actor(hosts[1])
+    greet(sender, receiver)
+    with outage(hosts[1]):
+        sender.start("send", receiver).succeed()
+        sender.leave("exit")
+        assert "closing without waiting longer for 10.77.0.2" in sender.process.wait().stderr
+
+
+@network_only
+@pytest.mark.parametrize("face", ["ucp"])
+def test_an_outage_does_not_count_as_a_receive_that_was_never_posted(cast, hosts):
+    cast.configure(close_timeout="1s")
+    cast.env["FLUSHING_CLOSE"] = 1
+    sender, receiver = cast.actor(hosts[0]), cast.actor(hosts[1])
+    greet(sender, receiver)
+    sending = sender.start("send", receiver, size=4 * MIB)
+    sender.tell("remove", peer=sender.peer(receiver))
+    time.sleep(0.1)
+    with outage(hosts[0]), outage(hosts[1]):
+        receiving = receiver.start("receive", size=4 * MIB)
+        time.sleep(1.5)
+    sender.answer()
+    sending.succeed()
+    receiving.succeed()

@@ -48,6 +48,7 @@ def test_a_zero_copy_send_resumes_where_room_ended(cast, fragment, rendezvous, s
         receiving.succeed()
 
 
+@pytest.mark.unsanitized("it measures resident memory")
 def test_a_flood_is_held_to_the_budget_and_later_messages_pass(cast):
     sender, receiver = cast.actor(), cast.actor()
     greet(sender, receiver)

@@ -6,12 +6,15 @@ So these tests ask for one clean batch, which is long enough to span every ring 
 
 import re
 
+import pytest
+
 from harness import compile_on_face
 
 from .cast import HERE
 from .marks import shm_only
 
 
+@pytest.mark.unsanitized("it counts in an allocator of its own")
 def test_it_allocates_nothing(cast):
     # On TCP, a batch this long also spans the housekeeping that a poll does ten times a second.
     result = cast.sandbox.run(compile_on_face(cast.face, HERE / "steady.c"), 3, 15000, env=cast.env)
@@ -20,6 +23,7 @@ def test_it_allocates_nothing(cast):
 
 
 @shm_only
+@pytest.mark.unsanitized("it counts in an allocator of its own")
 def test_it_makes_no_system_call_but_an_idle_yield(cast):
     cast.sandbox.run("strace", "-o", "calls", compile_on_face(cast.face, HERE / "steady.c"), 30, 3000, env=cast.env)
     calls = " ".join(re.findall(r"^(\w+)\(", (cast.sandbox.folder / "calls").read_text(), re.M))

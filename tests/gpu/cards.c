@@ -58,6 +58,28 @@ CASE(an_ampere_is_flushed_before_a_completion)
     EQUAL(FAKE(count)("start"), 0);
 }
 
+CASE(an_ampere_is_flushed_when_it_has_only_the_first_range_of_a_write)
+{
+    a = open_with(true);
+    introduce(a, b = open_with(true));
+    struct area near = area_on(a, 1, 2 * LARGE, 0), ampere = area_on(b, 0, LARGE, 0), newer = area_on(b, 1, LARGE, 0);
+    struct iovec source = {near.start, 2 * LARGE};
+    struct fi_rma_iov targets[] = {{0, LARGE, ampere.key}, {0, LARGE, newer.key}};
+    struct fi_msg_rma write = {&source, &near.desc, 1, a->peer, targets, 2, &near, 5};
+
+    /* The answers to these bring the keys. */
+    for (size_t at = 0; at < 4 * COUNT(targets); at++) {
+        POST(fi_write(a->ep, near.start, LARGE, near.desc, a->peer, 0, targets[at % 2].key, &near));
+        DONE(a, &near);
+    }
+    long flushes = FAKE(count)("cuFlushGPUDirectRDMAWrites");
+    POST(fi_writemsg(a->ep, &write, FI_COMPLETION | FI_REMOTE_CQ_DATA));
+    DONE(a, &near);
+    DONE(b, NULL);
+    EQUAL(FAKE(count)("cuFlushGPUDirectRDMAWrites"), flushes + 1);
+    EQUAL(FAKE(count)("start"), 0);
+}
+
 CASE(memory_that_a_card_would_miss_is_staged)
 {
     open_pair(device_hints(FI_MR_HMEM), &a, &b);

@@ -1,6 +1,8 @@
 /* Device memory for the C tests, from the fake driver that $GPU_KIND names. */
 #pragma once
 
+#include "../harness/kept.h"
+
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -70,7 +72,7 @@ static inline int gpu_holds(const void *memory, size_t len, unsigned seed)
 /* Memory on a device, or on the HOST, that holds a pattern. */
 static inline void *gpu_memory(int device, size_t len, unsigned seed)
 {
-    return gpu_fill(device == HOST ? malloc(len + 1) : FAKE(alloc)(device, len + 1), len, seed);
+    return gpu_fill(device == HOST ? kept(malloc(len + 1)) : FAKE(alloc)(device, len + 1), len, seed);
 }
 
 static inline uint64_t gpu_word(const void *memory)

@@ -63,6 +63,7 @@ static ucp_mem_h map(void *memory, size_t len)
     ucp_mem_h region;
 
     OK(ucp_mem_map(context, &params, &region));
+    kept(region);
     return region;
 }
 
@@ -74,6 +75,7 @@ static ucp_rkey_h key_of(ucp_mem_h region)
 
     OK(ucp_rkey_pack(context, region, &packed, &len));
     OK(ucp_ep_rkey_unpack(to_far, packed, &key));
+    kept(key);
     ucp_rkey_buffer_release(packed);
     return key;
 }

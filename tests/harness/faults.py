@@ -23,6 +23,17 @@ def _filtered(host: Host, verdict: str, condition: str = "") -> Iterator[None]:
         host.run("nft", "delete table inet fault")
 
 
+@contextlib.contextmanager
+def unplugged(host: Host, interface: str) -> Iterator[None]:
+    """Nothing reaches the host through one interface, whatever its port."""
+    chain = "add table inet plug; add chain inet plug in { type filter hook input priority 0; }"
+    host.run("nft", f"{chain}; add rule inet plug in iifname {interface} drop")
+    try:
+        yield
+    finally:
+        host.run("nft", "delete table inet plug")
+
+
 def outage(host: Host) -> contextlib.AbstractContextManager[None]:
     """Nothing reaches the host."""
     return _filtered(host, "drop")

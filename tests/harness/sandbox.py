@@ -16,6 +16,8 @@ Environment = Mapping[str, Word]
 PRIVILEGED = os.geteuid() == 0
 # Holds namespaces open until its input closes, as it also does if the test runner is killed.
 HOLD = "ip link set lo up && echo ready && cat; true"
+# For a child that calls `exit`: it has the memory of its parent's other threads, and nothing that points to it.
+FORKS = {"LSAN_OPTIONS": "detect_leaks=0"}
 FOREIGN_SETTINGS = ("SELVEDGE_", "FI_", "UCX_", "OMPI_", "MPIR_", "LD_")
 
 

@@ -60,5 +60,6 @@ def test_without_direct_copy(host, case):
         ("triggers.deferred_work_of_every_kind_runs_in_a_chain", "tcp"),
     ],
 )
+@pytest.mark.unsanitized("valgrind cannot run beside a sanitizer")
 def test_under_valgrind(host, case, path):
     run_case(host, case, env={"SELVEDGE_TRANSPORTS": path}, wrapper=VALGRIND)

@@ -68,6 +68,7 @@ def test_fi_getinfo_grants_exactly_the_listed_capabilities(host, tmp_path):
     host.run(compile_c(source, FOLDER / "support.c", libs=["fabric"], flags=[f"-I{FOLDER}"]), "each_bit")
 
 
+@pytest.mark.unsanitized("it runs a program that is not built with the sanitizer")
 def test_fi_getinfo_reports_the_listed_limits(host):
     report = host.run(HEADERS / "bin/fi_info", "-v", "-t", "FI_EP_RDM", env=preloaded()).stdout
     assert len(rows("Limits")) > 10

@@ -72,12 +72,14 @@ def test_a_bad_setting_gets_one_line(host):
     assert "SELVEDGE_TRANSPORTS" in result.stderr
 
 
+@pytest.mark.unsanitized("it runs a program that is not built with the sanitizer")
 def test_fi_tcp_iface_limits_the_interfaces(host):
     listing = host.run(HEADERS / "bin/fi_info", "-t", "FI_EP_MSG", env={**preloaded(), "FI_TCP_IFACE": "lo"}).stdout
     assert "domain: lo" in listing
     assert "eth0" not in listing
 
 
+@pytest.mark.unsanitized("it runs a program that is not built with the sanitizer")
 def test_upstreams_fi_info(host):
     def fi_info(*arguments):
         return host.run(HEADERS / "bin/fi_info", *arguments, env=preloaded()).stdout
@@ -89,6 +91,7 @@ def test_upstreams_fi_info(host):
 
 
 @pytest.mark.parametrize("endpoint", ["rdm", "msg", "dgram"])
+@pytest.mark.unsanitized("it runs a program that is not built with the sanitizer")
 def test_upstreams_fi_pingpong(sandbox, endpoint):
     command = [HEADERS / "bin/fi_pingpong", "-p", "selvedge", "-e", endpoint, "-c", "-I", "10", "-S", "4096"]
     server = sandbox.spawn(*command, "-B", "7000", env=preloaded())

@@ -67,7 +67,8 @@ def test_queues_of_two_keep_the_order(cast):
     exercise(cast.actor(), cast.actor(), count=12)
 
 
-@pytest.mark.parametrize("name", ["openmpi-fabric", "openmpi-ucp"] if CHOICE else ["openmpi-fabric"])
+@pytest.mark.parametrize("name", ["openmpi-fabric", "openmpi-ucp", "mpich"] if CHOICE else ["openmpi-fabric"])
+@pytest.mark.unsanitized("it runs a program that is not built with the sanitizer")
 def test_mpi_passes_under_loss(sandbox, network, name):
     network.lose(2)
     launcher, env = LAUNCHERS[name], network.env | {"SELVEDGE_STATS_DIR": sandbox.folder}

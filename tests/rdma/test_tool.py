@@ -1,10 +1,12 @@
 """The tool's own suites, on each path."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from faults.cast import Cast, exercise
 from gpu.drivers import on_fakes
 from harness import compile_c, staged
 from harness.process import PATIENCE
@@ -106,6 +108,9 @@ def test_qualifying_reports_a_path_that_fails_and_goes_on(sandbox):
 def test_fi_info_describes_the_card(sandbox):
     program = compile_c(Path(__file__).parent / "nic.c", libs=["fabric"])
     env = software_card(sandbox) | {"SELVEDGE_RDMA_DEVICE": "soft_ib,soft_roce"}
+    sandbox.shell("mount -t tmpfs bus /sys/bus")
+    assert not sandbox.run(program, env=env).stdout, "an address that is not on the bus makes MPICH crash"
+    sandbox.shell("mkdir -p /sys/bus/pci/devices/0000:12:00.0")
     assert sandbox.run(program, env=env).stdout == "soft_ib InfiniBand 0000:12:00.0 400000000000 4096\n"
     assert sandbox.run(program, env=env | {"SELVEDGE_TRANSPORTS": "shm,tcp"}).stdout == "none\n"
 
@@ -115,3 +120,14 @@ def test_info_lists_ports_and_why_one_is_unusable(sandbox):
     listed = sandbox.run(staged("tool"), "info", env=software_card(sandbox)).stdout
     for text in ["RoCE v2, GID 5 192.0.2.1", "EFA without RDMA read", "the port is not active"]:
         assert text in listed
+
+
+@only_on_the_card
+def test_pinned_pages_are_kept_from_children_on_a_kernel_that_would_share_them(sandbox):
+    env = software_card(sandbox) | {"SELVEDGE_TRANSPORTS": "rc", "SELVEDGE_RDMA_DEVICE": "soft_ib"}
+    cast = Cast(sandbox, "fabric", "tcp")
+    cast.env |= env
+    old, other = cast.actor(under=["setarch", "--uname-2.6"]), cast.actor()
+    exercise(old, other, count=4)
+    not_copied = [re.findall(r"^VmFlags:.* dc\b", (it.proc / "smaps").read_text(), re.M) for it in (old, other)]
+    assert len(not_copied[0]) > len(not_copied[1])

@@ -12,7 +12,7 @@ cargo.thread     := -Zbuild-std
 crates.address   := --workspace
 crates.thread    := -p selvedge -p selvedge-worker -p selvedge-domain
 programs.address := tests/libfabric tests/ucp tests/faults tests/gpu tests/rdma
-programs.thread  := tests/libfabric tests/ucp -k thread
+programs.thread  := tests/libfabric tests/ucp -k "thread or queues or signal_is_never_lost"
 
 .PHONY: sanitize sanitize-address sanitize-thread sanitized-rust sanitized-programs
 

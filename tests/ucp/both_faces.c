@@ -35,7 +35,10 @@ int main(void)
     ucp_ep_params_t to = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = attr.address};
     REQUIRE(!ucp_ep_create(workers[0], &to, &ep), "ucp_ep_create failed");
     void *request = ucp_tag_recv_nbx(workers[1], over_ucp, sizeof over_ucp, 1, UINT64_MAX, &plain);
-    REQUIRE(!UCS_PTR_IS_ERR(ucp_tag_send_nbx(ep, "ucp", sizeof over_ucp, 1, &plain)), "the send failed");
+    void *sent = ucp_tag_send_nbx(ep, "ucp", sizeof over_ucp, 1, &plain);
+    REQUIRE(!UCS_PTR_IS_ERR(sent), "the send failed");
+    if (sent)
+        ucp_request_free(sent);
 
     struct blob address;
     struct operation send = {.verb = SEND, .tag = 1, .buffer = "fabric", .size = sizeof over_fabric};
@@ -51,5 +54,12 @@ int main(void)
         }
     }
     printf("%s %s\n", over_ucp, over_fabric);
+    ucp_request_free(request);
+    ucp_worker_release_address(workers[1], attr.address);
+    for (int at = 0; at < 2; at++) {
+        ucp_worker_destroy(workers[at]);
+        face_close(faces[at]);
+    }
+    ucp_cleanup(context);
     return 0;
 }

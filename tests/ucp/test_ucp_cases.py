@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import LAUNCHERS, OPENMPI, ROOT, compile_c
+from harness.sandbox import FORKS
 
 HERE = Path(__file__).parent
 SOURCES = sorted((HERE / "cases").glob("*.c"))
@@ -45,7 +46,7 @@ def run(sandbox):
     cases_in("requests", "tags", "active", "streams", "connections", "rma", "waiting", "queries", "delivery", "busy"),
 )
 def test_feature(run, case, path):
-    result = run(case, SELVEDGE_TRANSPORTS=PATHS[path])
+    result = run(case, SELVEDGE_TRANSPORTS=PATHS[path], **(FORKS if "forked" in case else {}))
     lines = result.stderr.splitlines()
     assert result.stdout == ""
     assert bool(lines) == (case in FAULTS), lines
@@ -113,6 +114,7 @@ def test_other_ucx_settings_are_logged_as_unused(run):
 
 
 @pytest.mark.parametrize("path, mapped", [("shm", 2), ("tcp", 0)])
+@pytest.mark.unsanitized("it runs a program that is not built with the sanitizer")
 def test_openshmem(sandbox, path, mapped):
     program = compile_c(HERE / "openshmem.c", libs=["oshmem", "mpi"], flags=["-O2"])
     launcher = LAUNCHERS["openmpi-ucp"]

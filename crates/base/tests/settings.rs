@@ -32,6 +32,7 @@ fn values_take_the_forms_that_people_write() {
 fn a_bad_variable_is_named_and_changes_nothing() {
     let (settings, errors) = from(&[
         ("SELVEDGE_RING_SLOTS", "3"),
+        ("SELVEDGE_RDMA_TRAFFIC_CLASS", "high"),
         ("SELVEDGE_TRANSPORT", "tcp"),
         ("FI_TCP_PORT_LOW_RANGE", "x"),
         ("SELVEDGE_TEST_ANYTHING", "1"),
@@ -42,6 +43,7 @@ fn a_bad_variable_is_named_and_changes_nothing() {
         errors,
         [
             "SELVEDGE_RING_SLOTS=\"3\" is not valid: expected a power of two from 2 to 256",
+            "SELVEDGE_RDMA_TRAFFIC_CLASS=\"high\" is not valid: expected a whole number from 0 to 255",
             "SELVEDGE_TRANSPORT is not a setting (did you mean SELVEDGE_TRANSPORTS?)",
             "FI_TCP_PORT_LOW_RANGE=\"x\" is not valid: expected a port from 1 to 65535",
         ]

@@ -6,6 +6,7 @@ use std::thread;
 
 use selvedge_base::error::Error;
 use selvedge_domain::{Atomic, AtomicOp, Datatype, Domain, Extent, Region, RegionCache, Rights};
+use selvedge_test_kit::keep;
 
 /// More than it takes for a region to be copied.
 const OFTEN: u64 = 200;
@@ -24,7 +25,7 @@ fn add_one(cache: &mut RegionCache, key: u64) -> Result<(), Error> {
 #[test]
 fn hot_regions_keep_their_own_memory_bounds_and_rights() {
     let mut cache = RegionCache::new(Arc::default());
-    let cells: Vec<&AtomicU64> = (0..20).map(|_| &*Box::leak(Box::default())).collect();
+    let cells: Vec<&AtomicU64> = (0..20).map(|_| &keep(vec![AtomicU64::new(0)])[0]).collect();
     for (key, cell) in (0..).zip(&cells) {
         open(cache.regions(), key, cell, Rights::WRITE);
     }

@@ -5,12 +5,13 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use selvedge_base::error::Error;
 use selvedge_domain::{Atomic, AtomicOp, Datatype, Domain, Extent, Region, RegionCache, Rights};
+use selvedge_test_kit::keep;
 
 const KEY: u64 = 7;
 const ADD: Atomic = Atomic { op: AtomicOp::Sum, datatype: Datatype::U32 };
 
 fn leaked(len: u8) -> Extent {
-    let bytes = (0..len).collect::<Vec<_>>().leak();
+    let bytes = keep((0..len).collect::<Vec<_>>());
     Extent::host(bytes.as_mut_ptr(), bytes.len())
 }
 

@@ -7,9 +7,9 @@ SECTIONS {
         *(.text.*slice?sort?stable* .text.*slice?sort?unstable* .text.*serde_json* .text.*flt2dec*)
         *(.text.*rustc_apfloat*)
         *(.text.*fabric?print* .text.*selvedge_fabric_provider?deferred* .text.*selvedge_domain?atomic??arithmetic*)
-        *(.text.*selvedge_domain?driver* .text.*selvedge_domain?device* .text.*selvedge_transport?packet*)
+        *(.text.*selvedge_domain?driver* .text.*selvedge_domain?device* .text.*selvedge_transport*packet_rail*)
         *(.text.*selvedge_packet?adapter* .text.*selvedge_packet?datagram* .text.*selvedge_packet?device*)
-        *(.text.*selvedge_packet?framing* .text.*selvedge_packet?link* .text.*selvedge_packet?pool*)
+        *(.text.*selvedge_packet?link* .text.*selvedge_packet?pool*)
         *(.text.*selvedge_packet?udp*)
         /* All but `survey`, which looks for NICs in programs that then use none. */
         *(.text.*selvedge_packet?verbs?[!s]*)

@@ -1,7 +1,8 @@
-//! Counts each thread's allocations.
+//! Counts each thread's allocations, and keeps memory that is never freed.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::Mutex;
 
 thread_local! {
     static BYTES: Cell<isize> = const { Cell::new(0) };
@@ -36,4 +37,12 @@ unsafe impl GlobalAlloc for Counting {
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
+}
+
+/// Gives up memory for good, as [`Vec::leak`] does, but where a leak checker still finds it.
+pub fn keep<T: 'static>(values: Vec<T>) -> &'static mut [T] {
+    static KEPT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    let values = values.leak();
+    KEPT.lock().unwrap().push(values.as_ptr().addr());
+    values
 }

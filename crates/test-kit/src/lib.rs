@@ -4,4 +4,4 @@ mod harness;
 mod heap;
 
 pub use harness::{Harness, Input, noise, noises};
-pub use heap::Counting;
+pub use heap::{Counting, keep};

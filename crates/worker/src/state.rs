@@ -48,7 +48,7 @@ impl<F: Face> State<F> {
             if self.links.has_parking() {
                 self.park_rails();
             }
-            self.links.look_at_nics(|link| self.engine.depends_on(link));
+            self.links.look_at_nics(self.engine.depends_on());
             self.ages.mark(self.engine.sequence());
             if self.engine.needs_ticks() {
                 self.engine.tick(&mut self.links, RunTime::default().elapsed());
@@ -63,7 +63,7 @@ impl<F: Face> State<F> {
         let Self { engine, links, .. } = self;
         links.park_idle(|links, link| engine.park(links, link));
         links.park_unused(|links, link, idle| !engine.is_unused(link) || idle && engine.park(links, link));
-        links.probe_parked(|link| engine.depends_on(link));
+        links.probe_parked(engine.depends_on());
     }
 
     /// Makes every link wake the worker's descriptor, and says whether and how long the worker may sleep on it.
@@ -183,10 +183,17 @@ impl<F: Face> State<F> {
         self.engine.begin_close(&mut self.links, port);
     }
 
-    /// Drops the links that a closing port still has, and forgets it. It fails if that loses what was promised.
-    pub fn end_close(&mut self, port: PortId) -> Result<()> {
+    /// Names the peers that may miss something, since the time for closing is over.
+    pub fn report_unclosed(&self, port: PortId) {
         for link in self.engine.links_of(port) {
             selvedge_base::fault!("closing without waiting longer for {:?}", self.engine.dial_target(link).1);
+        }
+    }
+
+    /// Drops the links that a closing port still has, and forgets it. It fails if that loses what was promised.
+    pub fn end_close(&mut self, port: PortId) -> Result<()> {
+        self.report_unclosed(port);
+        for link in self.engine.links_of(port) {
             self.links.remove(link);
             self.down(link, Error::Cancelled, &[]);
         }

@@ -283,6 +283,9 @@ impl<F: Face> Member for Shared<F> {
             let moved = session.progress();
             let state = session.state();
             if RunTime::now() >= deadline || state.ports().into_iter().all(|port| !state.engine.has_links(port)) {
+                for port in state.ports() {
+                    state.report_unclosed(port);
+                }
                 return self.report(&session);
             }
             drop(session);

@@ -167,6 +167,8 @@ fn atomics_apply_in_order_and_a_flush_tells_of_a_refusal(way: Way) {
     add(8, None);
     add(0, None);
     assert_eq!((flush(), flush()), (Err(Error::OutOfBounds), Ok(())));
+    // ThreadSanitizer cannot see that the flush has come after the target's thread.
+    let _session = far.enter();
     assert_eq!(window.bytes(), 1506u64.to_ne_bytes());
 }
 

@@ -194,13 +194,25 @@ EXPORT int cuThreadExchangeStreamCaptureMode(unsigned *mode) {
     return SUCCESS;
 }
 
+/* The driver's own copy of pageable bytes. */
+static void *staged(const void *from, size_t len) {
+    static struct staging {
+        struct staging *next;
+        char bytes[];
+    } *all;
+    struct staging *staging = malloc(sizeof *staging + len);
+    staging->next = all;
+    all = staging;
+    return memcpy(staging->bytes, from, len);
+}
+
 EXPORT void fake_gpu_copy_lazily(void *to, const void *from, size_t len) {
     LOCKED;
     struct context *context = &contexts[block_at(to)->device];
     if (block_at(to)->synchronous || context->flags & CONTEXT_SYNC_MEMOPS)
         copy_now(to, from, len);
     else
-        copy_start(&context->default_stream, to, memcpy(malloc(len), from, len), len, NULL);
+        copy_start(&context->default_stream, to, staged(from, len), len, NULL);
 }
 
 static int handle_types(const struct block *block) {

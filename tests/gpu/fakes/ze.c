@@ -54,7 +54,7 @@ typedef struct { uint64_t fd, pool_offset, pid; struct handle ours; char unused[
 /* What the handles point to. A device is its number across drivers. */
 struct context { int driver; };
 struct pool { struct context *context; uint32_t count; bool taken[]; };
-struct ze_event { struct event event; struct context *context; bool used; };
+struct ze_event { struct event event; struct context *context; struct pool *pool; bool used; };
 struct list {
     struct context *context;
     int device;
@@ -267,6 +267,7 @@ EXPORT int zeEventCreate(struct pool *pool, const struct event_desc *description
     pool->taken[description->index] = true;
     *event = calloc(1, sizeof **event);
     (*event)->context = pool->context;
+    (*event)->pool = pool;
     return SUCCESS;
 }
 

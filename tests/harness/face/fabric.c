@@ -241,7 +241,8 @@ void *face_register(struct face *face, void *memory, size_t size, bool readable,
 {
 	struct fid_mr *region;
 	uint64_t rights = (readable ? FI_REMOTE_READ : 0) | (writable ? FI_REMOTE_WRITE : 0);
-	MUST(fi_mr_reg(face->domain, memory, size, rights, 0, ++face->next_key, 0, &region, NULL));
+	face->next_key += !getenv("ONE_KEY");
+	MUST(fi_mr_reg(face->domain, memory, size, rights, 0, face->next_key, 0, &region, NULL));
 	key->length = sizeof face->next_key;
 	memcpy(key->bytes, &face->next_key, key->length);
 	return region;

@@ -86,7 +86,8 @@ int face_insert(struct face *face, const struct blob *address, uint64_t *peer)
 
 void face_remove(struct face *face, uint64_t peer)
 {
-	ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+	uint32_t flags = getenv("FLUSHING_CLOSE") ? 0 : UCP_EP_CLOSE_FLAG_FORCE;
+	ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = flags};
 	void *request = ucp_ep_close_nbx((ucp_ep_h)peer, &param);
 	if (UCS_PTR_IS_PTR(request)) {
 		while (ucp_request_check_status(request) == UCS_INPROGRESS)

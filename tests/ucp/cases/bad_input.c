@@ -74,6 +74,7 @@ CASE(foreign_and_cut_addresses_and_keys_are_refused)
     memset((char *)address + length / 2, 0, length - length / 2);
     REFUSED(create_to(foreign), UCS_ERR_INVALID_ADDR, "the peer may be running UCX itself");
     REFUSED(create_to(address), UCS_ERR_INVALID_ADDR, "the address is cut off or damaged");
+    ucp_worker_release_address(worker, address);
 
     struct window window = open_window(allocated(8));
     ucp_rkey_h key;

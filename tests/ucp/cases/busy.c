@@ -35,7 +35,7 @@ CASE(short_messages_of_every_length_are_expected_early_or_truncated)
     }
 }
 
-static void *kept[TURNS];
+static void *held[TURNS];
 static size_t handled;
 
 static void send_active_turn(size_t turn)
@@ -57,8 +57,8 @@ static ucs_status_t answer(void *unused, const void *header, size_t header_lengt
         UNTIL(handled > turn + 1);
     CHECK(header_length == turn % 5 && has_pattern(header, header_length, turn));
     CHECK(length == turn % SHORT && has_pattern(data, length, turn + 1) && param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA);
-    kept[turn] = turn % 3 ? NULL : data;
-    return kept[turn] ? UCS_INPROGRESS : UCS_OK;
+    held[turn] = turn % 3 ? NULL : data;
+    return held[turn] ? UCS_INPROGRESS : UCS_OK;
 }
 
 CASE(a_handler_may_keep_a_short_message_or_poll_before_it_reads_one)
@@ -70,8 +70,8 @@ CASE(a_handler_may_keep_a_short_message_or_poll_before_it_reads_one)
         send_active_turn(0);
     UNTIL(handled == TURNS);
     for (size_t turn = 0; turn < TURNS; turn += 3) {
-        CHECK(has_pattern(kept[turn], turn % SHORT, turn + 1));
-        ucp_am_data_release(worker, kept[turn]);
+        CHECK(has_pattern(held[turn], turn % SHORT, turn + 1));
+        ucp_am_data_release(worker, held[turn]);
     }
 }
 

@@ -190,7 +190,7 @@ CASE(a_flushing_close_delivers_the_stream_before_its_end)
         EQUAL(failure.calls, 0);
     } else {
         ucp_request_param_t all = with_flags(UCP_STREAM_RECV_FLAG_WAITALL);
-        unsigned char *in = malloc(LARGE);
+        unsigned char *in = kept(malloc(LARGE));
         size_t length;
         UNTIL(failure.calls);
         EQUAL(failure.status, UCS_ERR_CONNECTION_RESET);
@@ -204,7 +204,7 @@ CASE(a_forced_close_cancels_what_is_unfinished)
 {
     start_connected();
     if (first) {
-        void *unmatched = ucp_tag_send_nbx(ep, malloc(LARGE), LARGE, 1, &PLAIN);
+        void *unmatched = ucp_tag_send_nbx(ep, kept(malloc(LARGE)), LARGE, 1, &PLAIN);
         CHECK(ucp_ep_close_nb(ep, UCP_EP_CLOSE_MODE_FORCE) == NULL);
         ep = NULL;
         EQUAL(ucp_request_check_status(unmatched), UCS_ERR_CANCELED);
@@ -237,7 +237,7 @@ static void outlive_the_second(void)
     char byte;
     void *send = NULL, *stream = NULL;
     if (first) {
-        send = ucp_tag_send_nbx(ep, calloc(LARGE, 1), LARGE, 1, &PLAIN);
+        send = ucp_tag_send_nbx(ep, kept(calloc(LARGE, 1)), LARGE, 1, &PLAIN);
         stream = ucp_stream_recv_nbx(ep, &byte, 1, &length, &PLAIN);
     } else {
         DONE(ucp_tag_send_nbx(ep, "!", 1, 2, &PLAIN));

@@ -57,7 +57,7 @@ CASE(a_flush_waits_until_the_receiver_has_room_for_every_eager_message)
 CASE(a_flush_waits_for_a_matched_rendezvous_and_for_no_other)
 {
     start_pair();
-    unsigned char *out = patterned(LARGE, 2), *in = malloc(LARGE);
+    unsigned char *out = patterned(LARGE, 2), *in = kept(malloc(LARGE));
     void *matched = ucp_tag_recv_nbx(worker, in, LARGE, 1, EXACT, &PLAIN);
     barrier();
     void *sends[] = {ucp_tag_send_nbx(ep, out, LARGE, 2, &PLAIN), ucp_tag_send_nbx(ep, out, LARGE, 1, &PLAIN)};
@@ -121,7 +121,7 @@ CASE(a_forced_close_cancels_its_own_work_and_no_other)
 {
     start_pair();
     struct window window = open_window(registered(LARGE));
-    unsigned char *out = patterned(LARGE, 3), *fetched = malloc(LARGE);
+    unsigned char *out = patterned(LARGE, 3), *fetched = kept(malloc(LARGE));
     round_trip();
     if (first) {
         second_pauses();
@@ -163,7 +163,7 @@ CASE(unmapping_local_memory_ends_the_operations_that_name_it)
     round_trip();
     second_pauses();
     if (first) {
-        unsigned char *local = malloc(2 * LARGE);
+        unsigned char *local = kept(malloc(2 * LARGE));
         ucp_mem_map_params_t mapping = {
             .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
             .address = local,
@@ -196,7 +196,7 @@ CASE(a_fence_does_not_wait_for_an_unmatched_send)
 {
     start_pair();
     struct window window = open_window(registered(LARGE));
-    unsigned char *out = patterned(LARGE, 1), *in = malloc(LARGE), one = 1;
+    unsigned char *out = patterned(LARGE, 1), *in = kept(malloc(LARGE)), one = 1;
     window.local[0] = 0;
     barrier();
     void *send = ucp_tag_send_nbx(ep, out, LARGE, 1, &PLAIN);

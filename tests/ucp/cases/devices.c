@@ -36,14 +36,14 @@ CASE(messages_pass_through_a_device)
     unsigned char *one = on_device(LARGE).local, *two = on_device(LARGE).local;
     ucp_request_param_t typed = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = type};
     ucp_request_param_t all = with_flags(UCP_STREAM_RECV_FLAG_WAITALL), vector = with_datatype(ucp_dt_make_iov());
-    void *kept;
-    set_handler(1, keep, &kept);
+    void *held;
+    set_handler(1, keep, &held);
 
     const size_t sizes[] = {8, 70001, LARGE};
     for (size_t at = 0; at < COUNT(sizes); at++) {
         size_t size = sizes[at], length;
-        unsigned char *out = patterned(size, at), *in = malloc(size);
-        kept = NULL;
+        unsigned char *out = patterned(size, at), *in = kept(malloc(size));
+        held = NULL;
         barrier();
 
         void *send = ucp_tag_send_nbx(ep, out, size, 1, &PLAIN);
@@ -51,8 +51,8 @@ CASE(messages_pass_through_a_device)
         DONE(send);
 
         send = ucp_am_send_nbx(ep, 1, NULL, 0, one, size, &PLAIN);
-        UNTIL(kept);
-        DONE(ucp_am_recv_data_nbx(worker, kept, two, size, &PLAIN));
+        UNTIL(held);
+        DONE(ucp_am_recv_data_nbx(worker, held, two, size, &PLAIN));
         DONE(send);
 
         send = ucp_stream_send_nbx(ep, two, size, &typed);

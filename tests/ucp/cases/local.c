@@ -66,6 +66,7 @@ CASE(unpacking_gives_up_on_a_stopped_owner_under_a_timer)
     void *packed, *mapped;
     size_t length;
     OK(ucp_memh_pack(window.handle, &(ucp_memh_pack_params_t){0}, &packed, &length));
+    kept(packed);
     tell(packed, length);
     hear(packed, length);
     second_pauses();

@@ -6,7 +6,12 @@ static size_t text_length;
 
 static FILE *capture(void)
 {
-    return open_memstream(&text, &text_length);
+    static FILE *last;
+    if (last) {
+        fclose(last);
+        free(text);
+    }
+    return last = open_memstream(&text, &text_length);
 }
 
 static bool captured(FILE *stream, const char *part)

@@ -21,7 +21,7 @@ CASE(a_small_send_completes_at_once_unless_that_is_denied)
     CHECK(ucp_tag_send_nbx(ep, &value, sizeof value, 1, &param) == NULL);
     param.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     CHECK(ucp_tag_send_nbx(ep, &value, sizeof value, 1, &param) == NULL);
-    EQUAL(finish(ucp_tag_send_nbx(ep, malloc(LARGE), LARGE, 1, &param)), UCS_ERR_NO_RESOURCE);
+    EQUAL(finish(ucp_tag_send_nbx(ep, kept(malloc(LARGE)), LARGE, 1, &param)), UCS_ERR_NO_RESOURCE);
     EQUAL(outcome.calls, 1);
 }
 

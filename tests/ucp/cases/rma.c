@@ -89,7 +89,7 @@ CASE(gathered_pages_each_keep_their_own_outcome)
 {
     start_pair();
     struct window window = open_window(registered(2 * PAGES * PAGE));
-    unsigned char *out = patterned(PAGES * PAGE, 1), *in = calloc(PAGES, PAGE);
+    unsigned char *out = patterned(PAGES * PAGE, 1), *in = kept(calloc(PAGES, PAGE));
     move_pages(window, out, true);
     barrier();
     for (size_t at = 0; at < PAGES; at++)
@@ -196,7 +196,7 @@ CASE(a_fence_keeps_a_put_behind_a_long_get)
 {
     start_pair();
     struct window window = open_window(registered(LARGE));
-    unsigned char *in = malloc(LARGE);
+    unsigned char *in = kept(malloc(LARGE));
     memcpy(window.local, patterned(LARGE, 1), LARGE);
     barrier();
     CHECK(ucp_get_nbi(ep, in, LARGE, window.remote, window.key) >= 0);

@@ -17,7 +17,7 @@ CASE(a_stream_keeps_its_bytes_and_not_their_boundaries)
     size_t total = 0, done = 0;
     for (size_t at = 0; at < COUNT(SIZES); at++)
         total += SIZES[at];
-    unsigned char *out = patterned(total, 1), *in = malloc(total);
+    unsigned char *out = patterned(total, 1), *in = kept(malloc(total));
 
     /* Both sides send everything before either reads. */
     for (size_t at = COUNT(SIZES); at--; done += SIZES[at])
@@ -102,7 +102,7 @@ CASE(a_sender_is_held_back_until_its_stream_is_read)
 {
     setenv("SELVEDGE_PAYLOAD_BUDGET", "1M", 1);
     start_pair();
-    unsigned char *out = patterned(LARGE, 1), *in = malloc(LARGE);
+    unsigned char *out = patterned(LARGE, 1), *in = kept(malloc(LARGE));
     const size_t sizes[] = {500000, LARGE};
     DONE(ucp_stream_send_nbx(ep, out, sizes[0], &PLAIN));
     void *held = ucp_stream_send_nbx(ep, out, LARGE, &PLAIN);
@@ -118,6 +118,7 @@ CASE(a_sender_is_held_back_until_its_stream_is_read)
     }
     DONE(flush);
     OK(ucp_request_check_status(held));
+    ucp_request_free(held);
 }
 
 CASE(closing_cancels_a_stream_receive)

@@ -199,7 +199,7 @@ static unsigned char pattern(size_t at, unsigned seed)
 
 unsigned char *patterned(size_t length, unsigned seed)
 {
-    unsigned char *bytes = malloc(length + 1);
+    unsigned char *bytes = kept(malloc(length + 1));
     for (size_t at = 0; at < length; at++)
         bytes[at] = pattern(at, seed);
     return bytes;
@@ -300,7 +300,7 @@ ucp_mem_map_params_t registered(size_t length)
 {
     return (ucp_mem_map_params_t){
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-        .address = calloc(length, 1),
+        .address = kept(calloc(length, 1)),
         .length = length,
     };
 }
@@ -326,6 +326,8 @@ struct window open_window(ucp_mem_map_params_t params)
     }
     OK(ucp_ep_rkey_unpack(ep, packed, &window.key));
     ucp_memh_buffer_release(packed, &(ucp_memh_buffer_release_params_t){0});
+    kept(window.handle);
+    kept(window.key);
     barrier();
     return window;
 }
@@ -333,8 +335,8 @@ struct window open_window(ucp_mem_map_params_t params)
 void close_window(struct window window)
 {
     barrier();
-    ucp_rkey_destroy(window.key);
-    OK(ucp_mem_unmap(context, window.handle));
+    ucp_rkey_destroy(unkept(window.key));
+    OK(ucp_mem_unmap(context, unkept(window.handle)));
 }
 
 int main(void)

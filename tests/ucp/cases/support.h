@@ -9,6 +9,8 @@
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
+#include "../../harness/kept.h"
+
 void add_case(const char *name, void (*body)(void));
 #define CASE(name)                                                                                                    \
     static void name(void);                                                                                           \

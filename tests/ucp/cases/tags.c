@@ -53,7 +53,7 @@ CASE(a_long_message_is_truncated)
     const size_t sizes[] = {16, 70000, LARGE};
     for (size_t at = 0; at < COUNT(sizes); at++) {
         size_t room = sizes[at] / 2;
-        unsigned char *in = calloc(room + 1, 1);
+        unsigned char *in = kept(calloc(room + 1, 1));
         struct outcome outcome = {0};
         ucp_request_param_t param = on_tag(&outcome);
         void *send = ucp_tag_send_nbx(ep, patterned(sizes[at], 1), sizes[at], 1, &PLAIN);
@@ -84,7 +84,7 @@ CASE(a_removed_message_is_received_only_by_its_handle)
     const size_t sizes[] = {8, LARGE};
     for (size_t at = 0; at < COUNT(sizes); at++) {
         size_t size = sizes[at];
-        unsigned char *in = malloc(size);
+        unsigned char *in = kept(malloc(size));
         ucp_tag_recv_info_t info;
         ucp_tag_message_h message;
         void *claimed = ucp_tag_send_nbx(ep, patterned(size, 1), size, at, &PLAIN);
@@ -107,7 +107,7 @@ CASE(vectors_are_gathered_and_scattered)
     ucp_request_param_t param = with_datatype(ucp_dt_make_iov());
     for (size_t at = 2; at < COUNT(SIZES); at++) {
         size_t size = SIZES[at];
-        unsigned char *out = patterned(size, at), *in = malloc(size);
+        unsigned char *out = patterned(size, at), *in = kept(malloc(size));
         ucp_dt_iov_t from[] = {{out, 3}, {NULL, 0}, {out + 3, size - 3}};
         ucp_dt_iov_t to[] = {{in, size / 2}, {in + size / 2, size - size / 2}};
         void *send = ucp_tag_send_nbx(ep, from, COUNT(from), 1, &param);
@@ -181,7 +181,7 @@ CASE(generic_datatypes_are_packed_and_unpacked)
     ucp_request_param_t param = with_datatype(strided);
     for (size_t at = 0; at < COUNT(SIZES); at++) {
         size_t size = SIZES[at];
-        unsigned char *spread = calloc(2 * size + 1, 1), *back = malloc(size + 1);
+        unsigned char *spread = kept(calloc(2 * size + 1, 1)), *back = kept(malloc(size + 1));
         void *send = ucp_tag_send_nbx(ep, patterned(size, at), size, 1, &PLAIN);
         DONE(ucp_tag_recv_nbx(worker, spread, size, 1, EXACT, &param));
         DONE(send);

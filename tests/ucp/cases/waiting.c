@@ -31,7 +31,7 @@ static void sleep_for(void *request, int fd)
 
 static void play_ping_pong(int fd)
 {
-    unsigned char *out = patterned(LARGE, 1), *in = malloc(LARGE);
+    unsigned char *out = patterned(LARGE, 1), *in = kept(malloc(LARGE));
     for (int round = 0; round < 200; round++) {
         size_t size = round % 50 ? 8 : LARGE;
         if (round % 2 == first)

@@ -30,8 +30,8 @@ impl Gpu {
     pub fn of(device: Device) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let mut open = lock(&OPEN);
-        open.retain(|gpu| gpu.device != device || gpu.context.is_alive());
-        if let Some(gpu) = open.iter().find(|gpu| gpu.device == device) {
+        // One from before a reset stays, since buffers may still name it.
+        if let Some(gpu) = open.iter().rfind(|gpu| gpu.device == device).filter(|gpu| gpu.context.is_alive()) {
             return Ok(gpu);
         }
         let context = driver::of(device)?.open(device.index)?;

@@ -147,6 +147,9 @@ fn socket_name(exporter: u64) -> rustix::io::Result<SocketAddrUnix> {
 mod tests {
     use super::*;
 
+    /// The process has one store, and which file an export gets depends on all others.
+    static ALONE: Mutex<()> = Mutex::new(());
+
     fn import(exporter: u64, key: u64, len: usize) -> io::Result<Pages> {
         super::import(exporter, key, len, crate::mapped::PATIENCE)
     }
@@ -162,6 +165,7 @@ mod tests {
 
     #[test]
     fn only_the_key_of_a_standing_export_maps_it() {
+        let _alone = lock(&ALONE);
         let ((export, own), _other) = (offer(7, 100), offer(9, 100));
         let exporter = export.exporter();
         let imported = import(exporter, 7, 100).unwrap();
@@ -180,6 +184,7 @@ mod tests {
 
     #[test]
     fn an_export_in_a_shared_file_frees_its_memory_and_is_never_offered_again() {
+        let _alone = lock(&ALONE);
         let _apart: Vec<_> = (100..120).map(|key| offer(key, 1)).collect();
         let (export, own) = offer(200, 1 << 20);
         let (file, stale) = (export.range.file.clone(), import(export.exporter(), 200, 1 << 20).unwrap());

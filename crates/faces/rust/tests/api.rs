@@ -113,6 +113,7 @@ fn an_abandoned_send_keeps_its_buffer_until_it_has_left() {
         }
         drop(left);
         assert_eq!(Arc::strong_count(&bytes), 2, "only the forgotten buffer is never freed");
+        selvedge_test_kit::keep(vec![bytes]);
     });
 }
 

@@ -8,8 +8,8 @@ use crate::abi::Opaque;
 
 /// A pointer to an object in an `Rc`. A reference would have to stay valid for the whole of a call.
 ///
-/// It is not used after anything that runs a callback, and no reference from it is held across that. Code that goes on
-/// afterwards has the object [retained](Self::retained).
+/// It is not used after a completion or a handler has run, nor is a reference from it held across one. Code that goes
+/// on afterwards has the object [retained](Self::retained).
 #[repr(transparent)]
 pub struct Handle<T>(NonNull<T>);
 

@@ -91,7 +91,7 @@ impl World {
         let (engine, mut out) = self.engine(key.0);
         if engine.park(&mut out, key.1) {
             trace!(self, "link {key:?} asks to park");
-            if self.workers[key.0].engine.depends_on(key.1) {
+            if self.workers[key.0].engine.depends_on()(key.1) {
                 self.note(Seen::ParkedWithWork);
             }
         }

@@ -108,3 +108,11 @@ fn a_pair_costs_the_same_among_more_endpoints_or_more_peers() {
 fn ten_thousand_endpoints_with_a_hundred_peers_each() {
     assert_linear(&measure(200, 100), &measure(10_000, 100));
 }
+
+#[test]
+fn only_the_peer_that_a_receive_names_is_depended_on() {
+    let mut ring = Ring::new(4, 2);
+    let (engine, pattern) = (&mut ring.engines[0], Pattern { from: Some(ring.peers[1]), ..Pattern::plain() });
+    engine.receive(&mut Sink::default(), QueueId(0), pattern, vec![0; 8].into(), ()).unwrap();
+    assert_eq!([0, 1].map(engine.depends_on()), [false, true]);
+}

@@ -84,8 +84,13 @@ impl Address {
         let address = Self(*bytes);
         let (v4, v6) = address.counts();
         let padded = bytes.get(HOSTS_AT + 4 * v4 + 16 * v6..).is_some_and(|rest| rest.iter().all(|&byte| byte == 0));
-        let sound = bytes[1] >> 6 <= Form::Public as u8 && (address.form() != Form::Plain || v4 + v6 == 1);
-        if padded && sound { Ok(address) } else { Err(Error::Invalid("the address is damaged")) }
+        // Peers are looked up by these bytes, so each has one spelling.
+        let is_sound = || match address.form() {
+            Form::Plain => address == Self::plain(address.socket_addr()),
+            Form::Full => true,
+            Form::Public => bytes[1] >> 6 == Form::Public as u8 && address.word() >> u64::BITS == 0,
+        };
+        if padded && is_sound() { Ok(address) } else { Err(Error::Invalid("the address is damaged")) }
     }
 
     /// The stored form.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use selvedge_test_kit::keep;
 use selvedge_worker::*;
 
 /// Only a hang takes this long.
@@ -38,7 +39,7 @@ pub struct Target(pub *mut [u8]);
 
 impl Target {
     pub fn new(len: usize) -> Self {
-        Self(vec![0; len].leak())
+        Self(keep(vec![0; len]))
     }
 
     pub fn buffer(self) -> Buffer {

@@ -32,7 +32,9 @@ impl Nic {
     /// The best RDMA port that the settings allow, if there is one.
     pub(crate) fn best(settings: &Settings) -> Option<Self> {
         let port = selvedge_worker::best_device(settings)?;
-        let pci = port.site.pci_address().and_then(|address| {
+        // MPICH crashes on an address that is not on the bus, as in a container that hides it.
+        let is_on_bus = |address: &&str| std::path::Path::new("/sys/bus/pci/devices").join(address).exists();
+        let pci = port.site.pci_address().filter(is_on_bus).and_then(|address| {
             let mut numbers = address.split([':', '.']).map(|number| u16::from_str_radix(number, 16).ok());
             let mut next = || numbers.next()?;
             Some(fi_pci_attr {

@@ -41,6 +41,8 @@ enum Holder {
     /// It goes back to the pool when it completes.
     Operation,
     Pool,
+    /// The caller will free it, and its worker has gone.
+    Heir,
 }
 
 /// Work on the caller's thread between the engine's outcome and the completion. It may change the status.
@@ -288,7 +290,13 @@ impl Request {
     #[inline(always)]
     pub fn release(self, silence: bool) {
         // SAFETY: a worker clears the pointer in its requests when it is destroyed.
-        let Some(worker) = (unsafe { self.worker.get().as_ref() }) else { return };
+        let Some(worker) = (unsafe { self.worker.get().as_ref() }) else {
+            if self.holder.get() == Holder::Heir {
+                // SAFETY: the pool left it to the caller, who now gives it up.
+                unsafe { libc::free(self.0.as_ptr().cast()) };
+            }
+            return;
+        };
         worker.holding(move || match (self.holder.get(), self.status.load(Relaxed)) {
             (Holder::Caller, UCS_INPROGRESS) => {
                 self.holder.set(Holder::Operation);
@@ -299,7 +307,7 @@ impl Request {
                 self.pass_on_failure(worker, failure);
                 worker.requests.put(self);
             }
-            (Holder::Operation | Holder::Pool, _) => {}
+            (Holder::Operation | Holder::Pool | Holder::Heir, _) => {}
         });
     }
 }

@@ -1,6 +1,5 @@
 //! The memory of a worker's requests.
 
-use std::alloc::{self, Layout};
 use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -24,15 +23,15 @@ pub struct UserPart {
 pub struct Pool {
     spare: Cell<Option<Request>>,
     all: RefCell<Vec<Request>>,
-    layout: Layout,
+    size: usize,
     user: UserPart,
 }
 
 impl Pool {
     pub fn new(user: UserPart) -> Result<Self> {
-        let layout = Layout::from_size_align(HEADER_SIZE.saturating_add(user.size), 16);
-        let layout = layout.map_err(|_| invalid("`request_size` is too large"))?;
-        Ok(Self { spare: Cell::new(None), all: RefCell::default(), layout, user })
+        let size = HEADER_SIZE.checked_add(user.size).filter(|&size| isize::try_from(size).is_ok());
+        let size = size.ok_or(invalid("`request_size` is too large"))?;
+        Ok(Self { spare: Cell::new(None), all: RefCell::default(), size, user })
     }
 
     /// A request in progress, with no epilogue, for the caller to free.
@@ -60,8 +59,9 @@ impl Pool {
     #[cold]
     #[inline(never)]
     fn grow(&self, worker: &Worker) -> Option<Request> {
-        // SAFETY: the layout has room for a header.
-        let request = Request(NonNull::new(unsafe { alloc::alloc_zeroed(self.layout) })?.cast());
+        const { assert!(align_of::<Header>() <= align_of::<libc::max_align_t>()) };
+        // SAFETY: it takes any size. With C's allocator, a request can be freed when its pool has gone.
+        let request = Request(NonNull::new(unsafe { libc::calloc(1, self.size) })?.cast());
         // SAFETY: the memory is fresh.
         unsafe { request.0.write(Header::new(worker)) };
         self.all.borrow_mut().push(request);
@@ -80,13 +80,14 @@ impl Drop for Pool {
             if request.holder.get() == Holder::Caller {
                 // Open MPI reads and frees some requests after their worker is gone, so these are left to it.
                 request.worker.set(ptr::null());
+                request.holder.set(Holder::Heir);
                 let _ = request.status.compare_exchange(UCS_INPROGRESS, UCS_ERR_CANCELED, Release, Relaxed);
                 continue;
             }
-            // SAFETY: nothing else refers to the request, which was allocated with this layout.
+            // SAFETY: nothing else refers to the request.
             unsafe {
                 self.user.cleanup.inspect(|cleanup| cleanup(request.handle().as_ptr()));
-                alloc::dealloc(request.0.as_ptr().cast(), self.layout);
+                libc::free(request.0.as_ptr().cast());
             }
         }
     }

@@ -148,7 +148,7 @@ pub(crate) enum Frame {
         key: u64,
         memory: RemoteKey,
     },
-    /// NICs can reach the region with this key, by the keys in the body.
+    /// NICs can reach the region with this key, by the keys in the body. Its address in memory comes before those.
     Reachable {
         key: u64,
         bounds: Bounds,

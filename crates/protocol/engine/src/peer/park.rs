@@ -2,6 +2,8 @@
 //!
 //! Either end asks. The other sends what it has ready and answers, and neither sends more on that rail.
 
+use std::cell::LazyCell;
+
 use selvedge_wire::{LinkId, Outbox, PeerId};
 
 use crate::frame::Frame;
@@ -61,10 +63,16 @@ impl<F: Face> Engine<F> {
         F::WATCHES_EVERY_PEER || peer.watched || peer.contact.connection || peer.contact.plain.is_some()
     }
 
-    /// Whether anything would fail, or anybody be told, if the peer had gone.
-    pub fn depends_on(&self, link: LinkId) -> bool {
-        let peer = &self.peers[link];
-        self.is_watched(link) || peer.sends.has_waiting() || peer.link.incoming.awaits_data()
+    /// Tells for any link whether anything would fail, or anybody be told, if its peer had gone.
+    pub fn depends_on(&self) -> impl Fn(LinkId) -> bool {
+        let awaited = LazyCell::new(|| self.sources_of_directed_receives());
+        move |link| {
+            let peer = &self.peers[link];
+            self.is_watched(link)
+                || peer.sends.has_waiting()
+                || peer.link.incoming.awaits_data()
+                || awaited.contains(&link)
+        }
     }
 
     /// Whether a link that has lost its rail needs another now.

@@ -1,5 +1,7 @@
 //! Opens and closes receive queues, and drops what a closing port or an ending link leaves in them.
 
+use std::collections::BTreeSet;
+
 use selvedge_base::error::Error;
 use selvedge_wire::{LinkId, PortId};
 
@@ -110,6 +112,12 @@ impl<F: Face> Engine<F> {
         for index in moved {
             self.match_again(index);
         }
+    }
+
+    /// The links that posted receives name. It takes linear time.
+    pub(crate) fn sources_of_directed_receives(&self) -> BTreeSet<LinkId> {
+        let receives = &self.receiver.receives;
+        receives.select(|_| true).into_iter().map(|index| receives[index].filter.from).collect()
     }
 
     /// Keeps receives that are directed at a forgotten peer, and stay posted, from matching the next in its slot.

@@ -4,8 +4,10 @@
 //! as frames too, so the owner gives every error.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use selvedge_domain::Rights;
+use selvedge_domain::{NicPin, Rights};
 use selvedge_wire::{Keys, LinkId, Outbox};
 
 use crate::frame::{Bounds, Frame};
@@ -20,16 +22,39 @@ const REMIND_EVERY: u32 = 256;
 #[derive(Default)]
 pub struct Reach {
     /// The peer's regions, by key.
-    regions: BTreeMap<u64, (Bounds, Keys)>,
+    regions: BTreeMap<u64, Region>,
     /// The count of requests that includes our last access by frames, and the last of those that was answered.
     last_access: u64,
     answered: u64,
     /// Whether the rail has been told that transfers may follow.
     is_prepared: bool,
     /// How many accesses by frames have come for each of our regions.
-    accesses: BTreeMap<u64, u32>,
+    accesses: BTreeMap<u64, Accesses>,
     /// Those whose keys the peer is to get.
     untold: Vec<u64>,
+}
+
+struct Region {
+    bounds: Bounds,
+    /// Where its memory starts in its owner's process, which shows whether two regions lie over each other.
+    start: u64,
+    keys: Keys,
+}
+
+#[derive(Default)]
+struct Accesses {
+    count: u32,
+    /// Set when the region whose keys were sent is closed. Its key may then name another.
+    closed: Option<Arc<Closed>>,
+}
+
+#[derive(Default)]
+struct Closed(AtomicBool);
+
+impl NicPin for Closed {
+    fn end(&self) {
+        self.0.store(true, Relaxed);
+    }
 }
 
 impl Reach {
@@ -57,9 +82,16 @@ impl Reach {
 
     /// The keys to a range and its offset in their region, if the region allows the access.
     pub fn find(&self, range: RemoteRange, need: Rights) -> Option<(&Keys, u64)> {
-        let (Bounds { base, len, rights }, keys) = self.regions.get(&range.key)?;
+        let Region { bounds: Bounds { base, len, rights }, keys, .. } = self.regions.get(&range.key)?;
         let offset = range.address.checked_sub(*base)?;
         (rights.contains(need) && range.len as u64 <= len.checked_sub(offset)?).then_some((keys, offset))
+    }
+
+    /// The range with its address in its owner's process and no key, if its region is known.
+    pub fn locate(&self, range: RemoteRange) -> Option<RemoteRange> {
+        let Region { bounds, start, .. } = self.regions.get(&range.key)?;
+        let address = start.checked_add(range.address.checked_sub(bounds.base)?)?;
+        address.checked_add(range.len as u64).map(|_| RemoteRange { key: 0, address, ..range })
     }
 
     pub fn knows(&self, key: u64) -> bool {
@@ -94,7 +126,10 @@ impl<F: Face> Engine<F> {
         if reach.accesses.len() == REGIONS_MAX && !reach.accesses.contains_key(&key) {
             reach.accesses.pop_first();
         }
-        let count = reach.accesses.entry(key).or_default();
+        let Accesses { count, closed } = reach.accesses.entry(key).or_default();
+        if closed.take_if(|closed| closed.0.load(Relaxed)).is_some() {
+            *count = 0;
+        }
         *count = count.wrapping_add(1);
         let is_due = count.is_power_of_two() || count.is_multiple_of(REMIND_EVERY);
         let has_room = reach.untold.len() < REGIONS_MAX && reach.untold.last() != Some(&key);
@@ -114,8 +149,12 @@ impl<F: Face> Engine<F> {
                 // SAFETY: a region's memory is valid for its rights until its handle ends.
                 && let Some(keys) = unsafe { out.pin(link, region.memory, &region.handle, region.rights) }
             {
+                if let Some(Accesses { closed: closed @ None, .. }) = reach.accesses.get_mut(&key) {
+                    region.handle.keep(Arc::<Closed>::downgrade(closed.insert(Arc::default())));
+                }
                 let bounds = Bounds { base: region.base, len: region.memory.len as u64, rights: region.rights };
-                if !(Frame::Reachable { key, bounds }).put(out, link, keys.bytes()) {
+                let body = [&(region.memory.start as u64).to_le_bytes(), keys.bytes()].concat();
+                if !(Frame::Reachable { key, bounds }).put(out, link, &body) {
                     return false;
                 }
             }
@@ -124,12 +163,16 @@ impl<F: Face> Engine<F> {
         true
     }
 
-    pub(crate) fn on_reachable(&mut self, link: LinkId, key: u64, bounds: Bounds, keys: &[u8]) {
-        if let Some(reach) = &mut self.peers[link].link.reach {
+    pub(crate) fn on_reachable(&mut self, link: LinkId, key: u64, bounds: Bounds, body: &[u8]) {
+        if let Some(reach) = &mut self.peers[link].link.reach
+            && let Some((&start, keys)) = body.split_first_chunk()
+        {
             if reach.regions.len() == REGIONS_MAX && !reach.knows(key) {
                 reach.regions.pop_first();
             }
-            reach.regions.insert(key, (bounds, Keys::from_bytes(keys)));
+            reach
+                .regions
+                .insert(key, Region { bounds, start: u64::from_le_bytes(start), keys: Keys::from_bytes(keys) });
         }
     }
 }

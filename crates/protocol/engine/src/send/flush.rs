@@ -26,6 +26,8 @@ pub struct ClosingChannel {
     channel: ChannelId,
     ended: u64,
     since: Option<Duration>,
+    /// Whether the time is over, and a ping is to show that the peer can be heard.
+    has_asked: bool,
 }
 
 fn ping<T>() -> Operation<T> {
@@ -150,7 +152,7 @@ impl<F: Face> Engine<F> {
         self.add_part(group);
         self.end_waiters(link, channel.number);
         if self.peers[link].channels.get(channel.number).is_some() {
-            self.sender.closing.push(ClosingChannel { channel, ended: 0, since: None });
+            self.sender.closing.push(ClosingChannel { channel, ended: 0, since: None, has_asked: false });
         }
         self.close_group(group, added)
     }
@@ -167,13 +169,20 @@ impl<F: Face> Engine<F> {
             let Ok(link) = self.peers.link_of(close.channel.peer) else { return false };
             let peer = &self.peers[link];
             let Some(channel) = peer.channels.get(close.channel.number) else { return false };
-            let stalled = std::mem::replace(&mut close.ended, channel.ended()) == channel.ended()
-                && channel
-                    .operations()
-                    .iter()
-                    .all(|&id| self.sender.operations[id].waits_for_receive(&peer.link.send_credit));
-            close.since = stalled.then(|| close.since.unwrap_or(now));
-            if close.since.is_none_or(|since| now - since < self.sender.close_timeout) {
+            let operations = &self.sender.operations;
+            let waits = channel.operations().iter().all(|&id| operations[id].waits_for_receive(&peer.link.send_credit));
+            // The answer to our own ping is no progress.
+            if channel.ended() > close.ended + u64::from(close.has_asked) {
+                (close.ended, close.since, close.has_asked) = (channel.ended(), None, false);
+                return true;
+            } else if !waits {
+                close.since = close.since.filter(|_| close.has_asked);
+                return true;
+            } else if now - *close.since.get_or_insert(now) < self.sender.close_timeout {
+                return true;
+            } else if !std::mem::replace(&mut close.has_asked, true) {
+                // The network may be down, and hide a receive. If this cannot be posted, the next tick gives up.
+                _ = self.post(out, link, close.channel.number, ping(), How { queue: true, ..How::default() });
                 return true;
             }
             let count =

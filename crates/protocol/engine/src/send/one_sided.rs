@@ -39,6 +39,19 @@ fn meet(mut these: &[RemoteRange], mut those: &[RemoteRange]) -> bool {
     false
 }
 
+/// Whether a sorted list of writes has a word, which may be a flag, or names a byte twice, even by two keys.
+fn needs_order(ranges: &[RemoteRange], reach: &Reach) -> bool {
+    let clash = |pair: &[RemoteRange]| end(&pair[0]) > pair[1].address || pair.iter().any(|it| it.len <= WORD_MAX);
+    if ranges[0].key == ranges[ranges.len() - 1].key {
+        return ranges.windows(2).any(clash);
+    }
+    let Some(mut located) = ranges.iter().map(|&range| reach.locate(range)).collect::<Option<Vec<_>>>() else {
+        return true;
+    };
+    located.sort_unstable_by_key(|range| range.address);
+    located.windows(2).any(clash)
+}
+
 impl<T> Operation<T> {
     fn rights(&self) -> Rights {
         if self.work() == Work::Write { Rights::WRITE } else { Rights::READ }
@@ -147,13 +160,11 @@ impl<F: Face> Engine<F> {
         if has_failed || under_way.len >= WINDOW || under_way.len >= 2 && bytes() >= WINDOW_BYTES {
             return Some(Step::Idle);
         }
-        let (writes, spans) = (operation.sends_buffer(), operation.spans(&ranges, peer.link.reach.as_ref()?));
+        let reach = peer.link.reach.as_ref()?;
+        let (writes, spans) = (operation.sends_buffer(), operation.spans(&ranges, reach));
         ranges.sort_unstable_by_key(|range| (range.key, range.address));
         // Frames keep the order within a list.
-        let needs_order = |pair: &[RemoteRange]| {
-            pair[0].key == pair[1].key && end(&pair[0]) > pair[1].address || pair.iter().any(|it| it.len <= WORD_MAX)
-        };
-        let transfer = spans.filter(|_| !(writes && ranges.windows(2).any(needs_order))).and_then(|spans| {
+        let transfer = spans.filter(|_| !(writes && needs_order(&ranges, reach))).and_then(|spans| {
             let waits = operations.walk(under_way).any(|(_, earlier)| operation.must_follow(&ranges, earlier));
             let (purpose, handle) = (Purpose::Access { waits }, operation.buffer.registration());
             // SAFETY: the operation keeps its buffer until the transfer has an outcome, or it revokes the link.

@@ -69,6 +69,7 @@ pub struct Job {
     closed: Vec<u32>,
     pub in_flight: usize,
     breaks: u32,
+    has_begun: bool,
     pub has_failed: bool,
 }
 
@@ -97,24 +98,23 @@ impl Job {
         };
         let parts = spans.iter().map(part).collect();
         let stripes = runs.iter().map(|run| run.len).sum::<usize>() >= STRIPES_FROM;
-        let (handle, (route, pins, ties, closed, in_flight, breaks, has_failed)) =
-            (handle.cloned(), Default::default());
         Self {
             completer,
             purpose,
-            handle,
+            handle: handle.cloned(),
             keys,
             runs,
             parts,
             writes,
             stripes,
-            route,
-            pins,
-            ties,
-            closed,
-            in_flight,
-            breaks,
-            has_failed,
+            route: None,
+            pins: Vec::new(),
+            ties: Vec::new(),
+            closed: Vec::new(),
+            in_flight: 0,
+            breaks: 0,
+            has_begun: false,
+            has_failed: false,
         }
     }
 
@@ -122,10 +122,21 @@ impl Job {
         self.parts.is_empty()
     }
 
-    /// Cuts no more pieces. It ends when those in flight have.
+    /// Moves no more bytes. What it has written is still settled, or that could land on top of a later write.
     pub fn fail(&mut self) {
         self.has_failed = true;
+        self.parts.retain(|part| part.is_answered);
+    }
+
+    /// Cuts no more pieces. It ends when those in flight have.
+    pub fn abandon(&mut self) {
+        self.has_failed = true;
         self.parts.clear();
+    }
+
+    /// Whether it is a write of which the peer may have seen a part, so that failing it would store that part twice.
+    pub fn is_writing(&self) -> bool {
+        self.writes && self.has_begun && matches!(self.purpose, Purpose::Access { .. }) && !self.completer.has_ended()
     }
 
     /// Takes back a piece whose lane has broken.
@@ -135,7 +146,9 @@ impl Job {
         }
         self.parts.push_front(part);
         self.route = None;
-        if self.has_failed || self.breaks >= BREAKS_MAX {
+        if self.breaks >= BREAKS_MAX {
+            self.abandon();
+        } else if self.has_failed {
             self.fail();
         }
     }
@@ -185,6 +198,7 @@ impl Job {
             self.parts[0] = rest;
             self.parts.pop_front_if(|rest| rest.local.len == 0);
             self.in_flight += 1;
+            self.has_begun = true;
             let remote =
                 Span { address: key.address.wrapping_add(part.offset), len: part.local.len as u32, key: key.key };
             let flight =
@@ -195,7 +209,7 @@ impl Job {
             }
         }
         if !self.is_cut() {
-            self.fail();
+            self.abandon();
         }
         Stop::Cut
     }

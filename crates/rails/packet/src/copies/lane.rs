@@ -75,7 +75,7 @@ pub struct Lane {
     /// The end of the last relaxed write in the chain, unless a read follows it.
     unsettled: Option<Span>,
     /// Since when it has had pieces in flight and no answer, as far as a look has seen.
-    pub silent_since: Option<Instant>,
+    silent_since: Option<Instant>,
 }
 
 impl Lane {
@@ -98,6 +98,11 @@ impl Lane {
 
     pub fn is_busy(&self) -> bool {
         !self.flights.is_empty()
+    }
+
+    /// Whether it has had work and no answer for this long, since somebody first asked.
+    pub fn is_silent_for(&mut self, patience: Duration) -> bool {
+        self.is_busy() && self.silent_since.get_or_insert_with(Instant::now).elapsed() > patience
     }
 
     /// Whether it is up and can take another piece. One place is kept for a read that settles the chain.

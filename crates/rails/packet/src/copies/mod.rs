@@ -31,12 +31,17 @@ pub(crate) use mover::Carried;
 use mover::Mover;
 use queues::{CopyQueues, Owner};
 
+/// Far longer than a NIC takes to answer, and short enough for a call that cancels.
+const SILENCE_WHEN_REVOKING: Duration = Duration::from_millis(500);
+
 pub(crate) struct Copier {
     queues: CopyQueues,
     movers: Table<Box<Mover>>,
     /// The links that have something for their peers or the statistics.
     with_news: Vec<LinkId>,
     completions: Vec<(Owner, WorkCompletion)>,
+    /// Transfers may have ended that no poll has told of.
+    has_polled_aside: bool,
     locality: Locality,
     worth: Worth,
     patience: Duration,
@@ -45,8 +50,8 @@ pub(crate) struct Copier {
 impl Copier {
     pub fn new(nics: Arc<Nics>, locality: Locality, settings: &Settings) -> Self {
         let (worth, patience) = (Worth::new(settings.direct_threshold), settings.silence_timeout());
-        let (movers, with_news, completions) = Default::default();
-        Self { queues: CopyQueues::new(nics, settings), movers, with_news, completions, locality, worth, patience }
+        let (queues, (movers, with_news, completions)) = (CopyQueues::new(nics, settings), Default::default());
+        Self { queues, movers, with_news, completions, has_polled_aside: false, locality, worth, patience }
     }
 
     pub fn nics(&self) -> &Arc<Nics> {
@@ -60,6 +65,10 @@ impl Copier {
 
     /// When this returns, no NIC touches the link's memory, and the peer's reach no region.
     pub fn remove(&mut self, link: LinkId) {
+        if self.movers.get(link).is_some_and(|mover| mover.is_busy()) {
+            // A write whose answer has come is not to be made again.
+            self.has_polled_aside = self.poll();
+        }
         if let Some(mut mover) = self.movers.remove(link) {
             mover.revoke(&mut self.queues, true);
         }
@@ -147,7 +156,20 @@ impl Copier {
         self.with(link, |mover, queues| mover.advance(queues, worth)).unwrap_or(false)
     }
 
+    /// Ends a link's transfers. What fails is made again, so writes that have begun are finished if the peer answers.
     pub fn revoke(&mut self, link: LinkId) {
+        if self.with(link, |mover, _| mover.fail_all_but_writes()) == Some(true) {
+            // All lanes' silence starts to count, so that a dead network is waited for once.
+            self.look();
+            loop {
+                self.has_polled_aside = self.poll();
+                self.advance(link);
+                if self.with(link, |mover, _| mover.may_finish_writes(SILENCE_WHEN_REVOKING)) != Some(true) {
+                    break;
+                }
+                std::thread::yield_now();
+            }
+        }
         self.with(link, |mover, queues| mover.revoke(queues, false));
     }
 
@@ -167,7 +189,7 @@ impl Copier {
     /// Takes what the NICs have done, and says whether there was anything.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        let any = self.queues.poll(&mut self.completions);
+        let any = self.queues.poll(&mut self.completions) | std::mem::take(&mut self.has_polled_aside);
         if !self.completions.is_empty() {
             let mut completions = std::mem::take(&mut self.completions);
             for &((link, lane), completion) in &completions {
@@ -216,7 +238,7 @@ impl Copier {
 
     /// Prepares for sleep. False means that there is something to poll for.
     pub fn arm(&mut self) -> bool {
-        self.with_news.is_empty() && self.queues.iter_mut().all(|it| it.device.arm())
+        !self.has_polled_aside && self.with_news.is_empty() && self.queues.iter_mut().all(|it| it.device.arm())
     }
 
     /// Whether a device has work whose end would wake nobody.

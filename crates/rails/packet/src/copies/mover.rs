@@ -1,7 +1,7 @@
 //! One link's transfers, which start in their order.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use selvedge_base::error::Error;
 use selvedge_wire::{Completer, Copying, Purpose, Transfer};
@@ -206,26 +206,48 @@ impl Mover {
         for index in 0..self.lanes.all.len() {
             let lane = &mut self.lanes.all[index];
             let (State::Probing(end) | State::Up(end)) = lane.state else { continue };
-            let is_watched = lane.is_busy() && !queues.get(end.nic).abilities.is_connected;
+            let is_silent = lane.is_silent_for(patience) && !queues.get(end.nic).abilities.is_connected;
             if !queues.nics.is_active(end.nic) {
                 self.lose_lane(queues, index, Some(crate::nics::PORT_DOWN));
-            } else if is_watched && lane.silent_since.get_or_insert_with(Instant::now).elapsed() > patience {
+            } else if is_silent {
                 self.lose_lane(queues, index, Some(Error::NetworkSilent));
             }
         }
         self.jobs.drop_ended();
     }
 
+    /// Fails all but the writes that have begun, and says whether there are any.
+    pub fn fail_all_but_writes(&mut self) -> bool {
+        self.offers.revoke();
+        self.jobs.queue.iter_mut().filter(|job| !(job.completer.has_ended() || job.is_writing())).for_each(Job::fail);
+        self.is_writing()
+    }
+
+    fn is_writing(&self) -> bool {
+        self.jobs.queue.iter().any(Job::is_writing)
+    }
+
+    /// Whether writes remain that the NICs alone may finish: some lane has work, and an answer within `patience`.
+    pub fn may_finish_writes(&mut self, patience: Duration) -> bool {
+        self.is_writing() && self.lanes.all.iter_mut().any(|lane| lane.is_busy() && !lane.is_silent_for(patience))
+    }
+
     /// Fails every transfer, and makes the keys to what is offered useless. With `closes` idle lanes go too.
     pub fn revoke(&mut self, queues: &mut CopyQueues, closes: bool) {
         self.offers.revoke();
-        self.jobs.queue.iter_mut().filter(|job| !job.completer.has_ended()).for_each(Job::fail);
+        self.jobs.queue.iter_mut().filter(|job| !job.completer.has_ended()).for_each(Job::abandon);
         for index in 0..self.lanes.all.len() {
             if closes || self.lanes.all[index].is_busy() {
                 self.lose_lane(queues, index, None);
             }
         }
-        (0..self.jobs.queue.len()).for_each(|index| self.jobs.end_if_over(index));
+        for index in 0..self.jobs.queue.len() {
+            // A lane gives back what it has not settled.
+            if self.jobs.queue[index].has_failed {
+                self.jobs.queue[index].abandon();
+            }
+            self.jobs.end_if_over(index);
+        }
         self.jobs.drop_ended();
         if closes {
             self.lanes.close_targets(queues);

@@ -30,6 +30,7 @@ macro_rules! functions {
 functions! {
     /// The calls of `libibverbs` that its header does not inline.
     Verbs {
+        ibv_fork_init() -> c_int;
         ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         ibv_free_device_list(*mut *mut ibv_device);
         ibv_open_device(*mut ibv_device) -> *mut ibv_context;
@@ -92,6 +93,13 @@ pub(crate) struct Libraries {
     pub mlx5: Option<Mlx5dv>,
 }
 
+/// Before Linux 5.12, a parent that writes to a pinned page after a `fork` gets a copy, and the NIC keeps the child's.
+fn fork_copies_pinned_pages() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).ge([5, 12])
+}
+
 /// The usual libraries, or one that stands in for them.
 pub(crate) fn load(replacement: Option<&Path>) -> Result<Libraries> {
     // Most hosts have no device, and should not pay for loading a library to learn that.
@@ -103,6 +111,10 @@ pub(crate) fn load(replacement: Option<&Path>) -> Result<Libraries> {
         tracing::warn!("RDMA devices cannot be used: {error}");
         Error::Device("libibverbs cannot be loaded: install rdma-core 32 or newer")
     })?;
+    // SAFETY: it has no arguments. It does nothing on a kernel that has the mend, and fails once memory is registered.
+    if !fork_copies_pinned_pages() && unsafe { (verbs.ibv_fork_init)() } != 0 {
+        tracing::warn!("a fork may cut pinned memory off from the NIC: set RDMAV_FORK_SAFE=1");
+    }
     let dma_buf = DmaBufVerbs::load(file("libibverbs.so.1")).ok();
     // A host may have two releases of rdma-core. Once this one has loaded its providers, their names lead to them.
     // SAFETY: the list is not used.

@@ -3,7 +3,7 @@
 use selvedge_base::settings::Path::{Mlx5, Rc};
 use selvedge_base::settings::Settings;
 use selvedge_domain::{Registration, Rights};
-use selvedge_test_kit::Counting;
+use selvedge_test_kit::{Counting, keep};
 use selvedge_wire::Head;
 
 use crate::card::SoftCard;
@@ -97,7 +97,7 @@ fn a_burst_shares_requests_and_doorbells() {
 fn a_batch_of_pages_has_one_doorbell_and_a_warm_one_registers_nothing() {
     let Some(card) = SoftCard::start() else { return };
     let (controls, mut pair) = (card.controls, Pair::on(Rc, &card.settings("soft_ib")));
-    let (region, local) = (Published::new(&mut pair, 200 << 13, Rights::READ), extent(vec![0; 200 << 13].leak()));
+    let (region, local) = (Published::new(&mut pair, 200 << 13, Rights::READ), extent(keep(vec![0; 200 << 13])));
     let (handle, mut rest) = (Registration::new(vec![local]), local);
     let pages: Vec<_> = (0..200).map(|page| region.span(rest.take(1 << 13).take(1 << 12), page << 13)).collect();
     let mut read = || {

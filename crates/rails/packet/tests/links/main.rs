@@ -12,6 +12,7 @@ use pair::{LINK, PATIENCE, Pair, bytes, pieces, whole};
 use selvedge_base::error::Error;
 use selvedge_base::settings::Path::{self, Efa, Mlx5, Rc, Tcp, Ud, Udp};
 use selvedge_base::settings::Settings;
+use selvedge_test_kit::keep;
 
 const DEVICES: [(Path, &str); 8] = [
     (Mlx5, "soft_ib"),
@@ -116,7 +117,7 @@ fn wakes_a_sleeper(path: Path, settings: Settings, completion: bool, within: Dur
     let mut pair = Pair::on(path, &Settings { zero_copy_threshold: Some(1), ..settings });
     assert!(pair.b.adapters.arm() && !pair.b.wakes(Duration::ZERO));
     pair.b.stopped = true;
-    let payload: &[u8] = bytes(20_001, 0).leak();
+    let payload: &[u8] = keep(bytes(20_001, 0));
     if completion {
         pair.send(payload);
     } else {

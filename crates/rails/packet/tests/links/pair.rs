@@ -8,6 +8,7 @@ use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::{Path, Settings};
 use selvedge_domain::{Extent, Registration};
 use selvedge_packet::{Adapters, Event, Note};
+use selvedge_test_kit::keep;
 use selvedge_wire::{Copying, Head, Inbox, Keys, LinkId, Name, Purpose, Span, Transfer, WHOLE_MAX};
 
 pub const LINK: LinkId = 3;
@@ -247,7 +248,7 @@ impl Pair {
     pub fn stream(&mut self) -> usize {
         const SIZES: [usize; 14] =
             [0, 1, 8, 33, 960, 961, 4032, 4033, 8160, 8161, WHOLE_MAX, 20_001, 70_000, 2_500_001];
-        let source: &[u8] = &bytes(2_300_100, 7).leak()[100..];
+        let source: &[u8] = &keep(bytes(2_300_100, 7))[100..];
         let payloads: Vec<_> = (0..27).map(|index| bytes(SIZES[index * 5 % SIZES.len()], index)).collect();
         let mut read = 0;
         for some in payloads.chunks(14) {

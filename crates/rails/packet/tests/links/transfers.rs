@@ -3,6 +3,7 @@
 use selvedge_base::settings::Path::{self, Efa, Mlx5, Rc};
 use selvedge_base::settings::Settings;
 use selvedge_domain::{Domain, Extent, Region, Rights};
+use selvedge_test_kit::keep;
 use selvedge_wire::{Keys, Purpose, Span};
 
 use crate::card::{INFINIBAND, SoftCard, TWIN};
@@ -20,7 +21,7 @@ pub struct Published {
 
 impl Published {
     pub fn new(pair: &mut Pair, len: usize, rights: Rights) -> Self {
-        let (domain, memory) = (Domain::default(), extent(bytes(len, 9).leak()));
+        let (domain, memory) = (Domain::default(), extent(keep(bytes(len, 9))));
         let region = Region { memory: vec![memory], base: 0, rights, observer: None, mappable: None };
         // SAFETY: the memory is never freed.
         let keys = unsafe {
@@ -43,7 +44,7 @@ impl Published {
 #[test]
 fn a_key_gives_only_the_offered_range_and_rights_and_nothing_once_it_is_revoked() {
     let Some(card) = SoftCard::start() else { return };
-    let memory: &[u8] = &bytes(3000, 0).leak()[1000..2000];
+    let memory: &[u8] = &keep(bytes(3000, 0))[1000..2000];
     for (path, device) in COPYING {
         let settings = Settings { direct_threshold: Some(1), ..card.settings(device) };
         for (revoked, len) in [(false, 1001), (true, 1000)] {
@@ -68,7 +69,7 @@ fn a_closed_region_fails_its_accesses_and_those_that_wait_for_them_and_no_others
     for (path, device) in COPYING.into_iter().filter(|&(path, _)| path != Efa || card.efa_writes()) {
         let mut pair = Pair::on(path, &card.settings(device));
         let [closed, open] = [(); 2].map(|()| Published::new(&mut pair, 4096, Rights::READ | Rights::WRITE));
-        let (source, before) = (extent(bytes(1024, 1).leak()), closed.bytes());
+        let (source, before) = (extent(keep(bytes(1024, 1))), closed.bytes());
         assert!(pair.copy(true, &[open.span(source, 0)]));
         closed.domain.deregister(KEY);
         let transfers = [
@@ -88,7 +89,7 @@ fn relaxed_writes_are_settled_though_a_later_one_meets_a_closed_region() {
     let Some(card) = SoftCard::start() else { return };
     let mut pair = Pair::on(Rc, &card.settings("soft_ib"));
     let [closed, open] = [(); 2].map(|()| Published::new(&mut pair, 1024, Rights::READ | Rights::WRITE));
-    let source = extent(bytes(1024, 1).leak());
+    let source = extent(keep(bytes(1024, 1)));
     assert!(pair.copy(true, &[closed.span(source, 0)]));
     closed.domain.deregister(KEY);
     let transfers = [&open, &closed].map(|region| pair.start(ACCESS, true, None, &[region.span(source, 0)]));
@@ -102,7 +103,7 @@ fn relaxed_writes_are_in_memory_and_in_order_when_they_end() {
     let mut pair = Pair::on(Rc, &card.settings("soft_ib"));
     let region = Published::new(&mut pair, 100_000, Rights::READ | Rights::WRITE);
     card.controls.relaxed_writes.take();
-    let sources = [1, 2].map(|seed| extent(bytes(100_000, seed).leak()));
+    let sources = [1, 2].map(|seed| extent(keep(bytes(100_000, seed))));
     let transfers =
         sources.map(|source| pair.start(Purpose::Access { waits: true }, true, None, &[region.span(source, 0)]));
     assert!(transfers.iter().all(|transfer| pair.finish(transfer)));
@@ -114,7 +115,7 @@ fn closing_a_region_cuts_off_the_transfer_that_serves_it() {
     let Some(card) = SoftCard::start() else { return };
     for (path, device) in COPYING {
         let mut pair = Pair::on(path, &card.settings(device));
-        let (name, keys) = pair.offer(bytes(1 << 19, 3).leak()).unwrap();
+        let (name, keys) = pair.offer(keep(bytes(1 << 19, 3))).unwrap();
         pair.pull(&keys, 1).unwrap();
         let region = Published::new(&mut pair, 1 << 19, Rights::WRITE);
         let (local, handle) = region.domain.lend_to_nic(KEY, 0, 1 << 19, Rights::WRITE).unwrap();
@@ -130,7 +131,7 @@ fn closing_a_region_cuts_off_the_transfer_that_serves_it() {
 
 /// Reads a region until each of `ports` has carried some of one transfer, and no other port has.
 fn read_through(pair: &mut Pair, region: &Published, ports: &[&str]) {
-    let (deadline, target) = (std::time::Instant::now() + crate::pair::PATIENCE, vec![0; region.memory.len].leak());
+    let (deadline, target) = (std::time::Instant::now() + crate::pair::PATIENCE, keep(vec![0; region.memory.len]));
     loop {
         target.fill(0);
         pair.b.carried.clear();
@@ -154,7 +155,7 @@ fn a_long_transfer_uses_both_ports_and_outlives_the_loss_of_one() {
     let region = Published::new(&mut pair, 8 << 20, Rights::READ);
     read_through(&mut pair, &region, &ports);
 
-    let target = vec![0; 8 << 20].leak();
+    let target = keep(vec![0; 8 << 20]);
     let held = card.hold();
     let transfer = pair.start(ACCESS, false, None, &[region.span(extent(target), 0)]);
     pair.b.adapters.advance_transfers(LINK);

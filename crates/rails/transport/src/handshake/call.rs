@@ -61,7 +61,7 @@ impl Call {
                 let address = own.unwrap_or((Ipv4Addr::LOCALHOST, self.address.port()).into());
                 candidates = vec![Candidate { address, own: true, confidence: Confidence::Likely }];
             }
-            // Its process has probably ended, so a refusal where it was need not wait for addresses that stay silent.
+            // A refusal where it was shows that its process has ended, and need not wait for addresses that stay silent.
             Some(Resumption { hung_up: true, .. }) => {
                 let others = candidates.iter_mut().filter(|it| it.confidence != Confidence::Ambiguous).skip(1);
                 others.for_each(|other| other.confidence = Confidence::Guess);

@@ -68,7 +68,8 @@ impl Links {
         } else if wasted > timeout {
             return self.give_up(id, if let Some(Loss::Device(error)) = cause { error } else { Error::NetworkSilent });
         }
-        let hung_up = need == Need::Lost { greeted: true } && cause == Some(Loss::HungUp);
+        // A parked rail ended in order too, so its address is not in doubt.
+        let hung_up = need == Need::Woken || need == Need::Lost { greeted: true } && cause == Some(Loss::HungUp);
         let call = Call {
             candidates: route.candidates.clone(),
             timeout: (timeout - wasted).max(TRYING_MIN),

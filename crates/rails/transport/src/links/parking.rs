@@ -71,10 +71,15 @@ impl Links {
     /// Calls the peers of a few links that have long been parked, since only a rail tells of a death.
     pub fn probe_parked(&mut self, depends_on: impl Fn(LinkId) -> bool) {
         let (now, mut probes) = (Instant::now(), 0);
+        self.parking.is_behind = self.parking.parked.links.len() > LOOKS_MAX;
         for _ in 0..self.parking.parked.links.len().min(LOOKS_MAX) {
-            let Some(id) = self.parking.parked.next().filter(|_| probes < PROBES_MAX) else { return };
+            if probes == PROBES_MAX {
+                self.parking.is_behind = true;
+                return;
+            }
+            let Some(id) = self.parking.parked.next() else { return };
             if let Some(&mut link::Open { phase: Phase::Parked(since), .. }) = link::open(&mut self.table, id)
-                && now - since >= PROBE_EVERY[usize::from(!depends_on(id))]
+                && (now - since >= PROBE_EVERY[1] || now - since >= PROBE_EVERY[0] && depends_on(id))
             {
                 probes += 1;
                 self.unpark(id);

@@ -43,6 +43,11 @@ impl Open {
     fn is_staying(&self) -> bool {
         !self.leaving && matches!(self.phase, Phase::Railed(_))
     }
+
+    /// Whether its first socket gets no answer. Then even a link that leaves, or is short of descriptors, needs another.
+    fn is_stalled(&self) -> bool {
+        matches!(self.phase, Phase::Railed(_)) && self.striping.as_ref().is_some_and(|it| it.is_stalled)
+    }
 }
 
 impl Links {
@@ -84,7 +89,7 @@ impl Links {
         let (most, is_crowded, is_one_of_many) =
             (self.sockets_max(), self.parking.crowding.is_crowded(), self.sockets.striped.len() > LINKS_MAX);
         let Some((link, rail)) = self.tcp(id) else { return };
-        let stays = link.is_staying() && !is_crowded;
+        let stays = link.is_staying() && !is_crowded || link.is_stalled();
         let Open { striping: Some(striping), route: Some(route), replay, rail: number, tallies, .. } = link else {
             return;
         };
@@ -127,7 +132,8 @@ impl Links {
         let most = self.sockets_max();
         while let Some((Open { striping: Some(striping), route: Some(route), rail: number, .. }, rail)) = self.tcp(id)
             && let Some((ends, to)) = striping.plan.next_call(rail, most, striping.is_stalled, now)
-            && crowding::spare() > striping.plan.calls()
+            && crowding::spare().max(usize::from(striping.is_stalled && rail.subflows().len() == 1))
+                > striping.plan.calls()
         {
             let (link, peer, number) = (route.link.clone(), route.address, *number);
             let (serial, task) = self.spawn_attempt(id, link.port.clone(), async move {
@@ -152,7 +158,8 @@ impl Links {
         };
         let Some((link, rail)) = self.tcp(id) else { return };
         let is_its = link.rail == number && link.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.link, &end));
-        let is_welcome = is_its && link.is_staying() && link.replay.is_resumed() && rail.subflows().len() < most;
+        let is_wanted = link.is_staying() || link.is_stalled();
+        let is_welcome = is_its && is_wanted && link.replay.is_resumed() && rail.subflows().len() < most;
         let socket = socket.filter(|socket| is_welcome && mailbox.watch(socket.as_fd(), id).is_ok());
         let striping = link.striping.get_or_insert_with(|| Striping::new(now));
         match attempt.and_then(|attempt| striping.plan.end_call(attempt.serial)) {
@@ -187,6 +194,10 @@ impl Links {
             if let Some(striping) = link.striping.as_mut().filter(|_| loss.is_some() || subflow.read == 0) {
                 striping.plan.note_failure(ends, now);
             }
+            // The peer has probably read our goodbye, and the first socket cannot say so.
+            if link.leaving && link.is_stalled() && subflow.stage != Stage::Lost(Loss::Silent) {
+                return self.lose_rail(id, Loss::HungUp);
+            }
         }
     }
 
@@ -202,7 +213,7 @@ impl Links {
             && link.replay.is_resumed()
             && !first.is_acknowledged()
             && first.is_unanswered(STALLED_AFTER);
-        if is_stalled && link.is_staying() {
+        if is_stalled && matches!(link.phase, Phase::Railed(_)) {
             link.striping.get_or_insert_with(|| Striping::new(now));
             rail.start_stripes(&mut link.replay, now);
         }

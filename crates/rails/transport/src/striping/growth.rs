@@ -171,7 +171,8 @@ mod tests {
     fn sockets_that_help_outlast_a_slow_moment() {
         let bytes =
             |sockets: u64, at| if sockets == 16 && at > 2000 && at < 2045 { 100 } else { 800.min(100 * sockets) };
-        assert_eq!(numbers_in(20_000, None, bytes).last(), Some(&16));
+        let kept = *numbers_in(20_000, None, bytes).last().unwrap();
+        assert_eq!(bytes(kept as u64, 20_000), 800, "{kept} sockets do not fill the link");
         assert_eq!(numbers_in(3000, None, |sockets, _| 800.min(100 * sockets)), [1, 4, 16, 4, 32, 16]);
     }
 

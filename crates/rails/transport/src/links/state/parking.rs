@@ -12,6 +12,7 @@ use crate::link_set::LinkSet;
 /// A peer that has not agreed to park by then may be stopped, so another is asked.
 pub const ANSWER_WITHIN: Duration = Duration::from_millis(200);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+const LOOK_WHEN_BEHIND: Duration = Duration::from_millis(100);
 
 pub(crate) struct Parking {
     pub crowding: Arc<Crowding>,
@@ -22,6 +23,8 @@ pub(crate) struct Parking {
     /// The links that may have no channel left: when to look, and the mark that their rails had.
     pub unused: VecDeque<(LinkId, Instant, u64)>,
     pub is_unused: LinkSet,
+    /// The last look left parked links that may be due for a probe.
+    pub is_behind: bool,
 }
 
 /// Links that are visited in turn.
@@ -47,6 +50,7 @@ impl Parking {
             asked: VecDeque::new(),
             unused: VecDeque::new(),
             is_unused: LinkSet::default(),
+            is_behind: false,
         }
     }
 
@@ -64,7 +68,8 @@ impl Parking {
     /// When a sleeper must look at it.
     pub fn next_look(&self) -> Option<Instant> {
         let crowded = self.crowding.is_crowded().then(|| Instant::now() + ANSWER_WITHIN);
-        let probe = (!self.parked.links.is_empty()).then(|| Instant::now() + LOOK_EVERY);
+        let pause = if self.is_behind { LOOK_WHEN_BEHIND } else { LOOK_EVERY };
+        let probe = (!self.parked.links.is_empty()).then(|| Instant::now() + pause);
         [crowded, probe, self.unused.front().map(|&(_, due, _)| due)].into_iter().flatten().min()
     }
 }

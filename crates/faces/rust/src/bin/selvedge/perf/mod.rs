@@ -33,7 +33,7 @@ messages. Payloads are checked between timed rounds. The server follows the clie
 Examples:
   selvedge perf                                Tagged messages over shm and TCP, on this host
   selvedge perf --op write,read --sizes 4k,1M --both
-  selvedge perf --op read-pages --sizes 4k,16k,64k --pages 4096
+  selvedge perf --op read-pages --sizes 4k,16k --pages 4096
   selvedge perf --csv > results.csv
   selvedge perf --listen                       On node1
   selvedge perf --connect node1 --cpus 2,2 --plot fabric.svg";
@@ -67,7 +67,7 @@ pub struct Plan {
     sizes: Vec<Size>,
     /// The paths to measure, in turn [default: shm,tcp on one host, else the best]
     #[arg(long, value_name = "PATH", value_delimiter = ',', ignore_case = true)]
-    #[arg(value_parser = ["shm", "tcp", "udp", "rc", "ud", "efa"])]
+    #[arg(value_parser = ["shm", "tcp", "udp", "rc", "mlx5", "ud", "efa"])]
     transport: Vec<String>,
     /// Stream in both directions at once, and report the sum
     #[arg(long)]
