@@ -284,7 +284,7 @@ impl Caller {
             mailbox.post(Mail {
                 local,
                 attempt: None,
-                ending: Ending::Joined(Joined { link, rail, socket: Some(socket) }),
+                ending: Ending::Joined(Joined { link, rail, socket: Ok(socket) }),
             });
         }
     }

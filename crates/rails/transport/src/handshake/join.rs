@@ -3,11 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use rustix::io::Errno;
 use selvedge_wire::Address;
 
 use super::attempt::say_hello;
-use super::message::{Header, Message, Step, Stop};
-use super::resume::Resumable;
+use super::message::{Header, Message, Refusal, Step, Stop};
+use super::resume::{NotJoined, Resumable};
 use crate::interfaces::with_scope;
 use crate::service::within;
 use crate::{Socket, tcp};
@@ -16,10 +17,23 @@ use crate::{Socket, tcp};
 const CONNECT_PATIENCE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub async fn join(link: &Resumable, peer: Address, rail: u64, from: IpAddr, to: SocketAddr) -> Option<Socket> {
+pub async fn join(
+    link: &Resumable,
+    peer: Address,
+    rail: u64,
+    from: IpAddr,
+    to: SocketAddr,
+) -> Result<Socket, NotJoined> {
+    call(link, peer, rail, from, to).await.map_err(|stop| {
+        tracing::debug!("no further socket from {from} to {to}: {stop:?}");
+        if let Stop::Refused(Refusal::Forgotten, _) = stop { NotJoined::Forgotten } else { NotJoined::Failed }
+    })
+}
+
+async fn call(link: &Resumable, peer: Address, rail: u64, from: IpAddr, to: SocketAddr) -> Result<Socket, Stop> {
     let port = &link.port;
-    let socket = Socket::bind_address(with_scope((from, 0).into(), &port.interfaces)).ok()?;
-    within(CONNECT_PATIENCE, socket.connect(to)).await?.ok()?;
+    let socket = Socket::bind_address(with_scope((from, 0).into(), &port.interfaces))?;
+    within(CONNECT_PATIENCE, socket.connect(to)).await.ok_or(Errno::TIMEDOUT)??;
     tcp::tune(&socket, port.settings.silence_timeout());
     let exchange = async {
         let (hello, challenge) = say_hello(&socket, port, peer, 0, Some(link)).await?;
@@ -29,8 +43,7 @@ pub async fn join(link: &Resumable, peer: Address, rail: u64, from: IpAddr, to: 
         let welcome = Message::receive(&socket, Step::Welcome).await?;
         prover.verify(&welcome).map(|()| welcome.header)
     };
-    let refused = |stop: &Stop| tracing::debug!("no further socket from {from} to {to}: {stop:?}");
-    let welcome = within(PATIENCE, exchange).await?.inspect_err(refused).ok()?;
+    let welcome = within(PATIENCE, exchange).await.ok_or(Errno::TIMEDOUT)??;
     tcp::keep_alive(&socket, port.settings.silence_timeout(), Duration::from_secs(welcome.timeout_s.into()));
-    Some(socket)
+    Ok(socket)
 }

@@ -50,7 +50,7 @@ pub use listener::{ConnectRequest, Listener};
 pub(crate) use local_port::{LinkClaim, LocalPort};
 pub use message::CONNECT_DATA_MAX;
 use message::{Header, Message};
-pub(crate) use resume::{Joined, Resumption, Turn};
+pub(crate) use resume::{Joined, NotJoined, Resumption, Turn};
 pub(crate) use route::Route;
 pub use source::check_source;
 

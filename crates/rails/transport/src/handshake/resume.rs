@@ -48,7 +48,14 @@ pub struct Joined {
     pub link: Arc<Resumable>,
     /// The number of the rail that it was for.
     pub rail: u64,
-    pub socket: Option<Socket>,
+    pub socket: Result<Socket, NotJoined>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NotJoined {
+    /// Whoever answered does not have the link.
+    Forgotten,
+    Failed,
 }
 
 impl Resumable {

@@ -8,7 +8,7 @@ use rustix::event::epoll;
 use selvedge_wire::{Inbox, LinkId};
 
 use crate::fault::Loss;
-use crate::handshake::{Joined, Route, join};
+use crate::handshake::{Joined, NotJoined, Route, join};
 use crate::link::{self, Open, Phase};
 use crate::mailbox::{AttemptId, Ending};
 use crate::rail::Rail;
@@ -158,9 +158,13 @@ impl Links {
         };
         let Some((link, rail)) = self.tcp(id) else { return };
         let is_its = link.rail == number && link.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.link, &end));
+        // The peer may have read our goodbye on another socket, and the first cannot say so. A call for a rail finds out.
+        if is_its && link.is_stalled() && matches!(socket, Err(NotJoined::Forgotten)) {
+            return self.lose_rail(id, Loss::HungUp);
+        }
         let is_wanted = link.is_staying() || link.is_stalled();
         let is_welcome = is_its && is_wanted && link.replay.is_resumed() && rail.subflows().len() < most;
-        let socket = socket.filter(|socket| is_welcome && mailbox.watch(socket.as_fd(), id).is_ok());
+        let socket = socket.ok().filter(|socket| is_welcome && mailbox.watch(socket.as_fd(), id).is_ok());
         let striping = link.striping.get_or_insert_with(|| Striping::new(now));
         match attempt.and_then(|attempt| striping.plan.end_call(attempt.serial)) {
             Some(ends) if socket.is_none() => striping.plan.note_failure(ends, now),
@@ -193,10 +197,6 @@ impl Links {
             // A peer that closes what it has just taken has no room for it.
             if let Some(striping) = link.striping.as_mut().filter(|_| loss.is_some() || subflow.read == 0) {
                 striping.plan.note_failure(ends, now);
-            }
-            // The peer has probably read our goodbye, and the first socket cannot say so.
-            if link.leaving && link.is_stalled() && subflow.stage != Stage::Lost(Loss::Silent) {
-                return self.lose_rail(id, Loss::HungUp);
             }
         }
     }
