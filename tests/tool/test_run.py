@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import LAUNCHERS, PREFIX, staged, upstream, wait_until
+from harness import LAUNCHERS, PREFIX, ROOT, compile_on_face, staged, upstream, wait_until
 
 from .support import BARE, RING, document, login
 
@@ -65,6 +65,11 @@ def test_inspect_shows_why_a_job_is_stuck(sandbox, tool, job):
 
 def test_a_program_that_never_uses_selvedge_is_pointed_out(sandbox, tool):
     assert "never used Selvedge" in sandbox.run(tool, "run", "--", "true").stderr
+
+
+def test_a_program_that_ends_without_closing_has_still_used_selvedge(sandbox, tool):
+    program = compile_on_face("fabric", ROOT / "tests/tool/abrupt.c")
+    assert not sandbox.run(tool, "run", "--strict", "--", program).stderr
 
 
 def test_status_and_signals_pass_through(sandbox, tool):

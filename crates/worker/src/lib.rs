@@ -39,6 +39,6 @@ pub use selvedge_transport::{
 pub use selvedge_wire::{ADDRESS_LEN, Address, Identity, Limits, PeerId, PeerInfo, PortId};
 pub use session::Session;
 pub use shortcut::Shortcut;
-pub use stats::{PASSING_STATS, Stats};
+pub use stats::{PASSING_STATS, Stats, UNUSED_MARK};
 pub use wait::WaitSet;
 pub use worker::Worker;

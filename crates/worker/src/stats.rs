@@ -39,6 +39,15 @@ pub(crate) fn describe_rail(rail: &Tally) -> Value {
 /// Starts the name of a directory for the statistics of one run. Other hosts are not expected to have it.
 pub const PASSING_STATS: &str = ".selvedge-run-";
 
+/// A file in such a directory that the first worker removes. A process that ends by `_exit` leaves no other sign.
+pub const UNUSED_MARK: &str = ".selvedge-unused";
+
+pub(crate) fn note_use(settings: &Settings) {
+    if let Some(directory) = &settings.stats_dir {
+        _ = std::fs::remove_file(directory.join(UNUSED_MARK));
+    }
+}
+
 impl Stats {
     pub(crate) fn of<F: Face>(State { links, engine, .. }: &State<F>) -> Self {
         Self { paths: links.traffic(), rails: links.ways(), busy: engine.usage().refusals }

@@ -103,6 +103,7 @@ impl<F: Face> Worker<F> {
             exit_deadline: Mutex::default(),
             reported: false.into(),
         });
+        crate::stats::note_use(settings);
         regions.add_holder(Arc::downgrade(&shared) as _);
         process::enrol(Arc::downgrade(&shared) as _);
         let tasks = Tasks {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use selvedge::Settings;
+use selvedge_worker::{PASSING_STATS, UNUSED_MARK};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -46,22 +47,25 @@ impl Reports {
     pub fn new(must_count: bool) -> Result<Option<Self>> {
         let mut builder = tempfile::Builder::new();
         if let Some(chosen) = Settings::from_environment().0.stats_dir {
-            let made = builder.prefix("selvedge-").disable_cleanup(true).tempdir_in(chosen);
+            let made = builder.prefix("selvedge-").disable_cleanup(true).tempdir_in(chosen).and_then(Self::marked);
             let refuse = |error| Status::Usage.because(format!("no directory for statistics: {error}"));
-            return Ok(Some(Self(made.map_err(refuse)?)));
+            return Ok(Some(made.map_err(refuse)?));
         }
         let shared = std::env::current_dir().ok().filter(|_| must_count);
         let places = shared.into_iter().chain([std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()]);
-        let made =
-            places.into_iter().find_map(|place| builder.prefix(selvedge_worker::PASSING_STATS).tempdir_in(place).ok());
-        Ok(made.map(Self))
+        builder.prefix(PASSING_STATS);
+        Ok(places.into_iter().find_map(|place| builder.tempdir_in(place).and_then(Self::marked).ok()))
+    }
+
+    fn marked(directory: TempDir) -> std::io::Result<Self> {
+        std::fs::write(directory.path().join(UNUSED_MARK), "").map(|()| Self(directory))
     }
 
     pub fn directory(&self) -> &Path {
         self.0.path()
     }
 
-    /// Says whether any process has reported, and prints the totals if they are wanted.
+    /// Says whether any process has used Selvedge, and prints the totals if they are wanted.
     /// They go to standard error, since standard output is the program's.
     pub fn conclude(self, wanted: bool) -> bool {
         let totals = self.sum();
@@ -69,7 +73,7 @@ impl Reports {
             let text = if console::wants_json() { serde_json::json!(totals).to_string() } else { totals.table() };
             let _ = writeln!(std::io::stderr(), "{text}");
         }
-        totals.processes > 0
+        std::fs::remove_file(self.directory().join(UNUSED_MARK)).is_err()
     }
 
     fn sum(&self) -> Totals {
