@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import compile_c, staged
+from harness import compile_c, staged, wait_until
 from harness.sandbox import FORKS
 
 from .cast import HERE, KIB, MIB, deliver, exercise, greet
@@ -83,6 +83,18 @@ def test_a_child_does_not_keep_its_dead_parent_alive(cast, within):
         parent.kill()
         lost.lose_peer()
         newcomer.watch(parent).lose_peer()
+
+
+def test_a_child_holds_none_of_its_parents_sockets(cast):
+    parent, other = cast.actor(), cast.actor()
+    greet(parent, other)
+    parent.ask("fork", stays=True)
+    [child] = (parent.proc / "task" / parent.proc.name / "children").read_text().split()
+
+    def sockets():
+        return [file for file in Path(f"/proc/{child}/fd").iterdir() if "socket:" in os.path.realpath(file)]
+
+    wait_until(lambda: not sockets(), "the child to close them")
 
 
 def test_signals_interrupt_every_call(cast):

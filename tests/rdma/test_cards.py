@@ -12,6 +12,7 @@ import pytest
 from faults.cast import KIB, MANY, MIB, deliver, exercise, greet
 from harness import LAUNCHERS, OPENMPI, compile_c, compile_on_face, staged, wait_until
 from harness.process import PATIENCE
+from harness.sandbox import FORKS
 
 from .networks import CHOICE, PATHS, REAL, only_on_the_card, rails, traffic
 
@@ -162,6 +163,23 @@ def test_an_idle_link_holds_no_socket_and_still_works_closes_and_hears_of_a_deat
     dying.kill()
     watch.lose_peer()
     assert "made again" not in hub.process.stderr
+
+
+@on_cards
+@fabric_only
+def test_a_link_needs_its_socket_once_a_child_could_hold_its_queues_open(cast):
+    cast.env |= FORKS
+    parent, caller, called = cast.actor(), cast.actor(), cast.actor()
+    greet(caller, parent)
+    greet(parent, called)
+    watches = [other.watch(parent) for other in (caller, called)]
+    rest(parent, caller, called)
+    parent.ask("fork", stays=True)
+    wait_until(lambda: sockets(parent) == 2, "both links to have sockets again")
+    exercise(parent, caller, count=4)
+    parent.kill()
+    for watch in watches:
+        watch.lose_peer()
 
 
 @on_cards

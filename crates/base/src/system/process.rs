@@ -31,6 +31,7 @@ struct Process {
 
 static PROCESS: Mutex<Process> = Mutex::new(Process { descriptors: BTreeSet::new(), members: Vec::new() });
 static LIFE: AtomicU32 = AtomicU32::new(0);
+static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -62,6 +63,12 @@ pub fn life() -> u32 {
     LIFE.load(Ordering::Relaxed)
 }
 
+/// How many children `fork` has made of this process, as far as it has been [watched](watch_life).
+pub fn forks() -> u32 {
+    watch_life();
+    FORKS.load(Ordering::Relaxed)
+}
+
 /// Whether `exit` has run the program's own handlers, and is closing what is left.
 pub fn is_exiting() -> bool {
     EXITING.load(Ordering::Relaxed)
@@ -83,6 +90,7 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn in_parent() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
     _ = FORKING.try_with(RefCell::take);
 }
 

@@ -10,8 +10,9 @@ use libc::{c_int, cmsghdr, iovec, mmsghdr};
 use rustix::net::sockopt;
 use selvedge_base::error::{Error, Result};
 use selvedge_base::settings::Settings;
+use selvedge_base::system::process::Descriptor;
 use selvedge_wire::LinkId;
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
 use crate::datagram::Recovery;
 use crate::device::{Abilities, BATCH, Contact, Device, PACKET_MAX, Packet, Report};
@@ -34,7 +35,7 @@ struct Segments<T> {
 }
 
 pub(crate) struct Udp {
-    socket: Socket,
+    socket: Descriptor,
     local: SocketAddr,
     peers: Table<SocketAddr>,
     buffers: Buffers,
@@ -44,14 +45,16 @@ pub(crate) struct Udp {
 impl Udp {
     pub fn new(settings: &Settings) -> Result<Self> {
         let failed = Error::system("opening a UDP socket");
-        let bound = bind(Ipv6Addr::UNSPECIFIED.into(), settings);
-        let socket = bound.or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into(), settings)).map_err(&failed)?;
+        let open = |ip| Descriptor::open(|| bind(ip, settings).map(Into::into));
+        let descriptor =
+            open(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| open(Ipv4Addr::UNSPECIFIED.into())).map_err(&failed)?;
+        let socket = SockRef::from(&descriptor);
         let local = socket.local_addr().map_err(&failed)?.as_socket().ok_or(Error::Invalid("no IP address"))?;
         let _ = (socket.set_recv_buffer_size(SOCKET_BUFFER), socket.set_send_buffer_size(SOCKET_BUFFER));
         set_option(&socket, libc::UDP_GRO, 1);
         let segmenting = set_option(&socket, libc::UDP_SEGMENT, 0);
         let buffers = Buffers::new(RECEIVE_BATCH, RECEIVE_BUFFER, None)?;
-        Ok(Self { socket, local, peers: Table::default(), buffers, segmenting })
+        Ok(Self { socket: descriptor, local, peers: Table::default(), buffers, segmenting })
     }
 
     /// How many packets at the start of `packets` can leave as one datagram: all but the last must be equally long.
@@ -90,7 +93,8 @@ impl Udp {
         let mut rest = &mut messages[..count];
         while !rest.is_empty() {
             // SAFETY: the messages point at live addresses, pieces and controls.
-            let sent = unsafe { libc::sendmmsg(self.socket.as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, 0) };
+            let sent =
+                unsafe { libc::sendmmsg(self.socket.as_fd().as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, 0) };
             if sent < 0 && rest[0].msg_hdr.msg_iovlen > 1 {
                 let error = io::Error::last_os_error();
                 if matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)) {
@@ -138,7 +142,7 @@ impl Device for Udp {
     fn send(&mut self, link: LinkId, packets: &[Packet], pool: &mut Pool) -> Result<()> {
         let Some(to) = self.peers.get_mut(link).map(|peer| SockAddr::from(*peer)) else { return Ok(()) };
         match packets {
-            [only] => drop(self.socket.send_to(&pool.bytes(only.slot)[..only.len as usize], &to)),
+            [only] => drop(SockRef::from(&self.socket).send_to(&pool.bytes(only.slot)[..only.len as usize], &to)),
             _ => self.send_many(&to, packets, pool),
         }
         Ok(())
@@ -157,8 +161,9 @@ impl Device for Udp {
             (message.msg_controllen, message.msg_control) = (size_of_val(control) as _, ptr::from_mut(control).cast());
         }
         // SAFETY: the messages point at live pieces and controls.
-        let count =
-            unsafe { libc::recvmmsg(self.socket.as_raw_fd(), messages.as_mut_ptr(), N as _, 0, ptr::null_mut()) };
+        let count = unsafe {
+            libc::recvmmsg(self.socket.as_fd().as_raw_fd(), messages.as_mut_ptr(), N as _, 0, ptr::null_mut())
+        };
         for index in 0..count.max(0) as usize {
             let Segments { head, size } = controls[index];
             let merged = (head.cmsg_level, head.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO) && size > 0;

@@ -188,8 +188,17 @@ impl Adapters {
 
     /// The state of the link's socket, unless it is needed.
     fn may_rest(&mut self, link: LinkId) -> Option<Socket> {
-        let is_halted = self.is_halted(link);
-        self.peers.get_mut(link).filter(|peer| !(is_halted || peer.leaving)).map(|peer| peer.socket)
+        let is_needed = self.is_halted(link) || self.nics_may_outlive_process();
+        self.peers.get_mut(link).filter(|peer| !(is_needed || peer.leaving)).map(|peer| peer.socket)
+    }
+
+    fn nics_may_outlive_process(&self) -> bool {
+        self.copier.as_ref().is_some_and(|copier| copier.nics().may_outlive_process())
+    }
+
+    /// Whether a link has given up its socket, and now nothing else would tell its peer of our death.
+    pub fn misses_socket(&mut self, link: LinkId) -> bool {
+        self.nics_may_outlive_process() && !self.has_socket(link)
     }
 
     fn handle_rest(&mut self, link: LinkId) {

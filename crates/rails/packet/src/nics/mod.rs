@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use selvedge_base::settings::{Path, Settings};
-use selvedge_base::system::lock;
+use selvedge_base::system::{lock, process};
 use selvedge_domain::Place;
 
 use crate::memory::NicId;
@@ -27,13 +27,19 @@ pub struct Nics {
     all: Vec<Arc<dyn Nic>>,
     /// Where the GPUs lie that have been asked about.
     gpus: Mutex<Vec<(selvedge_domain::Device, Option<Slot>)>>,
+    forks_before: u32,
 }
 
 impl Nics {
     /// Takes NICs in the order of their names.
     pub fn new(all: Vec<Arc<dyn Nic>>, settings: &Settings) -> Self {
         let registrars = all.iter().map(|nic| nic.clone() as _).collect();
-        Self { pins: Pins::new(registrars, settings), all, gpus: Mutex::default() }
+        Self { pins: Pins::new(registrars, settings), all, gpus: Mutex::default(), forks_before: process::forks() }
+    }
+
+    /// Whether a child may hold them open. They would then answer our peers after we have died.
+    pub(crate) fn may_outlive_process(&self) -> bool {
+        process::forks() != self.forks_before
     }
 
     pub(crate) fn get(&self, nic: NicId) -> Option<&Arc<dyn Nic>> {

@@ -12,8 +12,8 @@ pub struct Looks {
     pub idle: u32,
     pub busy: u32,
     pub weight: u64,
-    /// Its connection is wanted for a busier link.
-    pub is_displaced: bool,
+    /// Its connection is wanted for a busier link, or it needs a socket again.
+    pub must_go: bool,
 }
 
 /// What a link keeps of the paths that its rails have had.

@@ -67,6 +67,10 @@ impl Links {
             if gain == 0 && (looks.count % SELDOM == 0 || depends_on(id)) {
                 packets.adapters.keep_alive(id);
             }
+            if packets.adapters.misses_socket(id) {
+                looks.must_go = true;
+                self.sockets.active.push(id);
+            }
         }
         let lacking = waiting.saturating_sub(packets.adapters.spare_connections(true));
         self.displace(lacking);
@@ -77,16 +81,14 @@ impl Links {
         let Some(packets) = &mut self.packets else { return };
         for _ in 0..count {
             let idleness = |&id: &LinkId| match &self.rails[id as usize] {
-                Rail::Packet(rail)
-                    if rail.path.on_wire() == Path::Rc && rail.looks.idle > 0 && !rail.looks.is_displaced =>
-                {
+                Rail::Packet(rail) if rail.path.on_wire() == Path::Rc && rail.looks.idle > 0 && !rail.looks.must_go => {
                     Some(((!packets.adapters.has_lanes(id), rail.looks.idle), id))
                 }
                 _ => None,
             };
             let Some((_, id)) = packets.all.iter().filter_map(idleness).max() else { return };
             if let Rail::Packet(rail) = &mut self.rails[id as usize] {
-                rail.looks.is_displaced = true;
+                rail.looks.must_go = true;
                 self.sockets.active.push(id);
             }
         }
@@ -100,7 +102,7 @@ impl Links {
         }
         let (leads, history) = (link.leads(), &mut link.history);
         let (pause, doublings) = match &self.rails[id as usize] {
-            Rail::Packet(rail) if rail.looks.is_displaced => return true,
+            Rail::Packet(rail) if rail.looks.must_go => return true,
             _ if !leads => return false,
             Rail::Packet(_) if self.packets.as_mut().is_some_and(|it| it.adapters.is_halted(id)) => RENEWALS[0],
             _ if !history.is_second_best => return false,
