@@ -115,9 +115,29 @@ struct End {
     loans: VecDeque<(Loan, Vec<u8>)>,
     sent: Frames,
     received: Frames,
+    /// What the rail has taken before the log.
+    passed: Frames,
 }
 
 impl End {
+    /// Adds a whole frame, which a rail of frames may get first.
+    fn put(&mut self, rng: &mut Rng, path: Path) {
+        let len = rng.choice([0, 1, 32, 33, 96, 97, 224, 225, 1024]).unwrap();
+        let head = Head { kind: 1, len: len as u32, words: [rng.u64(..), 0], ..Head::default() };
+        let bytes: Vec<_> = (0..len).map(|_| rng.u8(1..)).collect();
+        let (first, second) = bytes.split_at(rng.usize(..=len));
+        let pass = || rng.u8(..4) > 0 && self.passed.put(&head, &bytes);
+        if path != Path::Tcp && self.replay.put_through(&head, &bytes, pass) || self.replay.put(&head, first, second) {
+            self.sent.put(&head, &bytes);
+        }
+    }
+
+    fn take(&mut self, path: Path) -> Frames {
+        let mut frames = std::mem::take(&mut self.passed);
+        frames.0.append(&mut take(&mut self.replay, path).0);
+        frames
+    }
+
     /// Adds a frame if there is room, and returns its length. No byte of the payload is zero.
     fn send(&mut self, rng: &mut Rng) -> Option<usize> {
         let len = rng.choice([0, 1, 32, 33, 1023, 1024, WHOLE_MAX, WHOLE_MAX + 1, 20_000]).unwrap();
@@ -162,6 +182,7 @@ impl End {
 fn attach_both(ends: &mut [End; 2], rng: &mut Rng) -> Path {
     let path = rng.choice(PATHS).unwrap();
     for end in ends {
+        end.passed.0.clear();
         end.replay.detach();
         end.replay.attach(path, Limits::default());
     }
@@ -175,14 +196,15 @@ fn each_frame_arrives_once_and_in_order_wherever_rails_break() {
         let mut path = attach_both(&mut ends, rng);
         for _ in 0..200 {
             let near = rng.usize(..2);
-            match rng.u8(..10) {
+            match rng.u8(..12) {
                 0..4 => _ = ends[near].send(rng),
+                10.. => ends[near].put(rng, path),
                 4 => ends[near].recall(rng.bool()),
                 5 => ends[near].replay.acknowledge(),
                 6 => ends[near].replay.shrink(),
                 _ => {
                     let budget = if rng.u8(..4) == 0 { rng.usize(..30_000) } else { usize::MAX };
-                    let frames = take(&mut ends[near].replay, path);
+                    let frames = ends[near].take(path);
                     if !ends[1 - near].receive(frames, budget, rng) {
                         path = attach_both(&mut ends, rng);
                     }
@@ -191,7 +213,7 @@ fn each_frame_arrives_once_and_in_order_wherever_rails_break() {
         }
         for near in [0, 1].repeat(3) {
             ends[near].replay.acknowledge();
-            let frames = take(&mut ends[near].replay, path);
+            let frames = ends[near].take(path);
             ends[1 - near].receive(frames, usize::MAX, rng);
         }
         for near in 0..2 {

@@ -46,14 +46,14 @@ impl Buffers {
         Ok(buffers)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pointer(&self, index: usize) -> *mut u8 {
         assert!(index < self.count);
         self.start.as_ptr().wrapping_add(index * self.size)
     }
 
     /// One buffer. No device may be writing it.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&mut self, index: usize) -> &mut [u8] {
         // SAFETY: the buffer lies in the mapping, which is borrowed.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(index), self.size) }
@@ -156,7 +156,7 @@ impl Pool {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&mut self, Slot(index): Slot) -> &mut [u8] {
         self.chunks[index as usize / CHUNK_SLOTS].bytes(index as usize % CHUNK_SLOTS)
     }

@@ -13,7 +13,7 @@ pub(crate) struct LinkSet {
 }
 
 impl LinkSet {
-    #[inline]
+    #[inline(always)]
     fn place(&self, id: LinkId) -> Option<usize> {
         let place = *self.places.get(id as usize)? as usize;
         (self.members.get(place) == Some(&id)).then_some(place)
@@ -24,15 +24,19 @@ impl LinkSet {
     }
 
     /// Adds a link, unless it is there.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, id: LinkId) {
         if self.place(id).is_none() {
-            if self.places.len() <= id as usize {
-                self.places.resize(id as usize + 1, 0);
-            }
-            self.places[id as usize] = self.members.len() as u32;
-            self.members.push(id);
+            self.add(id);
         }
+    }
+
+    fn add(&mut self, id: LinkId) {
+        if self.places.len() <= id as usize {
+            self.places.resize(id as usize + 1, 0);
+        }
+        self.places[id as usize] = self.members.len() as u32;
+        self.members.push(id);
     }
 
     pub fn pop(&mut self) -> Option<LinkId> {

@@ -3,7 +3,7 @@
 use crate::{HEAD_LEN, Head, WHOLE_MAX};
 use zerocopy::FromBytes;
 
-use crate::replay::{LINE, Replay, padding, span};
+use crate::replay::{KEPT_MAX, LINE, Replay, SHORT, padding, span};
 
 /// A rail that lays frames out in its own way. Its calls are those of [`Outbox`](crate::Outbox).
 pub trait FrameRail {
@@ -40,6 +40,19 @@ impl Replay {
         while attached.resumed && self.sent < self.log.end() && self.feed_once(rail) {}
         self.log.release(self.sent);
         greets || self.sent > before
+    }
+
+    /// Adds a short frame that `send` has given to the rail. That is asked only if nothing must go before the frame.
+    #[inline(always)]
+    pub fn put_through(&mut self, head: &Head, payload: &[u8], send: impl FnOnce() -> bool) -> bool {
+        let is_ready = self.rail.as_ref().is_some_and(|rail| rail.resumed && rail.resumption_sent == LINE);
+        let is_next = is_ready && self.sent == self.log.end() && !self.receiver.is_half_due();
+        let is_sent = is_next && payload.len() <= SHORT && self.log.copied() < KEPT_MAX && send();
+        if is_sent {
+            self.add_short(head, payload, &[], false);
+            self.sent = self.last_frame;
+        }
+        is_sent
     }
 
     fn feed_once(&mut self, rail: &mut impl FrameRail) -> bool {

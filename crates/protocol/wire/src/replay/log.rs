@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use crate::{HEAD_LEN, Head};
 use zerocopy::FromBytes;
 
-use crate::replay::{GATHER, span};
+use crate::replay::{GATHER, LINE, span};
 
 /// The most that a link which has nothing to keep holds on to.
 const IDLE_CAPACITY: usize = 4 << 10;
@@ -101,6 +101,16 @@ impl Log {
     #[inline]
     pub fn copy(&mut self, bytes: &[u8]) {
         self.tail.extend_from_slice(bytes);
+    }
+
+    /// Adds whole lines of zeros, to be written in place.
+    #[inline(always)]
+    pub fn add_lines(&mut self, count: usize) -> &mut [u8] {
+        let start = self.tail.len();
+        for _ in 0..count {
+            self.tail.extend_from_slice(&[0; LINE]);
+        }
+        &mut self.tail[start..]
     }
 
     /// # Safety

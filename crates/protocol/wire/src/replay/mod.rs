@@ -37,6 +37,8 @@ pub const WINDOW: u64 = 32 << 20;
 pub const KEPT_MAX: usize = 4 << 20;
 /// Payloads from this size up start on a line.
 const ALIGNED: usize = 1024;
+/// A frame with up to this many bytes is laid out in the log without a call.
+const SHORT: usize = 4 * LINE - HEAD_LEN;
 /// A loan that is not urgent is copied after this many recalls in which nothing was sent or acknowledged.
 const QUIET_RECALLS: u32 = 64;
 const ZEROS: [u8; LINE] = [0; LINE];
@@ -171,6 +173,10 @@ impl Replay {
     /// Adds a whole frame, or returns false.
     #[inline]
     pub fn put(&mut self, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        if head.len as usize <= SHORT && self.has_room() {
+            self.add_short(head, first, second, self.acknowledgements_ride());
+            return true;
+        }
         let begun = self.begin(head);
         if begun && self.lacking > 0 {
             self.log.copy(first);
@@ -178,6 +184,19 @@ impl Replay {
             self.end_frame();
         }
         begun
+    }
+
+    #[inline(always)]
+    fn add_short(&mut self, head: &Head, first: &[u8], second: &[u8], rides: bool) {
+        let len = first.len() + second.len();
+        self.log.begin_frame();
+        self.last_frame = self.log.end() + span(len);
+        let (place, payload) = self.log.add_lines((HEAD_LEN + len).div_ceil(LINE)).split_at_mut(HEAD_LEN);
+        place.copy_from_slice(Head { link: self.receiver.stamp(rides), ..*head }.as_bytes());
+        selvedge_domain::copy(payload, first);
+        if !second.is_empty() {
+            selvedge_domain::copy(&mut payload[first.len()..], second);
+        }
     }
 
     /// Starts a frame, or returns false.

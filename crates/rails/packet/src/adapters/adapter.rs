@@ -186,6 +186,18 @@ impl Adapter {
         self.links.get_mut(id).is_some_and(|link| link.writer.put(head, payload, &mut self.shared.pool))
     }
 
+    #[inline(always)]
+    pub fn send_alone(&mut self, id: LinkId, head: &Head, payload: &[u8]) -> bool {
+        let Some(link) = self.links.get_mut(id) else { return false };
+        let sends = link.sends_since(self.polls);
+        let is_sent = sends < self.abilities.burst && link.send_alone(head, payload, &mut self.shared);
+        if is_sent {
+            link.burst = (self.polls, sends + 1);
+            list(&mut self.listed, link);
+        }
+        is_sent
+    }
+
     /// # Safety
     /// As [`extend`](Self::extend).
     pub unsafe fn begin(&mut self, id: LinkId, head: &Head, part: &[u8], stable: bool) -> Option<usize> {
@@ -231,7 +243,7 @@ impl Adapter {
     pub fn dispatch(&mut self, id: LinkId) {
         let Some(link) = self.links.get_mut(id) else { return };
         list(&mut self.listed, link);
-        let sends = if link.burst.0 == self.polls { link.burst.1 } else { 0 };
+        let sends = link.sends_since(self.polls);
         link.burst = (self.polls, sends.saturating_add(1));
         let gathers = sends >= self.abilities.burst && link.writer.sender.waiting() * link.writer.packet < GATHER;
         if gathers || link.is_halted() {

@@ -174,6 +174,12 @@ impl Adapters {
         self.agreed(link).is_some_and(|adapter| adapter.put(link, head, payload))
     }
 
+    /// Transmits a frame now, in a packet of its own, or does nothing. A burst is refused, since it is better gathered.
+    #[inline(always)]
+    pub fn send_alone(&mut self, link: LinkId, head: &Head, payload: &[u8]) -> bool {
+        self.agreed(link).is_some_and(|adapter| adapter.send_alone(link, head, payload))
+    }
+
     /// As [`Outbox::begin`](selvedge_wire::Outbox::begin). Only a `stable` frame may leave without a copy.
     ///
     /// # Safety

@@ -111,6 +111,20 @@ impl<P> Sender<P> {
         self.entries.push_back(Entry { packet, state: State::Waiting, serial: 0, sent_at: 0 });
     }
 
+    /// Whether a new packet could leave at once, with no need to know the time.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.recovery == Recovery::Device && self.tries == 0 && self.paused_until.is_none() && self.waiting() == 0
+    }
+
+    /// Appends a packet that the caller transmits at once. The sender must be [clear](Self::is_clear), and have room.
+    #[inline(always)]
+    pub fn push_transmitted(&mut self, packet: P) -> Header {
+        self.entries.push_back(Entry { packet, state: State::InFlight, serial: 0, sent_at: 0 });
+        (self.fresh, self.in_flight) = (self.fresh + 1, self.in_flight + 1);
+        self.header(self.fresh - 1)
+    }
+
     /// The last packet, if it has never left and so may still grow.
     pub fn unsent_tail(&mut self) -> Option<&mut P> {
         let unsent = self.fresh < self.entries.len();

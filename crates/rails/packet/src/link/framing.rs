@@ -60,7 +60,7 @@ impl Writer {
     }
 
     /// Whether `count` more packets may be started.
-    #[inline]
+    #[inline(always)]
     fn admits(&self, count: usize, pool: &mut Pool) -> bool {
         let room = self.sender.room();
         room >= count && (WINDOW - room < SHARE || pool.has_plenty()) && pool.reserve(count)
@@ -132,23 +132,29 @@ impl Writer {
         self.put_controls(pool) && self.put_whole(head, payload, pool)
     }
 
+    /// Makes a packet of one whole frame, which the caller must give to the sender.
+    #[inline(always)]
+    pub fn pack_alone(&mut self, head: &Head, payload: &[u8], pool: &mut Pool) -> Option<Packet> {
+        let fits = self.prefix + ShortHead::ROOM + payload.len() <= self.packet;
+        let slot = (fits && self.controls.is_empty() && self.admits(1, pool)).then(|| pool.take())??;
+        let bytes = &mut pool.bytes(slot)[self.prefix..];
+        let len = ShortHead::write(head, bytes.first_chunk_mut().expect("it fits"));
+        selvedge_domain::copy(&mut bytes[len..], payload);
+        Some(Packet { len: (self.prefix + len + payload.len()) as u32, wake: true, ..Self::empty(slot) })
+    }
+
     #[inline]
     fn put_whole(&mut self, head: &Head, payload: &[u8], pool: &mut Pool) -> bool {
+        let space = self.space();
+        if space == 0
+            && let Some(packet) = self.pack_alone(head, payload, pool)
+        {
+            self.sender.push(packet);
+            return true;
+        }
         let short = ShortHead::new(head);
         let len = short.bytes().len() + payload.len();
-        let space = self.space();
-        if space == 0 && self.prefix + len.max(ShortHead::ROOM) <= self.packet {
-            // Most frames have a packet to themselves.
-            if !self.admits(1, pool) {
-                return false;
-            }
-            let slot = pool.take().expect("the slot was reserved");
-            let bytes = &mut pool.bytes(slot)[self.prefix..];
-            short.write(bytes);
-            selvedge_domain::copy(&mut bytes[short.bytes().len()..], payload);
-            self.sender.push(Packet { len: (self.prefix + len) as u32, wake: true, ..Self::empty(slot) });
-            return true;
-        } else if space < len && !self.admits(len.div_ceil(self.packet - self.prefix), pool) {
+        if space < len && !self.admits(len.div_ceil(self.packet - self.prefix), pool) {
             return false;
         }
         self.open(short.bytes(), payload.len(), pool);

@@ -16,30 +16,32 @@ pub(crate) struct ShortHead {
 impl ShortHead {
     /// The longest, with room to store the last field as a whole word.
     pub const ROOM: usize = 32;
+
     #[inline]
     pub fn new(head: &Head) -> Self {
-        let mut short = Self { bytes: [0; _], len: 3 };
-        (short.bytes[0], short.bytes[1]) = (head.kind, head.flags);
+        let mut bytes = [0; _];
+        Self { len: Self::write(head, &mut bytes), bytes }
+    }
+
+    /// Starts `bytes` with one, and says how long it is. The bytes after it may change too.
+    #[inline(always)]
+    pub fn write(head: &Head, bytes: &mut [u8; Self::ROOM]) -> usize {
+        let (mut len, mut codes) = (3, 0);
         let sized = u64::from(head.len) | u64::from(head.context) << LEN_BITS;
         for (index, value) in [sized, head.id.into(), head.words[0], head.words[1]].into_iter().enumerate() {
             let exceeds = |code: usize| usize::from(value >> (8 * WIDTHS[index][code]) != 0);
             let code = if exceeds(0) == 0 { 0 } else { 1 + exceeds(1) + exceeds(2) };
-            short.bytes[2] |= (code as u8) << (2 * index);
-            short.bytes[short.len..][..8].copy_from_slice(&value.to_le_bytes());
-            short.len += WIDTHS[index][code];
+            codes |= (code as u8) << (2 * index);
+            bytes[len..][..8].copy_from_slice(&value.to_le_bytes());
+            len += WIDTHS[index][code];
         }
-        short
+        (bytes[0], bytes[1], bytes[2]) = (head.kind, head.flags, codes);
+        len
     }
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
-    }
-
-    /// Starts `bytes` with it. That overwrites all its [`ROOM`](Self::ROOM).
-    #[inline]
-    pub fn write(&self, bytes: &mut [u8]) {
-        bytes[..Self::ROOM].copy_from_slice(&self.bytes);
     }
 
     /// The head with which `bytes` start, and what follows it.

@@ -8,7 +8,7 @@ mod window;
 use std::collections::VecDeque;
 
 use selvedge_base::error::Error;
-use selvedge_wire::{Inbox, LinkId};
+use selvedge_wire::{Head, Inbox, LinkId};
 use zerocopy::IntoBytes;
 
 use crate::copies::Control;
@@ -174,24 +174,54 @@ impl Link {
             let room = shared.device.room(self.id).min(self.window.as_ref().map_or(BATCH, |it| it.room().min(BATCH)));
             shared.batch.clear();
             while shared.batch.len() < room
-                && let Some((mut header, packet)) = self.writer.sender.poll_transmit(now)
+                && let Some((header, &mut packet)) = self.writer.sender.poll_transmit(now)
             {
-                let mut packet = Packet { sequence: header.sequence(), is_awaited: self.lacks_socket, ..*packet };
-                if let Some(window) = &mut self.window {
-                    packet.word = window.send();
-                    packet.wake |= window.room() == 0;
-                } else {
-                    self.receiver.stamp(&mut header);
-                    let prefix = Prefix { ticket: self.theirs, header };
-                    shared.pool.bytes(packet.slot)[..PREFIX_LEN].copy_from_slice(prefix.as_bytes());
-                }
-                shared.batch.push(packet);
+                shared.batch.push(self.address(packet, header, &mut shared.pool));
             }
             if shared.batch.is_empty() {
                 return;
             }
             self.broken = shared.device.send(self.id, &shared.batch, &mut shared.pool).err();
         }
+    }
+
+    /// As [`Adapters::send_alone`](crate::Adapters::send_alone).
+    #[inline(always)]
+    pub fn send_alone(&mut self, head: &Head, payload: &[u8], shared: &mut Shared) -> bool {
+        let is_open = self.writer.sender.is_clear() && !self.is_halted() && self.broken.is_none();
+        if is_open
+            && self.window.as_ref().is_none_or(|window| window.room() > 0)
+            && shared.device.room(self.id) > 0
+            && let Some(packet) = self.writer.pack_alone(head, payload, &mut shared.pool)
+        {
+            let header = self.writer.sender.push_transmitted(packet);
+            let packet = self.address(packet, header, &mut shared.pool);
+            if let Err(error) = shared.device.send(self.id, &[packet], &mut shared.pool) {
+                self.broken = Some(error);
+            }
+            return true;
+        }
+        false
+    }
+
+    /// Makes a packet ready for the device.
+    #[inline(always)]
+    fn address(&mut self, packet: Packet, mut header: Header, pool: &mut Pool) -> Packet {
+        let mut packet = Packet { sequence: header.sequence(), is_awaited: self.lacks_socket, ..packet };
+        if let Some(window) = &mut self.window {
+            packet.word = window.send();
+            packet.wake |= window.room() == 0;
+        } else {
+            self.receiver.stamp(&mut header);
+            pool.bytes(packet.slot)[..PREFIX_LEN].copy_from_slice(Prefix { ticket: self.theirs, header }.as_bytes());
+        }
+        packet
+    }
+
+    /// How many times it has sent since the poll with this number.
+    #[inline]
+    pub fn sends_since(&self, poll: u64) -> u32 {
+        if self.burst.0 == poll { self.burst.1 } else { 0 }
     }
 
     /// Sends a packet that only says what has arrived, or how much more may come.

@@ -46,7 +46,7 @@ impl Window {
     }
 
     /// Counts a packet that leaves, and returns its word.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self) -> u32 {
         self.sent = self.sent.wrapping_add(1);
         self.tell() | if self.room() == 0 { STARVED } else { 0 }
@@ -57,13 +57,13 @@ impl Window {
         (self.tell() | ALONE, self.sent.wrapping_sub(1))
     }
 
-    #[inline]
+    #[inline(always)]
     fn tell(&mut self) -> u32 {
         self.told = self.told.wrapping_add(self.untold());
         self.told & COUNT
     }
 
-    #[inline]
+    #[inline(always)]
     fn untold(&self) -> u32 {
         ahead(self.told, self.received.wrapping_add(self.size))
     }

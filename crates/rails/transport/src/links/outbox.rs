@@ -78,6 +78,32 @@ impl Links {
 
     #[inline(never)]
     fn put_elsewhere(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
+        second.is_empty() && self.put_alone(id, head, first) || self.put_behind(id, head, first, second)
+    }
+
+    /// Gives a NIC a short frame before the log has it, if it can leave now in a packet of its own.
+    #[inline(always)]
+    fn put_alone(&mut self, id: LinkId, head: &Head, payload: &[u8]) -> bool {
+        let (Some(Rail::Packet(rail)), Some(link), Some(packets)) =
+            (self.rails.get_mut(id as usize), link::open(&mut self.table, id), &mut self.packets)
+        else {
+            return false;
+        };
+        let is_sent = link.replay.put_through(
+            head,
+            payload,
+            #[inline(always)]
+            || packets.adapters.send_alone(id, head, payload),
+        );
+        if is_sent {
+            rail.traffic.sent(true, payload.len());
+            self.sockets.active.push(id);
+        }
+        is_sent
+    }
+
+    #[inline(never)]
+    fn put_behind(&mut self, id: LinkId, head: &Head, first: &[u8], second: &[u8]) -> bool {
         if let Some(Rail::Loopback(rail)) = self.rails.get_mut(id as usize) {
             let taken = rail.put(head, first, second);
             self.looped(id);
