@@ -86,7 +86,8 @@ impl Endpoint {
 }
 
 impl<B: Source, S: Sink> Call<B, S> {
-    /// Ends the call with [`Error::TimedOut`] once `limit` has passed from now. A later reply is dropped.
+    /// Ends the call with [`Error::TimedOut`] once `limit` has passed from now. A request that has not left by then is
+    /// withdrawn, and a later reply is dropped.
     pub fn timeout(self, limit: Duration) -> Self {
         let request = match self.request {
             Request::Sending(send) => Request::Sending(send.timeout(limit)),

@@ -158,7 +158,9 @@ fn a_peer_that_is_cut_off_holds_nothing_up() {
 fn calls_get_their_own_replies_whatever_else_is_received() {
     on_each_path(|server, client, peer| {
         let mut wildcard = client.recv_with(Filter::tagged(0).ignore(!0), vec![0; 8]);
-        let given_up = client.call(peer, 5, "late", vec![0; 8]).timeout(MOMENT).wait().unwrap_err();
+        let late = client.call(peer, 5, "late", vec![0; 8]);
+        server.probe(Filter::tagged(5)).wait().unwrap(); // or the timeout could withdraw the request
+        let given_up = late.timeout(MOMENT).wait().unwrap_err();
         assert_eq!((given_up.error, given_up.buffer), (Error::TimedOut, Some(("late", vec![0; 8]))));
         let calls = ["one", "two"].map(|word| client.call(peer, 5, word, vec![0; 8]));
         let requests = [(); 3].map(|()| server.recv_tagged(5, vec![0; 8]).wait().unwrap());
