@@ -17,9 +17,10 @@ CRAMPED = {"SELVEDGE_RDMA_QUEUE_DEPTH": 2, "UCX_ZCOPY_THRESH": "4k", "UCX_RNDV_T
 fabric_only = pytest.mark.parametrize("face", ["fabric"])
 
 
+# With several queue pairs, `ibv_srq_pingpong` sends more than its peer waits for, and fails if that has left.
 @only_on_the_card
 @pytest.mark.parametrize(
-    "program", [["ibv_rc_pingpong", "--chk"], ["ibv_srq_pingpong", "--events"], ["ibv_ud_pingpong"]]
+    "program", [["ibv_rc_pingpong", "--chk"], ["ibv_srq_pingpong", "--events", "--num-qp=1"], ["ibv_ud_pingpong"]]
 )
 def test_rdma_cores_own_programs_run_on_the_card(sandbox, program):
     command = [*program, "--ib-dev=soft_roce", "--gid-idx=5", "--size=1000", "--iters=200", f"--port={PORT}"]
