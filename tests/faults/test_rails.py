@@ -189,6 +189,22 @@ def test_the_death_of_a_parked_peer_is_noticed_though_one_of_its_networks_is_sil
 
 
 @network_only
+@fabric_only
+def test_a_death_that_resets_is_noticed_and_found_again_though_one_network_is_silent(cast, sandbox):
+    several_links(sandbox, ["1gbit"] * 2)
+    with unplugged(sandbox.remote, "eth1"):
+        survivor, victim = cast.actor(), cast.actor(sandbox.remote)
+        deliver(survivor, victim)
+        victim.stop()
+        watching = survivor.watch(victim)
+        time.sleep(0.5)  # so that it dies with bytes unread
+        victim.kill()
+        watching.lose_peer()
+        time.sleep(1.5)  # so that the next send tries afresh
+        survivor.watch(victim).lose_peer()
+
+
+@network_only
 @pytest.mark.parametrize("way", ["close", "exit"])
 def test_the_last_message_leaves_by_the_network_that_works(cast, sandbox, way):
     several_links(sandbox, ["1gbit"] * 2)

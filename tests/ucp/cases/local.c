@@ -79,6 +79,7 @@ CASE(unpacking_gives_up_on_a_stopped_owner_under_a_timer)
         resume_second();
         OK(ucp_put(ep, "x", 1, window.remote, key));
         OK(ucp_ep_flush(ep));
+        ucp_rkey_destroy(key);
     }
     barrier();
     EQUAL(window.local[0], first ? 0 : 'x');

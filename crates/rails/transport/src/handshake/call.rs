@@ -17,6 +17,8 @@ pub struct Call {
     pub address: Address,
     /// Where to look for it, best first.
     pub candidates: Vec<SocketAddr>,
+    /// Whether a link has gone through the first of them.
+    pub has_worked: bool,
     /// Whether to wait for somebody to start listening.
     pub patient: bool,
     pub connection: Option<Connection>,
@@ -44,7 +46,17 @@ impl Call {
             false => address.hosts().map(|ip| SocketAddr::new(ip, address.port())).collect(),
         };
         let (timeout, failing_for) = (port.settings.timeout(true), Duration::ZERO);
-        Self { port, address, candidates, patient: false, connection: None, resumption: None, timeout, failing_for }
+        Self {
+            port,
+            address,
+            candidates,
+            has_worked: false,
+            patient: false,
+            connection: None,
+            resumption: None,
+            timeout,
+            failing_for,
+        }
     }
 
     /// Whether it must go through shared memory or must not, if that is settled.
@@ -55,6 +67,12 @@ impl Call {
     pub(super) fn arrange(&self) -> Vec<Candidate> {
         let mut candidates =
             arrange(&self.candidates, !self.address.is_plain(), &self.port.interfaces, &self.port.settings);
+        let worked = self.candidates.first().filter(|_| self.has_worked);
+        for candidate in &mut candidates {
+            if Some(&candidate.address) == worked && candidate.confidence == Confidence::Likely {
+                candidate.confidence = Confidence::Proven;
+            }
+        }
         match &self.resumption {
             Some(Resumption { link, .. }) if link.is_local => {
                 let own = candidates.iter().find(|it| it.own).map(|it| it.address);

@@ -20,6 +20,8 @@ pub struct Candidate {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confidence {
+    /// As `Likely`, and a link has gone through it. If it keeps refusing, the silence of others is not waited out.
+    Proven,
     /// It should lead to the peer. Until it refuses, the peer is not lost.
     Likely,
     /// As `Likely`, but it lies in none of our networks, so it is no surprise if we have no route to it.

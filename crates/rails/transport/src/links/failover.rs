@@ -72,6 +72,7 @@ impl Links {
         let hung_up = need == Need::Woken || need == Need::Lost { greeted: true } && cause == Some(Loss::HungUp);
         let call = Call {
             candidates: route.candidates.clone(),
+            has_worked: true,
             timeout: (timeout - wasted).max(TRYING_MIN),
             failing_for: wasted,
             resumption: Some(Resumption { link: route.link.clone(), last: link.rail, hung_up }),

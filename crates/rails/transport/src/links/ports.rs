@@ -62,7 +62,7 @@ impl Links {
         let timeout = self.settings.timeout(watched);
         let mut call = Call { patient: patient && address.is_plain(), timeout, ..Call::new(local, address) };
         if !known.is_empty() {
-            call.candidates = known.to_vec();
+            (call.candidates, call.has_worked) = (known.to_vec(), true);
         }
         self.start_call(link, call, Duration::ZERO, Duration::ZERO);
     }

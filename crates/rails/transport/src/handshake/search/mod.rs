@@ -20,6 +20,9 @@ const STAGGER: Duration = Duration::from_millis(50);
 const STAGGER_WHEN_CONNECTED: Duration = Duration::from_secs(2);
 /// A firewall may refuse for a moment, and a lost first packet is sent again after this long.
 const REFUSING_FOR: Duration = Duration::from_secs(1);
+/// How long the other candidates have to show life while a proven one refuses. A killed peer resets its connections if it
+/// had bytes unread, and many hosts have a network that always drops calls.
+const PROVEN_REFUSING_FOR: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 /// The pause between tries grows to this, and then with the age of the search to the longest.
 const USUAL_PAUSE: Duration = Duration::from_millis(200);
@@ -124,7 +127,11 @@ impl Track {
     }
 
     fn refuses(&self) -> bool {
-        self.phase == Phase::Closed || self.refusals.is_some_and(|(first, latest)| latest - first >= REFUSING_FOR)
+        self.phase == Phase::Closed || self.has_refused_for(REFUSING_FOR)
+    }
+
+    fn has_refused_for(&self, span: Duration) -> bool {
+        self.refusals.is_some_and(|(first, latest)| latest - first >= span)
     }
 
     fn has_had_its_chance(&self, now: RunTime) -> bool {
@@ -139,7 +146,7 @@ impl Track {
     fn is_open(&self, now: RunTime) -> bool {
         match self.candidate.confidence {
             _ if self.refuses() => false,
-            Confidence::Likely => true,
+            Confidence::Proven | Confidence::Likely => true,
             Confidence::Routed => self.failure != Some(Failure::NoRoute),
             Confidence::Guess | Confidence::Ambiguous => !self.was_tried_a_while_ago(now),
         }
@@ -329,7 +336,10 @@ impl Search {
         let refusal = telling().filter(|track| track.refuses()).filter_map(|track| track.failure);
         let refusal =
             refusal.max_by_key(|failure| failure.weight()).filter(|&it| !(self.patient && it == Failure::Refused));
-        if refusal.is_some() && !self.tracks.iter().any(|track| track.is_open(now)) {
+        let settles_it = |track: &Track| {
+            track.candidate.confidence == Confidence::Proven && track.has_refused_for(PROVEN_REFUSING_FOR)
+        };
+        if refusal.is_some() && (telling().any(settles_it) || !self.tracks.iter().any(|track| track.is_open(now))) {
             return refusal.map(Failure::error);
         }
         // At the peer's best address another endpoint is proof enough, once the others have had time to answer.

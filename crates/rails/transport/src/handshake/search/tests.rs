@@ -103,6 +103,22 @@ fn a_refusal_proves_nothing_while_another_candidate_is_open() {
 }
 
 #[test]
+fn refusals_where_the_peer_was_outweigh_silence_elsewhere_after_ten_seconds() {
+    let refused = Fail(Failure::Refused);
+    assert_ends(
+        run(&[Proven, Likely], false, |at, _| [refused, DropPackets][at]),
+        Err(Error::NobodyListens),
+        10.0..11.5,
+    );
+    for (other, until) in [(DropPackets, 8.0), (Hold, 100.0)] {
+        let script = |at: usize, now| [refused, if now < until { other } else { Answer }][at];
+        assert_ends(run(&[Proven, Likely], false, script), Ok(1), until..until + 0.1);
+    }
+    let outage = |at: usize, now| [if now < 20.0 { DropPackets } else { Answer }, refused][at];
+    assert_ends(run(&[Proven, Likely], false, outage), Ok(0), 20.0..20.1);
+}
+
+#[test]
 fn a_patient_search_waits_out_the_time_out() {
     assert_ends(run(&[Likely], true, |_, _| Fail(Failure::Refused)), Err(Error::NobodyListens), 30.0..30.3);
 }
