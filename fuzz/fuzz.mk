@@ -16,7 +16,8 @@ fuzz: fuzz/Cargo.lock ## Fuzz each parser under AddressSanitizer (FUZZ="frames r
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS="$(FUZZ_FLAGS)" cargo build $(FUZZ_CARGO) $(addprefix --bin ,$(FUZZ))
 	@failed=; for name in $(FUZZ); do \
 	    corpus=$(FUZZ_DIR)/corpus/$$name artifacts=$(FUZZ_DIR)/artifacts/$$name; mkdir -p $$corpus $$artifacts; \
-	    SELVEDGE_TEST_CORPUS=$$corpus $(FUZZ_DIR)/$(FUZZ_HOST)/debug/$$name $$corpus -artifact_prefix=$$artifacts/ \
+	    ASAN_OPTIONS=allocator_may_return_null=1 SELVEDGE_TEST_CORPUS=$$corpus \
+	        $(FUZZ_DIR)/$(FUZZ_HOST)/debug/$$name $$corpus -artifact_prefix=$$artifacts/ \
 	        -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -timeout=20 -malloc_limit_mb=256 $(ARGS) \
 	        || failed="$$failed $$name"; \
 	done; [ -z "$$failed" ] || { echo "Findings in$$failed. The inputs are under $(FUZZ_DIR)/artifacts." >&2; exit 1; }

@@ -248,6 +248,13 @@ impl Victim<'_> {
             ..8 => self.invent(),
             _ => self.reflect().unwrap_or_else(|| self.invent()),
         };
+        // An eager active message is fetched whole, whatever the budget. So a long one is made too long for any allocator.
+        if head.kind == frame::ANNOUNCE
+            && head.flags & frame::ACTIVE != 0
+            && let Some(len) = payload.first_chunk_mut().filter(|len| u64::from_le_bytes(**len) > 2 * REGION_LEN as u64)
+        {
+            *len = (u64::from_le_bytes(*len) | 1 << 60).to_le_bytes();
+        }
         match self.input.below(16) {
             1 if self.path == Path::Tcp => head.link = (self.position() / LINE as u64) as u32,
             // A ring passes on whatever lengths its peer wrote.
@@ -353,6 +360,28 @@ fn run(bytes: &[u8]) -> (usize, usize) {
     assert_eq!(victim.engine.face.ended, victim.accepted);
     assert!(memory[..REGION_LEN] == [0; REGION_LEN] && memory[2 * REGION_LEN..] == [0; REGION_LEN]);
     (taken, refused)
+}
+
+#[test]
+fn eager_active_messages_that_no_memory_holds_are_dropped() {
+    // SAFETY: its outbox borrows nothing.
+    let mut engine = unsafe { Engine::new(&Settings::default(), Arc::default(), Tally::default(), 0) };
+    let (queue, mut sink) = (engine.open_queue(), Sink::default());
+    let port = engine.open_port(&[queue]).unwrap();
+    let link = engine.admit(port, &info_of(0), None).unwrap();
+    engine.link_up(link, info_of(0), LIMITS, &[]);
+    for id in 0..2 {
+        let head = Head { kind: frame::ANNOUNCE, flags: frame::ACTIVE | frame::EAGER, len: 24, id, ..Head::default() };
+        engine.frame(link, &head, [isize::MAX as u64, 0, 0].map(u64::to_le_bytes).as_flattened()).unwrap();
+    }
+    for _ in 0..2 {
+        engine.flush(&mut sink);
+        let active = engine.next_active().unwrap();
+        assert!(active.payload().is_empty());
+        engine.recycle(active);
+    }
+    engine.check_invariants();
+    assert_eq!(engine.usage().payload_bytes, 0);
 }
 
 #[test]

@@ -177,9 +177,9 @@ impl<F: Face> Engine<F> {
     }
 
     fn fetch_first_actives(&mut self, link: LinkId) -> bool {
-        let (mut ids, mut bytes) = (Vec::new(), 0);
+        let (mut ids, mut bytes) = (Vec::new(), 0usize);
         for active in &self.peers[link].messages.backlog {
-            bytes += active.len + active.header_len as usize + Active::OVERHEAD;
+            bytes = bytes.saturating_add(active.len + active.header_len as usize + Active::OVERHEAD);
             match self
                 .awaited(active)
                 .filter(|&index| matches!(self.receiver.unexpected[index].body, Body::Announced(_)))
