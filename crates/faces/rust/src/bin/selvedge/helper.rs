@@ -14,6 +14,8 @@ use crate::channel::Channel;
 use crate::status::Status;
 use crate::{perf, stress, test, units};
 
+const LOG_LEVEL: &str = "SELVEDGE_LOG_LEVEL";
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Job {
     Test,
@@ -33,6 +35,8 @@ impl Helper {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["helper", &units::name(&job)]).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        // It may outlive an interrupted parent by a moment, and would then report that death as a fault.
+        command.env(LOG_LEVEL, std::env::var_os(LOG_LEVEL).unwrap_or("off".into()));
         let child = command.spawn().context("cannot start a helper process")?;
         Ok((Self(child), Channel::new(ours, name)))
     }
