@@ -14,8 +14,9 @@ const RINGS_TO_HEAT: u32 = 8;
 const COOL_AFTER: Duration = Duration::from_millis(15);
 
 /// A peer's store is visible this long after it has missed our request for a bell. It takes less than a microsecond, but only
-/// a barrier could prove that, and one between processes interrupts every rank on the host.
-const SECOND_LOOK: Duration = Duration::from_millis(1);
+/// a barrier could prove that, and one between processes interrupts every rank on the host. Under loom, time makes no
+/// store visible, so a slow run must not use the look up.
+const SECOND_LOOK: Duration = if cfg!(loom) { Duration::from_secs(1 << 20) } else { Duration::from_millis(1) };
 
 impl Links {
     /// Delivers what the hot rings hold, and says whether they held anything.
@@ -113,7 +114,7 @@ impl Links {
         if self.rings.hot.len() > 1 && self.rings.last_cooling.is_none_or(|last| now - last >= COOL_AFTER) {
             self.rings.last_cooling = Some(now);
             if self.cool(false) {
-                self.rings.second_look = Some(now + SECOND_LOOK);
+                self.rings.second_look = Some(Instant::now() + SECOND_LOOK);
             }
         }
         if self.rings.second_look.is_some() {
