@@ -55,8 +55,15 @@ impl Alias {
     pub fn apply(&self, settings: &mut Settings, value: &str) -> Result<(), SettingError> {
         if self.name == NET_DEVICES {
             let NetDevices { ports, interfaces } = NetDevices::parse(value);
-            let named = [("RDMA_DEVICE", ports), (self.ours, interfaces)].into_iter().filter(|(_, it)| !it.is_empty());
-            return named.into_iter().try_for_each(|(ours, list)| settings.set_alias(ours, self.name, &list));
+            // A list that is refused must not leave its other half in force.
+            let mut changed = settings.clone();
+            for (ours, list) in [("RDMA_DEVICE", ports), (self.ours, interfaces)] {
+                if !list.is_empty() {
+                    changed.set_alias(ours, self.name, &list)?;
+                }
+            }
+            *settings = changed;
+            return Ok(());
         }
         settings.set_alias(self.ours, self.name, &(self.translate)(value))
     }
@@ -168,5 +175,12 @@ mod tests {
         ] {
             assert_eq!(super::transports(list).to_string(), paths, "UCX_TLS={list}");
         }
+    }
+
+    #[test]
+    fn a_list_of_devices_with_a_bad_interface_sets_no_port() {
+        let mut settings = super::Settings::default();
+        assert!(super::Alias::named(super::NET_DEVICES).unwrap().apply(&mut settings, "mlx5_0:1,10.0.0.0/99").is_err());
+        assert_eq!(settings.rdma_device, None);
     }
 }
