@@ -126,7 +126,13 @@ static void bounce_elements(ucp_datatype_t datatype, size_t count)
         DONE(ucp_tag_send_nbx(ep, bytes, length, 1, &param));
         memset(bytes, 0, length);
     }
-    DONE(ucp_tag_recv_nbx(worker, bytes, length, 1, EXACT, &param));
+    void *receive = ucp_tag_recv_nbx(worker, bytes, length, 1, EXACT, &param);
+    /* Meanwhile the service thread takes bytes in, which it may not unpack. */
+    for (int turn = 0; first && length > 1000000 && turn < 4; turn++) {
+        ucp_worker_progress(worker);
+        usleep(30000);
+    }
+    DONE(receive);
     CHECK(has_pattern(bytes, length, count));
     if (!first)
         DONE(ucp_tag_send_nbx(ep, bytes, length, 1, &param));

@@ -157,11 +157,13 @@ struct Pieces {
     /// What is packed, or is yet to be unpacked, and where in the range that starts.
     bytes: Vec<u8>,
     at: usize,
+    /// How many of the bytes that are yet to be unpacked end with an element, by the sender's word.
+    whole: usize,
 }
 
 impl Pieces {
     fn new(of: &Arc<State>, start: usize, len: usize) -> Self {
-        Self { of: Arc::clone(of), start, len, bytes: Vec::new(), at: 0 }
+        Self { of: Arc::clone(of), start, len, bytes: Vec::new(), at: 0, whole: 0 }
     }
 
     /// Packs up to `most` bytes at `offset`, or more if no element fits those.
@@ -215,6 +217,7 @@ impl Pieces {
         self.unpack(&self.bytes[..len]);
         self.bytes.drain(..len);
         self.at += len;
+        self.whole = self.whole.saturating_sub(len);
     }
 }
 
@@ -241,6 +244,7 @@ unsafe impl Staged for Pieces {
         if is_service_thread() {
             return self.bytes.extend_from_slice(bytes);
         }
+        self.unpack_waiting(self.whole);
         let (filling, rest) =
             bytes.split_at(bytes.len().min(self.bytes.len().next_multiple_of(PIECE) - self.bytes.len()));
         self.bytes.extend_from_slice(filling);
@@ -256,7 +260,9 @@ unsafe impl Staged for Pieces {
             self.unpack(bytes);
             self.at += bytes.len();
         } else {
-            self.store(offset, bytes);
+            debug_assert_eq!(offset, self.at + self.bytes.len(), "a message's bytes come in order");
+            self.bytes.extend_from_slice(bytes);
+            self.whole = self.bytes.len();
             _ = self.settle();
         }
     }
@@ -272,6 +278,7 @@ unsafe impl Staged for Pieces {
         if is_service_thread() {
             return 0;
         }
+        self.unpack_waiting(self.whole);
         self.unpack_waiting(self.bytes.len() / PIECE * PIECE);
         WINDOW
     }
