@@ -243,9 +243,10 @@ static void move_pages(bool writes, const char *allocator, const char *failing)
 {
     bool initiates = child;
     struct area area = area_from(allocator, PAGES * PAGE, initiates == writes);
-    uint64_t key = share_key(&area);
 
+    /* Before the other side can start. */
     FAKE(fail)(failing);
+    uint64_t key = share_key(&area);
     for (size_t count = 0; initiates && count < PAGES; count++)
         post_page(writes, &area, count * 7 % PAGES, key);
     for (size_t count = 0; initiates && count < PAGES; count++)
