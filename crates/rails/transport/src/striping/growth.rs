@@ -32,7 +32,7 @@ pub struct Growth {
     sockets: usize,
     /// During a trial: the number before it, and the rate that those had.
     before: Option<(usize, f64)>,
-    /// The rate for whose sake the sockets were kept.
+    /// The rate that the sockets had in the last round. It outweighs one slow sample, and no more.
     earned: f64,
     /// What the rail had carried when it last changed, and when it had settled.
     changed: Option<Sample>,
@@ -101,7 +101,7 @@ impl Growth {
             }
             None => Some(rate),
             Some((more, before)) if more > self.sockets && before.max(self.earned) >= WORTHWHILE * rate => {
-                self.sockets = more;
+                (self.sockets, self.earned) = (more, before);
                 Some(before)
             }
             Some((more, _)) if more > self.sockets => {
@@ -165,6 +165,12 @@ mod tests {
     #[test]
     fn sockets_that_a_slow_start_made_look_good_go_again() {
         assert_eq!(numbers_in(3000, None, |_, at| if at < 11 { 60 } else { 100 }), [1, 4, 1]);
+    }
+
+    #[test]
+    fn sockets_that_one_burst_made_look_good_go_again() {
+        let numbers = numbers_in(15_000, None, |sockets, at| if sockets == 4 && at < 100 { 150 } else { 100 });
+        assert_eq!(numbers.last(), Some(&1), "{numbers:?}");
     }
 
     #[test]
