@@ -103,15 +103,15 @@ fn bar() -> MutexGuard<'static, ProgressBar> {
     BAR.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Makes Ctrl-C and SIGTERM tidy the terminal and end the tool at once. Its helpers end with it.
-pub fn catch_interrupts() -> io::Result<()> {
+/// Makes Ctrl-C and SIGTERM tidy the terminal and end the tool at once, through `exit`.
+pub fn catch_interrupts(exit: fn(i32) -> !) -> io::Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     std::thread::Builder::new().name("signals".into()).spawn(move || {
         for signal in &mut signals {
             if INTERRUPTED.swap(true, Relaxed) || !WINDS_DOWN.load(Relaxed) {
                 bar().finish_and_clear();
                 remark("interrupted");
-                signal_hook::low_level::exit(128 + signal);
+                exit(128 + signal);
             }
         }
     })?;

@@ -94,7 +94,7 @@ fn execute(command: Command, given: &[String]) -> anyhow::Result<ExitCode> {
         if let Some(error) = Settings::from_environment().1.first() {
             return Err(Status::Usage.because(error));
         }
-        console::catch_interrupts()?;
+        console::catch_interrupts(helper::exit_with_all)?;
     }
     match command {
         Command::Test(args) => test::main(args, given).map(ExitCode::from),
