@@ -47,6 +47,13 @@ class Bug:
 
 BUGS = [
     Bug(
+        "the lengths of eager announcements overflow",
+        "protocol/engine/src/receive/active.rs",
+        "bytes.saturating_add(active.len + active.header_len as usize + Active::OVERHEAD)",
+        "bytes + active.len + active.header_len as usize + Active::OVERHEAD",
+        Check("-p selvedge-sim --lib eager_active_messages"),
+    ),
+    Bug(
         "a GPU's pool is taken for an allocation",
         "domain/src/driver/ze/context.rs",
         "slack == 0 || slack < page && size != POOL",

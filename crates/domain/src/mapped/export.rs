@@ -130,9 +130,11 @@ pub fn import(exporter: u64, key: u64, len: usize, patience: Duration) -> io::Re
     patiently(&socket, PollFlags::OUT, deadline, || send(&socket, [key, 0], answer_to.as_fd()))?;
     drop((socket, answer_to));
 
-    let take = || receive(&answers, RecvFlags::DONTWAIT);
-    // Linux reports the end if the answer and the hang-up both come in the middle of a call that found nothing.
-    let answer = patiently(&answers, PollFlags::IN, deadline, || take()?.map_or_else(take, |answer| Ok(Some(answer))))?;
+    let answer = patiently(&answers, PollFlags::IN, deadline, || match receive(&answers, RecvFlags::DONTWAIT) {
+        // Linux reports the end if the answer and the hang-up both come in the middle of a call that found nothing.
+        Ok(None) => receive(&answers, RecvFlags::DONTWAIT),
+        other => other,
+    })?;
     let ([offset, offered], file) = answer.ok_or(Errno::NOKEY)?;
     if rustix::fs::fstat(&file)?.st_uid != rustix::process::geteuid().as_raw() || offered < len as u64 {
         return Err(Errno::PERM.into());

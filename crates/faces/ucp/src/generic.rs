@@ -212,6 +212,18 @@ impl Pieces {
         }
     }
 
+    /// Adds to the bytes that wait.
+    fn keep(&mut self, offset: usize, bytes: &[u8]) {
+        debug_assert_eq!(offset, self.at + self.bytes.len(), "a message's bytes come in order");
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Unpacks as many of the bytes that wait as splits no element.
+    fn unpack_ready(&mut self) {
+        self.unpack_waiting(self.whole);
+        self.unpack_waiting(self.bytes.len() / PIECE * PIECE);
+    }
+
     /// Unpacks the first `len` of the bytes that wait.
     fn unpack_waiting(&mut self, len: usize) {
         self.unpack(&self.bytes[..len]);
@@ -240,15 +252,14 @@ unsafe impl Staged for Pieces {
     }
 
     fn store(&mut self, offset: usize, bytes: &[u8]) {
-        debug_assert_eq!(offset, self.at + self.bytes.len(), "a message's bytes come in order");
         if is_service_thread() {
-            return self.bytes.extend_from_slice(bytes);
+            return self.keep(offset, bytes);
         }
-        self.unpack_waiting(self.whole);
+        self.unpack_ready();
         let (filling, rest) =
             bytes.split_at(bytes.len().min(self.bytes.len().next_multiple_of(PIECE) - self.bytes.len()));
-        self.bytes.extend_from_slice(filling);
-        self.unpack_waiting(self.bytes.len() / PIECE * PIECE);
+        self.keep(offset, filling);
+        self.unpack_ready();
         let (whole, rest) = rest.split_at(rest.len() / PIECE * PIECE);
         self.unpack(whole);
         self.at += whole.len();
@@ -260,8 +271,7 @@ unsafe impl Staged for Pieces {
             self.unpack(bytes);
             self.at += bytes.len();
         } else {
-            debug_assert_eq!(offset, self.at + self.bytes.len(), "a message's bytes come in order");
-            self.bytes.extend_from_slice(bytes);
+            self.keep(offset, bytes);
             self.whole = self.bytes.len();
             _ = self.settle();
         }
@@ -278,8 +288,7 @@ unsafe impl Staged for Pieces {
         if is_service_thread() {
             return 0;
         }
-        self.unpack_waiting(self.whole);
-        self.unpack_waiting(self.bytes.len() / PIECE * PIECE);
+        self.unpack_ready();
         WINDOW
     }
 
