@@ -1,14 +1,18 @@
-"""The fake drivers, and what this machine lets them do."""
+"""The drivers, fake and real, the programs that run on them, and what this machine lets them do."""
 
 import functools
 import json
+import os
+import re
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
-from harness import PREFIX, ROOT, Host
+from harness import PREFIX, ROOT, Host, compile_c
 
+FOLDER = Path(__file__).parent
+REAL = os.environ.get("SELVEDGE_TEST_GPU") == "real"
 KINDS = ["cuda", "ze", "rocm"]
 WAYS = ["h2d", "d2d", "xd2d"]
 PATHS = ["shm", "tcp"]
@@ -23,6 +27,14 @@ os._exit(ctypes.CDLL(None).syscall(PIDFD_GETFD, os.pidfd_open(os.getppid()), 1, 
 """
 
 
+def cases(program: str) -> list[str]:
+    return re.findall(r"^CASE\((\w+)\)", (FOLDER / f"{program}.c").read_text(), re.M)
+
+
+def with_libfabric(program: str) -> Path:
+    return compile_c(FOLDER / f"{program}.c", FOLDER.parent / "libfabric/support.c", libs=["fabric"])
+
+
 @functools.cache
 def fakes() -> Path:
     subprocess.run(["make", "--silent", "--directory", ROOT, "fakes"], check=True)
@@ -31,6 +43,11 @@ def fakes() -> Path:
 
 def on_fakes(kind: str, path: str = "shm") -> dict[str, str]:
     return {"LD_LIBRARY_PATH": f"{PREFIX}/lib:{fakes()}", "GPU_KIND": kind, "SELVEDGE_TRANSPORTS": path}
+
+
+def on_real_gpus(path: str = "shm") -> dict[str, str]:
+    libraries = filter(None, [f"{PREFIX}/lib", os.environ.get("LD_LIBRARY_PATH")])
+    return {"LD_LIBRARY_PATH": ":".join(libraries), "SELVEDGE_TRANSPORTS": path}
 
 
 def can_share(host: Host, kind: str) -> bool:

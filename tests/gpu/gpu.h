@@ -27,7 +27,7 @@ static inline void *gpu_function(const char *name)
 
     library = library ? library : dlopen(files[gpu_kind()], RTLD_NOW);
     if (!library || !dlsym(library, name)) {
-        fprintf(stderr, "no fake driver: %s\n", dlerror());
+        fprintf(stderr, "no driver: %s\n", dlerror());
         exit(1);
     }
     return dlsym(library, name);

@@ -6,7 +6,7 @@ FAKE_CORE := $(addprefix tests/gpu/fakes/,steps.c memory.c copies.c core.h contr
 # Only the drivers' headers, which the tests compare our declarations with.
 conda.gpu := --no-deps cuda-cudart-dev_linux-64=13.2.75 rocr-runtime=6.3.3
 export SELVEDGE_TEST_INCLUDE := $(SELVEDGE_TEST_INCLUDE):$(CACHE)/gpu/include:$(CACHE)/gpu/targets/x86_64-linux/include
-test-rust: $(CACHE)/gpu/.ready
+test-rust test-programs: $(CACHE)/gpu/.ready
 
 .PHONY: fakes test-gpu bench-gpu
 
@@ -20,8 +20,8 @@ $(FAKES)/libcuda.so.1 $(FAKES)/libze_loader.so.1 $(FAKES)/libhsa-runtime64.so.1:
 	$(CC) -std=gnu11 -O2 -g -Wall -Werror -shared -fPIC -fvisibility=hidden -pthread -Wl,-soname,$(@F),-z,nodelete \
 	  $(filter %.c,$^) -o $@.$$$$ && mv $@.$$$$ $@
 
-test-gpu: stage $(TOOLS) ## The whole suite on this machine's real GPUs (ARGS go to pytest)
-	SELVEDGE_TEST_GPU=real $(PYTEST) tests/gpu/test_suite.py $(ARGS)
+test-gpu: stage $(TOOLS) $(PEERS) $(CACHE)/gpu/.ready ## The whole suite on this machine's real GPUs (ARGS go to pytest)
+	SELVEDGE_TEST_GPU=real $(PYTEST) tests/gpu/test_suite.py tests/gpu/test_real_cuda.py $(ARGS)
 
 bench-gpu: stage $(TOOLS) ## Compare 64 MiB messages with the driver's own copy, on real GPUs (ARGS=--help)
 	cargo build --profile $(PROFILE) -p selvedge-domain --example copy_speed

@@ -1,56 +1,11 @@
 /* Messages, writes and reads between the devices of two local processes: what is copied, opened and closed. */
+#include <linux/sched.h>
 #include <signal.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
+#include <sys/syscall.h>
 
-#include "fabric.h"
+#include "pair.h"
 
 #define LARGE (4 * MiB)
-
-static struct node *node;
-static pid_t child;
-static int line;
-
-/* Waits until the other process has come as far. */
-static void meet(void)
-{
-    char byte = 0;
-
-    EQUAL(write(line, &byte, 1), 1);
-    while (recv(line, &byte, 1, MSG_DONTWAIT) < 0)
-        drive();
-}
-
-/* Forks, and links the two processes. Returns true in the parent. */
-static bool split(void)
-{
-    int ends[2];
-
-    OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
-    child = fork();
-    line = ends[!child];
-    close(ends[!!child]);
-    node = open_node(device_hints(FI_MR_HMEM));
-    struct name name = name_of(&node->ep->fid);
-    EQUAL(write(line, &name, sizeof name), sizeof name);
-    EQUAL(read(line, &name, sizeof name), sizeof name);
-    node->peer = insert(node, name);
-    return child;
-}
-
-/* The child ends here, and the parent sees that it passed. */
-static void join(void)
-{
-    int status;
-
-    meet();
-    if (!child) {
-        close_all();
-        exit(0);
-    }
-    UNTIL(waitpid(child, &status, WNOHANG) == child);
-    EQUAL(status, 0);
-}
 
 static void send_from(struct area *source, unsigned seed)
 {
@@ -128,7 +83,7 @@ CASE(staged_when_the_direct_copy_fails)
         FAKE(fail)("copy:1");
     stream(0, 1);
     EQUAL(FAKE(count)("direct"), child ? 0 : 1);
-    EQUAL(FAKE(count)("mappings"), 0);
+    UNTIL(FAKE(count)("mappings") == 0);
     join();
 }
 
@@ -150,7 +105,7 @@ CASE(a_reused_address_is_opened_afresh)
             receive_into(&area, seed);
             EQUAL(FAKE(count)("open"), seed);
             EQUAL(FAKE(count)("direct"), seed);
-            EQUAL(FAKE(count)("mappings"), 1);
+            UNTIL(FAKE(count)("mappings") == 1);
         }
     }
     join();
@@ -203,8 +158,39 @@ CASE(a_replaced_piece_is_opened_afresh)
         sender ? send_from(&area, seed) : receive_into(&area, seed);
     }
     expect_no_staging();
-    CHECK(FAKE(count)("mappings") <= 2);
+    UNTIL(FAKE(count)("mappings") <= 2);
     join();
+}
+
+/* The fake's memory is a file, which only a descriptor or a mapping of ours could keep. */
+static void expect_no_memory_held(void)
+{
+    char command[200];
+
+    sprintf(command, "! (cat /proc/%d/maps; ls -l /proc/%d/fd) | grep memfd:fake-gpu", getpid(), getpid());
+    OK(system(command));
+}
+
+CASE(a_piece_is_exported_once_and_let_go_with_its_peer)
+{
+    if (gpu_kind() != GPU_CUDA)
+        return;
+    bool sender = split();
+    struct area area = area_from("virtual", LARGE, 0);
+
+    for (unsigned seed = 1; seed <= 3; seed++)
+        sender ? send_from(&area, seed) : receive_into(&area, seed);
+    meet();
+    if (!sender)
+        pause();
+    EQUAL(FAKE(count)("export"), LARGE / FAKE_PIECE);
+    post_send(node, &area, LARGE);
+    OK(kill(child, SIGKILL));
+    FAILED(node, &area, 0);
+    close_now(&area.region->fid);
+    for (size_t at = 0; at < LARGE; at += FAKE_PIECE)
+        FAKE(free)(area.start + at);
+    expect_no_memory_held();
 }
 
 CASE(a_handle_that_names_its_process_is_left_as_it_is)
@@ -217,16 +203,6 @@ CASE(a_handle_that_names_its_process_is_left_as_it_is)
 }
 
 enum { PAGES = 600, PAGE = 4096 };
-
-/* The parent gets the key to the child's region. */
-static uint64_t share_key(struct area *area)
-{
-    uint64_t key = area->key;
-
-    EQUAL(write(line, &key, sizeof key), sizeof key);
-    EQUAL(read(line, &key, sizeof key), sizeof key);
-    return key;
-}
 
 static void post_page(bool writes, struct area *area, size_t page, uint64_t key)
 {
@@ -331,6 +307,63 @@ CASE(a_dead_senders_mapping_is_closed)
     UNTIL(FAKE(count)("mappings") == 0);
 }
 
+/* As into another container. A process between the two passes the child's status on. */
+static pid_t fork_into_pid_namespace(void)
+{
+    pid_t between = fork();
+    int status;
+
+    if (between)
+        return between;
+    OK(syscall(SYS_unshare, CLONE_NEWPID));
+    if (!fork())
+        return 0;
+    wait(&status);
+    _exit(status != 0);
+}
+
+CASE(a_mapping_is_closed_when_its_owner_leaves_another_container)
+{
+    int status;
+
+    if (gpu_kind() == GPU_ZE)
+        return;
+    bool sender = split_by(fork_into_pid_namespace);
+    stream(0, 1);
+    EQUAL(FAKE(count)("mappings"), !sender);
+    meet();
+    if (!sender) {
+        UNTIL(FAKE(count)("mappings") == 0);
+        _exit(0);
+    }
+    close_all();
+    EQUAL(waitpid(child, &status, 0), child);
+    EQUAL(status, 0);
+}
+
+CASE(a_running_kernel_holds_up_neither_a_message_nor_the_news_of_a_death)
+{
+    bool receiver = split();
+    struct area area = area_on(node, 0, LARGE, 0);
+
+    if (!receiver) {
+        send_from(&area, 1);
+        FAKE(replace)(area.start);
+        send_from(&area, 2);
+        meet();
+        pause();
+    }
+    FAKE(fail)("idle");
+    receive_into(&area, 1);
+    receive_into(&area, 2);
+    meet();
+    post_send(node, &area, LARGE);
+    OK(kill(child, SIGKILL));
+    FAILED(node, &area, 0);
+    FAKE(fail)("");
+    UNTIL(FAKE(count)("mappings") == 0);
+}
+
 CASE(a_receiver_dies_in_the_middle_of_its_copy)
 {
     bool sender = split();
@@ -346,8 +379,5 @@ CASE(a_receiver_dies_in_the_middle_of_its_copy)
     FAILED(node, &area, 0);
     close_now(&area.region->fid);
     FAKE(free)(area.start);
-    /* The fake's memory is a file, which only a descriptor or a mapping of ours could keep. */
-    char command[200];
-    sprintf(command, "! (cat /proc/%d/maps; ls -l /proc/%d/fd) | grep memfd:fake-gpu", getpid(), getpid());
-    OK(system(command));
+    expect_no_memory_held();
 }

@@ -1,23 +1,10 @@
 """C programs that use device memory through libfabric and UCP, on each fake driver."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from harness import compile_c
 
-from .drivers import KINDS, PATHS, can_share, on_fakes
-
-FOLDER = Path(__file__).parent
-
-
-def cases(program):
-    return re.findall(r"^CASE\((\w+)\)", (FOLDER / f"{program}.c").read_text(), re.M)
-
-
-def with_libfabric(program):
-    return compile_c(FOLDER / f"{program}.c", FOLDER.parent / "libfabric/support.c", libs=["fabric"])
+from .drivers import FOLDER, KINDS, PATHS, can_share, cases, on_fakes, with_libfabric
 
 
 @pytest.mark.parametrize("path", PATHS)

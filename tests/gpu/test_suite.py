@@ -1,16 +1,14 @@
 """The tool on device memory: on the fakes, or with SELVEDGE_TEST_GPU=real on this machine's GPUs."""
 
 import json
-import os
 import re
 
 import pytest
 
 from harness import staged
 
-from .drivers import KINDS, PATHS, WAYS, can_share, on_fakes, total_counts
+from .drivers import KINDS, PATHS, REAL, WAYS, can_share, on_fakes, on_real_gpus, total_counts
 
-REAL = os.environ.get("SELVEDGE_TEST_GPU") == "real"
 NO_SUCH_DEVICE = 2
 only_on_fakes = pytest.mark.skipif(REAL, reason="needs the fake drivers")
 
@@ -31,8 +29,7 @@ def run_suite(sandbox, env, *options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_whole_suite(sandbox, tmp_path, kind, way, path):
     counts = tmp_path / "counts"
-    real = {"SELVEDGE_TRANSPORTS": path, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
-    env = real if REAL else {**on_fakes(kind, path), "FAKE_GPU_COUNTS": counts}
+    env = on_real_gpus(path) if REAL else {**on_fakes(kind, path), "FAKE_GPU_COUNTS": counts}
     report = run_suite(sandbox, env, "--memory", kind, "--way", way)
     assert report["passed"] == len(sandbox.run(staged("tool"), "test", "--exit-early", "--list").stdout.split())
     if not REAL:
@@ -47,8 +44,7 @@ def test_the_whole_suite(sandbox, tmp_path, kind, way, path):
 if REAL:
 
     def test_this_machine_has_a_gpu(sandbox):
-        env = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
-        listed = sandbox.run(staged("tool"), "info", env=env).stdout
+        listed = sandbox.run(staged("tool"), "info", env=on_real_gpus()).stdout
         assert re.search(rf"^ +({'|'.join(KINDS)}) +yes", listed, re.M), listed
 
 

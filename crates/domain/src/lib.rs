@@ -19,7 +19,7 @@ pub use buffer::{Buffer, Passage, STAGED_WHOLE, Segment, Staged};
 pub use copy::{SHORT_COPY_MAX, cache_size, copy, copy_past_cache, copy_short};
 #[cfg(fuzzing)]
 pub use device::fuzz::OFFERS;
-pub use device::{DeviceMemory, release_mappings_of};
+pub use device::{DeviceMemory, release_shared_with};
 pub use extent::{DmaBuf, Extent};
 pub use lasting::Lasting;
 pub use mapped::{Allocation, MappedRegion, Mapping, RegionMemory, RemoteKey, Spot};

@@ -166,13 +166,13 @@ impl<F: Face> State<F> {
     }
 
     pub fn down(&mut self, link: LinkId, error: Error, data: &[u8]) {
-        let pid = self.engine.pid_of(link);
+        let local_pid = self.engine.local_peer(link).map(|peer| peer.pid);
         if self.links.settings().exit_on_lost_peer && self.doom.is_none() && !self.engine.is_leaving(link) {
             self.doom = lost::exit_for(self.engine.dial_target(link).1, error);
         }
         self.engine.link_down(link, error, data);
-        if let Some(pid) = pid {
-            selvedge_domain::release_mappings_of(pid);
+        if let Some(pid) = local_pid {
+            selvedge_domain::release_shared_with(pid);
         }
     }
 

@@ -8,6 +8,7 @@
  *   open      an IPC handle is opened               peer     one device reaches for another's memory
  *   close     an IPC handle is closed
  *
+ * While the step "idle" fails, a kernel of the program's runs, and CUDA waits for it before it closes an IPC handle.
  * Level Zero makes the handles of drivers 26.09 to 26.14, which name their process, if the step "bare_handle" fails.
  */
 #pragma once

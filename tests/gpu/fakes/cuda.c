@@ -419,7 +419,14 @@ EXPORT int cuIpcOpenMemHandle_v2(void **address, ipc_handle given, unsigned flag
     return SUCCESS;
 }
 
+static bool kernel_runs(void) {
+    LOCKED;
+    return fails("idle");
+}
+
 EXPORT int cuIpcCloseMemHandle(void *address) {
+    while (kernel_runs())
+        usleep(1000);
     ENTER_CONTEXT;
     return release(address, MAPPED);
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use selvedge_base::error::{Error, Result};
 use selvedge_base::system::{PerProcess, lock};
 
+use super::closing;
 use super::gpu::Gpu;
 use super::offer::{Exported, Identity};
 use super::process::Process;
@@ -13,7 +14,7 @@ use crate::driver;
 
 /// A mapping keeps its allocation alive even after the owner frees it, so only this many are kept.
 /// A large model's cache in virtual memory has some thousands of pieces.
-const KEPT: usize = 4096;
+pub(super) const KEPT: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
@@ -50,7 +51,13 @@ pub(super) struct Mapping {
 }
 
 impl Mapping {
-    pub fn get(owner: Process, exported: &Exported, gpu: &'static Gpu) -> Result<Arc<Self>> {
+    /// The mappings that it displaces go to `stale`, for the caller to drop after its copies: a close holds copies up.
+    pub fn get(
+        owner: Process,
+        exported: &Exported,
+        gpu: &'static Gpu,
+        stale: &mut Vec<Arc<Self>>,
+    ) -> Result<Arc<Self>> {
         let key = Key { owner, identity: exported.identity, gpu: std::ptr::from_ref(gpu).addr() };
         let Mappings { kept, clock } = &mut *lock(MAPPINGS.get());
         *clock += 1;
@@ -58,13 +65,21 @@ impl Mapping {
             *used = *clock;
             return Ok(mapping.clone());
         }
-        kept.retain(|older, _| !key.replaces(older));
+        stale.extend(kept.extract_if(|older, _| key.replaces(older)).map(|(_, (mapping, _))| mapping));
         if kept.len() == KEPT
             && let Some((&oldest, _)) = kept.iter().min_by_key(|(_, (_, used))| *used)
         {
-            kept.remove(&oldest);
+            stale.extend(kept.remove(&oldest).map(|(mapping, _)| mapping));
         }
-        let address = gpu.context().import(&exported.handle, key.identity.len, owner)?;
+        let import = || gpu.context().import(&exported.handle, key.identity.len, owner);
+        let address = match import() {
+            // Some drivers refuse a handle while the owner's addresses are mapped from an older one.
+            Err(_) if !stale.is_empty() => {
+                stale.clear();
+                import()
+            }
+            imported => imported,
+        }?;
         let mapping = Arc::new(Self { key, exported: *exported, gpu, address });
         // The length is the peer's word until the driver agrees.
         if driver::of(gpu.device)?.locate(address).is_some_and(|found| !found.holds(address, key.identity.len)) {
@@ -82,17 +97,20 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.gpu.context().is_alive() {
-            // SAFETY: this is what `import` had and gave, and every pull has ended, since each holds the mapping.
-            unsafe { self.gpu.context().close_import(&self.exported.handle, self.key.identity.len, self.address) }
-        }
+        let Self { exported: Exported { handle, identity }, gpu, address, .. } = *self;
+        closing::start(move || {
+            if gpu.context().is_alive() {
+                // SAFETY: this is what `import` had and gave, and every pull has ended, since each holds the mapping.
+                unsafe { gpu.context().close_import(&handle, identity.len, address) }
+            }
+        });
     }
 }
 
 /// Closes our mappings of the device memory of process `pid`, so that a peer that has left holds none of it.
 /// One that a copy is using closes when the copy ends.
-pub fn release_mappings_of(pid: u32) {
+pub(super) fn release(pid: Option<u32>) {
     // Some sandboxes give our own pid as that of every peer. Any mapping can be made again.
-    let unknown = pid == std::process::id();
-    lock(MAPPINGS.get()).kept.retain(|key, _| !unknown && key.owner.local_pid().is_ok_and(|owner| owner != pid));
+    let unknown = pid == Some(std::process::id());
+    lock(MAPPINGS.get()).kept.retain(|key, _| !unknown && key.owner.local_pid().is_ok_and(|owner| Some(owner) != pid));
 }

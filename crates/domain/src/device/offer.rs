@@ -2,11 +2,14 @@
 //!
 //! An offer is a [`Preamble`], the allocations, and the runs of bytes in their order.
 
+use std::sync::Arc;
+
 use selvedge_base::error::{Error, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::exports::export;
 use super::gpu::Gpu;
-use super::process::{LentDescriptor, Process};
+use super::process::Process;
 use super::relay::Relay;
 use crate::Extent;
 use crate::driver::{Export, Handle};
@@ -53,7 +56,7 @@ impl Identity {
 /// An offer, and what must last until the peer has done with it.
 pub(super) struct Offered {
     pub bytes: Vec<u8>,
-    _descriptors: Vec<LentDescriptor>,
+    _exports: Vec<Arc<Export>>,
     _relay: Option<Relay>,
 }
 
@@ -74,7 +77,7 @@ impl Offered {
     }
 
     fn describe(gpu: &Gpu, sources: &[Extent], room: usize) -> Result<Self> {
-        let (mut allocations, mut runs, mut descriptors) = (Vec::<Exported>::new(), Vec::new(), Vec::new());
+        let (mut allocations, mut runs, mut exports) = (Vec::<Exported>::new(), Vec::new(), Vec::new());
         for &(mut source) in sources {
             let whole = Run { start: source.start, len: source.len };
             if allocations.iter().any(|it| it.identity.offset_of(whole).is_some()) {
@@ -84,10 +87,9 @@ impl Offered {
                     let Extent { start, len, .. } = source.take(allocation.end() - source.start);
                     runs.push(Run { start, len });
                     if allocations.iter().all(|it| it.identity.start != allocation.start) {
-                        let Export { handle, id, descriptor } = gpu.context().export(&allocation)?;
+                        let Export { handle, id, .. } = **exports.push_mut(export(gpu, &allocation)?);
                         let identity = Identity { id, start: allocation.start, len: allocation.len };
                         allocations.push(Exported { identity, handle });
-                        descriptors.extend(descriptor);
                     }
                 }
             }
@@ -98,7 +100,7 @@ impl Offered {
         let preamble =
             Preamble { owner: Process::this(), kind: gpu.device.kind as u32, allocations: allocations.len() as u32 };
         let bytes = [preamble.as_bytes(), allocations.as_bytes(), runs.as_bytes()].concat();
-        Ok(Self { bytes, _descriptors: descriptors, _relay: None })
+        Ok(Self { bytes, _exports: exports, _relay: None })
     }
 }
 

@@ -18,6 +18,7 @@ use crate::driver::Direction;
 pub(super) struct Pull {
     flights: VecDeque<Flight>,
     mappings: Vec<Arc<Mapping>>,
+    stale: Vec<Arc<Mapping>>,
     failure: Option<Error>,
 }
 
@@ -65,7 +66,7 @@ impl Pull {
         }
         let holder = offer.allocations.iter().find_map(|it| Some((it, it.identity.offset_of(run)?)));
         let (exported, offset) = holder.ok_or(Error::Malformed("an offer reaches past its allocations"))?;
-        let mapping = self.mappings.push_mut(Mapping::get(offer.owner, exported, gpu)?);
+        let mapping = self.mappings.push_mut(Mapping::get(offer.owner, exported, gpu, &mut self.stale)?);
         Ok(at(mapping.address + offset))
     }
 

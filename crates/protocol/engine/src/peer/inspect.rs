@@ -61,9 +61,9 @@ impl<F: Face> Engine<F> {
         Some(&self.peers[link]).filter(|peer| peer.state() == State::Dialling).map(|peer| peer.contact.info.is_none())
     }
 
-    /// The process of the peer on `link`, if it is local.
-    pub fn pid_of(&self, link: LinkId) -> Option<u32> {
-        self.peers[link].contact.info.as_ref()?.pid
+    /// What is known of the peer on `link`, if it is on this host.
+    pub fn local_peer(&self, link: LinkId) -> Option<&PeerInfo> {
+        self.peers[link].contact.info.as_deref().filter(|_| self.peers[link].limits().local)
     }
 
     /// Where the peer on `link` said that it listens, when it was last up.
