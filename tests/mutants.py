@@ -333,7 +333,7 @@ def main() -> int:
     bugs = [bug for bug in BUGS if all(word in bug.name for word in sys.argv[1:])]
     shutil.rmtree(COPY / "crates", ignore_errors=True)
     shutil.copytree(ROOT / "crates", COPY / "crates", copy_function=shutil.copy)
-    for folder in ("tests/rdma", "tests/gpu"):
+    for folder in ("tests", "fuzz", "packaging"):
         shutil.copytree(ROOT / folder, COPY / folder, dirs_exist_ok=True)
     for manifest in [ROOT / "Makefile", *ROOT.glob("Cargo.*")]:
         shutil.copy(manifest, COPY)

@@ -1,10 +1,10 @@
 //! Has the monitor watch whole mappings. Watching a part would split one, and the program's `mremap` of it would fail.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use selvedge_domain::Extent;
 
@@ -12,15 +12,29 @@ use super::monitor::Monitor;
 
 /// Reading the list of mappings may take one part in so many of the time, after a burst of so many readings.
 const SHARE: u32 = 16;
-const BURST: u32 = 16;
+const BURST: usize = 16;
 
 #[derive(Default)]
 pub struct Mappings {
     /// The ends of the ranges that are thought to be watched, by their starts.
     watched: BTreeMap<usize, usize>,
-    /// When the readings so far will have been paid for, and when the next may start.
-    paid_at: Option<Instant>,
-    allowed_at: Option<Instant>,
+    readings: Readings,
+}
+
+/// When each reading of the list will have been paid for, oldest first.
+#[derive(Default)]
+struct Readings(VecDeque<Instant>);
+
+impl Readings {
+    /// They are counted, so that one which was slow, as when its thread lost the core, does not use up the burst.
+    fn allows_another(&mut self, now: Instant) -> bool {
+        self.0.retain(|&paid_at| paid_at > now);
+        self.0.len() < BURST
+    }
+
+    fn add(&mut self, start: Instant, took: Duration) {
+        self.0.push_back(self.0.back().map_or(start, |&last| last.max(start)) + took * SHARE);
+    }
 }
 
 impl Mappings {
@@ -36,13 +50,11 @@ impl Mappings {
             return monitor.watch(&pages);
         }
         let start = Instant::now();
-        if self.allowed_at.is_some_and(|allowed| start < allowed) {
+        if !self.readings.allows_another(start) {
             return false;
         }
         let whole = anonymous_around(&pages);
-        let cost = start.elapsed() * SHARE;
-        let paid_at = self.paid_at.map_or(start, |paid_at| paid_at.max(start)) + cost;
-        (self.paid_at, self.allowed_at) = (Some(paid_at), paid_at.checked_sub(cost * BURST));
+        self.readings.add(start, start.elapsed());
         let Some(whole) = whole.filter(|whole| monitor.watch(whole)) else { return false };
         self.forget(whole.clone());
         self.watched.insert(whole.start, whole.end);
@@ -82,4 +94,16 @@ fn anonymous_around(pages: &Range<usize>) -> Option<Range<usize>> {
         }
     }
     None
+}
+
+#[test]
+fn a_slow_reading_leaves_the_rest_of_the_burst() {
+    let (mut readings, now, slow) = (Readings::default(), Instant::now(), Duration::from_millis(10));
+    readings.add(now, slow);
+    for _ in 1..BURST {
+        assert!(readings.allows_another(now));
+        readings.add(now, slow / 1000);
+    }
+    assert!(!readings.allows_another(now + slow * (SHARE - 1)));
+    assert!(readings.allows_another(now + slow * SHARE));
 }
