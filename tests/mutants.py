@@ -93,7 +93,7 @@ BUGS = [
         "rails/packet/src/pins/mod.rs",
         "state.cache.forget(&change.range);",
         "",
-        on_the_card("watched_memory"),
+        on_the_card("watched_memory --include-ignored"),
     ),
     Bug(
         "a NIC joins its first partition, as a limited member",
